@@ -1,0 +1,79 @@
+// The version, the namespace and the few macros that every header uses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#define TILEWELD_VERSION_MAJOR 0
+#define TILEWELD_VERSION_MINOR 1
+#define TILEWELD_VERSION_PATCH 0
+
+// The inline namespace keeps two releases in one process from sharing symbols.
+#define TILEWELD_BEGIN_NAMESPACE \
+  namespace tileweld {           \
+  inline namespace v0_1 {
+#define TILEWELD_END_NAMESPACE \
+  }                            \
+  }
+
+#if defined(__CUDACC__)
+#define TILEWELD_DEVICE __device__ __forceinline__
+#define TILEWELD_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define TILEWELD_HOST_DEVICE inline
+#endif
+
+#if defined(__GNUC__)
+#define TILEWELD_PRINTF(format_at, arguments_at) __attribute__((format(printf, format_at, arguments_at)))
+#else
+#define TILEWELD_PRINTF(format_at, arguments_at)
+#endif
+
+TILEWELD_BEGIN_NAMESPACE
+
+/// Every extent, stride and position. It prints with `%lld` on every platform.
+using index_t = long long;
+
+namespace detail {
+
+inline constexpr int warp_size = 32;
+inline constexpr int warpgroup_size = 128;
+inline constexpr unsigned all_lanes = 0xffffffffU;
+
+template <class...>
+inline constexpr bool always_false = false;
+
+template <class A, class B>
+TILEWELD_HOST_DEVICE constexpr auto ceil_div(A value, B step) {
+  return (value + step - 1) / step;
+}
+
+template <class A, class B>
+TILEWELD_HOST_DEVICE constexpr auto round_up(A value, B step) {
+  return ceil_div(value, step) * step;
+}
+
+// std::min and std::max are host functions unless the consumer relaxes constexpr.
+template <class T>
+TILEWELD_HOST_DEVICE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TILEWELD_HOST_DEVICE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+TILEWELD_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
+  return least(greatest(value, low), high);
+}
+
+TILEWELD_HOST_DEVICE bool is_aligned(const void* pointer, std::size_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace detail
+TILEWELD_END_NAMESPACE

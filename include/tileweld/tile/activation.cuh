@@ -1,0 +1,110 @@
+// Activation functions on the device, at two accuracies.
+#pragma once
+
+#include <tileweld/arch/math.cuh>
+#include <tileweld/core/layers.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::tile {
+
+/// `fast` allows one `tanh.approx`, good to 11 bits, where `full` is as accurate as its type. Double ignores it.
+enum class accuracy { fast, full };
+
+inline constexpr float log2_e = 1.4426950408889634F;
+
+template <accuracy Level, class Real>
+TILEWELD_DEVICE Real sigmoid(Real x) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return 1 / (1 + ::exp(-x));
+  } else if constexpr (Level == accuracy::fast) {
+    return fmaf(arch::tanh_approx(0.5F * x), 0.5F, 0.5F);
+  } else {
+    return arch::reciprocal_approx(1 + arch::exp2_approx(-log2_e * x));
+  }
+}
+
+template <accuracy Level, class Real>
+TILEWELD_DEVICE Real tanh(Real x) {
+  if constexpr (std::is_same_v<Real, float> && Level == accuracy::fast) {
+    return arch::tanh_approx(x);
+  } else {
+    return ::tanh(x);
+  }
+}
+
+template <activation_kind Kind, accuracy Level, class Real>
+TILEWELD_DEVICE Real activate(Real x, float negative_slope = 0) {
+  constexpr bool is_float = std::is_same_v<Real, float>;
+  if constexpr (Kind == activation_kind::relu && is_float) {
+    return arch::max_keeping_nan(x, 0);
+  } else if constexpr (Kind == activation_kind::relu) {
+    return x < 0 ? 0 : x;
+  } else if constexpr (Kind == activation_kind::leaky_relu) {
+    return x < 0 ? negative_slope * x : x;
+  } else if constexpr (Kind == activation_kind::gelu) {
+    constexpr auto sqrt_half = static_cast<Real>(0.70710678118654752);
+    return x / 2 * (1 + ::erf(sqrt_half * x));
+  } else if constexpr (Kind == activation_kind::gelu_tanh) {
+    constexpr auto linear = static_cast<Real>(2 * 0.79788456080286536);  // 2 sqrt(2 / pi)
+    constexpr auto cubic = static_cast<Real>(0.044715) * linear;
+    return x * sigmoid<Level>(x * (linear + cubic * x * x));
+  } else if constexpr (Kind == activation_kind::silu && is_float && Level == accuracy::fast) {
+    const float half = 0.5F * x;
+    return fmaf(half, arch::tanh_approx(half), half);
+  } else if constexpr (Kind == activation_kind::silu) {
+    return x * sigmoid<Level>(x);
+  } else if constexpr (Kind == activation_kind::tanh) {
+    return tanh<Level>(x);
+  } else if constexpr (Kind == activation_kind::sigmoid) {
+    return sigmoid<Level>(x);
+  } else if constexpr (Kind == activation_kind::softplus) {
+    return (x < 0 ? 0 : x) + ::log1p(::exp(-::fabs(x)));
+  } else if constexpr (Kind == activation_kind::elu) {
+    return x < 0 ? ::expm1(x) : x;
+  } else if constexpr (Kind == activation_kind::selu) {
+    constexpr auto scale = static_cast<Real>(1.0507009873554805);
+    constexpr auto alpha = static_cast<Real>(1.6732632423543772);
+    return scale * (x < 0 ? alpha * ::expm1(x) : x);
+  } else {
+    return x;
+  }
+}
+
+template <activation_kind Kind, accuracy Level, class Real, int Count>
+TILEWELD_DEVICE void activate_each(Real (&values)[Count], float negative_slope = 0) {
+#pragma unroll
+  for (Real& x : values) x = activate<Kind, Level>(x, negative_slope);
+}
+
+/// Applies a function chosen at run time, with one branch for the whole array. The code grows with `Count`: keep it
+/// small.
+template <accuracy Level, class Real, int Count>
+TILEWELD_DEVICE void activate_each(const activation& function, Real (&values)[Count]) {
+  switch (function.kind) {
+    case activation_kind::none:
+      return;
+    case activation_kind::relu:
+      return activate_each<activation_kind::relu, Level>(values);
+    case activation_kind::leaky_relu:
+      return activate_each<activation_kind::leaky_relu, Level>(values, function.negative_slope);
+    case activation_kind::gelu:
+      return activate_each<activation_kind::gelu, Level>(values);
+    case activation_kind::gelu_tanh:
+      return activate_each<activation_kind::gelu_tanh, Level>(values);
+    case activation_kind::silu:
+      return activate_each<activation_kind::silu, Level>(values);
+    case activation_kind::tanh:
+      return activate_each<activation_kind::tanh, Level>(values);
+    case activation_kind::sigmoid:
+      return activate_each<activation_kind::sigmoid, Level>(values);
+    case activation_kind::softplus:
+      return activate_each<activation_kind::softplus, Level>(values);
+    case activation_kind::elu:
+      return activate_each<activation_kind::elu, Level>(values);
+    case activation_kind::selu:
+      return activate_each<activation_kind::selu, Level>(values);
+  }
+}
+
+}  // namespace detail::tile
+TILEWELD_END_NAMESPACE
