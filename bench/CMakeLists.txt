@@ -1,0 +1,23 @@
+# The trials are a library of their own, because the tour runs them without Google Benchmark.
+add_library(tileweld_trials STATIC EXCLUDE_FROM_ALL trial.cpp workload.cpp)
+target_include_directories(tileweld_trials PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(tileweld_trials PUBLIC tileweld_pools)
+
+set(workloads "")
+foreach(operator IN LISTS TILEWELD_OPERATORS)
+  string(TOUPPER TILEWELD_WITH_${operator} flag)
+  set_property(SOURCE trial.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${flag})
+  file(GLOB trial CONFIGURE_DEPENDS trials/${operator}.cpp)
+  target_sources(tileweld_trials PRIVATE ${trial})
+  target_link_libraries(tileweld_trials PUBLIC tileweld_${operator}_instances)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS workloads/${operator}.csv)
+  file(READ workloads/${operator}.csv rows)
+  string(APPEND workloads "${rows}")
+endforeach()
+
+if(TILEWELD_BUILD_BENCH)
+  file(CONFIGURE OUTPUT default_workloads.inc CONTENT "R\"csv(@workloads@)csv\"\n" @ONLY)
+  add_executable(tileweld_bench main.cpp)
+  target_include_directories(tileweld_bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(tileweld_bench PRIVATE tileweld_trials benchmark::benchmark)
+endif()

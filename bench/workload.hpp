@@ -1,0 +1,32 @@
+// One row of a workloads file: what to time, in which precision, at which sizes.
+#pragma once
+
+#include <tileweld/core/options.cuh>
+
+#include <iosfwd>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace bench {
+
+struct workload {
+  std::string name;
+  std::string operation;
+  std::string precision;  // fp32, tf32, fp16 or bf16
+  std::map<std::string, tileweld::index_t> shape;
+
+  /// Throws if the row has no such size.
+  tileweld::index_t size(const std::string& key) const;
+  tileweld::index_t size(const std::string& key, tileweld::index_t otherwise) const;
+
+  /// For `common_options::precision`.
+  tileweld::precision mode() const {
+    return precision == "tf32" ? tileweld::precision::tf32 : tileweld::precision::fp32;
+  }
+};
+
+/// Reads a CSV whose first columns are name,operator,precision,shape. A fault throws, naming `source` and the line.
+std::vector<workload> read_workloads(std::istream& csv, const std::string& source);
+
+}  // namespace bench

@@ -1,0 +1,16 @@
+if(TILEWELD_BUILD_TESTS OR TILEWELD_BUILD_EXAMPLES)
+  add_library(tileweld_safetensors STATIC common/safetensors.cpp)
+  target_link_libraries(tileweld_safetensors PUBLIC tileweld_development PRIVATE nlohmann_json::nlohmann_json)
+endif()
+
+if(TILEWELD_BUILD_EXAMPLES)
+  # Each file in an operator's folder is a program.
+  foreach(operator IN LISTS TILEWELD_OPERATORS)
+    file(GLOB sources CONFIGURE_DEPENDS ${operator}/*.cpp ${operator}/*.cu)
+    foreach(source IN LISTS sources)
+      get_filename_component(name ${source} NAME_WE)
+      add_executable(${name} ${source})
+      target_link_libraries(${name} PRIVATE tileweld_safetensors tileweld_${operator}_instances)
+    endforeach()
+  endforeach()
+endif()
