@@ -22,13 +22,13 @@ enum class contiguous { k, mn };
 template <class T, int Count>
 TILEWELD_DEVICE void pin(T (&registers)[Count]) {
 #pragma unroll
-  for (T& each : registers) {
+  for (int i = 0; i < Count; ++i) {
     if constexpr (std::is_array_v<T>) {
-      pin(each);
+      pin(registers[i]);
     } else if constexpr (std::is_same_v<T, float>) {
-      asm volatile("" : "+f"(each)::"memory");
+      asm volatile("" : "+f"(registers[i])::"memory");
     } else {
-      asm volatile("" : "+r"(each)::"memory");
+      asm volatile("" : "+r"(registers[i])::"memory");
     }
   }
 }

@@ -73,7 +73,7 @@ TILEWELD_DEVICE Real activate(Real x, float negative_slope = 0) {
 template <activation_kind Kind, accuracy Level, class Real, int Count>
 TILEWELD_DEVICE void activate_each(Real (&values)[Count], float negative_slope = 0) {
 #pragma unroll
-  for (Real& x : values) x = activate<Kind, Level>(x, negative_slope);
+  for (int i = 0; i < Count; ++i) values[i] = activate<Kind, Level>(values[i], negative_slope);
 }
 
 /// Applies a function chosen at run time, with one branch for the whole array. The code grows with `Count`: keep it
