@@ -1,0 +1,158 @@
+#include <tileweld/core/check.cuh>
+
+#include <array>
+#include <set>
+
+#include "support/testing.hpp"
+
+using tw::detail::any_extent;
+using tw::detail::checker;
+using tw::detail::footprint;
+
+namespace {
+
+std::set<tw::index_t> addresses(const tw::view<float, 3>& tensor, const float* origin) {
+  std::set<tw::index_t> found;
+  for (tw::index_t i = 0; i < tensor.size(); ++i) {
+    found.insert(&tensor(i / tensor.extent(2) / tensor.extent(1), i / tensor.extent(2) % tensor.extent(1),
+                         i % tensor.extent(2)) -
+                 origin);
+  }
+  return found;
+}
+
+}  // namespace
+
+TEST_CASE("a fault names the argument, what it was and what was expected") {
+  std::array<float, 64> data{};
+  checker check;
+  const auto says = [&](const char* message) {
+    CHECK(check.verdict().code() == tw::errc::invalid_argument);
+    REQUIRE_ERROR(check.verdict(), message);
+  };
+  SECTION("a shape, in a part") {
+    check.enter("layer", 1);
+    check.input("w", tw::view(data.data(), 4, 5), {any_extent, 6});
+    check.input("later", tw::view(data.data(), 4), {5});
+    says("layer 1: w is [4, 5]; expected [any, 6]");
+  }
+  SECTION("a missing tensor") {
+    check.optional_input("bias", tw::any_view<1>(), {3});
+    check.input("w", tw::any_view<2>(), {3, 3});
+    says("w is missing; expected [3, 3]");
+  }
+  SECTION("a negative size") {
+    check.input("x", tw::view(data.data(), -2, 4), {any_extent, 4});
+    says("x is [-2, 4]; an extent is negative");
+  }
+  SECTION("an overflowing size") {
+    check.input("x", tw::view(data.data(), 1LL << 40, 1LL << 40, 4), {any_extent, any_extent, 4});
+    says("at most 2^40 elements");
+  }
+  SECTION("a null pointer") {
+    check.input("empty", tw::view(static_cast<float*>(nullptr), 0, 4), {0, 4});
+    check.input("x", tw::view(static_cast<float*>(nullptr), 4), {4});
+    says("x is a null pointer");
+  }
+  SECTION("an element type") {
+    check.input("w", tw::any_view<1>(data.data(), tw::element_type::int32, {4}, {1}), {4});
+    says("w holds int32; expected a floating type");
+  }
+  SECTION("a broadcast output") {
+    check.output("y", tw::view(data.data(), 4).broadcast(0, 2), {2, 4});
+    says("an output's elements must not overlap");
+  }
+  SECTION("a short workspace") {
+    check.workspace({data.data(), 16}, 32);
+    says("workspace is 16 bytes; this call needs 32");
+  }
+  SECTION("a misaligned workspace") {
+    check.workspace({reinterpret_cast<char*>(data.data()) + 1, 64}, 32);
+    says("expected a multiple of 256 bytes");
+  }
+}
+
+TEST_CASE("an output may share memory with an input only in place") {
+  std::array<float, 64> data{};
+  const auto verdict = [](const tw::view<float, 2>& x, const tw::view<float, 2>& y, bool in_place) {
+    checker check;
+    check.input("x", x, {any_extent, any_extent});
+    check.output("y", y, {any_extent, any_extent});
+    if (in_place) check.allow_in_place("y", "x");
+    return check.verdict();
+  };
+  const auto whole = tw::view(data.data(), 8, 8);
+  REQUIRE_ERROR(verdict(whole, whole, false), "y overlaps x");
+  REQUIRE_OK(verdict(whole, whole, true));
+  REQUIRE_ERROR(verdict(whole, whole.transposed(), true), "y overlaps x");
+  REQUIRE_OK(verdict(whole.chunk(0, 0, 2), whole.chunk(0, 1, 2).flipped(0), false));
+  REQUIRE_OK(verdict(whole.chunk(1, 0, 2), whole.chunk(1, 1, 2), false));
+  REQUIRE_OK(verdict(whole.slice(1, 0, 4, 2), whole.slice(1, 1, 4, 2), false));
+}
+
+TEST_CASE("no overlap of random strided tensors goes unnoticed") {
+  std::array<float, 1024> data{};
+  std::mt19937 random(1);
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution<tw::index_t>(low, high)(random); };
+  const auto draw = [&] {
+    return tw::view(data.data() + between(480, 540), {between(1, 3), between(1, 3), between(1, 4)},
+                    {8 * between(-6, 6), 2 * between(-6, 6), between(-3, 3)});
+  };
+  int overlapping = 0;
+  int missed = 0;
+  for (int i = 0; i < 20000; ++i) {
+    const auto a = draw();
+    const auto b = draw();
+    std::set<tw::index_t> both = addresses(a, data.data());
+    const std::set<tw::index_t> of_b = addresses(b, data.data());
+    const std::size_t apart = both.size() + of_b.size();
+    if (static_cast<tw::index_t>(both.size()) < a.size() && footprint::of(a).elements_are_distinct()) ++missed;
+    both.insert(of_b.begin(), of_b.end());
+    if (both.size() == apart) continue;
+    ++overlapping;
+    if (!may_overlap(footprint::of(a), footprint::of(b))) ++missed;
+  }
+  CHECK(overlapping > 1000);
+  CHECK(missed == 0);
+}
+
+TEST_CASE("an arena sizes what it carves") {
+  alignas(tw::memory_alignment) std::array<char, 1024> memory{};
+  tw::detail::arena counting;
+  tw::detail::arena carving(memory.data());
+  CHECK(counting.take<float>(65) == nullptr);
+  CHECK(static_cast<void*>(carving.take<float>(65)) == memory.data());
+  CHECK(counting.bytes() == 512);
+  CHECK(static_cast<void*>(carving.take<char>(1)) == memory.data() + 512);
+}
+
+TEST_CASE("host memory and the wrong device are errors", "[gpu]") {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  std::array<float, 4> host{};
+  tw::detail::device_facts device;
+  checker check;
+  check.input("x", gpu.normal<float>({4}), {4});
+  REQUIRE_OK(check.verdict_on(device));
+  check.input("w", tw::view(host.data(), 4), {4});
+  REQUIRE_ERROR(check.verdict_on(device), "w points to host memory");
+  device.ordinal = 1;
+  CHECK(check.verdict_on(device).code() == tw::errc::wrong_device);
+}
+
+TEST_CASE("running out of memory leaves no error behind", "[gpu]") {
+  REQUIRE_GPU();
+  CHECK(tw::buffer::allocate(std::size_t{1} << 50).error().code() == tw::errc::out_of_memory);
+  CHECK(cudaGetLastError() == cudaSuccess);
+}
+
+TEST_CASE("the guard bands notice a stray write", "[gpu]") {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const auto [padding, stray] = GENERATE(std::pair{0, -1}, std::pair{0, 12}, std::pair{2, 4});
+  const auto y = gpu.normal<float>({3, 4}, 1, 0, {{}, padding});
+  REQUIRE(gpu.guards_intact());
+  REQUIRE_FALSE(support::is_poisoned(y));
+  support::check_cuda(cudaMemset(y.data() + stray, 0, 1));
+  CHECK_FALSE(gpu.guards_intact());
+}
