@@ -1,0 +1,116 @@
+// The portable kernel. A block is one team and computes one tile: 128 rows, 32 for each warp.
+//
+// Its shared memory holds one slab, one piece of weights and the epilogue's scratch. Nothing is double-buffered:
+// several blocks fit on a multiprocessor, and cover each other's waits.
+#pragma once
+
+#include <tileweld/dilated_conv/store.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::conv {
+
+/// Starts the team's copy of `count` taps, for the tile's channels. The filter's own tiles may be wider.
+template <class Tile>
+TILEWELD_DEVICE void copy_piece(unsigned char* piece, const packed_filter& filter, int first_channel, int chunk,
+                                int first_tap, int count) {
+  constexpr int part_bytes = Tile::channels * row_bytes;
+  const filter_layout& layout = filter.layout;
+  const unsigned char* from = filter.weights + first_channel % layout.tile_channels * row_bytes +
+                              layout.offset(first_channel / layout.tile_channels, chunk, layout.chunks(), first_tap);
+  for (int at = static_cast<int>(threadIdx.x) * vector_bytes; at < count * Tile::tap_bytes; at += pass_bytes) {
+    arch::copy_async(arch::shared_address(piece + at), from + at / part_bytes * layout.part_bytes() + at % part_bytes);
+  }
+}
+
+/// Adds one part of one tap, whose rows start at `first_row` of the slab.
+template <class Tile, class Operand>
+TILEWELD_DEVICE void multiply_part(typename Tile::sums& sums, const unsigned char* slab, int first_row,
+                                   const unsigned char* weights) {
+  const int lane = arch::lane_index();
+  const int group = (static_cast<int>(threadIdx.x) / warp_size * 2 + lane / 8 % 2) * Tile::products;
+  std::uint32_t a[Tile::products][2][4];
+#pragma unroll
+  for (int m = 0; m < Tile::products; ++m) {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const int row = first_row + (group + m) * 8 + lane % 8;
+      arch::load_matrices(a[m][k], arch::shared_address(slab) + vector_offset(row, 2 * k + lane / 16));
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < Tile::channels / 8; ++n) {
+    std::uint32_t b[4];
+    arch::load_matrices(b, arch::shared_address(weights) + n * group_bytes + vector_offset(lane % 8, lane / 8));
+#pragma unroll
+    for (int m = 0; m < Tile::products; ++m) {
+      float (&sum)[4] = reinterpret_cast<float (&)[4]>(sums[m][4 * n]);
+      arch::mma<Operand>(sum, a[m][0], b[0], b[1]);
+      arch::mma<Operand>(sum, a[m][1], b[2], b[3]);
+    }
+  }
+}
+
+/// Adds the `count` taps of a piece, `shift_rows` apart in the slab from `first_row` on.
+template <class Tile>
+TILEWELD_DEVICE void multiply_taps(typename Tile::sums& sums, const unsigned char* slab, int part_bytes, int first_row,
+                                   int shift_rows, const unsigned char* piece, int count) {
+#pragma unroll 1
+  for (int tap = 0; tap < count; ++tap, first_row += shift_rows, piece += Tile::tap_bytes) {
+    if constexpr (Tile::split) {
+      typename Tile::sums partial = {};
+      multiply_part<Tile, __nv_bfloat16>(partial, slab + part_bytes, first_row, piece + Tile::tap_bytes / 2);
+      multiply_part<Tile, float>(partial, slab, first_row, piece);
+      sum_map<Tile>::add(sums, partial);
+    } else {
+      multiply_part<Tile, typename Tile::element>(sums, slab, first_row, piece);
+    }
+  }
+}
+
+template <class T, int Index>
+__global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
+    convolve_sm80(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
+  if constexpr (arch::has_sm80) {
+    using Tile = tile_traits<T, Index>;
+    unsigned char* slab = arch::dynamic_shared();
+    unsigned char* piece = slab + order.slab_bytes;
+    const int first_channel = static_cast<int>(blockIdx.y) * Tile::channels;
+    slab_source from{};
+    from.place = order.place(static_cast<int>(blockIdx.x), Tile::rows);
+    from.length = call.input_lengths.of(from.place.sample);
+
+    typename Tile::sums sums;
+    sum_map<Tile>::start(sums, static_cast<const float*>(call.filter.bias) + first_channel);
+    for (; from.chunk < order.chunks; ++from.chunk) {
+      for (int tap = 0; tap < order.shifts; tap += order.piece_shifts) {
+        const int count = least(order.piece_shifts, order.shifts - tap);
+        copy_piece<Tile>(piece, call.filter, first_channel, from.chunk, tap, count);
+        if (tap == 0 || order.slab_shifts == order.piece_shifts) {
+          const slab_loader<Tile> loader(call, order);
+          from.first_shift = tap;
+          const std::uint32_t live = loader.copy(slab, from);
+          arch::commit_copies();
+          const auto norm = loader.load_norm(from.chunk);
+          arch::wait_for_copies();
+          if (loader.needs_team_barrier()) __syncthreads();
+          loader.activate(slab, norm, live);
+        } else {
+          arch::commit_copies();
+          arch::wait_for_copies();
+        }
+        __syncthreads();
+        const int first_row = lead_rows(call, order, from.first_shift) + (tap - from.first_shift) * order.shift_rows;
+        multiply_taps<Tile>(sums, slab, order.part_bytes(), first_row, order.shift_rows, piece, count);
+        __syncthreads();
+      }
+    }
+
+    const int warp = arch::warp_index();
+    tile_writer<Tile> writer(call, order, from.place, first_channel, warp);
+    writer.prefetch();
+    writer.write(sums, reinterpret_cast<float*>(piece + order.piece_bytes) + warp * warp_scratch_floats);
+  }
+}
+
+}  // namespace detail::conv
+TILEWELD_END_NAMESPACE

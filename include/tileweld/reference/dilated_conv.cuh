@@ -1,0 +1,184 @@
+// dilated_conv and dilated_conv_stack in float64, over host memory.
+#pragma once
+
+#include <tileweld/dilated_conv/wiring.cuh>
+#include <tileweld/reference/common.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace reference {
+namespace detail {
+
+/// A dense tensor, channels last, with a length for each sample. It is zero past that.
+struct sequences {
+  sequences(index_t batch, index_t channel_count, index_t step_count, std::vector<index_t> sample_lengths)
+      : channels(channel_count),
+        steps(step_count),
+        lengths(std::move(sample_lengths)),
+        values(static_cast<std::size_t>(batch * channels * steps)) {}
+
+  index_t batch() const { return static_cast<index_t>(lengths.size()); }
+  index_t length(index_t sample) const { return lengths[static_cast<std::size_t>(sample)]; }
+  view<double, 3> all() { return view(values.data(), batch(), steps, channels).transposed(); }
+  view<const double, 3> all() const { return view(values.data(), batch(), steps, channels).transposed(); }
+
+  index_t channels;
+  index_t steps;
+  std::vector<index_t> lengths;
+  std::vector<double> values;
+};
+
+/// The samples' lengths in a tensor that is `growth` longer than x.
+inline std::vector<index_t> sample_lengths(const view<const double, 3>& x, const view<const int, 1>& given,
+                                           index_t growth) {
+  std::vector<index_t> lengths;
+  for (index_t sample = 0; sample < x.extent(0); ++sample) {
+    const index_t length = given.present() ? std::clamp<index_t>(given(sample), 0, x.extent(2)) : x.extent(2);
+    lengths.push_back(std::max<index_t>(length + growth, 0));
+  }
+  return lengths;
+}
+
+template <class Body>
+void for_each_element(const view<const double, 3>& tensor, const Body& body) {
+  for (index_t sample = 0; sample < tensor.extent(0); ++sample) {
+    for (index_t t = 0; t < tensor.extent(2); ++t) {
+      for (index_t channel = 0; channel < tensor.extent(1); ++channel) body(sample, channel, t);
+    }
+  }
+}
+
+inline sequences gather(const view<const double, 3>& x, const view<const int, 1>& lengths) {
+  sequences dense(x.extent(0), x.extent(1), x.extent(2), sample_lengths(x, lengths, 0));
+  const view<double, 3> to = dense.all();
+  for_each_element(x, [&](index_t b, index_t c, index_t t) { to(b, c, t) = t < dense.length(b) ? x(b, c, t) : 0; });
+  return dense;
+}
+
+struct batch_norm {
+  batch_norm(const batch_norm_weights& given, index_t channels, double given_epsilon)
+      : weight(values_or(given.weight, channels, 1)),
+        bias(values_or(given.bias, channels, 0)),
+        mean(values_or(given.mean, channels, 0)),
+        variance(values_or(given.variance, channels, 1)),
+        epsilon(given.variance.present() ? given_epsilon : 0) {}
+
+  void measure(const sequences& x, double given_epsilon) {
+    double count = 0;
+    for (const index_t length : x.lengths) count += static_cast<double>(length);
+    count = std::max(count, 1.0);
+    epsilon = given_epsilon;
+    variance.assign(variance.size(), 0);
+    const view<const double, 3> all = x.all();
+    for_each_element(all, [&](index_t b, index_t c, index_t t) { mean[static_cast<std::size_t>(c)] += all(b, c, t); });
+    for (double& sum : mean) sum /= count;
+    for_each_element(all, [&](index_t b, index_t c, index_t t) {
+      const auto i = static_cast<std::size_t>(c);
+      if (t < x.length(b)) variance[i] += (all(b, c, t) - mean[i]) * (all(b, c, t) - mean[i]) / count;
+    });
+  }
+
+  double operator()(double x, index_t channel) const {
+    const auto i = static_cast<std::size_t>(channel);
+    return (x - mean[i]) / std::sqrt(variance[i] + epsilon) * weight[i] + bias[i];
+  }
+
+  std::vector<double> weight;
+  std::vector<double> bias;
+  std::vector<double> mean;
+  std::vector<double> variance;
+  double epsilon;
+};
+
+/// One block into y, whose lengths are set. Returns the norm that the input went through.
+inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_conv_layer& layer,
+                           const conv::layer_shape& shape, sequences x, const view<const double, 3>& whole_residual,
+                           sequences& y) {
+  batch_norm norm(weights.norm, shape.inputs, layer.epsilon);
+  if (layer.batch_statistics) norm.measure(x, layer.epsilon);
+  const view<double, 3> in = x.all();
+  for_each_element(in, [&](index_t b, index_t c, index_t t) {
+    if (t < x.length(b)) in(b, c, t) = activate(layer.before, norm(in(b, c, t), c));
+  });
+
+  sequences dense_weight(shape.outputs, shape.inputs, shape.taps,
+                         std::vector<index_t>(static_cast<std::size_t>(shape.outputs), shape.taps));
+  const view<double, 3> weight = dense_weight.all();
+  for_each_element(weight,
+                   [&](index_t o, index_t c, index_t k) { weight(o, c, k) = weights.weight.load<double>(o, c, k); });
+  const std::vector<double> bias = values_or(weights.bias, shape.outputs, 0);
+  const batch_norm norm_after(weights.norm_after, shape.outputs, layer.epsilon);
+  const view<const double, 3> residual = conv::cropped(whole_residual, y.steps);
+  const view<double, 3> out = y.all();
+  parallel_for(y.batch() * y.steps, [&](index_t position) {
+    const index_t b = position / y.steps;
+    const index_t t = position % y.steps;
+    for (index_t o = 0; t < y.length(b) && o < shape.outputs; ++o) {
+      double sum = bias[static_cast<std::size_t>(o)];
+      for (index_t k = 0; k < shape.taps; ++k) {
+        const index_t from = t + k * shape.dilation - shape.left;
+        if (from >= 0 && from < x.length(b)) sum += dot(&weight(o, 0, k), &in(b, 0, from), shape.inputs);
+      }
+      sum = activate(layer.after, norm_after(sum, o));
+      out(b, o, t) = activate(layer.last, residual.present() ? sum + residual(b, o, t) : sum);
+    }
+  });
+  return norm;
+}
+
+}  // namespace detail
+
+inline status dilated_conv(const dilated_conv_weights& weights, const dilated_conv_options& options,
+                           const dilated_conv_args<double>& args) {
+  detail::checker check;
+  const result<detail::conv::layer_shape> shape = detail::conv::check_layer(check, weights, options);
+  TILEWELD_TRY(shape);
+  TILEWELD_TRY(detail::conv::check_call(check, *shape, options, args));
+
+  detail::sequences y(args.y.extent(0), shape->outputs, args.y.extent(2),
+                      detail::sample_lengths(args.x, args.lengths, shape->growth()));
+  const detail::batch_norm norm =
+      detail::convolve(weights, options, *shape, detail::gather(args.x, args.lengths), args.residual, y);
+  const view<const double, 3> computed = y.all();
+  detail::for_each_element(computed, [&](index_t b, index_t c, index_t t) { args.y(b, c, t) = computed(b, c, t); });
+  for (index_t channel = 0; channel < shape->inputs; ++channel) {
+    if (args.mean.present()) args.mean.store(norm.mean[static_cast<std::size_t>(channel)], channel);
+    if (args.variance.present()) args.variance.store(norm.variance[static_cast<std::size_t>(channel)], channel);
+  }
+  return {};
+}
+
+inline status dilated_conv_stack(const std::vector<dilated_conv_stage>& stages,
+                                 const dilated_conv_stack_options& /*options*/,
+                                 const dilated_conv_stack_args<double>& args) {
+  detail::checker check;
+  const result<detail::conv::wiring> wired = detail::conv::wire(check, stages);
+  TILEWELD_TRY(wired);
+  TILEWELD_TRY(detail::conv::check_call(check, *wired, args));
+
+  const detail::sequences x = detail::gather(args.x, args.lengths);
+  std::vector<detail::sequences> results;
+  const auto source = [&](int index) -> const detail::sequences& {
+    return index == dilated_conv_stage::stack_input ? x : results[static_cast<std::size_t>(index)];
+  };
+  for (const detail::conv::wired_stage& stage : wired->stages) {
+    const dilated_conv_stage& given = stage.given;
+    detail::sequences y(x.batch(), stage.shape.outputs, x.steps + stage.growth,
+                        detail::sample_lengths(args.x, args.lengths, stage.growth));
+    detail::convolve(
+        given.weights, given, stage.shape, source(stage.input),
+        stage.residual == dilated_conv_stage::none ? view<const double, 3>() : source(stage.residual).all(), y);
+    if (given.output != dilated_conv_stage::none) {
+      const view<double, 3>& out = args.outputs[static_cast<std::size_t>(given.output)];
+      const view<const double, 3> computed = y.all();
+      detail::for_each_element(computed, [&](index_t b, index_t c, index_t t) {
+        out(b, c, t) =
+            given.output_scale * computed(b, c, t) + (given.accumulate && t < y.length(b) ? out(b, c, t) : 0);
+      });
+    }
+    results.push_back(std::move(y));
+  }
+  return {};
+}
+
+}  // namespace reference
+TILEWELD_END_NAMESPACE

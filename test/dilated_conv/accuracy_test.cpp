@@ -1,0 +1,196 @@
+// One block against the float64 reference, on both paths.
+#include <random>
+
+#include "dilated_conv/scenario.hpp"
+
+using namespace conv_test;
+using kind = tw::activation_kind;
+
+#define EVERY_TYPE float, __half, __nv_bfloat16, double
+
+TEMPLATE_TEST_CASE("every kernel and access matches the reference", "[gpu][sanitize]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (const index_t channels : {32, 64, 128}) {
+    for (const support::placement& where : {channels_last(), support::placement{}, support::placement{{}, 1, 1}}) {
+      scenario small(2, channels, channels, 200, 3, 5);
+      small.place_all(where);
+      check_everywhere<TestType>(small);
+    }
+  }
+}
+
+TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  check_everywhere<TestType>({7, 8, 8, 20011, 11, 4});
+  check_everywhere<TestType>({3, 136, 8, 9000, 13, 3});
+  check_everywhere<TestType>({5, 16, 64, 9000, 3, 32});
+  check_everywhere<TestType>({1, 288, 256, 300, 3, 64});
+  scenario first(3, 16, 128, 16000, 2, 512);
+  first.place_all({});
+  check_everywhere<TestType>(first);
+}
+
+TEMPLATE_TEST_CASE("any channels, taps and dilation, in both layouts", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (scenario each :
+       {scenario(2, 1, 1, 333, 7, 1), scenario(2, 4, 32, 504, 1, 9), scenario(2, 32, 3, 504, 1, 1),
+        scenario(1, 3, 40, 1001, 4, 7), scenario(1, 32, 32, 2600, 41, 25), scenario(1, 4, 64, 704, 21, 1),
+        scenario(1, 24, 1, 1000, 75, 1), scenario(1, 8, 8, 3000, 700, 2), scenario(2, 40, 136, 520, 2, 128),
+        scenario(1, 16, 16, 6000, 11, 1024)}) {
+    check_everywhere<TestType>(each);
+    each.place_all({});
+    check_everywhere<TestType>(each);
+  }
+}
+
+TEMPLATE_TEST_CASE("a reach longer than the sequence, and length 1", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (scenario each :
+       {scenario(3, 32, 32, 104, 41, 25), scenario(3, 32, 32, 48, 3, 1 << 20), scenario(5, 32, 32, 1, 11, 4)}) {
+    check_everywhere<TestType>(each);
+    each.place_all({});
+    check_everywhere<TestType>(each);
+  }
+}
+
+TEMPLATE_TEST_CASE("every activation in every place", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (int which = 0; which <= static_cast<int>(kind::selu); ++which) {
+    for (const auto place :
+         {&tw::dilated_conv_layer::before, &tw::dilated_conv_layer::after, &tw::dilated_conv_layer::last}) {
+      INFO("activation " << which);
+      scenario each(1, 16, 16, 150, 3, 2);
+      each.options.*place = {static_cast<kind>(which), 0.2F};
+      check_everywhere<TestType>(each);
+    }
+  }
+}
+
+TEMPLATE_TEST_CASE("paddings, residuals and lengths", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (const support::placement& where : {channels_last(), support::placement{}}) {
+    scenario base(6, 32, 32, 400, 5, 8);
+    base.place_all(where);
+    base.lengths = {400, 0, 131, 7, -5, 9999};
+    for (const tw::conv_padding padding : {tw::conv_padding::same, tw::conv_padding::causal, tw::conv_padding::valid}) {
+      for (const residual_from residual :
+           {residual_from::nothing, residual_from::input, residual_from::other, residual_from::output}) {
+        scenario each = base;
+        each.options.padding = padding;
+        each.residual = residual;
+        each.residual_excess = 17;
+        check_everywhere<TestType>(each);
+      }
+    }
+    base.options.padding = tw::conv_padding::custom;
+    base.options.pad_left = 3;
+    base.options.pad_right = 77;
+    base.residual = residual_from::nothing;
+    base.has_norm = base.has_bias = false;
+    base.has_norm_after = true;
+    check_everywhere<TestType>(base);
+  }
+}
+
+TEMPLATE_TEST_CASE("a negative gamma and a variance of 0", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  check_everywhere<TestType>({2, 32, 32, 300, 3, 2}, [](fixture<TestType>& made) {
+    made.weights.norm.weight = made.gpu.template uniform<float>({32}, -2, -0.5);
+    made.weights.norm.variance = made.gpu.template normal<float>({32}, 0);
+  });
+}
+
+TEMPLATE_TEST_CASE("inputs with reversed and repeated axes", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  check_everywhere<TestType>({3, 32, 32, 300, 3, 2}, [](fixture<TestType>& made) {
+    made.args.x = made.args.x.flipped(2).select(0, 1).broadcast(0, 3);
+    made.args.residual = made.args.residual.flipped(1);
+    made.weights.weight = made.weights.weight.flipped(2).transposed(0, 1);
+  });
+}
+
+TEMPLATE_TEST_CASE("the batch's own statistics", "[gpu][sanitize]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  for (const support::placement& where : {channels_last(), support::placement{}}) {
+    scenario each(3, 40, 8, 1500, 3, 2);
+    each.options.batch_statistics = true;
+    each.place_all(where);
+    each.lengths = {0, 1500, 1100};
+    check_everywhere<TestType>(each);
+  }
+}
+
+TEST_CASE("the batch's statistics stay accurate where the mean dwarfs the spread", "[gpu]") {
+  REQUIRE_GPU();
+  scenario each(4, 32, 32, 3000, 3, 2);
+  each.options.batch_statistics = true;
+  each.residual = residual_from::nothing;
+  check_everywhere<float>(
+      each, [](fixture<float>& made) { made.args.x = made.gpu.normal<float>({4, 32, 3000}, 1, 1e5, channels_last()); });
+}
+
+TEST_CASE("the fp32 mode stays accurate over long sums of one sign", "[gpu]") {
+  REQUIRE_GPU();
+  scenario each(1, 512, 32, 200, 41, 1);
+  each.residual = residual_from::nothing;
+  check_everywhere<float>(
+      each, [](fixture<float>& made) { made.weights.weight = made.gpu.uniform<float>({32, 512, 41}, 0, 1); });
+}
+
+namespace {
+
+scenario draw_scenario(std::mt19937& random) {
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution<int>(low, high)(random); };
+  const auto one_in = [&](int count) { return between(1, count) == 1; };
+  const auto size = [&](int most) { return one_in(3) ? between(1, most) : 8 * between(1, most / 8); };
+  const auto function = [&] {
+    return tw::activation(static_cast<kind>(between(0, one_in(3) ? static_cast<int>(kind::selu) : 1)), 0.1F);
+  };
+  const int inputs = size(one_in(4) ? 160 : 40);
+  const int outputs = one_in(2) ? inputs : size(one_in(3) ? 160 : 40);
+  const int taps = between(1, one_in(5) ? 30 : 5);
+  const int dilation = size(one_in(3) ? 300 : 16);
+  const int batch = between(1, 3);
+  scenario drawn(batch, inputs, outputs, 64 + size(640), taps, dilation);
+
+  drawn.options.padding = static_cast<tw::conv_padding>(between(0, 3));
+  if (drawn.options.padding == tw::conv_padding::custom) {
+    drawn.options.pad_left = size(64);
+    drawn.options.pad_right = size(64) - 1;
+  }
+  if (drawn.output_length() < 64) drawn.length += 64 - drawn.output_length();
+  drawn.options.before = function();
+  drawn.options.after = function();
+  drawn.options.last = function();
+  drawn.options.batch_statistics = one_in(8);
+  drawn.has_norm = !one_in(4);
+  drawn.has_bias = !one_in(4);
+  drawn.has_norm_after = one_in(4);
+  drawn.residual = static_cast<residual_from>(between(0, 3));
+  if (drawn.residual == residual_from::input && (inputs != outputs || drawn.output_length() > drawn.length)) {
+    drawn.residual = residual_from::other;
+  }
+  drawn.residual_excess = one_in(3) ? between(1, 40) : 0;
+  if (one_in(2)) {
+    drawn.lengths.assign(1, static_cast<int>(drawn.length) - between(0, 9));
+    while (static_cast<int>(drawn.lengths.size()) < batch) drawn.lengths.push_back(between(-9, drawn.length + 9));
+    std::shuffle(drawn.lengths.begin(), drawn.lengths.end(), random);
+  }
+  drawn.place_all(one_in(2) ? channels_last() : support::placement{});
+  for (support::placement* where : {&drawn.x_place, &drawn.y_place, &drawn.residual_place}) {
+    if (one_in(3)) *where = support::random_placement(random, 3);
+  }
+  return drawn;
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("random blocks match the reference", "[gpu][property]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  constexpr int types = 4;
+  std::mt19937 random(static_cast<unsigned>(tw::element_type_of<TestType>));
+  for (int index = 0; index < support::property_cases(160) / types; ++index) {
+    INFO("case " << index);
+    check_everywhere<TestType>(draw_scenario(random));
+  }
+}

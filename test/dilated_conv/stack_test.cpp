@@ -1,0 +1,243 @@
+// Stacks against the reference and against a trained SpliceAI, on both paths.
+
+#include "dilated_conv/scenario.hpp"
+
+using namespace conv_test;
+using kind = tw::activation_kind;
+using stage = tw::dilated_conv_stage;
+
+namespace {
+
+template <class T>
+tw::dilated_conv_stack<T> create_stack(const std::vector<stage>& stages, const tw::common_options& variant = {}) {
+  auto made = tw::dilated_conv_stack<T>::create(stages, {variant});
+  REQUIRE_OK(made);
+  return *std::move(made);
+}
+
+/// The promised error is for one block, and each stage in a row may add as much again. The outputs hold values already.
+template <class T>
+void check_stack(support::device_pool& gpu, const std::vector<stage>& stages,
+                 const tw::dilated_conv_stack_args<T>& args, int depth) {
+  for (const tw::common_options& variant : variants<T>()) {
+    support::host_pool cpu;
+    tw::dilated_conv_stack_args<double> host{cpu.copy(args.x), {}, cpu.copy<int>(args.lengths)};
+    for (const tw::view<T, 3>& output : args.outputs) host.outputs.push_back(cpu.copy(output));
+    const std::vector<tw::view<double, 3>> before = {cpu.copy(args.outputs[0]), cpu.copy(args.outputs.back())};
+    REQUIRE_OK(tw::reference::dilated_conv_stack(on_host(cpu, stages), {}, host));
+
+    const tw::dilated_conv_stack<T> stack = create_stack<T>(stages, variant);
+    INFO(stack.describe(args).kernel);
+    REQUIRE_OK(stack.run(args, gpu.workspace(stack.workspace_bytes(args))));
+    for (std::size_t index = 0; index < args.outputs.size(); ++index) {
+      CHECK(support::relative_error(cpu.copy(args.outputs[index]), host.outputs[index]) <=
+            std::sqrt(depth) * support::tolerance<T>(variant.precision));
+    }
+    support::write(args.outputs[0], before[0]);
+    support::write(args.outputs.back(), before[1]);
+  }
+  CHECK(gpu.guards_intact());
+}
+
+template <class T>
+stage& add_stage(std::vector<stage>& stages, support::device_pool& gpu, index_t outputs, index_t inputs, index_t taps,
+                 index_t dilation) {
+  stage& added = stages.emplace_back();
+  added.weights = random_weights<T>(gpu, outputs, inputs, taps);
+  added.dilation = dilation;
+  return added;
+}
+
+template <class T>
+std::vector<stage> residual_tower(support::device_pool& gpu, index_t channels) {
+  std::vector<stage> stages;
+  int trunk = stage::stack_input;
+  for (const index_t dilation : {1, 4, 25}) {
+    add_stage<T>(stages, gpu, channels, channels, 11, dilation);
+    add_stage<T>(stages, gpu, channels, channels, 11, dilation).residual = trunk;
+    trunk = static_cast<int>(stages.size()) - 1;
+  }
+  stages.back().output = 0;
+  return stages;
+}
+
+std::vector<stage> spliceai(const example::safetensors& file, support::device_pool& gpu) {
+  std::vector<stage> stages;
+  const auto add = [&](const std::string& conv, const std::string& norm, index_t dilation, int input, int residual) {
+    stage& added = stages.emplace_back();
+    added.weights.weight = file.tensor<3>(conv + ".weight");
+    added.weights.bias = file.tensor<1>(conv + ".bias");
+    if (!norm.empty()) {
+      added.weights.norm = {file.tensor<1>(norm + ".weight"), file.tensor<1>(norm + ".bias"),
+                            file.tensor<1>(norm + ".running_mean"), file.tensor<1>(norm + ".running_var")};
+    }
+    added.weights = map_weights(added.weights, [&](const auto& tensor) { return gpu.upload<float>(tensor); });
+    added.before = norm.empty() ? kind::none : kind::relu;
+    added.dilation = dilation;
+    added.input = input;
+    added.residual = residual;
+    return static_cast<int>(stages.size()) - 1;
+  };
+  int trunk = add("stem", "", 1, stage::stack_input, stage::none);
+  int skip = add("skip.0", "", 1, trunk, stage::none);
+  int unit = 0;
+  for (const index_t dilation : {1, 4, 10, 25}) {
+    for (int i = 0; i < 4; ++i) {
+      const std::string name = "unit." + std::to_string(unit++);
+      add(name + ".conv1", name + ".bn1", dilation, trunk, stage::none);
+      trunk = add(name + ".conv2", name + ".bn2", dilation, stage::previous, trunk);
+    }
+    skip = add("skip." + std::to_string(unit / 4), "", 1, trunk, skip);
+  }
+  add("head", "", 1, skip, stage::none);
+  stages.back().output = 0;
+  return stages;
+}
+
+/// The error of the logits of a gene with `flank` unknown bases on each side, which are then cropped.
+template <class T>
+double logit_error(const tw::common_options& variant, const example::safetensors& gene, const char* logits,
+                   index_t flank) {
+  support::device_pool gpu;
+  support::host_pool cpu;
+  const tw::any_view<1> bases = gene.tensor<1>("sequence");
+  const index_t length = bases.extent(0) + 2 * flank;
+  const tw::view<double, 3> one_hot = cpu.normal({1, 4, length}, 0);
+  for (index_t t = 0; t < bases.extent(0); ++t) {
+    for (int base = 0; base < 4; ++base) one_hot(0, base, flank + t) = bases.load<int>(t) == "ACGT"[base] ? 1 : 0;
+  }
+  const tw::dilated_conv_stack<T> stack = create_stack<T>(spliceai(support::data_file("spliceai_10k"), gpu), variant);
+  const tw::dilated_conv_stack_args<T> args{gpu.upload<T>(one_hot), {gpu.poisoned<T>({1, 3, length})}, {}};
+  REQUIRE_OK(stack.run(args, gpu.workspace(stack.workspace_bytes(args))));
+  return support::relative_error(cpu.copy(args.outputs[0].select(0, 0).slice(1, flank, bases.extent(0)).transposed()),
+                                 gene.tensor<2>(logits));
+}
+
+}  // namespace
+
+TEST_CASE("SpliceAI gives the logits of HBB, with and without flanks", "[gpu][data]") {
+  REQUIRE_GPU();
+  const example::safetensors hbb = support::data_file("splice_hbb");
+  for (const tw::common_options& variant : variants<float>()) {
+    const double tolerance = support::tolerance<float>(variant.precision);
+    CHECK(logit_error<float>(variant, hbb, "logits_noflank", 0) <= tolerance);
+    CHECK(logit_error<float>(variant, hbb, "logits", 5000) <= tolerance);
+  }
+  for (const tw::common_options& variant : variants<__half>()) {
+    CHECK(logit_error<__half>(variant, hbb, "logits_noflank", 0) <= support::tolerance<__half>());
+  }
+}
+
+TEMPLATE_TEST_CASE("a residual tower, with lengths", "[gpu][sanitize]", float, __half, __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const std::vector<int> lengths = {700, 0, 333};
+  const tw::view<TestType, 3> x = gpu.normal<TestType>({3, 32, 700}, 1, 0, channels_last());
+  poison_tails(x, lengths);
+  check_stack<TestType>(gpu, residual_tower<TestType>(gpu, 32),
+                        {x, {gpu.poisoned<TestType>({3, 32, 700})}, gpu.upload(lengths)}, 6);
+}
+
+TEMPLATE_TEST_CASE("HiFi-GAN's averaged branches", "[gpu]", float, __half, __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  std::vector<stage> stages;
+  for (const index_t taps : {3, 7, 11}) {
+    int trunk = stage::stack_input;
+    for (const index_t dilation : {1, 3}) {
+      add_stage<TestType>(stages, gpu, 40, 40, taps, dilation).input = trunk;
+      add_stage<TestType>(stages, gpu, 40, 40, taps, 1).residual = trunk;
+      trunk = static_cast<int>(stages.size()) - 1;
+    }
+    stages.back().output = 0;
+    stages.back().output_scale = 1.0 / 3;
+    stages.back().accumulate = taps != 3;
+  }
+  for (stage& each : stages) {
+    each.weights.norm = {};
+    each.before = {kind::leaky_relu, 0.1F};
+  }
+  check_stack<TestType>(gpu, stages, {gpu.normal<TestType>({2, 40, 504}), {gpu.poisoned<TestType>({2, 40, 504})}, {}},
+                        4);
+}
+
+TEMPLATE_TEST_CASE("BPNet's valid convolutions, with two outputs", "[gpu]", float, __half, __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  std::vector<stage> stages;
+  add_stage<TestType>(stages, gpu, 64, 4, 21, 1);
+  for (const index_t dilation : {2, 4, 8})
+    add_stage<TestType>(stages, gpu, 64, 64, 3, dilation).residual = stage::previous;
+  stages.back().output = 0;
+  add_stage<TestType>(stages, gpu, 1, 64, 75, 1).output = 1;
+  for (stage& each : stages) {
+    each.weights.norm = {};
+    each.padding = tw::conv_padding::valid;
+    each.before = kind::none;
+    each.after = each.output == 1 ? kind::none : kind::relu;
+  }
+  stages.back().accumulate = true;
+  stages[2].batch_statistics = true;
+  check_stack<TestType>(gpu, stages,
+                        {gpu.normal<TestType>({3, 4, 422}),
+                         {gpu.poisoned<TestType>({3, 64, 374}, channels_last()), gpu.normal<TestType>({3, 1, 300})},
+                         gpu.upload(std::vector<int>{422, 90, 250})},
+                        5);
+}
+
+TEST_CASE("a stack gives a sample the same bits in any batch, and repeats them", "[gpu]") {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const std::vector<stage> stages = residual_tower<__half>(gpu, 32);
+  const tw::dilated_conv_stack<__half> stack = create_stack<__half>(stages);
+  const auto call_on = [&](support::device_pool& pool, const tw::view<const __half, 3>& x) {
+    const tw::view<__half, 3> y = pool.poisoned<__half>({x.extent(0), 32, x.extent(2)}, channels_last());
+    const tw::dilated_conv_stack_args<__half> args{x, {y}, {}};
+    const tw::device_span workspace = pool.workspace(stack.workspace_bytes(args));
+    return support::call{[&stack, args, workspace](cudaStream_t stream) { return stack.run(args, workspace, stream); },
+                         {support::footprint::of(y)}};
+  };
+  const tw::view<__half, 3> x = gpu.normal<__half>({40, 32, 5000}, 1, 0, channels_last());
+  const support::call whole = call_on(gpu, x);
+  REQUIRE_OK(whole.run(nullptr));
+  for (const index_t sample : {0, 21, 39}) {
+    const support::call alone = call_on(gpu, x.slice(0, sample, 1));
+    REQUIRE_OK(alone.run(nullptr));
+    CHECK(support::same_bits(support::view_of<__half, 3>(whole.outputs[0]).slice(0, sample, 1),
+                             support::view_of<__half, 3>(alone.outputs[0])));
+  }
+  support::require_repeatable([&](support::device_pool& pool) { return call_on(pool, x.slice(0, 0, 9)); });
+}
+
+TEST_CASE("a stack takes new weights, and refuses bad calls without writing", "[gpu]") {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const std::vector<stage> stages = residual_tower<float>(gpu, 8);
+  std::vector<stage> retrained = residual_tower<float>(gpu, 8);
+  tw::dilated_conv_stack<float> stack = create_stack<float>(stages);
+  const tw::view<float, 3> x = gpu.normal<float>({2, 8, 100});
+  const tw::dilated_conv_stack_args<float> args{x, {gpu.poisoned<float>({2, 8, 100})}, {}};
+  const tw::device_span workspace = gpu.workspace(stack.workspace_bytes(args));
+
+  REQUIRE_ERROR(stack.run(args, {workspace.data, workspace.bytes - 1}), "this call needs");
+  REQUIRE_ERROR(stack.run(args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}),
+                "expected a multiple of 256");
+  REQUIRE_ERROR(stack.run({x, {x}, {}}, workspace), "outputs[0] overlaps x");
+  REQUIRE_OK(stack.run({x.slice(0, 0, 0), {args.outputs[0].slice(0, 0, 0)}, {}}));
+  CHECK(stack.describe({x, {}, {}}).note == "outputs has 0 entries; expected 1");
+  CHECK(support::is_poisoned(args.outputs[0]));
+
+  REQUIRE_OK(stack.set_weights(retrained));
+  REQUIRE_OK(stack.run(args, workspace));
+  const tw::dilated_conv_stack_args<float> fresh{x, {gpu.poisoned<float>({2, 8, 100})}, {}};
+  REQUIRE_OK(create_stack<float>(retrained).run(fresh, workspace));
+  CHECK(support::same_bits(args.outputs[0], fresh.outputs[0]));
+  retrained[3].dilation = 2;
+  REQUIRE_ERROR(stack.set_weights(retrained), "stage 3: differs from create's");
+
+  support::require_clean_allocation([&](const tw::allocator& source) {
+    tw::dilated_conv_stack_options options;
+    options.allocator = source;
+    return tw::dilated_conv_stack<float>::create(stages, options).error();
+  });
+}
