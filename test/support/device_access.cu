@@ -12,8 +12,12 @@ namespace {
 
 namespace detail = tileweld::detail;
 
-constexpr int blocks = 1024;
 constexpr int threads = 256;
+
+unsigned blocks_for(const footprint& tensor) {
+  constexpr index_t most_blocks = 2048;
+  return static_cast<unsigned>(std::clamp<index_t>(element_count(tensor) / threads / 4, 1, most_blocks));
+}
 
 __host__ __device__ index_t offset_of(const footprint& tensor, index_t position) {
   index_t offset = 0;
@@ -99,14 +103,14 @@ index_t element_count(const footprint& tensor) {
 }
 
 void fill_random(const footprint& tensor, distribution kind, std::uint64_t seed, double scale, double offset) {
-  fill_kernel<<<blocks, threads>>>(tensor, element_count(tensor), kind, seed, scale, offset);
+  fill_kernel<<<blocks_for(tensor), threads>>>(tensor, element_count(tensor), kind, seed, scale, offset);
   finish();
 }
 
 void read_device(const footprint& tensor, double* values) {
   const index_t count = element_count(tensor);
   finish();
-  gather_kernel<<<blocks, threads>>>(tensor, count, staging(count));
+  gather_kernel<<<blocks_for(tensor), threads>>>(tensor, count, staging(count));
   finish();
   std::copy_n(staging(count), count, values);
 }
@@ -115,7 +119,7 @@ void write_device(const footprint& tensor, const double* values) {
   const index_t count = element_count(tensor);
   finish();
   std::copy_n(values, count, staging(count));
-  scatter_kernel<<<blocks, threads>>>(tensor, count, staging(count));
+  scatter_kernel<<<blocks_for(tensor), threads>>>(tensor, count, staging(count));
   finish();
 }
 
@@ -130,7 +134,8 @@ index_t written_bytes(const footprint& tensor) {
   unsigned long long total = 0;
   finish();
   check_cuda(cudaMemset(counter.data(), 0, sizeof total));
-  count_kernel<<<blocks, threads>>>(tensor, element_count(tensor), static_cast<unsigned long long*>(counter.data()));
+  count_kernel<<<blocks_for(tensor), threads>>>(tensor, element_count(tensor),
+                                                static_cast<unsigned long long*>(counter.data()));
   check_cuda(cudaMemcpy(&total, counter.data(), sizeof total, cudaMemcpyDeviceToHost));
   return static_cast<index_t>(total);
 }
