@@ -66,6 +66,10 @@ template <class Epilogue>
 inline constexpr bool has_column_terms =
     !std::is_same_v<decltype(&Epilogue::column_term), decltype(&keep_sum::column_term)>;
 
+template <class Epilogue>
+inline constexpr bool has_element_terms =
+    !std::is_same_v<decltype(&Epilogue::element_term), decltype(&keep_sum::element_term)>;
+
 struct any_body {
   template <class Functor>
   TILEWELD_HOST_DEVICE void operator()(const Functor& /*functor*/) const {}

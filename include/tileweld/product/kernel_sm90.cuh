@@ -303,7 +303,8 @@ template <class Traits, int Width>
 TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int consumer) {
   using writer = piece_writer<typename Traits::out>;
   constexpr int pieces = Width / writer::columns;
-  constexpr int held_pieces = pieces > store_slots ? store_slots : 0;
+  // Element terms take the registers that held pieces would.
+  constexpr int held_pieces = pieces > store_slots && !has_element_terms<typename Traits::epilogue> ? store_slots : 0;
   constexpr int columns_per_thread = ceil_div(Width, warpgroup_size);
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   const int warp = arch::warp_index() - warpgroup_size / warp_size;

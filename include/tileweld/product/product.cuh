@@ -32,7 +32,10 @@ class product {
     return made;
   }
 
-  product_plan plan(const args_type& args) const { return products::choose_plan<traits>(args, device_); }
+  /// `fixed_tile_n` is 0, or a width that the Hopper kernel must take: 64, 128, or without split operands 256.
+  product_plan plan(const args_type& args, int fixed_tile_n = 0) const {
+    return products::choose_plan<traits>(args, device_, fixed_tile_n);
+  }
 
   status run(const args_type& args, const Epilogue& epilogue, cudaStream_t stream) const {
     return args.c.size() == 0 ? status() : run(args, plan(args), epilogue, stream);

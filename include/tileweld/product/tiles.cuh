@@ -117,11 +117,12 @@ inline double estimate_cycles(const product_sizes& sizes, const product_plan& pl
   return static_cast<double>(waves) * one_tile + (plan.cluster() - 1) * cluster_cycles;
 }
 
-/// The Hopper plan with the least estimate; of equals, the one that reads the least.
-inline product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors) {
+/// The Hopper plan with the least estimate; of equals, the one that reads the least. `fixed_tile_n` may be 0.
+inline product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors, int fixed_tile_n = 0) {
   product_plan best;
   double best_cycles = std::numeric_limits<double>::infinity();
   for (int tile_n = widest_tile(sizes.planes); tile_n >= 64; tile_n /= 2) {
+    if (fixed_tile_n != 0 && tile_n != fixed_tile_n) continue;
     for (const product_sharing sharing : {product_sharing::b, product_sharing::a, product_sharing::none}) {
       if (sharing == product_sharing::b && tile_n == 64) continue;  // a single box cannot be halved
       const product_plan plan{true, tile_n, sharing};
@@ -135,7 +136,7 @@ inline product_plan fastest_hopper_plan(const product_sizes& sizes, int multipro
 }
 
 template <class Traits>
-product_plan choose_plan(const typename Traits::args& args, const device_facts& device) {
+product_plan choose_plan(const typename Traits::args& args, const device_facts& device, int fixed_tile_n = 0) {
   const auto portable = [](const char* reason) {
     return product_plan{false, portable_tile_n, product_sharing::none, reason};
   };
@@ -147,7 +148,7 @@ product_plan choose_plan(const typename Traits::args& args, const device_facts& 
     return portable("the wgmma product needs contiguous rows that start on multiples of 16 bytes");
   }
   const product_sizes sizes{args.c.extent(0), args.c.extent(1), args.c.extent(2), count_stages(args.a), Traits::planes};
-  const product_plan plan = fastest_hopper_plan(sizes, device.multiprocessors);
+  const product_plan plan = fastest_hopper_plan(sizes, device.multiprocessors, fixed_tile_n);
   if (schedule(sizes.batch, sizes.m, sizes.n, plan, false).units > std::numeric_limits<int>::max()) {
     return portable("the wgmma product takes fewer than 2^31 tiles");
   }

@@ -1,0 +1,158 @@
+// The whole operator behind its argument checks: a mixer between two matrix products.
+//
+//     streams[channel, token] = in_proj[channel, :] . x[token, :]        the weights on the side of the rows
+//     mixed = mixer(streams)
+//     y[token, output] = mixed[:, token] . out_proj[output, :]           mixed is read along its tokens, as it lies
+#pragma once
+
+#include <tileweld/hyena/mixer.cuh>
+#include <tileweld/product/product.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyenas {
+
+/// A projection's product, in the arithmetic that the options ask for.
+template <class T, class Bias, major AMajor>
+class projection {
+  using layout = product_layout<AMajor, major::k>;
+  using native = product<T, T, Bias, layout>;
+  using exact =
+      std::conditional_t<std::is_same_v<T, float>, product<float, float, Bias, layout, product_math::split>, native>;
+
+ public:
+  status initialize(precision mode, int tile_columns, const device_facts& device) {
+    tile_columns_ = tile_columns;
+    if (std::is_same_v<T, float> && mode == precision::fp32) return keep(exact_, exact::create(device));
+    return keep(native_, native::create(device));
+  }
+
+  product_plan plan(const product_args<T, T>& args) const {
+    return with_product([&](const auto& kernels) { return kernels.plan(args, tile_columns_); });
+  }
+
+  status run(const product_args<T, T>& args, const sum_t<T>* bias, cudaStream_t stream) const {
+    return with_product([&](const auto& kernels) { return kernels.run(args, plan(args), Bias(bias), stream); });
+  }
+
+ private:
+  template <class Product>
+  status keep(Product& place, const result<Product>& made) {
+    if (made) place = *made;
+    is_exact_ = !std::is_same_v<Product, native>;
+    return made.error();
+  }
+
+  template <class Body>
+  auto with_product(const Body& body) const {
+    return is_exact_ ? body(exact_) : body(native_);
+  }
+
+  native native_;
+  exact exact_;
+  bool is_exact_ = false;
+  int tile_columns_ = 0;
+};
+
+template <class T, class Tiles>
+class hyena_core {
+ public:
+  hyena_core(sizes size, const device_facts& device) : mixer_(std::move(size), device) {}
+
+  const sizes& size() const { return mixer_.size(); }
+  const device_facts& device() const { return mixer_.device(); }
+  std::size_t held_bytes() const { return memory_.bytes() + mixer_.held_bytes(); }
+
+  status initialize(const hyena_weights& weights, const hyena_options& options, cudaStream_t stream) {
+    TILEWELD_TRY(prepare_kernel(repeat_rows_kernel<T>, device()));
+    TILEWELD_TRY(project_in_.initialize(options.precision, projection_columns<Tiles>(), device()));
+    TILEWELD_TRY(project_out_.initialize(options.precision, projection_columns<Tiles>(), device()));
+    result<buffer> memory = buffer::allocate(carve(nullptr), options.allocator, stream);
+    TILEWELD_TRY(memory);
+    memory_ = *std::move(memory);
+    carve(memory_.data());
+    TILEWELD_TRY(mixer_.initialize(weights.mixer, options, stream));
+    return pack_projections(weights, stream);
+  }
+
+  status set_weights(const hyena_weights& weights, cudaStream_t stream) {
+    TILEWELD_TRY(mixer_.set_weights(weights.mixer, stream));
+    return pack_projections(weights, stream);
+  }
+
+  std::size_t workspace_bytes(const hyena_args<T>& args) const {
+    arena workspace;
+    carve_intermediates(workspace, args);
+    return workspace.bytes() + mixer_.workspace_bytes(args.x.extent(0), args.x.extent(1));
+  }
+
+  status run(const hyena_args<T>& args, void* memory, cudaStream_t stream) const {
+    arena workspace(memory);
+    const auto [streams, mixed] = carve_intermediates(workspace, args);
+    TILEWELD_TRY(project_in_.run(in_product(args.x, streams), in_proj_.bias.data(), stream));
+    TILEWELD_TRY(mixer_.run(split_streams(streams, mixed, size()), workspace.take<char>(0), stream));
+    return project_out_.run(out_product(mixed, args.y), out_proj_.bias.data(), stream);
+  }
+
+  description describe(const hyena_args<T>& args) const {
+    arena workspace(memory_.data());  // any aligned address will do: nothing is read
+    const auto [streams, mixed] = carve_intermediates(workspace, args);
+    const product_plan in = project_in_.plan(in_product(args.x, streams));
+    const product_plan out = project_out_.plan(out_product(mixed, args.y));
+    description account = mixer_.describe(split_streams(streams, mixed, size()));
+    account.kernel = in.text() + ", " + account.kernel + ", " + out.text();
+    account.path = in.hopper && out.hopper ? path::hopper : path::portable;
+    if (account.path == path::portable) account.note = in.hopper ? out.reason : in.reason;
+    return account;
+  }
+
+ private:
+  struct intermediates {
+    view<T, 3> streams;
+    view<T, 3> mixed;
+  };
+
+  std::size_t carve(void* base) {
+    arena memory(base);
+    in_proj_.carve(memory, size().streams() * size().channels, size().inputs, aligned_pitch<T>(size().inputs));
+    out_proj_.carve(memory, size().outputs, size().channels, aligned_pitch<T>(size().channels));
+    return memory.bytes();
+  }
+
+  intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
+    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y);
+    const auto carve_channels = [&](index_t channels) {
+      return carve_streams<T>(workspace, args.x.extent(0), channels, args.x.extent(1), joinable);
+    };
+    return {carve_channels(size().streams() * size().channels), carve_channels(size().channels)};
+  }
+
+  status pack_projections(const hyena_weights& weights, cudaStream_t stream) const {
+    TILEWELD_TRY(in_proj_.pack(weights.in_proj.weight, weights.in_proj.bias, device(), stream));
+    return out_proj_.pack(weights.out_proj.weight, weights.out_proj.bias, device(), stream);
+  }
+
+  product_args<T, T> in_product(const view<const T, 3>& x, const view<T, 3>& streams) const {
+    const auto [from, to] = as_tokens(x, streams.transposed());
+    return {in_proj_.weight.broadcast(0, from.extent(0)), from, to.transposed()};
+  }
+
+  product_args<T, T> out_product(const view<const T, 3>& mixed, const view<T, 3>& y) const {
+    const auto [from, to] = as_tokens(mixed.transposed(), y);
+    return {from, out_proj_.weight.broadcast(0, from.extent(0)), to};
+  }
+
+  static std::pair<view<const T, 3>, view<T, 3>> as_tokens(const view<const T, 3>& from, const view<T, 3>& to) {
+    if (can_join_samples(from) && can_join_samples(to)) return {join_samples(from), join_samples(to)};
+    return {from, to};
+  }
+
+  mixer_core<T, Tiles> mixer_;
+  projection<T, add_row_bias<sum_t<T>>, major::k> project_in_;
+  projection<T, add_column_bias<sum_t<T>>, major::mn> project_out_;
+  buffer memory_;
+  packed_layer<T> in_proj_;
+  packed_layer<T> out_proj_;
+};
+
+}  // namespace detail::hyenas
+TILEWELD_END_NAMESPACE

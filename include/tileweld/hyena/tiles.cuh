@@ -1,0 +1,65 @@
+// How the streams lie between the projections. Both projections see them as [channels, tokens], so that the
+// in-projection writes what the convolutions read, and the out-projection reads what they write. All of it runs without
+// a GPU.
+#pragma once
+
+#include <tileweld/core/tensor_map.cuh>
+#include <tileweld/hyena/types.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyenas {
+
+/// Rows start on cache lines, which the projections' stores then fill whole.
+inline constexpr int row_alignment_bytes = 128;
+inline constexpr index_t tile_tokens = 256;
+inline constexpr index_t max_joined_tokens = index_t{1} << 30;
+
+template <class T>
+constexpr index_t aligned_pitch(index_t elements) {
+  return round_up(elements, row_alignment_bytes / static_cast<index_t>(sizeof(T)));
+}
+
+/// Whether a [batch, length, features] tensor is also one run of tokens, which a single product can take.
+template <class T>
+bool can_join_samples(const view<T, 3>& tensor) {
+  return (tensor.extent(0) == 1 || tensor.stride(0) == tensor.extent(1) * tensor.stride(1)) &&
+         tensor.extent(0) * tensor.extent(1) <= max_joined_tokens;
+}
+
+template <class T>
+view<T, 3> join_samples(const view<T, 3>& tensor) {
+  return {tensor.data(),
+          {1, tensor.extent(0) * tensor.extent(1), tensor.extent(2)},
+          {0, tensor.stride(1), tensor.stride(2)}};
+}
+
+/// Carves [batch, channels, length] streams. Their size does not depend on `joinable`, which tells whether the tensors
+/// on the far side of the projections can join their samples.
+///
+/// Samples with no gap between them save the projections each one's last, ragged tile. At an odd length that also
+/// leaves their rows unaligned, so it must then save a tenth of the work.
+template <class T>
+view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t length, bool joinable) {
+  const bool is_short = length < tile_tokens;
+  const bool is_aligned_row = length * static_cast<index_t>(sizeof(T)) % tma_alignment == 0;
+  const bool gapless = is_short || is_aligned_row || (joinable && 10 * round_up(length, tile_tokens) > 11 * length);
+  const index_t channel_stride = is_short ? aligned_pitch<T>(batch * length) : batch * aligned_pitch<T>(length);
+  return {memory.take<T>(channels * channel_stride),
+          {batch, channels, length},
+          {gapless ? length : aligned_pitch<T>(length), channel_stride, 1}};
+}
+
+/// 0 leaves the width to the product.
+template <class Tiles>
+constexpr int projection_columns() {
+  if constexpr (std::is_same_v<Tiles, automatic_tiles>) {
+    return 0;
+  } else {
+    constexpr int columns = Tiles::projection_columns;
+    static_assert(columns == 64 || columns == 128 || columns == 256, "projection_columns is 64, 128 or 256");
+    return columns;
+  }
+}
+
+}  // namespace detail::hyenas
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,97 @@
+#include <tileweld/hyena/tiles.cuh>
+
+#include "models.hpp"
+
+namespace hyena_test {
+namespace {
+
+double reference_error(const stored_case& stored) {
+  support::host_pool cpu;
+  const auto& x = stored.x;
+  std::vector<double> values = support::host_values(tw::detail::footprint::of(x));
+  const tw::hyena_args<double> args{tw::view(values.data(), x.extent(0), x.extent(1), x.extent(2)),
+                                    cpu.poisoned({x.extent(0), x.extent(1), x.extent(2)})};
+  REQUIRE_OK(tw::reference::hyena(stored.weights, stored.options, args));
+  return support::relative_error(args.y, stored.y);
+}
+
+TEST_CASE("the Hyena reference matches PyTorch in both forms") {
+  const example::safetensors file = support::case_file("hyena");
+  CHECK(reference_error(base_case(file)) < 1e-12);
+  CHECK(reference_error(hyenadna_case(file, "causal.")) < 1e-12);
+}
+
+TEST_CASE("the Hyena reference matches HyenaDNA") {
+  const example::safetensors file = support::data_file(GENERATE("hyenadna_order2", "hyenadna_order3"));
+  CHECK(reference_error(hyenadna_case(file)) < 1e-6);
+}
+
+TEST_CASE("create names what is wrong with Hyena's weights and options") {
+  const example::safetensors file = support::case_file("hyena");
+  const stored_case good = hyenadna_case(file, "causal.");
+  stored_case bad = good;
+  tw::hyena_mixer_weights& mixer = bad.weights.mixer;
+  const auto sine = [&]() -> tw::hyena_sine_filter& {
+    return std::get<tw::hyena_sine_filter>(mixer.long_filters[1].taps);
+  };
+  const auto rejected = [&](const char* message) {
+    REQUIRE_ERROR(tw::hyena<float>::create(bad.weights, bad.options), message);
+    bad = good;
+  };
+
+  sine().shift.reset();
+  rejected("long filter 1: shift is not set");
+  sine().shift = std::nan("");
+  rejected("shift is nan");
+  bad.options.max_length = 91;
+  rejected("features has 90 positions; expected at least max_length, 91");
+  bad.options.max_length = 0;
+  rejected("max_length is 0");
+  bad.options.lengths = {76};
+  rejected("lengths holds 76");
+  bad.options.form = tw::hyena_form::base;
+  rejected("long_filters has 2 entries; this form takes 1 at order 3");
+  mixer.gate_filters.resize(1);
+  rejected("gate_filters has 1 entries");
+  bad.weights.in_proj.weight = good.weights.in_proj.weight.slice(0, 0, 24);
+  rejected("in_proj.weight is [24, 8]; expected [32, 8]");
+  bad.weights.out_proj = {};
+  rejected("columns of out_proj.weight is 0");
+  mixer.gate_filters[2] = {mixer.gate_filters[2].weight.slice(0, 0, 3), {}};
+  rejected("gate_filters[2].weight is [3, 3]; expected at least one tap, and groups that divide the 8 channels");
+  mixer.value_filter.weight = {};
+  rejected("value_filter.weight is missing");
+  sine().layers.clear();
+  rejected("layers has 0 entries");
+  sine().frequency = {};
+  rejected("frequency is missing; expected [16]");
+  sine().layers[1] = sine().layers[0];
+  rejected("layers[1].weight is [16, 5]; expected [16, 16]");
+  mixer.long_filters[0].taps = tw::any_view<2>();
+  rejected("long filter 0: taps is [0, 0]");
+
+  tw::hyena_mixer_options options{good.options};
+  options.channels = 12;
+  REQUIRE_ERROR(tw::hyena_mixer<float>::create(good.weights.mixer, options), "divide the 12 channels");
+}
+
+TEST_CASE("Hyena's streams are gapless where that pays, in a size that the shape alone decides") {
+  const auto sample_stride = [](index_t length, bool joinable) {
+    tw::detail::arena one;
+    tw::detail::arena other;
+    const auto streams = tw::detail::hyenas::carve_streams<__half>(one, 5, 3, length, joinable);
+    tw::detail::hyenas::carve_streams<__half>(other, 5, 3, length, !joinable);
+    CHECK(one.bytes() == other.bytes());
+    CHECK(tw::detail::footprint::of(streams).elements_are_distinct());
+    CHECK(tw::detail::footprint::of(streams).span() <= static_cast<index_t>(one.bytes()));
+    return streams.stride(0);
+  };
+  CHECK(sample_stride(2048, false) == 2048);
+  CHECK(sample_stride(1026, true) == 1026);
+  CHECK(sample_stride(1026, false) == 1088);
+  CHECK(sample_stride(1023, true) == 1024);
+  CHECK(sample_stride(1, false) == 1);
+}
+
+}  // namespace
+}  // namespace hyena_test

@@ -1,0 +1,175 @@
+#include <tileweld/core/inspect.cuh>
+#include <tileweld/product/product.cuh>
+#include <tileweld/reference/common.cuh>
+
+#include <set>
+#include <tuple>
+
+#include "support/testing.hpp"
+
+namespace product_test {
+
+using namespace tw::detail;  // NOLINT(google-build-using-namespace): the product is internal.
+using tw::index_t;
+
+/// Its result depends on every term and coordinate, so a mix-up of any two shows.
+template <class Sum>
+struct mark_lines : keep_sum {
+  __host__ __device__ static Sum row_term(int batch, int row) { return static_cast<Sum>((batch + row) & 7) / 4; }
+  __host__ __device__ static Sum column_term(int batch, int column) {
+    return static_cast<Sum>((batch + column) % 11) / -8;
+  }
+
+  __host__ __device__ Sum operator()(Sum sum, const product_element<Sum>& at) const {
+    return (at.batch + at.row + at.column == 100 ? -sum : sum) + at.row_term + at.column_term + at.element_term;
+  }
+};
+
+/// The same through `visit`, with a term for each element.
+template <class Sum>
+struct mark_elements : mark_lines<Sum> {
+  __host__ __device__ static Sum element_term(int batch, int row, int column) {
+    return static_cast<Sum>((batch + row + 3 * column) & 15) / 16;
+  }
+
+  template <class Body>
+  __device__ void visit(Body body) const {
+    body(mark_lines<Sum>{});
+  }
+  __device__ Sum operator()(Sum /*sum*/, const product_element<Sum>& /*at*/) const { return 0; }
+};
+
+struct shape {
+  index_t batch;
+  index_t m;
+  index_t n;
+  index_t k;
+};
+
+template <class In, class Out, major A, major B, product_math Math = product_math::native>
+struct variant {
+  using sum = sum_t<In>;
+  using epilogue = std::conditional_t<std::is_same_v<In, __half>, mark_elements<sum>, mark_lines<sum>>;
+  using kernels = product<In, Out, epilogue, product_layout<A, B>, Math>;
+  using traits = product_traits<In, Out, epilogue, product_layout<A, B>, Math>;
+
+  static double tolerance() {
+    const bool is_tf32 = std::is_same_v<In, float> && Math == product_math::native;
+    return is_tf32                                         ? 5e-4
+           : is_16_bit<In> && Math == product_math::native ? greatest(1e-5, support::tolerance<Out>())
+                                                           : support::tolerance<Out>() / 10;
+  }
+
+  /// Contiguous along `inner`, in rows that are padded to 16 bytes, or with `skewed` just off that.
+  static support::placement place(int inner, index_t length, bool skewed) {
+    return {{0, 3 - inner, inner}, round_up(length, 8) - length + (skewed ? 1 : 0)};
+  }
+
+  /// Runs the portable kernel, and every Hopper plan where the arguments allow them.
+  static void check(const shape& size, bool skewed, bool shared_b) {
+    CAPTURE(size.batch, size.m, size.n, size.k, skewed, shared_b);
+    support::device_pool gpu;
+    support::host_pool cpu;
+    const auto operand = [&](major order, index_t batch, index_t rows, double scale) -> tw::view<const In, 3> {
+      const auto made = gpu.normal<In>({batch, rows, size.k}, scale, 0,
+                                       order == major::k ? place(2, size.k, skewed) : place(1, rows, skewed));
+      return batch == size.batch ? made : made.select(0, 0).broadcast(0, size.batch);
+    };
+    const auto with_planes = [&](major order, index_t batch, index_t rows, tw::view<const In, 3>& high,
+                                 const In*& low) {
+      high = operand(order, batch, rows, 0.5);
+      const tw::view<double, 3> total = cpu.copy(high);
+      if constexpr (traits::planes == 2) {
+        const auto plane = operand(order, batch, rows, 1e-4);
+        const tw::view<double, 3> values = cpu.copy(plane);
+        for (index_t i = 0; i < total.size(); ++i) total.data()[i] += values.data()[i];
+        low = plane.data();
+      }
+      return total;
+    };
+    product_args<In, Out> args;
+    args.backwards = shared_b;
+    const auto a = with_planes(A, size.batch, size.m, args.a, args.a_low);
+    const auto b = with_planes(B, shared_b ? 1 : size.batch, size.n, args.b, args.b_low);
+    const auto want = expected(a, b, cpu);
+
+    const device_facts device = example::unwrap(inspect_device<kernels>({}));
+    const kernels multiply = example::unwrap(kernels::create(device));
+    const auto run = [&](const product_plan& plan) {
+      INFO(plan.text() << ", sharing " << static_cast<int>(plan.sharing));
+      args.c = gpu.poisoned<Out>({size.batch, size.m, size.n}, place(2, size.n, skewed));
+      REQUIRE_OK(multiply.run(args, plan, {}, nullptr));
+      CHECK(support::relative_error(support::host_pool().copy(args.c), want) < tolerance());
+    };
+    run({});
+    const bool hopper = multiply.plan(args).hopper;
+    CHECK(hopper == (device.hopper && traits::has_hopper_kernel && !skewed));
+    for (int width = 64; hopper && width <= products::widest_tile(traits::planes); width *= 2) {
+      run({true, width, product_sharing::none});
+      run({true, width, product_sharing::a});
+      if (width > 64) run({true, width, product_sharing::b});
+    }
+    CHECK(gpu.guards_intact());
+  }
+
+  static tw::view<double, 3> expected(const tw::view<double, 3>& a, const tw::view<double, 3>& b,
+                                      support::host_pool& cpu) {
+    const auto want = cpu.poisoned({a.extent(0), a.extent(1), b.extent(1)});
+    const mark_elements<double> marks;
+    tw::reference::detail::parallel_for(a.extent(0) * a.extent(1), [&](index_t row) {
+      const auto p = static_cast<int>(row / a.extent(1));
+      const auto i = static_cast<int>(row % a.extent(1));
+      for (int j = 0; j < b.extent(1); ++j) {
+        want(p, i, j) = mark_lines<double>()(tw::reference::detail::dot(&a(p, i, 0), &b(p, j, 0), a.extent(2)),
+                                             {p, i, j, true, marks.row_term(p, i), marks.column_term(p, j),
+                                              products::has_element_terms<epilogue> ? marks.element_term(p, i, j) : 0});
+      }
+    });
+    return want;
+  }
+};
+
+using variants =
+    std::tuple<variant<__nv_bfloat16, __nv_bfloat16, major::k, major::mn>, variant<__half, float, major::mn, major::k>,
+               variant<float, __half, major::k, major::k>, variant<float, float, major::mn, major::k>,
+               variant<__half, float, major::mn, major::mn, product_math::split>,
+               variant<float, float, major::k, major::mn, product_math::split>,
+               variant<double, double, major::mn, major::k>>;
+
+TEMPLATE_LIST_TEST_CASE("the product is right on ragged edges", "[gpu][sanitize]", variants) {
+  REQUIRE_GPU();
+  TestType::check({2, 133, 267, 77}, GENERATE(false, true), false);
+}
+
+TEMPLATE_LIST_TEST_CASE("the product is right on thin, deep and many tiles", "[gpu]", variants) {
+  REQUIRE_GPU();
+  TestType::check({3, 2, 5, 3}, false, false);
+  TestType::check({1, 70, 90, 5000}, false, false);
+  TestType::check({150, 130, 9, 24}, false, true);
+  TestType::check({3, 1100, 300, 200}, false, true);
+}
+
+TEST_CASE("a schedule visits every tile once") {
+  const product_plan plan{true, 128, GENERATE(product_sharing::none, product_sharing::a, product_sharing::b)};
+  constexpr int down = 19;
+  constexpr int across = 5;
+  const products::schedule order(3, down * 128 - 1, across * 128 - 127, plan, GENERATE(false, true));
+  std::multiset<std::tuple<int, int, int>> seen;
+  for (index_t block = 0; block < order.units * plan.cluster(); ++block) {
+    const products::tile_place place = order.locate(block / plan.cluster(), static_cast<int>(block % plan.cluster()));
+    seen.emplace(place.batch, place.row, place.column);
+  }
+  for (int i = 0; i < 3 * down * across; ++i)
+    CHECK(seen.count({i / (down * across), i / across % down * 128, i % across * 128}) == 1);
+}
+
+TEST_CASE("large products take wide tiles in pairs, and small ones fill the card") {
+  constexpr int multiprocessors = 132;
+  const product_plan large = products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors);
+  CHECK((large.tile_n == 256 && large.cluster() == 2));
+  CHECK(products::fastest_hopper_plan({1, 2048, 256, 16, 1}, multiprocessors).tile_n == 64);
+  CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 2}, multiprocessors).tile_n == 128);
+  CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors, 64).tile_n == 64);
+}
+
+}  // namespace product_test
