@@ -24,9 +24,11 @@ struct product_element {
 /// An epilogue may also have `template <class Body> void visit(Body body) const`, which calls `body` with the functor
 /// to use for a whole fragment. That takes a run-time choice, such as an activation's, out of the loop over elements.
 struct keep_sum {
-  TILEWELD_DEVICE static float row_term(int /*batch*/, int /*row*/) { return 0; }
-  TILEWELD_DEVICE static float column_term(int /*batch*/, int /*column*/) { return 0; }
-  TILEWELD_DEVICE static float element_term(int /*batch*/, int /*row*/, int /*column*/) { return 0; }
+  // NOLINTBEGIN(readability-convert-member-functions-to-static): their types tell whether an epilogue hides them.
+  TILEWELD_DEVICE float row_term(int /*batch*/, int /*row*/) const { return 0; }
+  TILEWELD_DEVICE float column_term(int /*batch*/, int /*column*/) const { return 0; }
+  TILEWELD_DEVICE float element_term(int /*batch*/, int /*row*/, int /*column*/) const { return 0; }
+  // NOLINTEND(readability-convert-member-functions-to-static)
 
   template <class Sum>
   TILEWELD_DEVICE Sum operator()(Sum sum, const product_element<Sum>& /*at*/) const {
