@@ -104,7 +104,7 @@ struct variant {
     run({});
     const bool hopper = multiply.plan(args).hopper;
     CHECK(hopper == (device.hopper && traits::has_hopper_kernel && !skewed));
-    for (int width = 64; hopper && width <= products::widest_tile(traits::planes); width *= 2) {
+    for (int width = 64; hopper && width <= products::widest_tile(traits::split); width *= 2) {
       run({true, width, product_sharing::none});
       run({true, width, product_sharing::a});
       if (width > 64) run({true, width, product_sharing::b});
@@ -133,6 +133,8 @@ using variants =
     std::tuple<variant<__nv_bfloat16, __nv_bfloat16, major::k, major::mn>, variant<__half, float, major::mn, major::k>,
                variant<float, __half, major::k, major::k>, variant<float, float, major::mn, major::k>,
                variant<__half, float, major::mn, major::mn, product_math::split>,
+               variant<float, float, major::k, major::k, product_math::split>,
+               variant<float, float, major::mn, major::k, product_math::split>,
                variant<float, float, major::k, major::mn, product_math::split>,
                variant<double, double, major::mn, major::k>>;
 
@@ -168,7 +170,7 @@ TEST_CASE("large products take wide tiles in pairs, and small ones fill the card
   const product_plan large = products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors);
   CHECK((large.tile_n == 256 && large.cluster() == 2));
   CHECK(products::fastest_hopper_plan({1, 2048, 256, 16, 1}, multiprocessors).tile_n == 64);
-  CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 2}, multiprocessors).tile_n == 128);
+  CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 2, true}, multiprocessors).tile_n == 128);
   CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors, 64).tile_n == 64);
 }
 

@@ -50,10 +50,11 @@ struct product_traits {
   static constexpr major a_major = Layout::a;
   static constexpr major b_major = Layout::b;
   static constexpr bool split = Math == product_math::split;
-  static constexpr int planes = split && is_16_bit<In> ? 2 : 1;
-  // wgmma has no double, and reads b from shared memory, where floats can be neither transposed nor split.
+  static constexpr int planes = split && is_16_bit<In> ? 2 : 1;  // in global memory
+  static constexpr bool splits_floats = split && planes == 1;
+  // wgmma has no double, and reads b from shared memory, where floats cannot be transposed.
   static constexpr bool has_hopper_kernel =
-      sizeof(Out) <= sizeof(float) && (is_16_bit<In> || (std::is_same_v<In, float> && !split && b_major == major::k));
+      sizeof(Out) <= sizeof(float) && (is_16_bit<In> || (std::is_same_v<In, float> && b_major == major::k));
 };
 
 /// One plane of an operand with its axes in memory order: [batch, m or n, k], or [batch, k, m or n].

@@ -27,12 +27,12 @@ class product {
     made.portable_ = products::product_sm80<traits>;
     TILEWELD_TRY(prepare_kernel(made.portable_, device));
     if constexpr (traits::has_hopper_kernel) {
-      if (device.hopper) TILEWELD_TRY(made.template prepare_hopper<products::widest_tile(traits::planes)>());
+      if (device.hopper) TILEWELD_TRY(made.template prepare_hopper<products::widest_tile(traits::split)>());
     }
     return made;
   }
 
-  /// `fixed_tile_n` is 0, or a width that the Hopper kernel must take: 64, 128, or without split operands 256.
+  /// `fixed_tile_n` is 0, or the Hopper kernel's width: 64, 128, or 256, which split operands lower to 128.
   product_plan plan(const args_type& args, int fixed_tile_n = 0) const {
     return products::choose_plan<traits>(args, device_, fixed_tile_n);
   }
@@ -84,7 +84,8 @@ class product {
     using boxes = products::operand_boxes<In, Major>;
     for (int plane = 0; plane < traits::planes; ++plane) {
       TILEWELD_TRY(make_tensor_map(maps[plane], device_, as_stored<Major>(operand, plane == 0 ? operand.data() : low),
-                                   {1, boxes::rows, boxes::depth}, products::line_bytes, std::is_same_v<In, float>));
+                                   {1, boxes::rows, boxes::depth}, products::line_bytes,
+                                   std::is_same_v<In, float> && !traits::split));
     }
     return {};
   }

@@ -35,7 +35,7 @@ inline constexpr int portable_tile_n = 128;
 inline constexpr int line_bytes = 128;
 
 /// Split operands need a second set of sums, which leaves no registers for the widest tile.
-constexpr int widest_tile(int planes) { return planes == 1 ? 256 : 128; }
+constexpr int widest_tile(bool split) { return split ? 128 : 256; }
 
 template <class In>
 index_t count_stages(const view<const In, 3>& operand) {
@@ -89,7 +89,8 @@ struct product_sizes {
   index_t m;
   index_t n;
   index_t stages;  // of `line_bytes` along k
-  int planes;
+  int planes = 1;
+  bool split = false;
 };
 
 /// A stage takes as long as the slowest of the tensor cores, the block's own loads, and the whole card's reads of L2.
@@ -109,7 +110,7 @@ inline double estimate_cycles(const product_sizes& sizes, const product_plan& pl
   const double received = (tile_m + plan.tile_n) * line_bytes * sizes.planes;
   const double read = received - 0.5 * shared_lines * line_bytes * sizes.planes;
   const double stage =
-      greatest(tensor_cycles_per_column * plan.tile_n * (2 * sizes.planes - 1),
+      greatest(tensor_cycles_per_column * plan.tile_n * (sizes.split ? 3 : 1),
                greatest(received / block_bytes_per_cycle, busy_share * read / l2_bytes_per_cycle_and_block));
   const double one_tile =
       static_cast<double>(sizes.stages) * stage + epilogue_cycles_per_column * plan.tile_n + tile_cycles;
@@ -121,8 +122,8 @@ inline double estimate_cycles(const product_sizes& sizes, const product_plan& pl
 inline product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors, int fixed_tile_n = 0) {
   product_plan best;
   double best_cycles = std::numeric_limits<double>::infinity();
-  for (int tile_n = widest_tile(sizes.planes); tile_n >= 64; tile_n /= 2) {
-    if (fixed_tile_n != 0 && tile_n != fixed_tile_n) continue;
+  for (int tile_n = widest_tile(sizes.split); tile_n >= 64; tile_n /= 2) {
+    if (fixed_tile_n != 0 && tile_n != least(fixed_tile_n, widest_tile(sizes.split))) continue;
     for (const product_sharing sharing : {product_sharing::b, product_sharing::a, product_sharing::none}) {
       if (sharing == product_sharing::b && tile_n == 64) continue;  // a single box cannot be halved
       const product_plan plan{true, tile_n, sharing};
@@ -141,13 +142,14 @@ product_plan choose_plan(const typename Traits::args& args, const device_facts& 
     return product_plan{false, portable_tile_n, product_sharing::none, reason};
   };
   if (!device.hopper) return portable(device.why_portable);
-  if (!Traits::has_hopper_kernel) return portable("the wgmma product takes 16-bit and tf32 operands");
+  if (!Traits::has_hopper_kernel) return portable("the wgmma product takes neither double nor transposed floats");
   if (!fits_tma(as_stored<Traits::a_major>(args.a, args.a.data())) || !is_aligned(args.a_low, tma_alignment) ||
       !fits_tma(as_stored<Traits::b_major>(args.b, args.b.data())) || !is_aligned(args.b_low, tma_alignment) ||
       !fits_tma(args.c)) {
     return portable("the wgmma product needs contiguous rows that start on multiples of 16 bytes");
   }
-  const product_sizes sizes{args.c.extent(0), args.c.extent(1), args.c.extent(2), count_stages(args.a), Traits::planes};
+  const product_sizes sizes{args.c.extent(0),     args.c.extent(1), args.c.extent(2),
+                            count_stages(args.a), Traits::planes,   Traits::split};
   const product_plan plan = fastest_hopper_plan(sizes, device.multiprocessors, fixed_tile_n);
   if (schedule(sizes.batch, sizes.m, sizes.n, plan, false).units > std::numeric_limits<int>::max()) {
     return portable("the wgmma product takes fewer than 2^31 tiles");

@@ -1,0 +1,275 @@
+// The Hopper product's shared memory, and the roles that fill and drain its ring of stages.
+#pragma once
+
+#include <tileweld/arch/cluster.cuh>
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/product/tiles.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/split.cuh>
+#include <tileweld/tile/swizzle.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::products {
+
+inline constexpr int consumers = 2;
+inline constexpr int consumer_rows = tile_m / consumers;
+inline constexpr int consumer_warps = consumers * warpgroup_size / warp_size;
+inline constexpr int hopper_threads = (1 + consumers) * warpgroup_size;
+inline constexpr int splitter_warps = warpgroup_size / warp_size - 1;
+inline constexpr int producer_registers = 40;
+inline constexpr int consumer_registers = 232;
+inline constexpr int ring_bytes = 192 * 1024;
+inline constexpr int wgmma_depth_bytes = 32;
+inline constexpr int wgmmas_per_stage = line_bytes / wgmma_depth_bytes;
+inline constexpr int piece_rows = 16;
+inline constexpr int store_slots = 2;
+
+/// An operand's part of a stage is a run of TMA boxes with lines of 128 bytes. Row r of m or n starts a box at byte
+/// 128 r, whichever axis the lines follow.
+template <class In, major Major>
+struct operand_boxes {
+  static constexpr int depth = line_bytes / static_cast<int>(sizeof(In));
+  static constexpr int rows = Major == major::k ? 64 : depth;
+  static constexpr auto contiguous = Major == major::k ? arch::contiguous::k : arch::contiguous::mn;
+  using box = tile::swizzled_tile<In, rows, depth>;
+
+  /// The `slice`-th 32 bytes of depth, for wgmma.
+  TILEWELD_DEVICE static std::uint64_t descriptor(std::uint32_t start, int slice) {
+    if constexpr (Major == major::k) {
+      return box::k_major(start, 0, slice * depth / wgmmas_per_stage);
+    } else {
+      return box::mn_major(start, slice * depth / wgmmas_per_stage);
+    }
+  }
+
+  /// Loads `Rows` rows; if they are `shared`, every other box of them, into both blocks.
+  template <int Rows>
+  TILEWELD_DEVICE static void load(std::uint32_t to, const CUtensorMap& map, int batch, int first_row, int stage,
+                                   arch::mbarrier& full, bool shared, int rank) {
+    constexpr std::uint16_t both_blocks = 0b11;
+#pragma unroll
+    for (int row = 0; row < Rows; row += rows) {
+      const int at[] = {batch, Major == major::k ? first_row + row : stage * depth,
+                        Major == major::k ? stage * depth : first_row + row};
+      if (!shared) {
+        arch::tma_load(to + row * line_bytes, map, at, full);
+      } else if (row / rows % 2 == rank) {
+        arch::tma_load_multicast(to + row * line_bytes, map, at, full, both_blocks);
+      }
+    }
+  }
+};
+
+template <class Traits>
+struct hopper_params {
+  CUtensorMap a[Traits::planes];
+  CUtensorMap b[Traits::planes];
+  CUtensorMap c;
+  schedule order;
+  int m;
+  int n;
+  int stages;  // of one tile
+  bool a_is_batched;
+  bool b_is_batched;
+  typename Traits::epilogue epilogue;
+
+  TILEWELD_DEVICE int cluster() const { return order.sharing == product_sharing::none ? 1 : 2; }
+
+  /// Calls `body(unit)` for each of this block's units of work.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_unit(const Body& body) const {
+    const int halve = cluster() - 1;
+    for (unsigned unit = blockIdx.x >> halve; unit < order.units; unit += gridDim.x >> halve) body(unit);
+  }
+};
+
+template <class Traits, int Width>
+struct hopper_storage {
+  struct stage {
+    unsigned char a[Traits::planes][tile_m * line_bytes];
+    unsigned char b[Traits::split ? 2 : 1][Width * line_bytes];
+  };
+  static constexpr int loaded_bytes = Traits::planes * (tile_m + Width) * line_bytes;  // of a stage
+  static constexpr int ring_size = ring_bytes / static_cast<int>(sizeof(stage));
+
+  stage stages[ring_size];
+  unsigned char slots[consumer_warps][store_slots][piece_rows * line_bytes];
+  float column_terms[consumers][Width];
+  tile::ring<ring_size> ring;
+  arch::mbarrier b_is_split[ring_size];  // for float operands alone
+};
+
+template <class Traits, int Width>
+TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared) {
+  using a_boxes = operand_boxes<typename Traits::in, Traits::a_major>;
+  using b_boxes = operand_boxes<typename Traits::in, Traits::b_major>;
+  constexpr int ring_size = hopper_storage<Traits, Width>::ring_size;
+  const int rank = arch::cluster_rank();
+  tile::ring_position at;
+  params.for_each_unit([&](unsigned unit) {
+    const tile_place place = params.order.locate(unit, rank);
+    arch::wait_for_previous_grid();
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(ring_size)) {
+      auto& to = shared.stages[at.stage];
+      arch::mbarrier& full = shared.ring.acquire(at, shared.loaded_bytes);
+#pragma unroll
+      for (int plane = 0; plane < Traits::planes; ++plane) {
+        a_boxes::template load<tile_m>(arch::shared_address(to.a[plane]), params.a[plane],
+                                       params.a_is_batched ? place.batch : 0, place.row, stage, full,
+                                       params.order.sharing == product_sharing::a, rank);
+        b_boxes::template load<Width>(arch::shared_address(to.b[plane]), params.b[plane],
+                                      params.b_is_batched ? place.batch : 0, place.column, stage, full,
+                                      params.order.sharing == product_sharing::b, rank);
+      }
+    }
+  });
+  // The other block's consumers arrive at this block's barriers, so it stays until they have.
+  for (int i = 0; i < ring_size; ++i, at.advance(ring_size)) shared.ring.wait_until_free(at);
+}
+
+/// Makes the low plane of a float b, in each stage as it arrives. The floats themselves serve as the high plane, since
+/// the tensor cores ignore their last 13 bits.
+template <class Traits, int Width>
+TILEWELD_DEVICE void split_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
+  const auto low = [](float x) {
+    constexpr std::uint32_t tf32_bits = 0xffffe000;
+    return x - __uint_as_float(__float_as_uint(x) & tf32_bits);
+  };
+  tile::ring_position at;
+  params.for_each_unit([&](unsigned /*unit*/) {
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) {
+      const auto* from = reinterpret_cast<const float4*>(shared.stages[at.stage].b[0]);
+      auto* to = reinterpret_cast<float4*>(shared.stages[at.stage].b[1]);
+      shared.ring.wait(at);
+#pragma unroll 4
+      for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += splitter_warps * warp_size) {
+        const float4 x = from[i];
+        to[i] = {low(x.x), low(x.y), low(x.z), low(x.w)};
+      }
+      arch::fence_async_shared();
+      shared.b_is_split[at.stage].arrive();
+    }
+  });
+}
+
+/// One consumer's side of the ring.
+template <class Traits, int Width>
+class tile_multiplier {
+ public:
+  using storage = hopper_storage<Traits, Width>;
+
+  TILEWELD_DEVICE tile_multiplier(storage& shared, int consumer, int cluster)
+      : shared_(shared), consumer_(consumer), cluster_(cluster) {}
+
+  /// Sums a tile's stages, and calls `meanwhile` once, halfway, while the tensor cores are busy.
+  template <class Meanwhile>
+  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, const Meanwhile& meanwhile) {
+    // Otherwise a stage's products must end before the next stage can reuse their registers.
+    constexpr bool stages_overlap = !Traits::split && !a_in_registers;
+    [[maybe_unused]] tile::ring_position previous;
+    for (int stage = 0; stage < stages; ++stage, at_.advance(storage::ring_size)) {
+      const bool halfway = stage == (stages - 1) / 2;
+      shared_.ring.wait(at_);
+      a_planes a;
+      if constexpr (a_in_registers) load_a(a);
+      if constexpr (Traits::split) {
+        // The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
+        float part[Width / 2];
+        if constexpr (Traits::splits_floats) shared_.b_is_split[at_.stage].wait(at_.parity);
+        fence(part, a);
+        issue(part, a, 1, 0, false);
+        issue(part, a, 0, 1, true);
+        issue(part, a, 0, 0, true);
+        arch::wgmma_commit();
+        if (halfway) meanwhile();
+        finish(part, a);
+#pragma unroll
+        for (int i = 0; i < Width / 2; ++i) sum[i] = stage > 0 ? sum[i] + part[i] : part[i];
+      } else {
+        fence(sum, a);
+        issue(sum, a, 0, 0, stage > 0);
+        arch::wgmma_commit();
+        if constexpr (stages_overlap) {
+          arch::wgmma_wait<1>();
+          if (stage > 0) release(previous);
+          previous = at_;
+        }
+        if (halfway) meanwhile();
+        if constexpr (!stages_overlap) finish(sum, a);
+      }
+    }
+    if constexpr (stages_overlap) {
+      arch::wgmma_wait<0>(sum);
+      release(previous);
+    }
+  }
+
+ private:
+  using in = typename Traits::in;
+  using a_boxes = operand_boxes<in, Traits::a_major>;
+  using b_boxes = operand_boxes<in, Traits::b_major>;
+  // wgmma can neither transpose nor split floats, but the way into registers can.
+  static constexpr bool a_in_registers = !is_16_bit<in> && (Traits::a_major == major::mn || Traits::split);
+  using a_planes = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];
+
+  TILEWELD_DEVICE void load_a(a_planes& a) const {
+    const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+#pragma unroll
+    for (int i = 0; i < 4 * wgmmas_per_stage; ++i) {
+      const int row = consumer_ * consumer_rows + tile::sum_row(thread, 0) + i % 2 * 8;
+      const int k = i / 2 * 4 + thread % 4;
+      const std::uint32_t offset =
+          Traits::a_major == major::k ? a_boxes::box::offset(row, k) : a_boxes::box::offset(k, row);
+      const float x = *reinterpret_cast<const float*>(shared_.stages[at_.stage].a[0] + offset);
+      if constexpr (Traits::split) {
+        const tile::halves both = tile::split_tf32(x);
+        a[0][i / 4][i % 4] = both.high;
+        a[1][i / 4][i % 4] = both.low;
+      } else {
+        a[0][i / 4][i % 4] = __float_as_uint(x);
+      }
+    }
+  }
+
+  TILEWELD_DEVICE static void fence(float (&sum)[Width / 2], a_planes& a) {
+    if constexpr (a_in_registers) arch::pin(a);
+    arch::wgmma_fence(sum);
+  }
+
+  TILEWELD_DEVICE void issue(float (&sum)[Width / 2], const a_planes& a, int a_plane, int b_plane,
+                             bool accumulate) const {
+    const auto& stage = shared_.stages[at_.stage];
+#pragma unroll
+    for (int slice = 0; slice < wgmmas_per_stage; ++slice) {
+      const std::uint64_t b = b_boxes::descriptor(arch::shared_address(stage.b[b_plane]), slice);
+      if constexpr (a_in_registers) {
+        arch::wgmma<in>(sum, a[a_plane][slice], b, accumulate || slice > 0);
+      } else {
+        const std::uint32_t rows = arch::shared_address(stage.a[a_plane]) + consumer_ * consumer_rows * line_bytes;
+        arch::wgmma<in, a_boxes::contiguous, b_boxes::contiguous>(sum, a_boxes::descriptor(rows, slice), b,
+                                                                  accumulate || slice > 0);
+      }
+    }
+  }
+
+  TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_planes& a) {
+    arch::wgmma_wait<0>(sum);
+    if constexpr (a_in_registers) arch::pin(a);
+    release(at_);
+  }
+
+  TILEWELD_DEVICE void release(tile::ring_position at) {
+    if (arch::lane_index() < cluster_) shared_.ring.empty[at.stage].arrive_in_block(arch::lane_index());
+  }
+
+  storage& shared_;
+  int consumer_;
+  int cluster_;
+  tile::ring_position at_;
+};
+
+}  // namespace detail::products
+TILEWELD_END_NAMESPACE
