@@ -1,0 +1,85 @@
+// The activations as functors. A kernel branches on the kind once for a whole layer, and its code holds that layer once
+// for each functor, so related kinds share one.
+#pragma once
+
+#include <tileweld/tile/activation.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+template <class Arithmetic>
+inline constexpr tile::accuracy accuracy_of = Arithmetic::split ? tile::accuracy::full : tile::accuracy::fast;
+
+template <activation_kind Kind, tile::accuracy Level>
+struct plain_activation {
+  TILEWELD_DEVICE float operator()(float x) const { return tile::activate<Kind, Level>(x); }
+};
+
+/// x (1 + tanh(x p(x^2))) / 2. With a quadratic p this is also the exact GELU, to 3e-5.
+struct fast_gelu {
+  float constant;
+  float linear;
+  float quadratic;
+
+  TILEWELD_DEVICE float operator()(float x) const {
+    constexpr float saturated = 36;  // past it tanh is 1, and the quadratic would turn back
+    const float square = fminf(x * x, saturated);
+    const float half = 0.5F * x;
+    return fmaf(half, arch::tanh_approx(x * fmaf(fmaf(quadratic, square, linear), square, constant)), half);
+  }
+};
+
+/// ELU and SELU.
+template <tile::accuracy Level>
+struct exponential_unit {
+  float positive;
+  float negative;
+
+  TILEWELD_DEVICE float operator()(float x) const {
+    constexpr bool fast = Level == tile::accuracy::fast;
+    constexpr float near_zero = fast ? -0x1p-10F : -0x1p-3F;  // above it exp(x) - 1 cancels, and a series serves
+    const float series = fast ? x : x * fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.F / 120, 1.F / 24), 1.F / 6), 0.5F), 1);
+    const float tail = x > near_zero ? series : arch::exp2_approx(tile::log2_e * x) - 1;
+    return x < 0 ? negative * tail : positive * x;
+  }
+};
+
+/// Calls `body` with the functor of `kind`.
+template <tile::accuracy Level, class Body>
+TILEWELD_DEVICE void with_activation(activation_kind kind, const Body& body) {
+  if (kind == activation_kind::silu) {
+    body(plain_activation<activation_kind::silu, Level>{});
+  } else if (kind == activation_kind::tanh) {
+    body(plain_activation<activation_kind::tanh, Level>{});
+  } else if (kind == activation_kind::relu) {
+    body(plain_activation<activation_kind::relu, Level>{});
+  } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
+    using unit = exponential_unit<Level>;
+    body(kind == activation_kind::elu ? unit{1, 1} : unit{1.05070099F, 1.75809934F});
+  } else if constexpr (Level == tile::accuracy::fast) {
+    body(kind == activation_kind::gelu ? fast_gelu{0.797507884F, 0.0370056460F, -0.000351516789F}
+                                       : fast_gelu{0.797884561F, 0.0356774081F, 0});
+  } else if (kind == activation_kind::gelu) {
+    body(plain_activation<activation_kind::gelu, Level>{});
+  } else {
+    body(plain_activation<activation_kind::gelu_tanh, Level>{});
+  }
+}
+
+template <tile::accuracy Level, int Count>
+TILEWELD_DEVICE void activate_all(activation_kind kind, float (&values)[Count]) {
+  with_activation<Level>(kind, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
+  });
+}
+
+/// Not inlined: a product's epilogue would hold it once for every element.
+__device__ __noinline__ inline double activate_double(activation_kind kind, double x) {
+  double values[] = {x};
+  tile::activate_each<tile::accuracy::full>(kind, values);
+  return values[0];
+}
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,50 @@
+// The one elementwise kernel: it moves states in and out, and adds stored slopes to them.
+#pragma once
+
+#include <tileweld/core/launch.cuh>
+#include <tileweld/ode/types.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+/// to = clamp(from + the weighted slopes), and the same rounded to T in `operand` where that is given.
+template <class T>
+struct combination {
+  using real = sum_t<T>;
+
+  view<const real, 2> from;
+  view<real, 2> to;
+  view<T, 2> operand{};
+  view<const real, 3> slopes{};  // as many as count
+  real weights[ode_tableau::max_stages] = {};
+  real low = -std::numeric_limits<real>::infinity();
+  real high = std::numeric_limits<real>::infinity();
+};
+
+template <class T>
+__global__ void combine_kernel(const __grid_constant__ combination<T> job) {
+  for_each_index(job.to.size(), [&](index_t i) {
+    const index_t sample = i / job.to.extent(1);
+    const index_t feature = i % job.to.extent(1);
+    sum_t<T> value = job.from(sample, feature);
+    for (int j = 0; j < job.slopes.extent(0); ++j) value += job.weights[j] * job.slopes(j, sample, feature);
+    job.to(sample, feature) = clamped(value, job.low, job.high);
+    if (job.operand.data() != nullptr) job.operand(sample, feature) = convert<T>(value);
+  });
+}
+
+template <class T>
+status combine(const combination<T>& job, const device_facts& device, cudaStream_t stream) {
+  return launch(combine_kernel<T>, elementwise_shape(job.to.size(), device), device, stream, job);
+}
+
+template <class T>
+combination<T> clamped_copy(const ode_args<T>& args, view<const sum_t<T>, 2> from, view<sum_t<T>, 2> to) {
+  combination<T> job{from, to};
+  job.low = static_cast<sum_t<T>>(args.clamp_low);
+  job.high = static_cast<sum_t<T>>(args.clamp_high);
+  return job;
+}
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,148 @@
+// The fused kernels that an operator is compiled with, and their launch.
+#pragma once
+
+#include <tileweld/ode/first_layer.cuh>
+#include <tileweld/ode/kernel_block.cuh>
+#include <tileweld/ode/kernel_throughput.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+using fused_kernel = void (*)(solve_params);
+
+struct compiled_kernel {
+  candidate shape;
+  fused_kernel function = nullptr;  // null for the wide family
+};
+
+template <int State, int Hidden, int Warpgroups>
+struct throughput_tiles {
+  static constexpr int state = State;
+  static constexpr int hidden = Hidden;
+  static constexpr int warpgroups = Warpgroups;
+};
+
+template <class Arithmetic, path Path, class... Tiles>
+void add_throughput_kernels(std::vector<compiled_kernel>& kernels) {
+  (kernels.push_back({{ode_kernel::throughput, Path, warpgroup_samples, Tiles::state, Tiles::hidden, Tiles::warpgroups},
+                      throughput_kernel<Arithmetic, Tiles, Path>}),
+   ...);
+}
+
+template <class Arithmetic, int Samples>
+void add_block_kernels(std::vector<compiled_kernel>& kernels) {
+  candidate shape{ode_kernel::block, path::portable, Samples};
+  for (; shape.cluster <= max_cluster; shape.cluster *= 2) {
+    kernels.push_back({shape, block_kernel<Arithmetic, Samples>});
+    shape.family = ode_kernel::cluster;
+    shape.path = path::hopper;
+  }
+}
+
+template <class Arithmetic, int State, int Hidden, int Cluster>
+void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
+  kernels.push_back({{Cluster == 1 ? ode_kernel::block : ode_kernel::cluster,
+                      Cluster == 1 ? path::portable : path::hopper, mma_samples, State, Hidden, 1, Cluster},
+                     resident_kernel<Arithmetic, State, Hidden, Cluster>});
+}
+
+template <class Arithmetic, class Tiles>
+std::vector<compiled_kernel> compiled_kernels() {
+  std::vector<compiled_kernel> kernels;
+  if constexpr (std::is_base_of_v<ode_throughput_tiles, Tiles>) {
+    add_throughput_kernels<Arithmetic, path::hopper, Tiles>(kernels);
+    add_throughput_kernels<Arithmetic, path::portable, Tiles>(kernels);
+  } else if constexpr (std::is_base_of_v<ode_block_tiles, Tiles>) {
+    add_block_kernels<Arithmetic, Tiles::samples>(kernels);
+  } else {
+    static_assert(std::is_same_v<Tiles, automatic_tiles>, "Tiles derives from ode_throughput_tiles or ode_block_tiles");
+    // As many warpgroups as the registers allow.
+    if constexpr (Arithmetic::split) {
+      add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 3>,
+                             throughput_tiles<64, 128, 2>>(kernels);
+    } else {
+      add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 4>,
+                             throughput_tiles<32, 128, 3>, throughput_tiles<64, 128, 2>, throughput_tiles<64, 256, 2>>(
+          kernels);
+      add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
+    }
+    add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
+    if constexpr (Arithmetic::split) {
+      add_resident_kernel<Arithmetic, 64, 256, 4>(kernels);
+      add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
+    } else {
+      add_resident_kernel<Arithmetic, 64, 256, 1>(kernels);
+      add_resident_kernel<Arithmetic, 64, 512, 8>(kernels);
+      add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
+    }
+    add_block_kernels<Arithmetic, 8>(kernels);
+    add_block_kernels<Arithmetic, Arithmetic::split ? 16 : 32>(kernels);
+  }
+  return kernels;
+}
+
+/// Steps travel to the device as kernel parameters, which a graph captures by value.
+struct step_batch {
+  static constexpr int capacity = 224;
+  listed_step steps[capacity];
+};
+
+template <class Batch>
+__global__ void store_steps(const __grid_constant__ Batch batch, listed_step* to) {
+  to[threadIdx.x] = batch.steps[threadIdx.x];
+}
+
+struct fused_scratch {
+  template <class T>
+  fused_scratch(arena& memory, const candidate& kernel, const ode_args<T>& args, index_t chunk)
+      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) *
+                                  kernel.threads() * kernel.values())) {
+    if (!args.steps || !args.trajectory_steps.empty()) listed = memory.take<listed_step>(step_count(args));
+  }
+
+  float* slopes;
+  listed_step* listed = nullptr;
+};
+
+template <class T>
+status list_steps(const ode_args<T>& args, listed_step* listed, const device_facts& device, cudaStream_t stream) {
+  for (index_t first = 0; first < step_count(args); first += step_batch::capacity) {
+    const auto count = static_cast<int>(least<index_t>(step_count(args) - first, step_batch::capacity));
+    step_batch batch{};
+    for (int i = 0; i < count; ++i) {
+      const double begin = time_after(args, first + i);
+      const double end = time_after(args, first + i + 1);
+      batch.steps[i] = {{static_cast<float>(begin), static_cast<float>(end), static_cast<float>(end - begin)},
+                        trajectory_slot(args, first + i + 1)};
+    }
+    TILEWELD_TRY(launch(store_steps<step_batch>, {dim3(1), count}, device, stream, batch, listed + first));
+  }
+  return {};
+}
+
+template <class T>
+result<solve_params> fused_params(const chunk_call<T>& call, const packed_network& network, int cluster,
+                                  const fused_scratch& scratch) {
+  const ode_args<T>& args = call.args;
+  const result<ode_integrator> method = ode_integrator::create(args.method);
+  TILEWELD_TRY(method);
+  const auto steps = static_cast<int>(step_count(args));
+  const double length = call.wanted == goal::field ? 1 : (args.t1 - args.t0) / steps;
+  return solve_params{call.samples_of(args.x),
+                      call.samples_of(args.y),
+                      call.samples_of(args.trajectory),
+                      static_cast<float>(args.clamp_low),
+                      static_cast<float>(args.clamp_high),
+                      call.wanted,
+                      {static_cast<float>(args.t0), static_cast<float>(args.t1), static_cast<float>(length), steps},
+                      scratch.listed,
+                      call.terms,
+                      call.row_pitch,
+                      scratch.slopes,
+                      cluster,
+                      network,
+                      *method};
+}
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

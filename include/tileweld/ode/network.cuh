@@ -1,0 +1,111 @@
+// The packed network that the fused kernels read, and the arithmetic that they do on it.
+//
+// A weight matrix is cut into units of 32 x 32, zero-padded and stored row by row. A unit is four mma A fragments in
+// lane order, so a warp loads one with a single 512-byte access:
+//
+// A fragment's rows g and g + 8 are the neighbouring outputs 2g and 2g + 1.
+//
+//                  inputs 0-15   inputs 16-31
+//   outputs  0-15   fragment 0    fragment 2       float weights: scaled by a power of two for each layer, then split
+//   outputs 16-31   fragment 1    fragment 3       into __half; the low halves follow as fragments 4 to 7
+#pragma once
+
+#include <tileweld/ode/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+inline constexpr int unit_width = 32;
+inline constexpr int unit_fragments = 4;
+
+/// Every layer's biases are padded with zeros to at least this width.
+inline constexpr int least_bias_width = 512;
+
+/// Scaled __half operands peak in [2^14, 2^15): one binade under overflow, and far above the subnormals.
+inline constexpr int peak_exponent = 14;
+
+/// The 16-byte vectors of a stored unit.
+template <class T>
+inline constexpr int unit_vectors = (std::is_same_v<T, float> ? 2 : 1) * unit_fragments * warp_size;
+
+struct unit_position {
+  int output;
+  int input;  // the first of a pair
+};
+
+/// Where one of a lane's four words of a fragment lies in the unit.
+TILEWELD_HOST_DEVICE constexpr unit_position position_in_unit(int fragment, int lane, int word) {
+  return {fragment % 2 * 16 + lane / 4 * 2 + word % 2, fragment / 2 * 16 + word / 2 * 8 + lane % 4 * 2};
+}
+
+template <class T, precision Mode>
+struct arithmetic {
+  static_assert(is_16_bit<T> || std::is_same_v<T, float>, "the fused kernels take float, __half or __nv_bfloat16");
+  using element = T;
+  using operand = std::conditional_t<is_16_bit<T>, T, __half>;
+  static constexpr bool scaled = !is_16_bit<T>;
+  static constexpr bool split = scaled && Mode == precision::fp32;
+  static constexpr int planes = split ? 2 : 1;
+};
+
+struct packed_network {
+  const uint4* units = nullptr;
+  const float* biases = nullptr;        // each layer's, padded
+  const float* time_weights = nullptr;  // the first layer's time column, padded; zeros if the time is not a scalar
+  const float* unscales = nullptr;      // for each layer, the inverse of the scale of float weights
+  int layers = 0;
+  int blocks[max_layers + 1] = {};      // the state's width and each layer's outputs, in units
+  int first_unit[max_layers + 1] = {};  // of each layer; then the total
+  int first_bias[max_layers + 1] = {};
+  activation_kind function = activation_kind::silu;
+
+  TILEWELD_HOST_DEVICE int widest_hidden_blocks() const {
+    int widest = 0;
+    for (int layer = 1; layer < layers; ++layer) widest = greatest(widest, blocks[layer]);
+    return widest;
+  }
+};
+
+/// The sizes and offsets of a packed network; its pointers are still null.
+inline packed_network lay_out(const network_shape& shape) {
+  packed_network network;
+  network.layers = shape.layers;
+  for (int i = 0; i <= shape.layers; ++i) network.blocks[i] = ceil_div(shape.widths[i], unit_width);
+  for (int i = 0; i < shape.layers; ++i) {
+    network.first_unit[i + 1] = network.first_unit[i] + network.blocks[i] * network.blocks[i + 1];
+    network.first_bias[i + 1] = network.first_bias[i] + greatest(network.blocks[i + 1] * unit_width, least_bias_width);
+  }
+  return network;
+}
+
+/// All that the first layer adds to its product with the state: row[h] + t time_weights[h] + sample_row[h].
+template <class Real>
+struct first_layer_terms {
+  const Real* row = nullptr;  // the bias, with shared conditioning and this stage's time features folded in
+  const Real* time_weights = nullptr;
+  const Real* sample_rows = nullptr;  // each sample's conditioning, projected, or null
+  int pitch = 0;                      // of `sample_rows`: the first layer's width in whole units
+};
+
+}  // namespace detail::flow
+
+template <class T, class Tiles>
+class ode;
+
+template <class T, class Tiles, precision Mode>
+class block_mlp;
+
+/// An operator's packed weights, for `block_mlp`. Pass it to a kernel by value. It is valid as long as the operator,
+/// and sees every `set_weights`.
+template <class T>
+class ode_network {
+ private:
+  template <class, class>
+  friend class ode;
+  template <class, class, precision>
+  friend class block_mlp;
+
+  detail::flow::packed_network packed_;
+};
+
+TILEWELD_END_NAMESPACE

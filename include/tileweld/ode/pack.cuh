@@ -1,0 +1,142 @@
+// The operator's own copy of the weights, and the kernels that fill it.
+#pragma once
+
+#include <tileweld/core/launch.cuh>
+#include <tileweld/ode/tiles.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/split.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+template <class To>
+TILEWELD_DEVICE To element_or_zero(const any_view<2>& matrix, index_t row, index_t column) {
+  return row < matrix.extent(0) && column < matrix.extent(1) ? matrix.load<To>(row, column) : convert<To>(0.F);
+}
+
+template <class To>
+__global__ void copy_padded(any_view<2> from, view<To, 2> to) {
+  for_each_index(to.size(), [&](index_t i) {
+    const index_t row = i / to.extent(1);
+    const index_t column = i % to.extent(1);
+    to(row, column) = element_or_zero<To>(from, row, column);
+  });
+}
+
+inline constexpr int scale_threads = 1024;
+
+/// One block finds the power of two that float weights are divided by before they become __half.
+template <class T>
+__global__ void __launch_bounds__(scale_threads) find_unscale(view<const T, 2> dense, float* unscale) {
+  __shared__ float peaks[scale_threads / warp_size];
+  float peak = 0;
+#pragma unroll 8
+  for (index_t i = threadIdx.x; i < dense.size(); i += scale_threads) peak = fmaxf(peak, fabsf(dense.data()[i]));
+  peak = tile::max_over_lanes(peak);
+  if (arch::lane_index() == 0) peaks[threadIdx.x / warp_size] = peak;
+  __syncthreads();
+  peak = tile::max_over_lanes(peaks[arch::lane_index()]);
+  if (threadIdx.x == 0) *unscale = 1 / tile::scale_to_exponent(peak, peak_exponent);
+}
+
+/// From a dense matrix of whole units.
+template <class T>
+__global__ void pack_units(view<const T, 2> dense, const float* unscale, std::uint32_t* words) {
+  if constexpr (arch::has_sm80) {
+    constexpr int plane_words = unit_width * unit_width / 2;
+    const index_t across = dense.extent(1) / unit_width;
+    for_each_index(dense.size() / 2, [&](index_t i) {
+      const index_t unit = i / plane_words;
+      const auto word = static_cast<int>(i % plane_words);
+      const unit_position at = position_in_unit(word / 4 / warp_size, word / 4 % warp_size, word % 4);
+      const T* pair = &dense(unit / across * unit_width + at.output, unit % across * unit_width + at.input);
+      std::uint32_t* to = words + unit * unit_vectors<T> * 4 + word;
+      if constexpr (is_16_bit<T>) {
+        *to = *reinterpret_cast<const std::uint32_t*>(pair);
+      } else {
+        const tile::halves both = tile::split_pair(pair[0] / *unscale, pair[1] / *unscale);
+        to[0] = both.high;
+        to[plane_words] = both.low;
+      }
+    });
+  }
+}
+
+/// Views into the operator's one allocation. Every matrix is padded with zeros to whole units.
+template <class T>
+struct stored_weights {
+  using real = sum_t<T>;
+  static constexpr bool packable = !std::is_same_v<T, double>;
+
+  stored_weights() = default;
+
+  stored_weights(arena& memory, const network_shape& shape) : packed(lay_out(shape)) {
+    const auto matrix = [&](auto element, index_t rows, index_t columns) {
+      return view(memory.take<decltype(element)>(rows * columns), rows, columns);
+    };
+    for (int i = 0; i < shape.layers; ++i) {
+      dense[i] = matrix(T{}, packed.blocks[i + 1] * unit_width, packed.blocks[i] * unit_width);
+    }
+    biases = memory.take<real>(packed.first_bias[shape.layers]);
+    time = matrix(real{}, pitch(), greatest<index_t>(shape.columns.time.count, 1));
+    conditioning = matrix(real{}, pitch(), shape.columns.conditioning.count);
+    zeros = matrix(real{}, 1, pitch());
+    if constexpr (packable) {
+      if (!has_packed_form(shape)) return;
+      packed.units = units =
+          memory.take<uint4>(static_cast<index_t>(packed.first_unit[shape.layers]) * unit_vectors<T>);
+      packed.unscales = unscales = memory.take<float>(shape.layers);
+      packed.biases = biases;
+      packed.time_weights = time.data();
+    }
+  }
+
+  /// The padded width of the first layer.
+  int pitch() const { return packed.blocks[1] * unit_width; }
+
+  status pack(const ode_weights& weights, const network_shape& shape, const device_facts& device,
+              cudaStream_t stream) const {
+    const auto copy = [&](const any_view<2>& from, const auto& to) {
+      using element = std::remove_pointer_t<decltype(to.data())>;
+      return launch(copy_padded<element>, elementwise_shape(to.size(), device), device, stream, from, to);
+    };
+    const auto first_layer = [&](column_range range) {
+      return weights.layers[0].linear.weight.slice(1, range.first, range.count);
+    };
+    TILEWELD_TRY(copy(first_layer(shape.columns.time), time));
+    TILEWELD_TRY(copy(first_layer(shape.columns.conditioning), conditioning));
+    TILEWELD_TRY(copy({}, zeros));
+    for (int i = 0; i < shape.layers; ++i) {
+      const linear_weights& layer = weights.layers[i].linear;
+      TILEWELD_TRY(copy(i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
+      TILEWELD_TRY(copy(layer.bias.broadcast(0),
+                        view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i])));
+      if (units != nullptr) TILEWELD_TRY(pack_layer(i, device, stream));
+    }
+    return {};
+  }
+
+  status pack_layer(int layer, const device_facts& device, cudaStream_t stream) const {
+    if constexpr (std::is_same_v<T, float>) {
+      TILEWELD_TRY(launch(find_unscale<T>, {dim3(1), scale_threads}, device, stream, dense[layer], unscales + layer));
+    }
+    if constexpr (packable) {
+      uint4* first = units + static_cast<index_t>(packed.first_unit[layer]) * unit_vectors<T>;
+      TILEWELD_TRY(launch(pack_units<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream,
+                          dense[layer], unscales + layer, reinterpret_cast<std::uint32_t*>(first)));
+    }
+    return {};
+  }
+
+  packed_network packed;
+  view<T, 2> dense[max_layers];  // the first layer's holds its state columns alone
+  real* biases = nullptr;
+  view<real, 2> time;  // a column of zeros where there is no time
+  view<real, 2> conditioning;
+  view<real, 2> zeros;
+  uint4* units = nullptr;
+  float* unscales = nullptr;
+};
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,109 @@
+// The weights, options, arguments and tiles of `ode`.
+#pragma once
+
+#include <tileweld/core/layers.cuh>
+#include <tileweld/core/options.cuh>
+#include <tileweld/ode/tableau.cuh>
+
+#include <limits>
+#include <optional>
+#include <vector>
+
+TILEWELD_BEGIN_NAMESPACE
+
+/// The type of the state, the time and the conditioning: float, or double for `ode<double>`.
+template <class T>
+using ode_state_t = detail::sum_t<T>;
+
+struct ode_layer {
+  linear_weights linear;
+};
+
+struct ode_weights {
+  /// One to eight hidden layers, each followed by the activation, and then the output layer.
+  std::vector<ode_layer> layers;
+};
+
+struct column_range {
+  index_t first = 0;
+  index_t count = 0;
+};
+
+/// What the first layer's columns read. The three ranges cover them all, in any order; only `state` cannot be empty.
+struct ode_columns {
+  column_range state;
+  column_range time;  ///< One column for the time itself, or any number for `time_features`.
+  column_range conditioning;
+};
+
+/// Later releases may append kernels.
+enum class ode_kernel {
+  automatic,   ///< Whichever should be the fastest for the call.
+  throughput,  ///< Weights in shared memory, and 16 samples in the registers of each warp.
+  block,       ///< A block shares a few samples.
+  cluster,     ///< A cluster shares a few samples, and divides the weights. Hopper.
+  wide,        ///< One matrix product for each layer: any network.
+};
+
+struct ode_options : common_options {
+  /// silu, gelu, gelu_tanh, elu, selu, tanh or relu.
+  tileweld::activation activation = activation_kind::silu;
+  /// Left empty, the first layer reads [x, t]: its last column is the time.
+  std::optional<ode_columns> columns;
+  /// Keeps to one family of kernels; `create` fails if that cannot hold the network. A sample's result then does not
+  /// jump between families as the batch changes.
+  ode_kernel kernel = ode_kernel::automatic;
+};
+
+/// One solve: y = x carried along dx/dt = mlp(x, t). Vectors are on the host, and are read before `run` returns.
+template <class T>
+struct ode_args {
+  view<const ode_state_t<T>, 2> x;  ///< [batch, state]
+  view<ode_state_t<T>, 2> y;        ///< [batch, state]; may be x
+  ode_tableau method;
+
+  /// Either this many equal steps from t0 to t1...
+  std::optional<index_t> steps;
+  double t0 = 0;
+  double t1 = 1;
+  /// ...or a step between each two neighbours here.
+  std::vector<double> times;
+
+  /// [steps * stages, time columns]: what the time columns read, in place of the time, at each stage of each step.
+  view<const ode_state_t<T>, 2> time_features;
+  /// [batch, conditioning columns], or one row for all samples.
+  view<const ode_state_t<T>, 2> conditioning;
+
+  /// Bounds for y, applied once at the end.
+  double clamp_low = -std::numeric_limits<double>::infinity();
+  double clamp_high = std::numeric_limits<double>::infinity();
+
+  /// Increasing step counts, from 0 to the number of steps, after which the state is written to `trajectory`.
+  std::vector<index_t> trajectory_steps;
+  view<ode_state_t<T>, 3> trajectory;  ///< [trajectory_steps.size(), batch, state]
+};
+
+/// One call of the network by itself: y = mlp(x, t).
+template <class T>
+struct ode_field_args {
+  view<const ode_state_t<T>, 2> x;  ///< [batch, state]
+  view<ode_state_t<T>, 2> y;        ///< [batch, outputs]; may be x
+  double t = 0;
+  view<const ode_state_t<T>, 2> time_features;  ///< [1, time columns]
+  view<const ode_state_t<T>, 2> conditioning;   ///< [batch or 1, conditioning columns]
+};
+
+/// Tiles of the throughput kernel. Derive from it and hide the fields to change.
+struct ode_throughput_tiles {
+  static constexpr int state = 32;      ///< The widest state and output: 8, 16, 32, 48, 64, 96 or 128.
+  static constexpr int hidden = 128;    ///< The widest hidden layer: 64, 128, 192 or 256.
+  static constexpr int warpgroups = 2;  ///< In a block; each takes 64 samples at a time.
+};
+
+/// Tiles of the block and cluster kernel, and of `block_mlp`.
+struct ode_block_tiles {
+  static constexpr int samples = 8;   ///< In a block: 8, 16 or 32.
+  static constexpr int hidden = 256;  ///< The widest hidden layer that `block_mlp::storage` has room for.
+};
+
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,204 @@
+// What the two kernels for small batches are made of: one warp's products of weights with eight samples, and the forms
+// in which activations and partial sums pass through shared memory.
+//
+// The weights are mma's A operand and the samples its narrow side. Of 16 outputs, with g = lane / 4 and q = lane % 4, a
+// lane holds the sums of features 2g and 2g + 1 for samples 2q and 2q + 1. That is a `quad`: two neighbouring features
+// make one word of the next operand, so nothing is transposed between layers.
+#pragma once
+
+#include <tileweld/arch/barrier.cuh>
+#include <tileweld/arch/cluster.cuh>
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/ode/activation.cuh>
+#include <tileweld/ode/solve.cuh>
+#include <tileweld/ode/tasks.cuh>
+#include <tileweld/tile/split.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+/// Element i is of feature i / 2 and sample i % 2.
+using quad = float[4];
+
+/// 32 features of 8 samples, rounded. The rows' pitch keeps both the stores and ldmatrix free of bank conflicts.
+template <class Arithmetic>
+struct operand_block {
+  struct alignas(16) sample_row {
+    std::uint32_t pairs[Arithmetic::planes][unit_width / 2];
+    float2 unscales;  // in even rows, of this sample and the next
+  };
+  sample_row rows[mma_samples];
+
+  static constexpr int row_vectors = sizeof(sample_row) / sizeof(uint4);
+  static_assert(sizeof(rows) == operand_block_bytes(Arithmetic::planes));
+
+  /// Writes features 2 `pair` and 2 `pair` + 1 of samples 2 `q` and 2 `q` + 1.
+  TILEWELD_DEVICE void store(int q, int pair, const float* values, float2 scales) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float scale = i == 0 ? scales.x : scales.y;
+      sample_row& row = rows[2 * q + i];
+      if constexpr (Arithmetic::split) {
+        const tile::halves both = tile::split_pair(values[i] * scale, values[2 + i] * scale);
+        row.pairs[0][pair] = both.high;
+        row.pairs[1][pair] = both.low;
+      } else {
+        row.pairs[0][pair] = arch::pack<typename Arithmetic::operand>(values[i] * scale, values[2 + i] * scale);
+      }
+    }
+  }
+
+  /// Float activations are scaled, for each sample and block, so that the largest just fits a __half.
+  TILEWELD_DEVICE float2 set_scales(int q, float2 peaks, bool writes) {
+    const float2 scales{tile::scale_to_exponent(peaks.x, peak_exponent),
+                        tile::scale_to_exponent(peaks.y, peak_exponent)};
+    if (writes) rows[2 * q].unscales = {inverse_power_of_two(scales.x), inverse_power_of_two(scales.y)};
+    return scales;
+  }
+
+  /// Writes a warp's two quads of sums: the whole block.
+  TILEWELD_DEVICE void publish(const float* sums) {
+    const int lane = arch::lane_index();
+    float2 scales{1, 1};
+    if constexpr (Arithmetic::scaled) {
+      const auto peak = [&](int i) {
+        return fmaxf(fmaxf(fabsf(sums[i]), fabsf(sums[i + 2])), fmaxf(fabsf(sums[i + 4]), fabsf(sums[i + 6])));
+      };
+      // In bfloat16, one shuffle carries the peaks of both samples.
+      __nv_bfloat162 peaks = __floats2bfloat162_rn(peak(0), peak(1));
+#pragma unroll
+      for (int distance = 4; distance < warp_size; distance *= 2) {
+        peaks = __hmax2(peaks, __shfl_xor_sync(all_lanes, peaks, distance));
+      }
+      scales = set_scales(lane % 4, __bfloat1622float2(peaks), lane < 4);
+    }
+    store(lane % 4, lane / 4, sums, scales);
+    store(lane % 4, 8 + lane / 4, sums + 4, scales);
+  }
+};
+
+/// Partial sums of 8 samples, as quads. The padding keeps a warp's stores free of bank conflicts.
+template <int Features>
+struct partial_sums {
+  float4 quads[mma_samples / 2][Features / 2 + 2];
+  static_assert(sizeof(quads) == partial_sums_bytes(Features));
+
+  /// This lane's place for the sums of outputs 16 `half` to 16 `half` + 15.
+  TILEWELD_DEVICE float4& of_lane(int half) { return quads[arch::lane_index() % 4][8 * half + arch::lane_index() / 4]; }
+};
+
+TILEWELD_DEVICE float4 as_vector(const float* sums) { return {sums[0], sums[1], sums[2], sums[3]}; }
+
+TILEWELD_DEVICE void add_vector(float* sums, float4 other) {
+  sums[0] += other.x, sums[1] += other.y, sums[2] += other.z, sums[3] += other.w;
+}
+
+/// sums = sums * unscale + bias, for one quad.
+template <class Arithmetic>
+TILEWELD_DEVICE void add_bias(float* sums, float unscale, float2 bias) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], Arithmetic::scaled ? unscale : 1, i < 2 ? bias.x : bias.y);
+}
+
+/// Adds each sample's projected conditioning to one quad.
+TILEWELD_DEVICE void add_sample_rows(float* sums, const first_layer_terms<float>& terms, int first_sample, int live,
+                                     int feature) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float2 term = load_pair(terms.sample_rows + (least(first_sample + i, live - 1) * terms.pitch + feature));
+    sums[i] += term.x;
+    sums[2 + i] += term.y;
+  }
+}
+
+/// A lane's part of half a unit: 16 outputs by 32 inputs.
+template <class Arithmetic>
+struct half_unit {
+  uint4 fragments[Arithmetic::planes][2];
+
+  /// `unit` points at this lane's first vector of the whole unit.
+  TILEWELD_DEVICE void load(const uint4* unit, int half) {
+#pragma unroll
+    for (int i = 0; i < 2 * Arithmetic::planes; ++i) fragments[i / 2][i % 2] = __ldg(unit + (2 * i + half) * warp_size);
+  }
+};
+
+/// Adds `Halves` half units, one below the other, times a block of inputs to as many quads.
+template <class Arithmetic, int Halves>
+TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights)[Halves],
+                              const operand_block<Arithmetic>& inputs) {
+  const int lane = arch::lane_index();
+  std::uint32_t b[Arithmetic::planes][4];
+#pragma unroll
+  for (int plane = 0; plane < Arithmetic::planes; ++plane) {
+    arch::load_matrices(b[plane], arch::shared_address(&inputs.rows[lane % 8].pairs[plane][lane / 8 * 4]));
+  }
+#pragma unroll
+  for (int half = 0; half < Halves; ++half) {
+    const auto add = [&](quad& to, int weight_plane, int input_plane) {
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        const uint4 a = weights[half].fragments[weight_plane][k];
+        arch::mma<typename Arithmetic::operand>(to, {a.x, a.y, a.z, a.w}, b[input_plane][2 * k],
+                                                b[input_plane][2 * k + 1]);
+      }
+    };
+    float* sum = sums + 4 * half;
+    if constexpr (Arithmetic::scaled) {
+      // Each block has its own scales. Adding outside the tensor cores also keeps their truncation from growing.
+      quad part = {};
+      if constexpr (Arithmetic::split) add(part, 1, 0), add(part, 0, 1);
+      add(part, 0, 0);
+      const float2 unscales = inputs.rows[lane % 4 * 2].unscales;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum[i] = fmaf(part[i], i % 2 == 0 ? unscales.x : unscales.y, sum[i]);
+    } else {
+      add(*reinterpret_cast<quad*>(sum), 0, 0);
+    }
+  }
+}
+
+/// The exchanges of a cluster. They alternate between two barriers, and need nothing more: a block cannot overrun
+/// another, because it needs that one's part of each exchange to reach the next.
+class exchange_sequence {
+ public:
+  /// The whole cluster calls it.
+  TILEWELD_DEVICE void start(arch::mbarrier* two_barriers) {
+    barriers_ = two_barriers;
+    if (threadIdx.x < 2) barriers_[threadIdx.x].init(1);
+    arch::fence_barrier_init();
+    arch::sync_cluster();
+  }
+
+  TILEWELD_DEVICE int parity() const { return static_cast<int>(count_ % 2); }
+
+  /// Stores to the same place in block `peer`.
+  TILEWELD_DEVICE void send(const void* place, uint4 value, int peer) const {
+    arch::store_async(arch::address_in_block(arch::shared_address(place), peer), value,
+                      arch::address_in_block(barriers_[parity()].address(), peer));
+  }
+
+  /// One warp copies up to `Most` vectors to block `peer`.
+  template <int Most>
+  TILEWELD_DEVICE void copy(const void* first, int vectors, int peer) const {
+    const uint4* mine = static_cast<const uint4*>(first) + arch::lane_index();
+#pragma unroll
+    for (int i = 0; i < Most; i += warp_size) {
+      if (i + arch::lane_index() < vectors) send(mine + i, mine[i], peer);
+    }
+  }
+
+  /// The whole block waits until so many vectors have come.
+  TILEWELD_DEVICE void finish(int vectors) {
+    if (threadIdx.x == 0) barriers_[parity()].arrive_expecting(vectors * static_cast<int>(sizeof(uint4)));
+    barriers_[parity()].wait(static_cast<int>(count_ / 2 % 2));
+    ++count_;
+  }
+
+ private:
+  arch::mbarrier* barriers_ = nullptr;
+  unsigned count_ = 0;
+};
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

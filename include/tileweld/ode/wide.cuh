@@ -1,0 +1,188 @@
+// Networks too wide for the chip, and double: a chain of matrix products, each overlapping the launch of the next.
+//
+// The state lies in the workspace, unrounded, beside its copy as an operand. A hidden layer's epilogue activates. The
+// output layer's epilogue does the Runge-Kutta update and returns the next stage's operand, so an Euler step is one
+// launch for each layer and nothing else.
+#pragma once
+
+#include <tileweld/ode/activation.cuh>
+#include <tileweld/ode/combine.cuh>
+#include <tileweld/ode/first_layer.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+template <class Real, tile::accuracy Level>
+struct hidden_epilogue : keep_sum {
+  TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const {
+    return terms.row[column] + (terms.time_weights == nullptr ? 0 : t * terms.time_weights[column]);
+  }
+  TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const {
+    return terms.sample_rows == nullptr ? 0 : terms.sample_rows[static_cast<index_t>(row) * terms.pitch + column];
+  }
+
+  template <class Body>
+  TILEWELD_DEVICE void visit(Body body) const {
+    const auto apply = [&](auto activate) {
+      body([=](Real sum, const product_element<Real>& at) { return activate(sum + at.column_term + at.element_term); });
+    };
+    if constexpr (std::is_same_v<Real, double>) {
+      apply([kind = function](double x) { return activate_double(kind, x); });
+    } else {
+      with_activation<Level>(function, apply);
+    }
+  }
+
+  first_layer_terms<Real> terms;  // of later layers, only `row` is set
+  Real t = 0;
+  activation_kind function = activation_kind::silu;
+};
+
+/// The slope is the sum and its bias; the result is base + weight * slope. All arrays have the same pitch.
+template <class Real>
+struct update_epilogue : keep_sum {
+  TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const { return bias[column]; }
+  TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const {
+    return base == nullptr ? 0 : (base + row * pitch)[column];
+  }
+
+  TILEWELD_DEVICE Real operator()(Real sum, const product_element<Real>& at) const {
+    const Real slope = sum + at.column_term;
+    const Real next = at.element_term + weight * slope;
+    if (at.inside) (kept + at.row * pitch)[at.column] = ends_step ? next : slope;
+    return next;
+  }
+
+  const Real* bias = nullptr;
+  const Real* base = nullptr;
+  Real* kept = nullptr;  // the state after a step's last stage; the slope after any other
+  Real weight = 0;
+  int pitch = 0;
+  bool ends_step = false;
+};
+
+template <class T>
+struct wide_scratch {
+  using real = sum_t<T>;
+
+  wide_scratch(arena& memory, const network_shape& shape, int stages, index_t chunk)
+      : pitch(round_up(greatest(shape.state(), shape.outputs()), unit_width)),
+        hidden_pitch(round_up(shape.widest_hidden(), unit_width)),
+        state(memory.take<real>(chunk * pitch)),
+        base(memory.take<real>(stages > 1 ? chunk * pitch : 0)),
+        slopes(memory.take<real>((stages - 1) * chunk * pitch)),
+        operand(memory.take<T>(chunk * pitch)),
+        hidden{memory.take<T>(chunk * hidden_pitch), memory.take<T>(shape.layers > 2 ? chunk * hidden_pitch : 0)} {}
+
+  int pitch;
+  int hidden_pitch;
+  real* state;
+  real* base;  // the state and a stage's earlier slopes, added up
+  real* slopes;
+  T* operand;
+  T* hidden[2];
+};
+
+template <class T, product_math Math>
+class wide_solver {
+  using real = sum_t<T>;
+  using layout = product_layout<major::k, major::k>;
+  using activating = hidden_epilogue<real, Math == product_math::split ? tile::accuracy::full : tile::accuracy::fast>;
+  using hidden_product = product<T, T, activating, layout, Math>;
+  using output_product = product<T, T, update_epilogue<real>, layout, Math>;
+
+ public:
+  status prepare(const network_shape& shape, const stored_weights<T>& weights, const device_facts& device) {
+    const result<hidden_product> hidden = hidden_product::create(device);
+    TILEWELD_TRY(hidden);
+    const result<output_product> output = output_product::create(device);
+    TILEWELD_TRY(output);
+    hidden_ = *hidden, output_ = *output, shape_ = shape, weights_ = &weights, device_ = device;
+    return {};
+  }
+
+  status solve(const chunk_call<T>& call, const wide_scratch<T>& scratch, cudaStream_t stream) const {
+    const ode_args<T>& args = call.args;
+    const auto matrix = [&](auto* data, int width) { return view(data, {call.count, width}, {scratch.pitch, 1}); };
+    const view<real, 2> state = matrix(scratch.state, shape_.outputs());
+    TILEWELD_TRY(combine<T>(
+        {call.samples_of(args.x), matrix(scratch.state, shape_.state()), matrix(scratch.operand, shape_.state())},
+        device_, stream));
+
+    first_layer_terms<real> terms = call.terms;
+    for (index_t step = 0; step < step_count(args); ++step) {
+      const double begin = time_after(args, step);
+      const double end = time_after(args, step + 1);
+      for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += call.row_pitch) {
+        const result<update_epilogue<real>> update = prepare_update(call, scratch, stage, end - begin, stream);
+        TILEWELD_TRY(update);
+        const double offset = args.method.c[stage];
+        const double t = offset == 1 ? end : begin + offset * (end - begin);
+        TILEWELD_TRY(evaluate(call.count, scratch, terms, static_cast<real>(t), *update, stream));
+      }
+      if (const int slot = trajectory_slot(args, step + 1); slot >= 0) {
+        TILEWELD_TRY(combine<T>({state, call.samples_of(args.trajectory).select(0, slot)}, device_, stream));
+      }
+    }
+    return combine(clamped_copy(args, state, call.samples_of(args.y)), device_, stream);
+  }
+
+ private:
+  /// What follows from a stage's slope. Where earlier slopes count too, a launch adds them up beforehand.
+  result<update_epilogue<real>> prepare_update(const chunk_call<T>& call, const wide_scratch<T>& scratch, int stage,
+                                               double length, cudaStream_t stream) const {
+    const auto weight = [&](int j) { return static_cast<real>(length * slope_weight(call.args.method, stage + 1, j)); };
+    const index_t slope_size = call.count * scratch.pitch;
+    update_epilogue<real> update;
+    update.bias = weights_->biases + weights_->packed.first_bias[shape_.layers - 1];
+    update.base = call.wanted == goal::field ? nullptr : scratch.state;
+    update.weight = call.wanted == goal::field ? 1 : weight(stage);
+    update.pitch = scratch.pitch;
+    update.ends_step = stage == call.args.method.stages() - 1;
+    update.kept = update.ends_step ? scratch.state : scratch.slopes + stage * slope_size;
+
+    const index_t extents[] = {call.count, shape_.state()};
+    combination<T> earlier{view(scratch.state, extents, {scratch.pitch, 1}),
+                           view(scratch.base, extents, {scratch.pitch, 1})};
+    earlier.slopes = view(scratch.slopes, {stage, call.count, shape_.state()}, {slope_size, scratch.pitch, 1});
+    for (int j = 0; j < stage; ++j) {
+      earlier.weights[j] = weight(j);
+      if (weight(j) != 0) update.base = scratch.base;
+    }
+    if (update.base == scratch.base && stage > 0) TILEWELD_TRY(combine(earlier, device_, stream));
+    return update;
+  }
+
+  status evaluate(index_t count, const wide_scratch<T>& scratch, const first_layer_terms<real>& terms, real t,
+                  const update_epilogue<real>& update, cudaStream_t stream) const {
+    const auto matrix = [](auto* data, index_t rows, int columns, index_t pitch) {
+      return view(data, {1, rows, columns}, {0, pitch, 1});
+    };
+    view<T, 3> inputs = matrix(scratch.operand, count, shape_.state(), scratch.pitch);
+    for (int layer = 0;; ++layer) {
+      const int width = shape_.widths[layer + 1];
+      const view<T, 2>& dense = weights_->dense[layer];
+      const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
+      if (layer == shape_.layers - 1) {
+        return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, update, stream);
+      }
+      activating epilogue;
+      epilogue.terms =
+          layer == 0 ? terms : first_layer_terms<real>{weights_->biases + weights_->packed.first_bias[layer]};
+      epilogue.t = t;
+      epilogue.function = weights_->packed.function;
+      const view<T, 3> outputs = matrix(scratch.hidden[layer % 2], count, width, scratch.hidden_pitch);
+      TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
+      inputs = outputs;
+    }
+  }
+
+  hidden_product hidden_;
+  output_product output_;
+  network_shape shape_;
+  const stored_weights<T>* weights_ = nullptr;
+  device_facts device_;
+};
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,90 @@
+"""Writes ode.safetensors: a small network, and what PyTorch makes of it in float64.
+
+python ode.py ode.safetensors
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+Field = Callable[[Tensor, float], Tensor]
+
+# Each method is written out in its textbook form, so that the library's tableaus are checked too.
+
+
+def centred_euler(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    return x + h * f(x, t + h / 2)
+
+
+def euler(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    return x + h * f(x, t)
+
+
+def midpoint(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    return x + h * f(x + h / 2 * f(x, t), t + h / 2)
+
+
+def heun(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    return x + h / 2 * (f(x, t) + f(euler(f, x, t, h), t + h))
+
+
+def rk4(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    k1 = f(x, t)
+    k2 = f(x + h / 2 * k1, t + h / 2)
+    k3 = f(x + h / 2 * k2, t + h / 2)
+    return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + f(x + h * k3, t + h))
+
+
+def rk4_three_eighths(f: Field, x: Tensor, t: float, h: float) -> Tensor:
+    k1 = f(x, t)
+    k2 = f(x + h / 3 * k1, t + h / 3)
+    k3 = f(x + h * (k2 - k1 / 3), t + 2 * h / 3)
+    return x + h / 8 * (k1 + 3 * k2 + 3 * k3 + f(x + h * (k1 - k2 + k3), t + h))
+
+
+def main(path: str) -> None:
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    torch.set_grad_enabled(False)
+    layers = nn.ModuleList([nn.Linear(6, 10), nn.Linear(10, 7, bias=False), nn.Linear(7, 3)])
+    for parameter in layers.parameters():
+        parameter *= 3
+    x, conditioning = torch.randn(5, 3), torch.randn(5, 2)
+    times = [0.9, 0.7, 0.65, 0.2, -0.1]
+    tensors = {f"layer.{name}": value for name, value in layers.state_dict().items()}
+    tensors |= {"x": x, "conditioning": conditioning, "times": torch.tensor(times)}
+
+    def field_with(activation: Callable[[Tensor], Tensor]) -> Field:
+        def field(state: Tensor, t: float) -> Tensor:
+            h = torch.cat([conditioning, torch.full((len(state), 1), t), state], 1)
+            for index, layer in enumerate(layers):
+                h = layer(h if index == 0 else activation(h))
+            return h
+
+        return field
+
+    for method in (centred_euler, euler, midpoint, heun, rk4, rk4_three_eighths):
+        state = x
+        for begin, end in zip(times, times[1:]):
+            state = method(field_with(functional.silu), state, begin, end - begin)
+        tensors[method.__name__] = state
+
+    activations = {
+        "silu": nn.SiLU(),
+        "gelu": nn.GELU(),
+        "gelu_tanh": nn.GELU("tanh"),
+        "elu": nn.ELU(),
+        "selu": nn.SELU(),
+        "tanh": nn.Tanh(),
+        "relu": nn.ReLU(),
+    }
+    tensors |= {name: field_with(activation)(x, 0.25) for name, activation in activations.items()}
+    save_file(tensors, path)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

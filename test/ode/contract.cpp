@@ -1,0 +1,153 @@
+// The promises around a call: convergence, edge cases, faults, repeatability and new weights.
+#include "fixture.hpp"
+
+using namespace ode_test;  // NOLINT(google-build-using-namespace)
+
+TEMPLATE_TEST_CASE("ode: each method converges at its order", "[gpu]", fp32, fp64) {
+  REQUIRE_GPU();
+  // dx/dt = 2 x + t has the solution (x0 + 1/4) exp(2 t) - t / 2 - 1/4.
+  for_every_kernel<TestType>([](auto& test) {
+    test.upload_weights(linear_field(test.cpu, 3, 64, 1, 2, 1));
+    test.draw_state(10, 3);
+    const auto solver = test.create();
+    const auto exact = test.cpu.copy(test.args.x);
+    for (index_t i = 0; i < exact.size(); ++i) exact.data()[i] = (exact.data()[i] + 0.25) * std::exp(2) - 0.75;
+    const auto error_with = [&](index_t steps) {
+      test.args.steps = steps;
+      test.run(solver);
+      return support::relative_error(test.cpu.copy(test.args.y), exact);
+    };
+    for (const auto& [name, method] : methods) {
+      INFO(name);
+      test.args.method = method;
+      const int order = test.args.method.stages();
+      const index_t steps = order == 4 ? 4 : 16;  // few enough that rounding does not show
+      CHECK(std::abs(std::log2(error_with(steps) / error_with(2 * steps)) - order) < 0.4);
+    }
+  });
+}
+
+TEST_CASE("ode: a tableau of the user's, with the most stages", "[gpu]") {
+  REQUIRE_GPU();
+  for_every_kernel<fp32>([](auto& test) {
+    tw::ode_tableau& method = test.args.method;
+    method.a.clear(), method.b.clear(), method.c.clear();
+    for (int stage = 0; stage < tw::ode_tableau::max_stages; ++stage) {
+      const auto row = test.cpu.normal({stage}, 0.3);
+      method.a.emplace_back(row.data(), row.data() + stage);
+      method.b.push_back((stage + 1) / 136.0);
+      method.c.push_back(stage / 15.0);
+    }
+    test.draw_weights({4, 64, 3});
+    test.draw_state(20, 3);
+    test.args.steps = 2;
+    test.check();
+  });
+}
+
+TEST_CASE("ode: an empty batch, no steps, and steps of no length", "[gpu]") {
+  REQUIRE_GPU();
+  for_every_kernel<bf16>([](auto& test) {
+    test.draw_weights({4, 64, 3});
+    const auto solver = test.create();
+    test.draw_state(0, 3);
+    test.args.steps = 5;
+    CHECK(solver.workspace_bytes(test.args) == 0);
+    test.run(solver);
+
+    test.args.steps.reset();
+    for (const std::vector<double>& times : {std::vector{0.5}, std::vector{0.5, 0.5, 0.5}}) {
+      test.draw_state(20, 3);
+      test.args.times = times;
+      test.run(solver);
+      CHECK(support::same_bits(test.args.y, test.args.x));
+    }
+    CHECK(test.gpu.guards_intact());
+  });
+}
+
+TEST_CASE("ode: a refused call writes nothing and leaves the operator usable", "[gpu]") {
+  REQUIRE_GPU();
+  fixture<fp32> test;
+  test.draw_weights({4, 64, 3});
+  test.draw_state(20, 3);
+  test.args.steps = 2;
+  test.args.method = tw::ode_method::rk4;
+  tw::ode<float> solver = test.create();
+  const tw::device_span workspace = test.gpu.workspace(solver.workspace_bytes(test.args) + 256);
+
+  REQUIRE_ERROR(solver.run(test.args), "workspace is 0 bytes");
+  REQUIRE_ERROR(solver.run(test.args, {static_cast<char*>(workspace.data) + 4, workspace.bytes - 4}),
+                "workspace is at");
+  tw::ode_args<float> bad = test.args;
+  const std::vector<float> on_host(60);
+  bad.x = tw::view(on_host.data(), 20, 3);
+  REQUIRE_ERROR(solver.run(bad, workspace), "x points to host memory");
+  bad.x = tw::view(static_cast<const float*>(nullptr), 20, 3);
+  REQUIRE_ERROR(solver.run(bad, workspace), "x is a null pointer");
+  bad.x = tw::view(test.args.x.data(), index_t{1} << 62, 3);
+  REQUIRE_ERROR(solver.run(bad, workspace), "at most 2^40 elements");
+  bad.x = test.args.x;
+  bad.t0 = 1e300;
+  REQUIRE_ERROR(solver.run(bad, workspace), "t0 is 1e+300; expected a finite time");
+  CHECK(solver.workspace_bytes(bad) == 0);
+  CHECK(solver.describe(bad).kernel.empty());
+
+  tw::ode_weights other = test.weights;
+  other.layers[1].linear = test.gpu.linear<float>(4, 64);
+  REQUIRE_ERROR(solver.set_weights(other), "layer 1: linear.weight is [4, 64]; expected [3, 64]");
+  REQUIRE_ERROR(tw::ode<float>::create(test.host_weights()), "points to host memory");
+  tw::ode_options clustered;
+  clustered.kernel = tw::ode_kernel::cluster;
+  clustered.force_portable = true;
+  REQUIRE_ERROR(tw::ode<float>::create(test.weights, clustered), "force_portable is set");
+
+  CHECK(support::is_poisoned(test.args.y));
+  CHECK(test.error(solver) <= fp32::tolerance);
+  support::require_clean_allocation([&](const tw::allocator& source) {
+    test.options.allocator = source;
+    return tw::ode<float>::create(test.weights, test.options).error();
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: the same bits directly, from a graph and from eight threads", "[gpu]", fp32, bf16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    test.options.columns = tw::ode_columns{{0, 5}, {5, 1}, {6, 2}};
+    test.draw_weights({8, 64, 64, 5});
+    test.draw_state(300, 5);
+    test.args.conditioning = test.gpu.template normal<float>({300, 2});
+    test.args.method = tw::ode_method::rk4;
+    test.args.times = {0, 0.3, 1};
+    const auto solver = test.create();
+    support::require_repeatable([&](support::device_pool& gpu) {
+      auto args = test.args;
+      args.y = gpu.poisoned<float>({300, 5});
+      const tw::device_span workspace = gpu.workspace(solver.workspace_bytes(args));
+      return support::call{[=, &solver](cudaStream_t stream) { return solver.run(args, workspace, stream); },
+                           {tw::detail::footprint::of(args.y)}};
+    });
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: set_weights replaces every weight and bias", "[gpu]", fp32, fp16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    test.draw_weights({6, 64, 64, 5});
+    test.draw_state(30, 5);
+    test.args.steps = 2;
+    auto solver = test.create();
+    test.draw_weights({6, 64, 64, 5}, false);
+    REQUIRE_OK(solver.set_weights(test.weights));
+    CHECK(test.error(solver) <= TestType::tolerance);
+  });
+}
+
+TEST_CASE("ode: a state of more than 2^31 elements", "[gpu][large]") {
+  REQUIRE_GPU();
+  fixture<bf16> test;
+  test.draw_weights({33, 64, 32});
+  test.args.x = test.args.y = test.gpu.normal<float>({(index_t{1} << 26) + 5, 32});
+  test.args.steps = 1;
+  CHECK(test.error(test.create()) <= bf16::tolerance);
+}

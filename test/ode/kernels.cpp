@@ -1,0 +1,327 @@
+// Every kernel against the float64 reference.
+#include "fixture.hpp"
+
+using namespace ode_test;  // NOLINT(google-build-using-namespace)
+
+bool ode_test::available(const tw::ode_options& options) {
+  fixture<bf16> probe;
+  probe.options.kernel = tw::ode_kernel::wide;
+  probe.draw_weights({2, 8, 1});
+  probe.draw_state(1, 1);
+  probe.args.steps = 1;
+  return options.force_portable || probe.create().describe(probe.args).path == tw::path::hopper;
+}
+
+TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu][sanitize]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    test.draw_weights({6, 64, 50, 5});
+    test.args.steps = 3;
+    for (const index_t batch : {1, 11, 130}) {
+      test.draw_state(batch, 5);
+      test.check();
+    }
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  const std::vector<std::vector<index_t>> shapes = {{2, 64, 1},
+                                                    {3, 64, 64, 2},
+                                                    {21, 40, 64, 33, 20},
+                                                    {33, 100, 128, 32},
+                                                    {51, 128, 100, 50},
+                                                    {65, 256, 256, 64},
+                                                    {9, 64, 64, 64, 64, 64, 64, 64, 64, 8},
+                                                    {33, 512, 512, 512, 512, 32},
+                                                    {201, 300, 700, 130, 200},
+                                                    {301, 1100, 300}};
+  for (const std::vector<index_t>& widths : shapes) {
+    int kernels = 0;
+    for_every_kernel<TestType>([&](auto& test) {
+      INFO("state " << widths.back() << ", first hidden " << widths[1] << ", layers " << widths.size() - 1);
+      test.draw_weights(widths, widths[1] != 100);
+      const auto made = tw::ode<typename TestType::type>::create(test.weights, test.options);
+      if (made.error().code() == tw::errc::unsupported && test.options.kernel != tw::ode_kernel::wide) return;
+      ++kernels;
+      test.args.steps = 2;
+      test.args.method = tw::ode_method::heun;
+      for (const index_t batch : {3, 20011}) {
+        test.draw_state(batch, widths.back(), 0.3);
+        test.check();
+      }
+    });
+    CHECK(kernels > 0);
+  }
+}
+
+TEMPLATE_TEST_CASE("ode: the network by itself, with every activation", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    using real = tw::ode_state_t<typename TestType::type>;
+    test.draw_weights({8, 64, 60, 13});
+    for (const auto& [name, kind] : activations) {
+      INFO(name);
+      test.options.activation = kind;
+      const tw::ode_field_args<typename TestType::type> args{
+          test.gpu.template normal<real>({37, 7}, 2), test.gpu.template poisoned<real>({37, 13}), 0.75, {}, {}};
+      const tw::ode_field_args<double> host{test.cpu.copy(args.x), test.cpu.poisoned({37, 13}), args.t, {}, {}};
+      const auto solver = test.create();
+      REQUIRE_OK(solver.evaluate(args, test.gpu.workspace(solver.workspace_bytes(args))));
+      REQUIRE_OK(tw::reference::ode(test.host_weights(), test.options, host));
+      CHECK(support::relative_error(test.cpu.copy(args.y), host.y) <= TestType::tolerance);
+    }
+    CHECK(test.gpu.guards_intact());
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: features, conditioning, grids, trajectories and the clamp", "[gpu][sanitize]", fp32, bf16,
+                   fp64) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    using real = tw::ode_state_t<typename TestType::type>;
+    constexpr index_t batch = 75;
+    test.options.columns = tw::ode_columns{{14, 6}, {0, 5}, {5, 9}};
+    test.draw_weights({20, 60, 64, 6});
+    test.args.method = tw::ode_method::rk4_three_eighths;
+    test.args.times = {1, 0.8, 0.8, 0.1};
+    test.args.time_features = test.gpu.template normal<real>({12, 5});
+    test.args.trajectory_steps = {0, 1, 3};
+    test.args.clamp_low = -1, test.args.clamp_high = 0.5;
+    for (const index_t conditions : {batch, index_t{1}}) {
+      test.args.x = test.args.y = test.gpu.template normal<real>({batch, 6}, 1, 0, {{1, 0}, 3, 1});
+      test.args.conditioning = test.gpu.template normal<real>({conditions, 9});
+      test.args.trajectory = test.gpu.template poisoned<real>({3, batch, 6}, {{1, 0, 2}});
+      test.check();
+    }
+  });
+}
+
+TEST_CASE("ode: the workspace stops growing with the batch, even with conditioning for each sample", "[gpu]") {
+  REQUIRE_GPU();
+  for_every_kernel<fp16>([](auto& test) {
+    constexpr index_t batch = 300'001;
+    test.options.columns = tw::ode_columns{{0, 2}, {}, {2, 3}};
+    test.draw_weights({5, 64, 64, 2});
+    test.draw_state(batch, 2);
+    test.args.conditioning = test.gpu.template normal<float>({batch, 3});
+    test.args.method = tw::ode_method::midpoint;
+    test.args.steps = 1;
+    test.check();
+
+    tw::ode_args<__half> fewer = test.args;
+    fewer.x = fewer.y = fewer.y.slice(0, 0, batch / 2);
+    fewer.conditioning = fewer.conditioning.slice(0, 0, batch / 2);
+    CHECK(test.create().workspace_bytes(fewer) == test.create().workspace_bytes(test.args));
+  });
+}
+
+TEST_CASE("ode: a grid longer than one launch's parameters", "[gpu]") {
+  REQUIRE_GPU();
+  fixture<fp32> test;
+  test.draw_weights({4, 32, 3});
+  test.draw_state(5, 3);
+  for (int i = 0; i <= 500; ++i) test.args.times.push_back(std::sqrt(i / 500.0));
+  test.args.trajectory_steps = {224, 225, 500};
+  test.args.trajectory = test.gpu.poisoned<float>({3, 5, 3});
+  test.check();
+}
+
+TEMPLATE_TEST_CASE("ode: on the benchmark's shapes, a missing step or an uncentred time would show", "[gpu]", fp32,
+                   tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  struct row {
+    index_t batch, state, hidden;
+    int layers;
+  };
+  for (const row& shape : {row{8, 64, 256, 2}, row{262144, 2, 64, 2}, row{65536, 32, 128, 2}, row{1024, 64, 256, 2},
+                           row{65536, 64, 256, 2}, row{1, 32, 512, 4}, row{4096, 256, 1024, 2}}) {
+    fixture<TestType> test;
+    test.upload_weights(linear_field(test.cpu, shape.state, shape.hidden, shape.layers, -4.5, 2));
+    test.draw_state(shape.batch, shape.state);
+    test.args.steps = 3;
+    test.check();
+
+    tw::ode_args<double> wrong = test.host_args();
+    const auto distance = [&] {
+      REQUIRE_OK(tw::reference::ode(test.host_weights(), test.options, wrong));
+      return support::relative_error(test.some_samples(test.args.y), wrong.y);
+    };
+    wrong.method = tw::ode_method::euler;
+    CHECK(distance() > 10 * TestType::tolerance);
+    wrong.method = tw::ode_method::centred_euler;
+    wrong.steps = 2;
+    CHECK(distance() > 10 * TestType::tolerance);
+    wrong.t1 = 2.0 / 3;
+    CHECK(distance() > 10 * TestType::tolerance);
+  }
+}
+
+TEMPLATE_TEST_CASE("ode: the state and the time keep their bits between steps", "[gpu]", fp16, bf16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    // Each step adds under 2^-12 of the state, which a 16-bit state would lose entirely.
+    test.upload_weights(linear_field(test.cpu, 2, 64, 1, 0, 1));
+    test.draw_state(9, 2);
+    test.args.x = test.gpu.template normal<float>({9, 2}, 1, 100);
+    test.args.steps = 64;
+    test.check(1e-4);
+
+    // Nor could a 16-bit time tell these steps apart: the field is t - 4096.
+    tw::ode_weights late = linear_field(test.cpu, 2, 64, 1, 0, 1);
+    const auto bias = test.cpu.poisoned({64});
+    for (index_t i = 0; i < 64; ++i) bias(i) = -4096 * late.layers[0].linear.weight.template load<double>(i, 2);
+    late.layers[0].linear.bias = bias;
+    test.upload_weights(late);
+    test.draw_state(9, 2, 0.01);
+    test.args.t0 = 4096, test.args.t1 = 4097;
+    test.check();
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: float states far outside the range of __half", "[gpu]", fp32, tf32) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    test.options.activation = tw::activation_kind::relu;
+    test.options.columns = tw::ode_columns{{0, 4}, {}, {}};
+    test.draw_weights({4, 64, 64, 4}, false);
+    test.weights.layers[0].linear.weight = test.gpu.template normal<float>({64, 4}, 1e7);
+    test.weights.layers[2].linear.weight = test.gpu.template normal<float>({4, 64}, 1e-8);
+    test.args.steps = 2;
+    for (const double scale : {1e-12, 1e12}) {
+      test.draw_state(20, 4, scale);
+      test.check();
+    }
+  });
+}
+
+TEST_CASE("ode: forward and then backward returns to the start", "[gpu]") {
+  REQUIRE_GPU();
+  for_every_kernel<fp32>([](auto& test) {
+    test.draw_weights({7, 64, 64, 6});
+    test.draw_state(50, 6);
+    const auto start = test.cpu.copy(test.args.x);
+    const auto solver = test.create();
+    test.args.method = tw::ode_method::rk4;
+    test.args.steps = 16;
+    test.run(solver);
+    CHECK(support::relative_error(test.cpu.copy(test.args.y), start) > 0.05);
+    test.args.x = test.args.y;
+    std::swap(test.args.t0, test.args.t1);
+    test.run(solver);
+    CHECK(support::relative_error(test.cpu.copy(test.args.y), start) <= 1e-5);
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: a NaN in one sample leaves the others alone", "[gpu]", fp32, tf32, bf16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    constexpr index_t batch = 70;
+    constexpr index_t bad = 3;
+    test.draw_weights({6, 64, 64, 5});
+    test.draw_state(batch, 5);
+    test.args.steps = 2;
+    test.args.clamp_low = -2;
+    const auto solver = test.create();
+    test.run(solver);
+    const auto clean = test.args.y;
+
+    const auto x = test.cpu.copy(test.args.x);
+    x(bad, 1) = std::nan("");
+    test.args.x = test.gpu.template upload<float>(x);
+    test.args.y = test.gpu.template normal<float>({batch, 5});
+    test.run(solver);
+    CHECK(std::isnan(test.cpu.copy(test.args.y)(bad, 4)));
+    CHECK(support::same_bits(test.args.y.slice(0, 0, bad), clean.slice(0, 0, bad)));
+    CHECK(support::same_bits(test.args.y.slice(0, bad + 1, batch - bad - 1), clean.slice(0, bad + 1, batch - bad - 1)));
+  });
+}
+
+TEST_CASE("ode: TIGON's trained field matches torchdiffeq", "[gpu]") {
+  REQUIRE_GPU();
+  const example::safetensors file = support::data_file("tigon_ode");
+  for_every_kernel<fp32>([&](auto& test) {
+    if (test.options.kernel == tw::ode_kernel::cluster) return;  // 16 units cannot be divided
+    test.options.activation = tw::activation_kind::tanh;
+    test.options.columns = tw::ode_columns{{1, 3}, {0, 1}, {}};
+    test.upload_weights(layers_of(file));
+    test.args.x = test.gpu.template upload<float>(file.tensor<2>("x"));
+    test.args.times = support::host_values(tw::detail::footprint::of(file.tensor<1>("times")));
+    for (const auto& [name, method] : {methods[1], methods[2], methods[5], {"midpoint_backwards", methods[2].second}}) {
+      INFO(name);
+      if (std::string(name) == "midpoint_backwards") std::reverse(test.args.times.begin(), test.args.times.end());
+      test.args.y = test.gpu.template poisoned<float>({test.args.x.extent(0), 3});
+      test.args.method = method;
+      test.run(test.create());
+      CHECK(support::relative_error(test.cpu.copy(test.args.y), file.tensor<2>(name)) <= 1e-5);
+    }
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: the example's trained flow", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  const example::safetensors file = support::case_file("../../examples/ode/flow");
+  for_every_kernel<TestType>([&](auto& test) {
+    test.upload_weights(layers_of(file));
+    test.draw_state(79, 2);
+    test.args.steps = 32;
+    WARN(test.error(test.create()));
+    test.check();
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  using real = tw::ode_state_t<typename TestType::type>;
+  const std::vector<tw::ode_options> kernels = every_kernel<TestType>();
+  for (int seed = 0; seed < support::property_cases(30); ++seed) {
+    INFO("seed " << seed);
+    std::mt19937 random(static_cast<unsigned>(seed));
+    const auto draw = [&](index_t low, index_t high) { return std::uniform_int_distribution(low, high)(random); };
+    const auto place = [&](int rank) { return support::random_placement(random, rank); };
+    fixture<TestType> test(kernels[draw(0, static_cast<index_t>(kernels.size()) - 1)], seed + 1);
+    test.options.activation = activations[draw(0, 6)].second;
+
+    const index_t widest = index_t{40} << draw(0, 3);
+    index_t counts[] = {draw(1, widest / 4), draw(0, 3), draw(0, 1) * draw(1, 20)};
+    index_t firsts[3] = {};
+    int order[] = {0, 1, 2};
+    std::shuffle(order, order + 3, random);
+    std::vector<index_t> widths = {0};
+    for (const int range : order) firsts[range] = std::exchange(widths[0], widths[0] + counts[range]);
+    test.options.columns = tw::ode_columns{{firsts[0], counts[0]}, {firsts[1], counts[1]}, {firsts[2], counts[2]}};
+    for (index_t layers = draw(0, 3) == 0 ? draw(1, 8) : draw(1, 2); layers > 0; --layers)
+      widths.push_back(draw(widest / 2, widest));
+    widths.push_back(counts[0]);
+    test.draw_weights(widths, draw(0, 1) == 0);
+    for (tw::ode_layer& layer : test.weights.layers) {
+      layer.linear.weight = test.gpu.template upload<real>(test.cpu.copy(layer.linear.weight), place(2));
+    }
+    if (!tw::ode<typename TestType::type>::create(test.weights, test.options))
+      test.options.kernel = tw::ode_kernel::automatic;
+
+    const index_t batch = draw(0, 3) == 0 ? draw(200, 5000) : draw(8, 70);
+    const index_t steps = draw(0, 4);
+    test.args.method = methods[draw(0, 5)].second;
+    if (draw(0, 1) == 0) {
+      test.args.steps = steps;
+    } else {
+      for (index_t i = 0; i <= steps; ++i) test.args.times.push_back(static_cast<double>(draw(-40, 40)) / 100);
+    }
+    test.args.y = test.gpu.template normal<real>({batch, counts[0]}, 1, 0, place(2));
+    test.args.x = draw(0, 2) == 0 ? test.args.y : test.gpu.template normal<real>({batch, counts[0]}, 1, 0, place(2));
+    if (counts[1] > draw(0, 1)) {
+      test.args.time_features =
+          test.gpu.template normal<real>({steps * test.args.method.stages(), counts[1]}, 1, 0, place(2));
+    }
+    if (counts[2] > 0) {
+      test.args.conditioning = test.gpu.template normal<real>({draw(0, 1) == 0 ? 1 : batch, counts[2]}, 1, 0, place(2));
+    }
+    for (index_t step = draw(0, 6); step <= steps; step += draw(1, 2)) test.args.trajectory_steps.push_back(step);
+    if (const auto saved = static_cast<index_t>(test.args.trajectory_steps.size()); saved > 0) {
+      test.args.trajectory = test.gpu.template poisoned<real>({saved, batch, counts[0]}, place(3));
+    }
+    if (draw(0, 3) == 0) test.args.clamp_high = 1;
+    test.check();
+  }
+}
