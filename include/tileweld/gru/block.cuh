@@ -1,0 +1,145 @@
+// One GRU step for a tile of samples, inside the caller's own kernel.
+#pragma once
+
+#include <tileweld/gru/cell.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+/// A block of `threads` threads keeps one layer's W_hh on chip and steps eight samples, with the reset gate after the
+/// product. The caller supplies the input projection, so it can be a table look-up or depend on the last output.
+/// Every thread of a one-dimensional block makes every call. It needs sm_80 or later.
+///
+///     using cell = tileweld::block_gru<64>;
+///     __shared__ cell::storage shared;
+///     cell gru(shared);
+///     gru.load_weights([&](int row, int k) { return w_hh[row * 64 + k]; }, [&](int row) { return b_hh[row]; });
+///     gru.set_state([](int sample, int unit) { return 0.F; });
+///     gru.step([&](int sample, int row) { return projected[sample][row]; },
+///              [&](int sample, int unit, float h) { y[sample][unit] = h; });
+///
+/// Rows count to 3 `Hidden` in the order r, z, n. The hooks see only indices that are in range.
+template <int Hidden, precision Precision = precision::fp32>
+class block_gru {
+  static constexpr int parts = Precision == precision::fp32 ? 2 : 1;
+  static_assert(Hidden >= 1 && Hidden <= 128, "a block holds a GRU of 1 to 128 units");
+  static constexpr int gates = detail::gru::gates;
+  static constexpr int depth = detail::gru::tile_count(Hidden);
+  using layout = detail::gru::state_tile<parts, detail::gru::padded_hidden(Hidden)>;
+  using weights = detail::gru::warp_weights<parts, depth, detail::least(depth, 12 / parts)>;
+
+ public:
+  static constexpr int samples = detail::gru::group_samples;
+  static constexpr int threads = depth * detail::warp_size;
+
+  /// Opaque. Above 48 KB, which fp32 needs past 96 units, it must be dynamic shared memory.
+  class storage {
+    friend block_gru;
+    uint4 states_[2][layout::bytes / sizeof(uint4)];
+    uint4 parking_[depth][detail::greatest(weights::parked_fragments, 1)];
+    float peaks_[depth][samples];
+  };
+
+  TILEWELD_DEVICE explicit block_gru(storage& shared) : shared_(shared) {}
+
+  /// `w_hh(row, k)` and `b_hh(row)` return floats.
+  template <class Weight, class Bias>
+  TILEWELD_DEVICE void load_weights(const Weight& w_hh, const Bias& b_hh) {
+    using namespace detail::gru;
+    const auto at = [&](int gate, int unit, int k) -> float {
+      return unit < Hidden && k < Hidden ? w_hh(gate * Hidden + unit, k) : 0;
+    };
+    const int lane = detail::arch::lane_index();
+    float peak = 0;
+    for (int i = lane; i < tile_rows * Hidden; i += detail::warp_size) {
+      peak = fmaxf(peak, fabsf(at(i / Hidden % gates, warp() * tile_units + i / Hidden / gates, i % Hidden)));
+    }
+    const float scale = weight_scale(detail::tile::max_over_lanes(peak));
+    unscale_ = 1 / scale;
+    weights_.load(shared_.parking_[warp()], [&](int k, int part, int gate) {
+      const auto word = [&](int i) {
+        const int unit = warp() * tile_units + fragment_unit(lane, i);
+        const int column = k * fragment_depth + fragment_k(lane, i);
+        return operand_pair(scale * at(gate, unit, column), scale * at(gate, unit, column + 1), part);
+      };
+      return uint4{word(0), word(1), word(2), word(3)};
+    });
+#pragma unroll
+    for (int i = 0; i < gates * 2; ++i)
+      bias_[i % 2][i / 2] = unit(i % 2) < Hidden ? b_hh(i / 2 * Hidden + unit(i % 2)) : 0;
+  }
+
+  /// `state(sample, unit)` returns a float.
+  template <class State>
+  TILEWELD_DEVICE void set_state(const State& state) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+#pragma unroll
+      for (int u = 0; u < 2; ++u) h_[i][u] = unit(u) < Hidden ? state(sample(i), unit(u)) : 0;
+      float peak = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
+#pragma unroll
+      for (int distance = 4; distance < detail::warp_size; distance *= 2) {
+        peak = fmaxf(peak, __shfl_xor_sync(detail::all_lanes, peak, distance));
+      }
+      if (detail::arch::lane_index() < 4) shared_.peaks_[warp()][sample(i)] = peak;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float peak = 0;
+      for (int other = 0; other < depth; ++other) peak = fmaxf(peak, shared_.peaks_[other][sample(i)]);
+      scale_[i] = detail::gru::state_scale(peak);
+    }
+    publish();
+  }
+
+  /// `input(sample, row)` returns W_ih x + b_ih as a float; `output(sample, unit, h)` is given the new state. The step
+  /// ends with a block barrier, so every thread then sees what `output` wrote.
+  template <class Input, class Output>
+  TILEWELD_DEVICE void step(const Input& input, const Output& output) {
+    const auto sums = weights_.template multiply<layout>(detail::arch::shared_address(shared_.states_[current_]) +
+                                                         layout::matrix_row(0));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+#pragma unroll
+      for (int u = 0; u < 2; ++u) {
+        if (unit(u) >= Hidden) continue;
+        detail::gru::unit_terms<parts> terms{{}, {bias_[u][0], bias_[u][1], 0, bias_[u][2]}, {}, unscale_ / scale_[i]};
+#pragma unroll
+        for (int gate = 0; gate < gates; ++gate) {
+          terms.input[gate] = input(sample(i), gate * Hidden + unit(u));
+          terms.sum[gate] = sums.total(gate, i, u);
+        }
+        h_[i][u] = terms.next_state(h_[i][u]);
+        output(sample(i), unit(u), h_[i][u]);
+      }
+    }
+    publish();
+  }
+
+ private:
+  TILEWELD_DEVICE static int warp() { return static_cast<int>(threadIdx.x) / detail::warp_size; }
+  TILEWELD_DEVICE static int unit(int u) { return static_cast<int>(threadIdx.x) / 4 * 2 + u; }
+  TILEWELD_DEVICE static int sample(int i) { return static_cast<int>(threadIdx.x) % 4 + i * detail::gru::half_group; }
+
+  TILEWELD_DEVICE void publish() {
+    current_ ^= 1;
+    auto* buffer = reinterpret_cast<unsigned char*>(shared_.states_[current_]);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      detail::gru::store_operands<parts>(buffer + layout::offset(sample(i), unit(0)), layout::part_bytes, h_[i],
+                                         scale_[i]);
+    }
+    __syncthreads();
+  }
+
+  storage& shared_;
+  weights weights_;
+  float bias_[2][gates];
+  float h_[2][2];
+  float scale_[2];
+  float unscale_;
+  int current_ = 0;
+};
+
+TILEWELD_END_NAMESPACE

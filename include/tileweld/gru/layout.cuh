@@ -1,0 +1,130 @@
+// Where the GRU's packed weights, input projections and states lie. Host and device code share these maps.
+//
+// A tile is 16 units with all three of their gates: the rows of three mma A operands. Samples are the product's
+// columns, eight to a group.
+#pragma once
+
+#include <tileweld/gru/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::gru {
+
+inline constexpr int tile_units = 16;
+inline constexpr int tile_rows = gates * tile_units;
+inline constexpr int group_samples = 8;
+inline constexpr int half_group = group_samples / 2;
+inline constexpr int fragment_depth = 16;
+inline constexpr int fragment_bytes = 512;
+inline constexpr int half_bytes = 2;
+
+/// The reset, update and new gates' input biases, the first two with their recurrent ones, and then b_hn.
+inline constexpr int bias_kinds = 4;
+inline constexpr int recurrent_bias = 3;
+
+/// H is padded with zero weights to two tiles, the depth of one ldmatrix.
+TILEWELD_HOST_DEVICE constexpr int padded_hidden(int hidden) { return round_up(hidden, 2 * tile_units); }
+TILEWELD_HOST_DEVICE constexpr int tile_count(int hidden) { return padded_hidden(hidden) / tile_units; }
+
+/// A gate's place in one sample's input projection. A tile's 48 values are contiguous.
+TILEWELD_HOST_DEVICE constexpr int projection_column(int gate, int unit) {
+  return unit / tile_units * tile_rows + gate * tile_units + unit % tile_units;
+}
+
+/// Packed H x H weights are fragments of one uint4 a lane, ordered [tile][depth / 16][part][gate][lane]. Part 0 is the
+/// value rounded to half; float accuracy adds the remainder as part 1.
+TILEWELD_HOST_DEVICE constexpr int fragment_index(int parts, int k, int part, int gate) {
+  return ((k * parts + part) * gates + gate) * warp_size;
+}
+
+TILEWELD_HOST_DEVICE constexpr index_t tile_fragments(int parts, int hidden) {
+  return fragment_index(parts, tile_count(hidden), 0, 0);
+}
+
+/// The unit and the first of two depths in word `word` of a lane's fragment. Rows g and g + 8 of the operand are units
+/// 2g and 2g + 1, so that a lane's sums are of neighbouring units.
+TILEWELD_HOST_DEVICE constexpr int fragment_unit(int lane, int word) { return lane / 4 * 2 + word % 2; }
+TILEWELD_HOST_DEVICE constexpr int fragment_k(int lane, int word) { return lane % 4 * 2 + word / 2 * 8; }
+
+/// Samples s and s + 4 share a lane's sums, so that a group of four or fewer leaves half of them unused.
+TILEWELD_HOST_DEVICE constexpr int column_of(int sample) { return sample % half_group * 2 + sample / half_group; }
+TILEWELD_HOST_DEVICE constexpr int sample_of(int column) { return column % 2 * half_group + column / 2; }
+
+/// The weights of consecutive cells, as the recurrent kernels read them.
+template <class Real>
+struct packed_cells {
+  const uint4* recurrent = nullptr;  // fragments; for double, plain [depth][projection_column]
+  const uint4* input = nullptr;      // fragments of W_ih, where a cell can be fed by the one before it
+  const float2* scales = nullptr;    // the powers of two that W_hh (x) and W_ih (y) were multiplied by
+  const Real* biases = nullptr;      // [bias_kinds][padded H]
+  index_t matrix_size = 0;           // in uint4
+  int padded = 0;
+
+  TILEWELD_HOST_DEVICE packed_cells from(int cell) const {
+    return {recurrent + cell * matrix_size,
+            input == nullptr ? nullptr : input + cell * matrix_size,
+            scales + cell,
+            biases + index_t{cell} * bias_kinds * padded,
+            matrix_size,
+            padded};
+  }
+};
+
+/// One direction's share of a pass: the times from `begin` on, walked up or down.
+template <class T>
+struct sweep {
+  index_t begin = 0;
+  bool reverse = false;
+  view<T, 3> y;  // [steps, batch, H] from `begin` on; may be absent
+};
+
+/// The work of one launch: some steps of one cell, of a layer's two directions, or of a chain of layers.
+template <class T>
+struct pass {
+  packed_cells<sum_t<T>> weights;
+  int cells = 1;
+  bool chained = false;  // each cell feeds the next, and only the last one writes y
+  int hidden = 0;
+  int batch = 0;
+  int steps = 0;
+  sweep<T> sweeps[2];
+  T* projections = nullptr;       // [cells][steps][batch][3 padded H], in order of time and without biases
+  sum_t<T>* states = nullptr;     // [cells][batch][padded H] at the start, and room for the grid kernel's two copies
+  float* state_scales = nullptr;  // [cells][batch]
+  uint4* operands = nullptr;      // through which the wide kernel's blocks exchange the state
+  any_mutable_view<3> final_state;
+  view<const int, 1> lengths;
+  unsigned* counters = nullptr;  // zero at the launch
+
+  TILEWELD_HOST_DEVICE const sweep<T>& sweep_of(int cell) const { return sweeps[chained ? 0 : cell]; }
+
+  /// The time of a cell's `step`-th step, counted from its sweep's `begin`.
+  TILEWELD_HOST_DEVICE int time_of(int cell, int step) const {
+    return sweep_of(cell).reverse ? steps - 1 - step : step;
+  }
+
+  /// A sample is live at the times below this one.
+  TILEWELD_HOST_DEVICE int end_of(int cell, int sample) const {
+    if (sample >= batch) return 0;
+    if (lengths.data() == nullptr) return steps;
+    return static_cast<int>(clamped<index_t>(lengths(sample) - sweep_of(cell).begin, 0, steps));
+  }
+
+  TILEWELD_HOST_DEVICE int projection_width() const { return gates * weights.padded; }
+
+  TILEWELD_HOST_DEVICE T* projection(int cell, int time, int sample) const {
+    return projections + ((index_t{cell} * steps + time) * batch + sample) * projection_width();
+  }
+
+  TILEWELD_HOST_DEVICE index_t row_of(int cell, int sample) const { return index_t{cell} * batch + sample; }
+
+  TILEWELD_HOST_DEVICE sum_t<T>* state(int cell, int sample, int copy = 0) const {
+    return states + row_of(copy * cells + cell, sample) * weights.padded;
+  }
+
+  TILEWELD_HOST_DEVICE void finish(sum_t<T> h, int cell, int sample, int unit) const {
+    if (final_state.data() != nullptr && sample < batch && unit < hidden) final_state.store(h, cell, sample, unit);
+  }
+};
+
+}  // namespace detail::gru
+TILEWELD_END_NAMESPACE
