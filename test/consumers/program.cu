@@ -1,0 +1,27 @@
+#include <tileweld/dilated_conv.cuh>
+
+#include <algorithm>
+#include <cstdio>
+namespace tw = tileweld;
+
+int main() {
+  constexpr int length = 1000, channels = 32, taps = 11, size = length * channels;
+  __half* x = nullptr;
+  if (cudaMallocManaged(&x, 2 * size * sizeof(__half)) != cudaSuccess) return std::puts("no GPU"), 1;
+  __half* y = x + size;
+  std::fill_n(x, size, __float2half(1));
+
+  tw::dilated_conv_weights weights;
+  weights.weight = tw::view(x, channels, channels, taps);  // all ones, like x
+  tw::dilated_conv_options options;
+  options.dilation = 4;
+  auto conv = tw::dilated_conv<__half>::create(weights, options);  // checks, picks kernels, packs the weights
+  if (!conv) return std::puts(conv.error().message()), 1;
+
+  tw::dilated_conv_args<__half> args;
+  args.x = args.residual = tw::view(x, 1, length, channels).transposed();  // channels last
+  args.y = tw::view(y, 1, length, channels).transposed();
+  if (auto done = conv->run(args); !done) return std::puts(done.message()), 1;  // only enqueues
+  cudaDeviceSynchronize();
+  std::printf("%g on the %s path\n", __half2float(y[size / 2]), name_of(conv->describe(args).path));  // 32 * 11 + 1
+}
