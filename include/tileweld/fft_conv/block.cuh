@@ -1,0 +1,143 @@
+// The convolution of rows that fit one block's shared memory, and its public form.
+#pragma once
+
+#include <tileweld/fft_conv/passes.cuh>
+#include <tileweld/fft_conv/warp_float.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft {
+
+/// Whether rows are warps' own from end to end, with no outer pass and no barrier.
+template <int Lines, class Radices>
+inline constexpr bool is_row_per_warp = Lines == line_points && std::is_same_v<Radices, radices<1>>;
+
+/// The block holds `rows` rows of reals, each of `radix` segments of `Lines` lines, and has a thread for each line.
+/// `Radices` lists what `radix` may be. Spectra are those of the thread's own row.
+template <int Lines, class Radices, class Warp = float_warp<Lines, is_row_per_warp<Lines, Radices>>>
+class block_rows {
+  static constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
+
+ public:
+  TILEWELD_DEVICE block_rows(lines tile, int rows, int radix, int rank_in_row)
+      : tile_(tile),
+        own_(tile + static_cast<int>(threadIdx.x / warp_size * warp_size)),
+        rows_(rows),
+        radix_(radix),
+        segment_(row_per_warp ? 0 : rank_in_row / Lines),
+        warp_(own_, row_per_warp ? row_angle : child_angle(row_angle, segment_, radix)) {}
+
+  /// Brings the segments into registers. It starts with a barrier.
+  TILEWELD_DEVICE void split() {
+    synchronize();
+    if constexpr (row_per_warp) {
+      warp_.read(real_lines{own_});
+    } else {
+      real_pass<forward, Radices>(tile_, rows_, radix_, Lines);
+      synchronize();
+      warp_.read(own_);
+    }
+  }
+
+  /// A skip connection is an impulse, whose spectrum is a constant.
+  TILEWELD_DEVICE void convolve(const complex* spectrum, float constant) { warp_.convolve(spectrum + segment_start(), constant); }
+  TILEWELD_DEVICE void write_spectrum(complex* spectrum, float scale) { warp_.write_spectrum(spectrum + segment_start(), scale); }
+  TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }
+
+  /// Leaves the rows as reals, times their length. It ends with a barrier.
+  TILEWELD_DEVICE void merge() {
+    if constexpr (row_per_warp) {
+      warp_.write(real_lines{own_});
+    } else {
+      warp_.write(own_);
+      synchronize();
+      real_pass<backward, Radices>(tile_, rows_, radix_, Lines);
+    }
+    synchronize();
+  }
+
+ private:
+  TILEWELD_DEVICE static void synchronize() { row_per_warp ? __syncwarp() : __syncthreads(); }
+
+  lines tile_;
+  lines own_;  // the warp's
+  int rows_;
+  int radix_;
+  int segment_;
+  Warp warp_;
+};
+
+template <int... Radices>
+constexpr bool is_one_of(int radix, radices<Radices...> /*choices*/) {
+  return ((radix == Radices) || ...);
+}
+
+}  // namespace detail::fft
+
+/// A causal convolution of up to `Points` samples by one block, in float. All of a one-dimensional block of `threads`
+/// threads call each member together. `Points` is 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16.
+template <int Points>
+class block_fft_conv {
+  static constexpr int radix = Points / detail::fft::warp_points;
+  static_assert(Points % detail::fft::warp_points == 0 && (radix == 1 || detail::fft::is_one_of(radix, detail::fft::first_radices{})),
+                "Points must be 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16");
+
+ public:
+  static constexpr int points = Points;
+  static constexpr int threads = Points / detail::fft::line_points;
+
+  /// Goes in shared memory. It takes a barrier before it is used for anything else.
+  class alignas(16) storage {
+    friend class block_fft_conv;
+    float floats_[detail::fft::shared_bytes_for(Points) / sizeof(float)];
+  };
+
+  /// A prepared filter, in global or shared memory.
+  class alignas(16) spectrum {
+    friend class block_fft_conv;
+    detail::fft::complex points_[Points];
+  };
+
+  TILEWELD_DEVICE explicit block_fft_conv(storage& shared) : tile_{shared.floats_} {}
+
+  /// Prepares the filter whose tap k is `tap(k)`, for k below `taps`. This block may use it at once.
+  template <class Tap>
+  TILEWELD_DEVICE void prepare(spectrum& filter, int taps, const Tap& tap) const {
+    rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
+    fill(taps, tap);
+    row.split();
+    row.write_spectrum(filter.points_, 1.0F / Points);
+    __syncthreads();
+  }
+
+  /// Calls `store(t, sum over k of tap(k) load(t - k))` for each t below `length`, which is at most `Points`.
+  /// Neighbouring threads take neighbouring t, and all loads come before the first store.
+  template <class Load, class Store>
+  TILEWELD_DEVICE void convolve(const spectrum& filter, int length, const Load& load, const Store& store) const {
+    rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
+    fill(length, load);
+    row.split();
+    row.convolve(filter.points_, 0.0F);
+    row.merge();
+    for_each_position([&](int t) {
+      if (t < length) store(t, *tile_.real(t));
+    });
+  }
+
+ private:
+  using rows = detail::fft::block_rows<detail::fft::line_points, detail::fft::radices<radix>>;
+
+  template <class F>
+  TILEWELD_DEVICE static void for_each_position(const F& f) {
+#pragma unroll 8
+    for (int i = 0; i < Points / threads; ++i) f(i * threads + static_cast<int>(threadIdx.x));
+  }
+
+  template <class Load>
+  TILEWELD_DEVICE void fill(int length, const Load& load) const {
+    for_each_position([&](int t) { *tile_.real(t) = t < length ? static_cast<float>(load(t)) : 0.0F; });
+  }
+
+  detail::fft::lines tile_;
+};
+
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,64 @@
+// The FFT convolution of rows of up to 16384 points, in one pass over memory.
+#pragma once
+
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/thread.cuh>
+#include <tileweld/fft_conv/block.cuh>
+#include <tileweld/fft_conv/io.cuh>
+#include <tileweld/fft_conv/warp.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft {
+
+struct block_work {
+  int radix;
+  divisor team;    // the threads of a row
+  int rows;        // in a block
+  int rows_ahead;  // to those that will soon start
+  float scale;     // 1 / points
+  int knob;
+};
+
+/// A block owns whole rows, in shared memory; a thread for every 32 points loads, transforms and stores them.
+///
+///   gates, short filters --> reals --split by radix--> segments --each warp: 1024 points in registers--> segments
+///                        <-- reals <--merge----------------------------------------------------------------'
+template <class T, int Lines, class Radices>
+__global__ void __launch_bounds__(max_block_points / line_points, 1)
+    block_kernel(const __grid_constant__ launched_call<T> x, const filter_bank<complex> spectra, const block_work work) {
+  if constexpr (arch::has_sm80) {
+    constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
+    using warp = warp_for<T, Lines, row_per_warp>;
+    arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+    const lines tile{arch::dynamic_shared<float>()};
+    // Where whole warps share a row, all that follows from its number can stay in uniform registers.
+    const int team = row_per_warp ? warp_size : work.radix * Lines;
+    const int local_row = row_per_warp ? arch::warp_index() : Lines == line_points ? 0 : static_cast<int>(work.team.quotient(threadIdx.x));
+    const unsigned row = blockIdx.x * work.rows + local_row;
+    const auto mover_of = [&](unsigned which) {
+      return row_mover<T, lines::pitch>{x, row_place(x, which), {}, (tile + local_row * team).base, arch::fresh_thread_index() - local_row * team, team};
+    };
+
+    const auto mover = mover_of(row);
+    block_rows<Lines, Radices, warp> block(tile, Lines == line_points ? 1 : work.rows, work.radix, mover.rank);
+    const complex* spectrum = spectra.of(mover.row);
+    const float skip = spectra.skip_of(mover.row);
+    if (work.knob & 2 && mover.row.sample == 0) {
+      prefetch_bytes(spectrum + block.segment_start(), warp::spectrum_bytes / (warp_size / Lines), mover.rank % Lines, Lines);
+    }
+    if (work.knob & 8) mover.prefetch_post_gates();
+    mover.load();
+    if (work.knob & 1) mover.prefetch_post_gates();
+    if (work.knob & 16) mover_of(row + work.rows_ahead).prefetch_inputs();
+    block.split();
+    block.convolve(spectrum, skip * work.scale);
+    if (work.knob & 4) mover_of(row).prefetch_post_gates();
+    if (work.knob & 32) mover_of(row + work.rows_ahead).prefetch_inputs();
+    block.merge();
+    mover_of(row).store();
+  }
+}
+
+}  // namespace detail::fft
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,159 @@
+// How a length becomes a transform, and a transform becomes blocks. All of it runs without a GPU.
+#pragma once
+
+#include <tileweld/core/device.cuh>
+
+#include <initializer_list>
+#include <utility>
+
+TILEWELD_BEGIN_NAMESPACE
+
+/// Where `fft_conv` changes from one kernel to the next. Derive from it and redeclare what should differ.
+struct fft_conv_tiles {
+  /// The longest transform that stays in one block's shared memory: 8192 to 16384.
+  static constexpr int block_points = 16384;
+  /// The longest filter that is applied directly, with no transform: 0 to 128.
+  static constexpr int direct_taps = 128;
+};
+
+namespace detail::fft {
+
+inline constexpr int max_length = 1 << 22;
+inline constexpr int max_block_points = fft_conv_tiles::block_points;
+inline constexpr int max_direct_taps = fft_conv_tiles::direct_taps;
+inline constexpr std::size_t max_workspace_bytes = std::size_t{256} << 20;
+
+inline constexpr int line_points = warp_size;  // also the points that one thread holds
+inline constexpr int line_bytes = line_points * 2 * sizeof(float) + 16;
+inline constexpr int warp_points = warp_size * line_points;
+inline constexpr int short_segment_lines = 8;
+inline constexpr int min_points = short_segment_lines * line_points;
+
+inline constexpr int long_threads = 256;
+inline constexpr int long_tile_points = long_threads * line_points;
+inline constexpr int long_inner_radix = long_threads / warp_size;
+
+/// Divides numbers below 2^31 with one multiplication, where the instruction set would take twenty instructions.
+class divisor {
+ public:
+  constexpr explicit divisor(int value = 1) : value_(static_cast<unsigned>(value)) {
+    while (1U << shift_ < value_) ++shift_;
+    multiplier_ = static_cast<unsigned>((((1ULL << shift_) - value_) << 32) / value_ + 1);
+  }
+
+  TILEWELD_HOST_DEVICE constexpr unsigned value() const { return value_; }
+  TILEWELD_HOST_DEVICE constexpr unsigned quotient(unsigned n) const {
+    return (static_cast<unsigned>(1ULL * n * multiplier_ >> 32) + n) >> shift_;
+  }
+  TILEWELD_HOST_DEVICE constexpr unsigned remainder(unsigned n) const { return n - quotient(n) * value_; }
+
+ private:
+  unsigned value_;
+  unsigned multiplier_ = 0;
+  unsigned shift_ = 0;
+};
+
+template <int... Radices>
+using radices = std::integer_sequence<int, Radices...>;
+
+using first_radices = radices<2, 3, 4, 5, 6, 8, 10, 12, 16>;
+// Short segments are done in float, and a longer transform on the tensor cores soon beats that.
+template <bool TensorCores>
+using short_first_radices = std::conditional_t<TensorCores, radices<1, 2>, radices<1, 2, 3, 5, 6, 10>>;
+using outer_radices = radices<4, 8, 16, 32>;
+
+/// The radices by which a row is split, in order. The last is always `line_points`.
+struct transform_shape {
+  int first = 1;
+  int outer = 1;  // above 1, the row goes through global memory after this split
+  int inner = 1;
+  int lines = line_points;
+
+  TILEWELD_HOST_DEVICE constexpr bool is_long() const { return outer > 1; }
+  TILEWELD_HOST_DEVICE constexpr int pieces() const { return first * outer; }
+  TILEWELD_HOST_DEVICE constexpr int piece_points() const { return inner * lines * line_points; }
+  TILEWELD_HOST_DEVICE constexpr int points() const { return pieces() * piece_points(); }
+};
+
+/// Where a segment keeps point `k` of the spectrum of its line `line`: so that the lanes read neighbouring pairs.
+TILEWELD_HOST_DEVICE constexpr int spectrum_index(int line, int k, int lines) {
+  return (k / 2 * lines + line) * 2 + k % 2;
+}
+
+constexpr int shared_bytes_for(int points) { return points / line_points * line_bytes; }
+
+template <int... Radices>
+constexpr void take_smaller(transform_shape& best, transform_shape shape, radices<Radices...> /*first*/, int at_least,
+                            int at_most) {
+  for (const int first : {Radices...}) {
+    shape.first = first;
+    if (shape.points() >= at_least && shape.points() <= at_most && shape.points() < best.points()) best = shape;
+  }
+}
+
+template <int... Radices>
+constexpr void take_smaller_long(transform_shape& best, radices<Radices...> /*outer*/, int at_least) {
+  for (const int inner : {1, long_inner_radix}) {
+    for (const int outer : {Radices...}) {
+      // Past a line's worth of columns in a tile, global accesses would shrink below a cache line.
+      const int at_most = inner == 1 ? long_tile_points / line_points * warp_points : max_length;
+      take_smaller(best, {1, outer, inner}, first_radices{}, at_least, at_most);
+    }
+  }
+}
+
+/// The smallest transform for a length of up to `max_length`; of two alike, the one with fewer passes.
+template <bool TensorCores = false>
+constexpr transform_shape choose_shape(int length, int block_points = max_block_points) {
+  transform_shape best{2 * max_length / warp_points};
+  take_smaller(best, {}, radices<1>{}, length, block_points);
+  take_smaller(best, {}, first_radices{}, length, block_points);
+  take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices<TensorCores>{}, length, block_points);
+  if (best.points() > block_points) take_smaller_long(best, outer_radices{}, length);
+  return best;
+}
+
+/// Rows of one warp, or of short segments, share a block.
+constexpr int rows_per_block(const transform_shape& shape) {
+  constexpr int fewest_threads = 3 * warp_size;
+  if (shape.lines == line_points && shape.first > 1) return 1;
+  const int team = shape.points() / line_points;
+  int rows = 1;
+  while (rows * team % warp_size != 0 || rows * team < fewest_threads) rows *= 2;
+  return rows;
+}
+
+/// The order of a long transform's work. Step s holds the splits of row s, the convolutions of row s - lag and the
+/// merges of row s - 2 lag, and row r lives in slot r % slots of the workspace.
+struct long_schedule {
+  int column_bits = 0;  // an outer tile is 2^column_bits neighbouring columns of all pieces
+  int outer_tiles = 0;  // of one row, in each direction
+  int inner_tiles = 0;
+  int lag = 0;
+  int slots = 0;
+
+  TILEWELD_HOST_DEVICE constexpr int tiles_per_step() const { return 2 * outer_tiles + inner_tiles; }
+};
+
+/// The lag lets a tile's inputs be finished by the time it is taken, and no more, so that the slots stay in L2.
+constexpr long_schedule choose_schedule(const transform_shape& shape, index_t rows, int resident_blocks) {
+  long_schedule schedule;
+  while (2 << schedule.column_bits <= least(long_threads, long_tile_points / shape.pieces())) ++schedule.column_bits;
+  schedule.outer_tiles = shape.piece_points() >> schedule.column_bits;
+  schedule.inner_tiles = ceil_div(shape.points(), long_tile_points);
+  schedule.lag = ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step());
+  schedule.slots = static_cast<int>(least<index_t>(2 * schedule.lag + 1, rows));
+  return schedule;
+}
+
+/// How far a direct convolution reads before and after its outputs, in whole steps of the tensor cores.
+struct direct_reach {
+  static constexpr int step = 8;
+  int before = 0;
+  int after = 0;
+
+  static constexpr direct_reach of(int taps, int lead) { return {round_up(taps - 1 - lead, step), round_up(lead, step)}; }
+};
+
+}  // namespace detail::fft
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,216 @@
+// The kernels against the float64 reference.
+#include <array>
+
+#include "scenario.hpp"
+
+using namespace fft_conv_test;
+
+TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu][sanitize]", float, __half, __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    for (const bool portable : {false, true}) {
+      s.portable = portable;
+      check<TestType>(s);
+    }
+  }
+}
+
+TEST_CASE("fft_conv: every transform size, full", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  for (int points = 0; points < 1 << 18;) {
+    points = tw::detail::fft::choose_shape(points + 1).points();
+    scenario s{points};
+    s.channels = s.groups = 1;
+    s.batch = points < 1 << 15 ? 5 : 1;
+    check<float>(s);
+  }
+}
+
+TEST_CASE("fft_conv: lengths in the millions", "[fft_conv][gpu][large]") {
+  REQUIRE_GPU();
+  scenario s{GENERATE(300001, 393216, 1 << 19, 700000, 1 << 20, (1 << 20) + 2, 1 << 21, 2500001, 1 << 22)};
+  s.batch = s.groups = 1;
+  s.channels = 4;
+  check<float>(s);
+}
+
+TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]", float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  for (const index_t length : {1, 2, 7, 127, 255, 258, 1023, 1026, 2050, 4093, 14113, 16386, 32770}) {
+    for (const bool portable : {false, true}) {
+      scenario s{length};
+      s.portable = portable;
+      check<TestType>(s);
+    }
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal and two-sided", "[fft_conv][gpu]", float, __half, double) {
+  REQUIRE_GPU();
+  for (const index_t length : {50, 1024, 2500, 20480}) {
+    for (const index_t taps : {index_t{1}, index_t{7}, index_t{128}, index_t{129}, 2 * length + 3}) {
+      for (const index_t lead : {index_t{0}, taps / 2, taps - 1}) {
+        scenario s{length, taps, lead};
+        s.batch = s.groups = 1;
+        s.channels = 2;
+        check<TestType>(s);
+      }
+    }
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: strided and unaligned rows", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    for (support::placement& each : s.placements) each = {{}, 3, 5};
+    check<TestType>(s);
+    s.placements[1] = {{}, 2, 1};
+    check<TestType>(s);
+    s.placements[0] = s.placements[3] = {{0, 2, 1}};
+    check<TestType>(s);
+  }
+}
+
+TEST_CASE("fft_conv: broadcast gates, reversed inputs and a reversed filter", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  for (const scenario& s : one_for_each_kernel()) {
+    setup<float> made(s);
+    made.weights.filter = made.weights.filter.flipped(1);
+    made.args.pre_gate = made.args.pre_gate.select(0, 0).broadcast(0, s.batch);
+    made.check(made.create());
+    made.args.u = made.args.u.flipped(2);
+    made.args.post_gate = made.args.post_gate.select(2, 0).broadcast(2, s.length);
+    made.check(made.create());
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: a sample is not read past its length", "[fft_conv][gpu]", float, __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    const int middle = static_cast<int>(s.length) / 2 + 1;
+    s.lead = 20;
+    s.batch = 5;
+    s.post_gate = s.length % 1000 == 0;
+    s.lengths = {middle, -4, 0, 1, 1 << 30};
+    setup<TestType> made(s);
+    const auto u = made.gpu.template poisoned<TestType>({s.batch, s.channels, s.length});
+    support::host_pool cpu;
+    support::write(u.slice(2, 0, middle), cpu.normal({s.batch, s.channels, middle}));
+    support::write(u.select(0, 4), cpu.normal({s.channels, s.length}));
+    made.args.u = u;
+    made.check(made.create());
+  }
+}
+
+TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    s.batch = 3;
+    setup<float> made(s);
+    const auto u = made.gpu.normal<float>({s.batch, s.channels, s.length});
+    support::host_pool cpu;
+    support::write(u.select(0, 1), cpu.poisoned({s.channels, s.length}));
+    made.args.u = u;
+    made.run(made.create());
+    CHECK(std::isnan(cpu.copy(made.args.y)(1, 1, 0)));
+    const auto others = [](auto tensor) { return tensor.slice(0, 0, 2, 2); };
+    const tw::fft_conv_args<float> rest{others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
+    CHECK(error_of(made.weights, made.options, rest) <= support::tolerance<float>());
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: 16-bit data neither overflows nor vanishes", "[fft_conv][gpu]", __half, __nv_bfloat16) {
+  REQUIRE_GPU();
+  scenario s = GENERATE(scenario{131072}, scenario{4096}, scenario{1024}, scenario{4096, 128});
+  s.batch = s.channels = s.groups = 1;
+  SECTION("an undecayed filter with a large mean") {
+    s.filter_mean = 4;
+    check<TestType>(s);
+  }
+  SECTION("inputs near 1e-4, whose gated product no half can hold") {
+    s.scale = 1e-4;
+    s.filter_mean = 1e4;
+    check<TestType>(s);
+  }
+}
+
+TEST_CASE("fft_conv: one operator serves every shorter length", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  setup<float> made(scenario{20000, GENERATE(100, 20000)});
+  made.options.lengths = {3000, 100, 3001};
+  const auto conv = made.create();
+  const tw::fft_conv_args<float> full = made.args;
+  made.run(conv);
+  for (const index_t length : {1, 100, 101, 3001, 3002, 19999}) {
+    const auto prefix = [&](auto tensor) { return tensor.slice(2, 0, length); };
+    made.args = {prefix(full.u), prefix(full.pre_gate), prefix(full.post_gate), made.gpu.poisoned<float>({2, 3, length}), {}};
+    made.check(conv);
+    support::host_pool cpu;
+    CHECK(support::relative_error(cpu.copy(made.args.y), cpu.copy(prefix(full.y))) <= support::tolerance<float>());
+    if (length != 100 && length != 3001) continue;
+    tw::fft_conv_options alone;
+    alone.max_length = length;
+    CHECK(conv.describe(made.args).kernel == tw::fft_conv<float>::create(made.weights, alone)->describe(made.args).kernel);
+  }
+}
+
+TEST_CASE("fft_conv: 70,000 channels", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  scenario s{33};
+  s.batch = 1;
+  s.channels = s.groups = 70000;
+  check<__half>(s);
+}
+
+TEST_CASE("fft_conv: long rows reuse the slots of the workspace", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  scenario s{17000};
+  s.batch = 60;
+  check<float>(s);
+}
+
+TEST_CASE("fft_conv: a tensor past 2^32 elements", "[fft_conv][gpu][large]") {
+  REQUIRE_GPU();
+  scenario s = GENERATE(scenario{4096}, scenario{4096, 7}, scenario{32768});
+  s.channels = s.groups = 4;
+  s.batch = 1;
+  s.pre_gate = s.post_gate = false;
+  setup<__nv_bfloat16> made(s);
+  const index_t shape[] = {(index_t{1} << 32) / s.channels / s.length + 1, s.channels, s.length};
+  made.args.u = made.gpu.normal<__nv_bfloat16>(shape);
+  made.args.y = made.gpu.poisoned<__nv_bfloat16>(shape);
+  const auto conv = made.create();
+  CHECK(conv.workspace_bytes(made.args) <= tw::detail::fft::max_workspace_bytes);
+  made.run(conv);
+  made.args.u = made.args.u.slice(0, 0, 3, shape[0] / 2);
+  made.args.y = made.args.y.slice(0, 0, 3, shape[0] / 2);
+  CHECK(error_of(made.weights, made.options, made.args) <= support::tolerance<__nv_bfloat16>());
+}
+
+TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][property]") {
+  REQUIRE_GPU();
+  for (int seed = 0; seed < support::property_cases(100); ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(static_cast<unsigned>(seed));
+    const auto below = [&](index_t limit) { return static_cast<index_t>(random()) % limit; };
+    const auto any_size = [&] { return 1 + below(index_t{32} << below(11)); };
+    scenario s{any_size(), any_size()};
+    s.lead = below(2) * below(s.taps);
+    s.batch = 1 + below(3);
+    s.groups = 1 + below(2);
+    s.channels = s.groups * (1 + below(3));
+    s.max_length = s.length + below(2) * any_size();
+    for (bool* option : {&s.pre_gate, &s.post_gate, &s.skip}) *option = below(2) == 0;
+    const bool placed_alike = below(2) == 0;
+    for (support::placement& each : s.placements) each = support::random_placement(random, 3);
+    if (placed_alike) std::fill(s.placements.begin() + 1, s.placements.end(), s.placements[0]);
+    if (below(3) == 0) {
+      for (index_t i = 0; i < s.batch; ++i) s.lengths.push_back(static_cast<int>(below(s.length + 2)));
+    }
+    const auto check_type = std::array{check<float>, check<__half>, check<__nv_bfloat16>, check<double>}[random() % 4];
+    for (const bool portable : {false, true}) {
+      s.portable = portable;
+      check_type(s, static_cast<std::uint64_t>(seed));
+    }
+  }
+}

@@ -1,0 +1,91 @@
+// One random convolution on the device, and its comparison with the reference.
+#pragma once
+
+#include <tileweld/fft_conv.cuh>
+#include <tileweld/reference/fft_conv.cuh>
+
+#include "support/testing.hpp"
+
+namespace fft_conv_test {
+
+using tw::index_t;
+
+struct scenario {
+  index_t length = 0;
+  index_t taps = 0;  // 0 for as many as the length
+  index_t lead = 0;
+  index_t batch = 2;
+  index_t channels = 3;
+  index_t groups = 3;
+  index_t max_length = 0;  // 0 for the length
+  bool pre_gate = true;
+  bool post_gate = true;
+  bool skip = true;
+  bool portable = false;  // with the shared memory of the smallest card
+  double scale = 1;       // of u and pre_gate
+  double filter_mean = 0;
+  std::vector<int> lengths = {};         // NOLINT(readability-redundant-member-init): lets callers leave it out.
+  std::vector<support::placement> placements = std::vector<support::placement>(4);  // u, pre_gate, post_gate, y
+};
+
+template <class T>
+double error_of(const tw::fft_conv_weights& weights, const tw::fft_conv_options& options, const tw::fft_conv_args<T>& args) {
+  support::host_pool cpu;
+  const auto want = cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
+  REQUIRE_OK(tw::reference::fft_conv({cpu.copy(weights.filter), cpu.copy(weights.skip)}, options,
+                                     {cpu.copy(args.u), cpu.copy(args.pre_gate), cpu.copy(args.post_gate), want, cpu.copy<int>(args.lengths)}));
+  return support::relative_error(cpu.copy(args.y), want);
+}
+
+template <class T>
+struct setup {
+  support::device_pool gpu;
+  tw::fft_conv_weights weights;
+  tw::fft_conv_options options;
+  tw::fft_conv_args<T> args;
+
+  explicit setup(const scenario& s, std::uint64_t seed = 1) : gpu(seed) {
+    const index_t taps = s.taps == 0 ? s.length : s.taps;
+    weights.filter = gpu.normal<float>({s.groups, taps}, 1 / std::sqrt(static_cast<double>(taps)), s.filter_mean);
+    if (s.skip) weights.skip = gpu.normal<T>({s.channels});
+    options.max_length = s.max_length == 0 ? s.length : s.max_length;
+    options.channels = s.channels;
+    options.lead = s.lead;
+    options.force_portable = s.portable;
+    if (s.portable) options.shared_memory_limit = tw::detail::portable_shared_bytes;
+    const index_t shape[] = {s.batch, s.channels, s.length};
+    args.u = gpu.normal<T>(shape, s.scale, 0, s.placements[0]);
+    if (s.pre_gate) args.pre_gate = gpu.normal<T>(shape, s.scale, 0, s.placements[1]);
+    if (s.post_gate) args.post_gate = gpu.normal<T>(shape, 1, 0, s.placements[2]);
+    args.y = gpu.poisoned<T>(shape, s.placements[3]);
+    if (!s.lengths.empty()) args.lengths = gpu.upload(s.lengths);
+  }
+
+  tw::fft_conv<T> create() const {
+    auto conv = tw::fft_conv<T>::create(weights, options);
+    REQUIRE_OK(conv);
+    return *std::move(conv);
+  }
+
+  void run(const tw::fft_conv<T>& conv) { REQUIRE_OK(conv.run(args, gpu.workspace(conv.workspace_bytes(args)))); }
+
+  void check(const tw::fft_conv<T>& conv) {
+    const tw::description account = conv.describe(args);
+    INFO(account.kernel << "; " << account.note);
+    CAPTURE(args.u.extent(0), args.u.extent(1), args.u.extent(2), weights.filter.extent(1), options.lead, options.force_portable);
+    run(conv);
+    CHECK(error_of(weights, options, args) <= support::tolerance<T>());
+    CHECK(gpu.guards_intact());
+  }
+};
+
+template <class T>
+void check(const scenario& s, std::uint64_t seed = 1) {
+  setup<T> made(s, seed);
+  made.check(made.create());
+}
+
+/// A small scenario for each kernel: direct, short segments, a row for each warp, a block, and long.
+inline std::vector<scenario> one_for_each_kernel() { return {{1500, 37}, {700}, {1000}, {3001}, {17000}}; }
+
+}  // namespace fft_conv_test
