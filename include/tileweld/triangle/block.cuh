@@ -1,0 +1,142 @@
+// The first and last stages of the triangle update as block collectives, for use in other kernels.
+#pragma once
+
+#include <tileweld/triangle.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+namespace detail::trimul {
+struct access {
+  template <class T, class Tiles>
+  static const engine<T>& engine_of(const triangle<T, Tiles>& update) {
+    return *update.engine_;
+  }
+};
+}  // namespace detail::trimul
+
+enum class triangle_side { a, b };
+
+/// The work of `triangle<T>` before and after the sum over k, on a tile of up to `positions` pairs (i, j). All
+/// `threads` threads of a one-dimensional block call each function together. It uses wgmma where it is compiled for
+/// sm_90a.
+///
+/// The hooks take and give floats. They are called by any thread, only for positions below `count`; a load hook may be
+/// called several times for one element. Every load of a call comes before its first store.
+template <class T, int MaxChannels, int MaxHidden, precision Mode = precision::fp32, class Tiles = triangle_tiles>
+class block_triangle {
+  static_assert(std::is_same_v<T, float> || detail::is_16_bit<T>,
+                "block_triangle takes float, __half or __nv_bfloat16");
+  static_assert(Tiles::warpgroups == 1 || Tiles::warpgroups == 2, "Tiles::warpgroups is 1 or 2");
+
+  static constexpr bool split = std::is_same_v<T, float> && Mode == precision::fp32;
+  using traits = detail::trimul::stage_traits<T, split, Tiles::positions, detail::arch::has_sm90a>;
+  using tile = detail::trimul::operand_tile<traits, detail::arch::contiguous::k>;
+  using stream = detail::trimul::weight_stream<traits>;
+
+ public:
+  static constexpr int positions = Tiles::positions;
+  static constexpr int threads = Tiles::warpgroups * detail::warpgroup_size;
+
+  /// Lives in shared memory, on a 1024-byte boundary.
+  class alignas(1024) storage {
+    friend block_triangle;
+    unsigned char tiles_[positions * detail::trimul::output_depth({MaxChannels, MaxHidden}) * 2 * traits::parts];
+    float factors_[positions];
+    detail::trimul::moments found_[positions];
+  };
+
+  /// A kernel parameter that points into an operator: valid as long as that, and updated by its `set_weights`.
+  class weights {
+    friend block_triangle;
+    detail::trimul::packed_weights<float> packed_;
+  };
+
+  template <class OperatorTiles>
+  static result<weights> weights_of(const triangle<T, OperatorTiles>& update) {
+    using detail::trimul::arithmetic;
+    const auto& engine = detail::trimul::access::engine_of(update);
+    const detail::trimul::widths width = engine.packed.width;
+    if (width.channels > MaxChannels || width.hidden > MaxHidden) {
+      return detail::fail(errc::invalid_argument, "the operator has C = %d and H = %d; expected at most %d and %d",
+                          width.channels, width.hidden, MaxChannels, MaxHidden);
+    }
+    if (engine.math == arithmetic::plain) {
+      return detail::fail(errc::unsupported, "C = %d and H = %d are too wide for a tile in shared memory",
+                          width.channels, width.hidden);
+    }
+    if ((engine.math == arithmetic::split) != split) {
+      return detail::fail(errc::invalid_argument, "the operator was created with another precision than %s",
+                          name_of(Mode));
+    }
+    weights made;
+    made.packed_ = engine.packed;
+    return made;
+  }
+
+  TILEWELD_DEVICE block_triangle(storage& shared, const weights& model) : shared_(shared), packed_(model.packed_) {}
+
+  /// From `load_z(position, channel)` and `load_mask(position)` to `store(side, position, hidden channel, value)`.
+  template <class LoadZ, class LoadMask, class Store>
+  TILEWELD_DEVICE void first_stage(int count, const LoadZ& load_z, const LoadMask& load_mask,
+                                   const Store& store) const {
+    if constexpr (detail::arch::has_sm80) {
+      using detail::trimul::run_length;
+      const tile x{shared_.tiles_, packed_.width.channels};
+      __syncthreads();
+      normalise(x, count, load_z, detail::trimul::run_order{}, nullptr);
+      const int index = static_cast<int>(threadIdx.x);
+      if (index < positions) shared_.factors_[index] = index < count ? static_cast<float>(load_mask(index)) : 0;
+      stream bands(packed_.first, x.depth(), 0, 2 * detail::trimul::side_bands(packed_.width));
+      detail::trimul::publish_tiles<traits>();
+      detail::trimul::project(packed_, bands, x, shared_.factors_, [&](int side, int channel) {
+        const float unit = packed_.plane_units[side * detail::trimul::side_channels(packed_.width) + channel];
+        return [&store, count, side, channel, unit](int first, const float (&values)[run_length]) {
+#pragma unroll
+          for (int i = 0; i < run_length; ++i) {
+            if (first + i < count) store(static_cast<triangle_side>(side), first + i, channel, values[i] * unit);
+          }
+        };
+      });
+    }
+  }
+
+  /// From `load_z(position, channel)` and `load_t(position, hidden channel)` to `store(position, channel, update)`.
+  template <class LoadZ, class LoadT, class Store>
+  TILEWELD_DEVICE void last_stage(int count, const LoadZ& load_z, const LoadT& load_t, const Store& store) const {
+    if constexpr (detail::arch::has_sm80) {
+      const detail::trimul::widths width = packed_.width;
+      const tile x{shared_.tiles_, width.channels};
+      const tile t{x.end(), width.hidden};
+      __syncthreads();
+      normalise(x, count, load_z, detail::trimul::natural_order{}, shared_.found_);
+      normalise(t, count, load_t, detail::trimul::natural_order{}, nullptr);
+      if (threadIdx.x < positions) shared_.factors_[threadIdx.x] = 1;
+      stream bands(packed_.last, detail::trimul::output_depth(width), 0, detail::trimul::output_bands(width));
+      detail::trimul::publish_tiles<traits>();
+      detail::trimul::finish(packed_, bands, x, shared_.found_, t, shared_.factors_,
+                             [&](int first, const auto& updates) {
+#pragma unroll
+                               for (int i = 0; i < traits::sums; ++i) {
+                                 const int position = detail::trimul::sum_position(i);
+                                 const int channel = first + i / 2 % 2;
+                                 if (position < count && channel < width.channels) store(position, channel, updates[i]);
+                               }
+                             });
+    }
+  }
+
+ private:
+  template <class Load, class Column>
+  TILEWELD_DEVICE void normalise(const tile& to, int count, const Load& load, const Column& column_of,
+                                 detail::trimul::moments* found) const {
+    const auto load_or_zero = [&](int position, int channel) {
+      return position < count ? static_cast<float>(load(position, channel)) : 0.0F;
+    };
+    detail::trimul::normalise_elements(to, packed_.epsilon, load_or_zero, column_of, found);
+  }
+
+  storage& shared_;
+  detail::trimul::packed_weights<float> packed_;
+};
+
+TILEWELD_END_NAMESPACE

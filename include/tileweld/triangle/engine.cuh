@@ -1,0 +1,242 @@
+// What an operator holds, and the launches that make up a call.
+#pragma once
+
+#include <tileweld/product/product.cuh>
+#include <tileweld/triangle/kernels_plain.cuh>
+#include <tileweld/triangle/pack.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::trimul {
+
+enum class arithmetic { native, split, plain };
+
+/// The types of the workspace and the product between them.
+template <class T, arithmetic Math>
+struct arithmetic_traits {
+  using operand = std::conditional_t<Math == arithmetic::plain, sum_t<T>, operand_t<T>>;
+  using contracted = std::conditional_t<Math == arithmetic::split, float, operand>;
+  static constexpr int parts = Math == arithmetic::split ? 2 : 1;
+  static constexpr product_math math = std::is_same_v<contracted, float> ? product_math::split : product_math::native;
+  using epilogue = std::conditional_t<Math == arithmetic::plain, keep_sum, scale_sum>;
+  using contraction = product<operand, contracted, epilogue, product_layout<major::k, major::k>, math>;
+};
+
+template <class Params>
+struct stage_kernel {
+  void (*function)(Params) = nullptr;
+  stage_tile tile;
+};
+
+template <class T>
+struct stage_kernels {
+  stage_kernel<first_params<T>> first;
+  stage_kernel<last_params<T>> last;
+};
+
+/// The part of an operator that does not depend on its arithmetic.
+template <class T>
+class engine {
+ public:
+  engine(const engine&) = delete;
+  engine& operator=(const engine&) = delete;
+  virtual ~engine() = default;
+
+  virtual status pack_weights(const triangle_weights& weights, cudaStream_t stream) = 0;
+  /// For checked arguments that are not empty.
+  virtual status run(const triangle_args<T>& args, const schedule& plan, void* workspace,
+                     cudaStream_t stream) const = 0;
+  virtual description describe(const schedule& plan) const = 0;
+
+  result<schedule> plan_for(const triangle_args<T>& args) const {
+    return choose_schedule(args.z.extent(0), static_cast<int>(args.z.extent(1)), packed.width.hidden, element_bytes,
+                           args.workspace_limit);
+  }
+
+  std::size_t workspace_bytes(const schedule& plan) const {
+    return workspace_size(plan, packed.width.hidden, element_bytes);
+  }
+
+  device_facts device;
+  packed_weights<sum_t<T>> packed;
+  buffer memory;
+  arithmetic math = arithmetic::native;
+  int element_bytes = 0;  // of a weight and of a plane's element, with all its parts
+
+ protected:
+  engine() = default;
+};
+
+template <class T, arithmetic Math>
+class engine_for final : public engine<T> {
+  using traits = arithmetic_traits<T, Math>;
+  using operand = typename traits::operand;
+  using contraction = typename traits::contraction;
+
+ public:
+  engine_for(const stage_kernels<T>& kernels, const contraction& product, triangle_direction direction)
+      : kernels_(kernels), product_(product), incoming_(direction == triangle_direction::incoming) {}
+
+  static result<std::unique_ptr<engine<T>>> create(widths width, const stage_kernels<T>& kernels,
+                                                   const triangle_options& options, const device_facts& device,
+                                                   cudaStream_t stream) {
+    TILEWELD_TRY(prepare_kernel(kernels.first.function, device));
+    TILEWELD_TRY(prepare_kernel(kernels.last.function, device));
+    const result<contraction> product = contraction::create(device);
+    TILEWELD_TRY(product);
+    std::unique_ptr<engine<T>> made = std::make_unique<engine_for>(kernels, *product, options.direction);
+    made->device = device;
+    made->math = Math;
+    made->element_bytes = sizeof(typename traits::contracted);
+    made->packed.width = width;
+    made->packed.epsilon = static_cast<sum_t<T>>(options.epsilon);
+    made->packed.gate_reads_raw = options.gate_reads_raw;
+
+    arena counter;
+    made->packed.carve(counter, made->element_bytes);
+    result<buffer> allocation = buffer::allocate(counter.bytes(), options.allocator, stream);
+    TILEWELD_TRY(allocation);
+    made->memory = *std::move(allocation);
+    arena carver(made->memory.data());
+    made->packed.carve(carver, made->element_bytes);
+    return made;
+  }
+
+  status pack_weights(const triangle_weights& weights, cudaStream_t stream) override {
+    return pack<operand>(weights, this->packed, traits::parts, this->device, stream);
+  }
+
+  status run(const triangle_args<T>& args, const schedule& plan, void* workspace, cudaStream_t stream) const override {
+    arena carver(workspace);
+    const auto planes = workspace_planes::carve(carver, plan, this->packed.width.hidden, this->element_bytes);
+    for (index_t entry = 0; entry < args.z.extent(0); entry += plan.entries) {
+      const index_t entries = least(plan.entries, args.z.extent(0) - entry);
+      TILEWELD_TRY(
+          run_pass(each_tensor(args, [&](auto all) { return all.slice(0, entry, entries); }), plan, planes, stream));
+    }
+    return {};
+  }
+
+  description describe(const schedule& plan) const override {
+    const auto tile_text = [](const stage_tile& tile) {
+      return std::to_string(tile.positions) + " positions x " + std::to_string(tile.warpgroups * warpgroup_size) +
+             " threads";
+    };
+    const bool hopper = this->device.hopper && Math != arithmetic::plain;
+    description told;
+    told.path = hopper ? path::hopper : path::portable;
+    told.kernel = Math == arithmetic::plain ? "plain" : hopper ? "wgmma" : "mma";
+    told.kernel += Math == arithmetic::split ? " split stages: " : " stages: ";
+    told.kernel += tile_text(kernels_.first.tile) + ", " + tile_text(kernels_.last.tile) + "; ";
+    told.kernel += product_.plan(product_arguments(plan, plan.entries, plan.strip_rows, {})).text();
+    if (plan.has_strips()) told.kernel += "; strips of " + std::to_string(plan.strip_rows) + " rows";
+    told.note = Math != arithmetic::plain   ? this->device.why_portable
+                : std::is_same_v<T, double> ? "double has only the plain kernels"
+                                            : "C + H is too wide for a tensor-core tile in shared memory";
+    return told;
+  }
+
+ private:
+  template <class Reshape>
+  static triangle_args<T> each_tensor(triangle_args<T> args, const Reshape& reshape) {
+    args.z = reshape(args.z);
+    args.out = reshape(args.out);
+    if (args.mask.present()) args.mask = reshape(args.mask);
+    if (args.residual.present()) args.residual = reshape(args.residual);
+    return args;
+  }
+
+  status run_pass(const triangle_args<T>& args, const schedule& plan, const workspace_planes& planes,
+                  cudaStream_t stream) const {
+    const triangle_args<T> oriented =
+        incoming_ ? each_tensor(args, [](auto all) { return all.transposed(1, 2); }) : args;
+    if (!plan.has_strips()) {
+      TILEWELD_TRY(run_first(oriented, plan, planes.streamed, planes.held, stream));
+      TILEWELD_TRY(run_product(plan, args, planes, stream));
+      return run_last(args, plan, planes.contracted, stream);
+    }
+    // Incoming strips are columns of z, so they must be columns of the output too: b is streamed, and t transposed.
+    const auto project_side = [&](const triangle_args<T>& part, bool is_a, void* to) {
+      return run_first(part, plan, is_a ? to : nullptr, is_a ? nullptr : to, stream);
+    };
+    TILEWELD_TRY(project_side(oriented, incoming_, planes.held));
+    for (int row = 0; row < plan.length; row += plan.strip_rows) {
+      const int rows = least(plan.strip_rows, plan.length - row);
+      const triangle_args<T> strip = each_tensor(oriented, [&](auto all) { return all.slice(1, row, rows); });
+      TILEWELD_TRY(project_side(strip, !incoming_, planes.streamed));
+      TILEWELD_TRY(run_product(plan, strip, planes, stream));
+      TILEWELD_TRY(run_last(strip, plan, planes.contracted, stream));
+    }
+    return {};
+  }
+
+  static plane_shape shape_of(const triangle_args<T>& part, const schedule& plan) {
+    return plan.plane(static_cast<int>(part.z.extent(1)));
+  }
+
+  static bool in_vectors(const view<const T, 4>& z) {
+    return z.extent(3) <= max_vector_width && has_vectors(z, tile::vector_length<T>);
+  }
+
+  template <class Params>
+  status launch_stage(const stage_kernel<Params>& kernel, const Params& params, cudaStream_t stream) const {
+    const dim3 grid(static_cast<unsigned>(ceil_div(params.shape.positions(), kernel.tile.positions)), static_cast<unsigned>(params.z.extent(0)));
+    launch_shape shape{grid, kernel.tile.warpgroups * warpgroup_size, kernel.tile.shared_bytes};
+    shape.overlap_previous = this->device.hopper && Math != arithmetic::plain;
+    return launch(kernel.function, shape, this->device, stream, params);
+  }
+
+  status run_first(const triangle_args<T>& part, const schedule& plan, void* a, void* b, cudaStream_t stream) const {
+    const plane_shape shape = shape_of(part, plan);
+    return launch_stage(kernels_.first,
+                        {this->packed,
+                         part.z,
+                         part.mask,
+                         shape,
+                         {{a, shape.stride()}, {b, shape.stride()}},
+                         in_vectors(part.z)},
+                        stream);
+  }
+
+  typename contraction::args_type product_arguments(const schedule& plan, index_t entries, int rows,
+                                                    const workspace_planes& planes) const {
+    const index_t count = entries * this->packed.width.hidden;
+    const auto planes_of = [&](auto* data, int height, int parts) {
+      return view(data, {count, index_t{height}, index_t{plan.length}},
+                  {parts * plan.plane(height).stride(), index_t{plan.pitch}, index_t{1}});
+    };
+    typename contraction::args_type args;
+    args.a = planes_of(static_cast<const operand*>(planes.streamed), rows, traits::parts);
+    args.b = planes_of(static_cast<const operand*>(planes.held), plan.length, traits::parts);
+    args.c = planes_of(static_cast<typename traits::contracted*>(planes.contracted), rows, 1);
+    if (Math == arithmetic::split && planes.held != nullptr) {
+      args.a_low = args.a.data() + plan.plane(rows).stride();
+      args.b_low = args.b.data() + plan.plane(plan.length).stride();
+    }
+    return args;
+  }
+
+  status run_product(const schedule& plan, const triangle_args<T>& part, const workspace_planes& planes,
+                     cudaStream_t stream) const {
+    const auto args = product_arguments(plan, part.z.extent(0), shape_of(part, plan).rows, planes);
+    if constexpr (Math == arithmetic::plain) {
+      return product_.run(args, keep_sum(), stream);
+    } else {
+      return product_.run(args, scale_sum(1 / sum_unit(plan.length)), stream);
+    }
+  }
+
+  status run_last(const triangle_args<T>& part, const schedule& plan, const void* t, cudaStream_t stream) const {
+    const bool in_pairs = has_vectors(part.out, 2) && has_vectors(part.residual, 2);
+    return launch_stage(kernels_.last,
+                        {this->packed, part.z, part.residual, part.out, shape_of(part, plan), t, sum_unit(plan.length),
+                         in_vectors(part.z), in_pairs},
+                        stream);
+  }
+
+  stage_kernels<T> kernels_;
+  contraction product_;
+  bool incoming_;
+};
+
+}  // namespace detail::trimul
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,209 @@
+// A tile of positions as the tensor cores' B operand in shared memory, and its product with a stream of weights.
+#pragma once
+
+#include <tileweld/arch/barrier.cuh>
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/streaming.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/tile/activation.cuh>
+#include <tileweld/tile/split.cuh>
+#include <tileweld/tile/swizzle.cuh>
+#include <tileweld/tile/vector.cuh>
+#include <tileweld/triangle/packed.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::trimul {
+
+using arch::contiguous;
+
+/// What the two stages are compiled for. `Split` keeps each operand as a high and a low __half, for float accuracy.
+template <class T, bool Split, int Positions, bool Hopper>
+struct stage_traits {
+  static_assert(Positions == 32 || Positions == 64 || Positions == 128, "a tile has 32, 64 or 128 positions");
+
+  using element = T;
+  using operand = operand_t<T>;
+  using contracted = std::conditional_t<Split, float, operand>;  // t
+  static constexpr bool split = Split;
+  static constexpr bool hopper = Hopper;
+  static constexpr int positions = Positions;
+  static constexpr int parts = Split ? 2 : 1;
+  static constexpr int sums = Positions / 2;  // of one thread, in one band
+  static constexpr tile::accuracy level = Split ? tile::accuracy::full : tile::accuracy::fast;
+};
+
+/// Rounds `Count` floats to operands, as [part][pair].
+template <class Traits, int Count>
+struct operand_words {
+  TILEWELD_DEVICE explicit operand_words(const float (&values)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      if constexpr (Traits::split) {
+        const tile::halves both = tile::split_pair(values[i], values[i + 1]);
+        parts[0].items[i / 2] = both.high;
+        parts[1].items[i / 2] = both.low;
+      } else {
+        parts[0].items[i / 2] = arch::pack<typename Traits::operand>(values[i], values[i + 1]);
+      }
+    }
+  }
+
+  tile::vector<std::uint32_t, Count / 2> parts[Traits::parts];
+};
+
+/// All channels of a tile of positions, as [slab of 64 channels][part]. Within a slab either the channels are
+/// contiguous
+/// (`k`, as z comes) or the positions are (`mn`, as t comes). It starts on a 1024-byte boundary.
+template <class Traits, contiguous Major>
+struct operand_tile {
+  static constexpr bool k_major = Major == contiguous::k;
+  using slab = std::conditional_t<k_major, tile::swizzled_tile<typename Traits::operand, Traits::positions, slab_depth>,
+                                  tile::swizzled_tile<typename Traits::operand, slab_depth, Traits::positions>>;
+
+  unsigned char* data;
+  int width;
+
+  TILEWELD_DEVICE int depth() const { return padded_depth(width); }
+  TILEWELD_DEVICE unsigned char* end() const { return data + slab_start(depth()); }
+
+  TILEWELD_DEVICE static unsigned slab_start(unsigned channel) {
+    return channel / slab_depth * Traits::parts * slab::bytes;
+  }
+
+  TILEWELD_DEVICE unsigned char* at(unsigned position, unsigned channel, int part = 0) const {
+    // The swizzle is linear in the bits, so each index's share can be worked out once.
+    const unsigned k = channel % slab_depth;
+    const unsigned by_channel = slab_start(channel) + (k_major ? slab::offset(0, k) : slab::offset(k, 0));
+    const unsigned by_position = k_major ? slab::offset(position, 0) : slab::offset(0, position);
+    return data + (by_channel ^ by_position) + part * slab::bytes;
+  }
+
+  /// Rounds and writes neighbours along the contiguous axis.
+  template <int Count>
+  TILEWELD_DEVICE void write(int position, int channel, const float (&values)[Count]) const {
+    const operand_words<Traits, Count> words(values);
+#pragma unroll
+    for (int part = 0; part < Traits::parts; ++part) {
+      *reinterpret_cast<tile::vector<std::uint32_t, Count / 2>*>(at(position, channel, part)) = words.parts[part];
+    }
+  }
+
+  /// The wgmma operand that starts `ahead` channels after `channel`, in the same slab.
+  TILEWELD_DEVICE std::uint64_t descriptor(unsigned channel, unsigned ahead, int part) const {
+    const std::uint32_t start = arch::shared_address(data) + slab_start(channel);
+    const unsigned k = Traits::split ? channel % slab_depth : 0;
+    if constexpr (k_major) {
+      return tile::advance(slab::k_major(start, 0, k), part * slab::bytes + slab::plain_offset(0, ahead));
+    } else {
+      return tile::advance(slab::mn_major(start, k), part * slab::bytes + slab::plain_offset(ahead, 0));
+    }
+  }
+
+  /// Two mma operands: 16 channels of 16 positions.
+  TILEWELD_DEVICE void load_fragments(std::uint32_t (&b)[4], int position, int channel, int part) const {
+    const int lane = arch::lane_index();
+    const unsigned char* row = k_major ? at(position + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8, part)
+                                       : at(position + lane / 16 * 8, channel + lane % 16, part);
+    arch::load_matrices<!k_major>(b, arch::shared_address(row));
+  }
+};
+
+/// The barrier between writing tiles and multiplying by them.
+template <class Traits>
+TILEWELD_DEVICE void publish_tiles() {
+  if constexpr (Traits::hopper) arch::fence_async_shared();
+  __syncthreads();
+}
+
+/// One warpgroup's share of the bands, which are consecutive in memory. It holds one step's fragments.
+template <class Traits>
+class weight_stream {
+ public:
+  static constexpr int step_fragments = 4;
+  static constexpr int step_depth = step_fragments * fragment_depth / Traits::parts;
+
+  /// Divides the bands from `first` up to `last`, each `depth` deep, among the block's warpgroups.
+  TILEWELD_DEVICE weight_stream(const void* weights, int depth, int first, int last) {
+    const int share = ceil_div(last - first, static_cast<int>(blockDim.x / warpgroup_size));
+    first_band = first + arch::warpgroup_index() * share;
+    last_band = least(first_band + share, last);
+    const int band_steps = depth / step_depth;
+    next_ = static_cast<const uint4*>(weights) + first_band * band_steps * step_vectors + threadIdx.x % warpgroup_size;
+    steps_left_ = (last_band - first_band) * band_steps;
+    fetch();
+  }
+
+  /// Replaces the fragments with the next step's. After a band's last step, that overlaps its gates and stores.
+  TILEWELD_DEVICE void fetch() {
+    if (steps_left_-- <= 0) return;
+#pragma unroll
+    for (int i = 0; i < step_fragments; ++i) arch::load_and_keep(fragments[i], next_ + i * warpgroup_size);
+    next_ += step_vectors;
+  }
+
+  int first_band;
+  int last_band;
+  std::uint32_t fragments[step_fragments][4] = {};
+
+ private:
+  static constexpr int step_vectors = step_fragments * warpgroup_size;
+
+  const uint4* next_;
+  int steps_left_;
+};
+
+/// Calls `product(weight part, tile part)` for each term of one product, the small ones first.
+template <class Traits, class Product>
+TILEWELD_DEVICE void for_each_term(const Product& product) {
+  if constexpr (Traits::split) {
+    product(1, 0);
+    product(0, 1);
+  }
+  product(0, 0);
+}
+
+/// sum = the stream's next `x.depth()` columns of 64 rows, times the tile. This is all that differs between the paths.
+template <class Traits, contiguous Major>
+TILEWELD_DEVICE void multiply(float (&sum)[Traits::sums], weight_stream<Traits>& weights,
+                              const operand_tile<Traits, Major>& x) {
+  using operand = typename Traits::operand;
+  constexpr int step_depth = weight_stream<Traits>::step_depth;
+#pragma unroll
+  for (int i = 0; i < Traits::sums; ++i) sum[i] = 0;
+  auto& a = weights.fragments;
+  int start = 0;
+#pragma unroll 1
+  do {
+    if constexpr (Traits::hopper) arch::wgmma_fence(sum, a);
+#pragma unroll
+    for (int k = 0; k < step_depth; k += fragment_depth) {
+      const int fragment = k / fragment_depth * Traits::parts;
+      if constexpr (Traits::hopper) {
+        for_each_term<Traits>([&](int a_part, int b_part) {
+          arch::wgmma<operand, Major>(sum, a[fragment + a_part], x.descriptor(start, k, b_part));
+        });
+      } else {
+#pragma unroll
+        for (int position = 0; position < Traits::positions; position += 16) {
+          std::uint32_t b[Traits::parts][4];
+#pragma unroll
+          for (int part = 0; part < Traits::parts; ++part) x.load_fragments(b[part], position, start + k, part);
+          auto* blocks = reinterpret_cast<float (*)[4]>(&sum[position / 2]);
+          for_each_term<Traits>([&](int a_part, int b_part) {
+            arch::mma<operand>(blocks[0], a[fragment + a_part], b[b_part][0], b[b_part][1]);
+            arch::mma<operand>(blocks[1], a[fragment + a_part], b[b_part][2], b[b_part][3]);
+          });
+        }
+      }
+    }
+    if constexpr (Traits::hopper) {
+      arch::wgmma_commit();
+      arch::wgmma_wait<0>(sum, a);
+    }
+    weights.fetch();
+    start += step_depth;
+  } while (start < x.depth());
+}
+
+}  // namespace detail::trimul
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,130 @@
+// How a call is cut into passes that fit its workspace, and what each kernel of a pass is told. Host code can call all
+// of it without a GPU.
+//
+// In the workspace, a, b and t are planes: one matrix for each batch entry and hidden channel, with k, or j,
+// contiguous. The incoming direction reads z transposed, and is then the outgoing one. A pass holds one operand whole,
+// and takes the other and t in strips of rows; a strip of the output depends on no other strip of z, so it may
+// overwrite its own.
+#pragma once
+
+#include <tileweld/triangle/packed.cuh>
+
+#include <initializer_list>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::trimul {
+
+inline constexpr int row_alignment = 16;
+inline constexpr int max_tile_positions = 128;
+
+/// The positions of one plane, numbered row by row through the padding. Tiles are consecutive numbers.
+struct plane_shape {
+  int rows = 0;
+  int columns = 0;
+  int pitch = 0;
+
+  TILEWELD_HOST_DEVICE int positions() const { return rows * pitch; }
+  /// The distance between planes, which leaves room for the last tile.
+  TILEWELD_HOST_DEVICE index_t stride() const { return round_up(positions(), max_tile_positions); }
+};
+
+struct schedule {
+  index_t entries = 0;  // of the batch, in one pass
+  int length = 0;
+  int pitch = 0;
+  int strip_rows = 0;
+
+  bool has_strips() const { return strip_rows < length; }
+  plane_shape plane(int rows) const { return {rows, length, pitch}; }
+};
+
+struct workspace_planes {
+  void* held;
+  void* streamed;
+  void* contracted;
+
+  /// `element_bytes` counts both parts of a split operand.
+  static workspace_planes carve(arena& memory, const schedule& plan, int hidden, int element_bytes) {
+    const auto take = [&](int rows) {
+      return memory.take<char>(plan.entries * hidden * plan.plane(rows).stride() * element_bytes);
+    };
+    return {take(plan.length), take(plan.strip_rows), take(plan.strip_rows)};
+  }
+};
+
+inline std::size_t workspace_size(const schedule& plan, int hidden, int element_bytes) {
+  arena counter;
+  workspace_planes::carve(counter, plan, hidden, element_bytes);
+  return counter.bytes();
+}
+
+/// The fewest passes within `limit` bytes, where 0 is no limit. The batch and the length are at least 1.
+inline result<schedule> choose_schedule(index_t batch, int length, int hidden, int element_bytes, std::size_t limit) {
+  constexpr index_t max_entries = 65535;  // they lie along the grid's y
+  constexpr int product_rows = 128;
+  schedule plan{1, length, round_up(length, row_alignment), length};
+  const std::size_t one_entry = workspace_size(plan, hidden, element_bytes);
+  if (limit == 0 || limit >= one_entry) {
+    const index_t fitting = limit == 0 ? batch : static_cast<index_t>(limit / one_entry);
+    plan.entries = ceil_div(batch, ceil_div(batch, least(fitting, max_entries)));
+    return plan;
+  }
+  for (const int step : {product_rows, row_alignment}) {
+    for (int rows = (length - 1) / step * step; rows > 0; rows -= step) {
+      plan.strip_rows = rows;
+      if (workspace_size(plan, hidden, element_bytes) > limit) continue;
+      plan.strip_rows = round_up(ceil_div(length, ceil_div(length, rows)), step);
+      return plan;
+    }
+  }
+  return fail(errc::invalid_argument, "workspace_limit is %zu bytes; N = %d needs at least %zu", limit, length,
+              least(one_entry, workspace_size(plan, hidden, element_bytes)));
+}
+
+/// The planes of a or b for one pass. A split operand's low part follows its high part, plane by plane.
+struct side_planes {
+  void* data = nullptr;  // null where this launch leaves the side out
+  index_t stride = 0;    // from one part to the next
+};
+
+template <class T>
+struct first_params {
+  packed_weights<sum_t<T>> weights;
+  view<const T, 4> z;  // [entries, rows, columns, C]
+  any_view<3> mask;
+  plane_shape shape;
+  side_planes sides[2];
+  bool z_in_vectors;
+};
+
+template <class T>
+struct last_params {
+  packed_weights<sum_t<T>> weights;
+  view<const T, 4> z;
+  view<const T, 4> residual;
+  view<T, 4> out;
+  plane_shape shape;
+  const void* t;
+  float sum_unit;  // what a stored 1 of t stands for, in units of a b
+  bool z_in_vectors;
+  bool out_in_pairs;  // and the residual
+};
+
+/// Whether each position's channels are whole, aligned groups of `count`. An absent tensor's are.
+template <class T>
+bool has_vectors(const view<T, 4>& tensor, int count) {
+  if (!tensor.present()) return true;
+  bool whole = tensor.stride(3) == 1 && tensor.extent(3) % count == 0 && is_aligned(tensor.data(), count * sizeof(T));
+  for (int axis = 0; axis < 3; ++axis) whole = whole && (tensor.extent(axis) == 1 || tensor.stride(axis) % count == 0);
+  return whole;
+}
+
+/// The power of two by which a sum of `length` products is divided, so that it stays in range whatever the input.
+inline float sum_unit(int length) {
+  int terms = 1;
+  while (terms < length) terms *= 2;
+  return static_cast<float>(terms << (2 * plane_exponent - sum_exponent));
+}
+
+}  // namespace detail::trimul
+TILEWELD_END_NAMESPACE
