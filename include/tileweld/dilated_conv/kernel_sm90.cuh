@@ -25,6 +25,8 @@ class hopper_block {
   using T = typename Tile::element;
   using sums_t = typename Tile::sums;
   static constexpr int team_warps = warpgroup_size / warp_size;
+  static constexpr int first_loader_barrier = 1;  // one for each team
+  static constexpr int head_start_barrier = 3;
 
   struct header {
     alignas(vector_bytes) float bias[Tile::channels];
@@ -33,6 +35,11 @@ class hopper_block {
     unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
   };
   static_assert(sizeof(header) <= header_bytes);
+
+  struct positions {
+    tile::ring_position slab;
+    tile::ring_position piece;
+  };
 
  public:
   TILEWELD_DEVICE hopper_block(const layer_call<T>& call, const schedule& order) : call_(call), order_(order) {}
@@ -75,7 +82,7 @@ class hopper_block {
         const slab_loader<Tile> loader(call_, order_);
         const auto norm = loader.load_norm(chunks[0]);
         arch::wait_for_copies<ahead - 1>();
-        if (loader.needs_team_barrier()) arch::sync_threads(1 + team, warpgroup_size);
+        if (loader.needs_team_barrier()) arch::sync_threads(first_loader_barrier + team, warpgroup_size);
         loader.activate(slab(team, stage), norm, live[0]);
         arch::fence_async_shared();
         __syncwarp();
@@ -105,39 +112,15 @@ class hopper_block {
 
   TILEWELD_DEVICE void multiply(int team) const {
     const int warp = arch::warp_index() % team_warps;
-    const bool streaming = order_.piece_slots < order_.pieces();
-    tile::ring<Tile::slab_slots>& ring = shared().slabs[team];
-    tile::ring_position slab_at;
-    tile::ring_position piece_at;
-
+    positions at;
+    // Teams that start apart stay apart, so their epilogues do not coincide.
+    if (team == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
     for (int tile = first_tile(team); tile < order_.tiles; tile += tiles_per_round()) {
       tile_writer<Tile> writer(call_, order_, order_.place(tile, Tile::rows), first_channel(), warp);
       writer.prefetch();
       sums_t sums;
       sum_map<Tile>::start(sums, shared().bias);
-
-      int shift = 0;
-      int slab_shift = 0;  // the first that the current slab serves
-#pragma unroll 1
-      for (int piece = 0; piece < order_.pieces(); ++piece) {
-        const int count = least(order_.piece_shifts, order_.shifts - shift);
-        if (shift == slab_shift) ring.wait(slab_at);
-        shared().piece_full[piece_at.stage].wait(streaming ? piece_at.parity : 0);
-        const std::uint32_t rows =
-            arch::shared_address(slab(team, slab_at.stage)) + lead_rows(call_, order_, slab_shift) * row_bytes;
-        multiply_piece(sums, rows, arch::shared_address(slot(piece_at.stage)), shift - slab_shift, count);
-
-        shift += count;
-        if (shift == order_.shifts || shift - slab_shift == order_.slab_shifts) {
-          if (arch::lane_index() == 0) ring.release(slab_at);
-          slab_at.advance(Tile::slab_slots);
-          if (shift == order_.shifts) shift = 0;
-          slab_shift = shift;
-        }
-        if (streaming && arch::lane_index() == 0) finish_with(piece_at.stage, piece, tile - team * block_count());
-        piece_at.advance(order_.piece_slots);
-        __syncwarp();
-      }
+      accumulate(sums, team, tile, at);
       writer.write(sums, scratch() + (team * team_warps + warp) * warp_scratch_floats);
     }
   }
@@ -147,6 +130,7 @@ class hopper_block {
   TILEWELD_DEVICE static int first_tile(int team) { return team * block_count() + static_cast<int>(blockIdx.x); }
   TILEWELD_DEVICE static int tiles_per_round() { return Tile::teams * block_count(); }
   TILEWELD_DEVICE static int first_channel() { return static_cast<int>(blockIdx.y) * Tile::channels; }
+  TILEWELD_DEVICE bool is_streaming() const { return order_.piece_slots < order_.pieces(); }
 
   TILEWELD_DEVICE static header& shared() { return *arch::dynamic_shared<header>(); }
   TILEWELD_DEVICE unsigned char* slab(int team, int stage) const {
@@ -167,56 +151,106 @@ class hopper_block {
                     shared().piece_full[index]);
   }
 
-  /// By one lane of a warp that has read `piece` from slot `index`, in the round of team 0's tile `round_tile`.
-  TILEWELD_DEVICE void finish_with(int index, int piece, int round_tile) const {
-    const bool both = Tile::teams == 2 && round_tile + block_count() < order_.tiles;
-    const unsigned last = (both ? 2 : 1) * team_warps - 1;
-    if (atomicInc(&shared().piece_readers[index], last) != last) return;
-    const int next = piece + order_.piece_slots;
-    if (next < order_.pieces()) {
-      load_piece(index, next);
-    } else if (round_tile + tiles_per_round() < order_.tiles) {
-      load_piece(index, next - order_.pieces());
+  /// What a piece's products read.
+  struct operands {
+    int piece;
+    int piece_slot;
+    int finished_slab;  // its slot, if this is the slab's last piece; else -1
+  };
+
+  /// By each warp, once those products are done.
+  TILEWELD_DEVICE void release(const operands& used, int team, int tile) const {
+    if (tile == first_tile(0) && used.piece + 1 == order_.head_start) {
+      arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
+    }
+    if (arch::elect_one()) {
+      if (used.finished_slab >= 0) shared().slabs[team].empty[used.finished_slab].arrive();
+      if (is_streaming()) refill_if_last(used, tile - team * block_count());
+    }
+    __syncwarp();
+  }
+
+  /// `round_tile` is the first team's tile in this round.
+  TILEWELD_DEVICE void refill_if_last(const operands& used, int round_tile) const {
+    const bool both_teams = Tile::teams == 2 && round_tile + block_count() < order_.tiles;
+    const unsigned last = (both_teams ? 2 : 1) * team_warps - 1;
+    if (atomicInc(&shared().piece_readers[used.piece_slot], last) != last) return;
+    const int next = used.piece + order_.piece_slots;
+    if (next < order_.pieces() || round_tile + tiles_per_round() < order_.tiles) {
+      load_piece(used.piece_slot, next < order_.pieces() ? next : next - order_.pieces());
     }
   }
 
-  /// Issues the products of `count` shifts, from the slab's shift `first` on.
-  template <class Operand>
-  TILEWELD_DEVICE void issue(sums_t& sums, std::uint32_t rows, std::uint32_t weights, int first, int count) const {
+  /// Issues the products of `count` shifts, from the slab's shift `first` on, each shift as a group.
+  template <class Operand, class AfterFirst>
+  TILEWELD_DEVICE void issue(sums_t& sums, std::uint32_t rows, std::uint32_t weights, unsigned first, unsigned count,
+                             const AfterFirst& after_first) const {
     constexpr int depth_bytes = 32;
     const std::uint64_t a = tile::descriptor<row_bytes>(rows, vector_bytes, Tile::products * group_bytes);
-    std::uint64_t b = tile::descriptor<row_bytes>(weights, vector_bytes, group_bytes);
-    auto shift = static_cast<unsigned>(first);
-#pragma unroll 1
-    do {
-      const std::uint64_t shifted = tile::advance(
-          a, (shift / Tile::pairing * order_.shift_rows + shift % Tile::pairing * order_.slab_rows) * row_bytes);
+    const std::uint64_t b = tile::descriptor<row_bytes>(weights, vector_bytes, group_bytes);
+    const auto issue_shift = [&](unsigned index) {
+      const unsigned shift = first + index;
+      const unsigned row = shift / Tile::pairing * order_.shift_rows + shift % Tile::pairing * order_.slab_rows;
+      const std::uint64_t inputs = tile::advance(a, row * row_bytes);
+      const std::uint64_t taps = tile::advance(b, index * Tile::tap_bytes);
       arch::wgmma_fence(sums);
 #pragma unroll
       for (int k = 0; k < row_bytes; k += depth_bytes) {
 #pragma unroll
         for (int m = 0; m < Tile::products; ++m) {
-          arch::wgmma<Operand>(sums[m], tile::advance(shifted, m * group_bytes + k), tile::advance(b, k));
+          arch::wgmma<Operand>(sums[m], tile::advance(inputs, m * group_bytes + k), tile::advance(taps, k));
         }
       }
       arch::wgmma_commit();
-      b = tile::advance(b, Tile::tap_bytes);
-    } while (++shift != static_cast<unsigned>(first + count));
+    };
+    issue_shift(0);
+    after_first();
+#pragma unroll 1
+    for (unsigned index = 1; index < count; ++index) issue_shift(index);
   }
 
-  TILEWELD_DEVICE void multiply_piece(sums_t& sums, std::uint32_t rows, std::uint32_t weights, int first,
-                                      int count) const {
-    if constexpr (Tile::split) {
-      // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
-      sums_t partial = {};
-      issue<__nv_bfloat16>(partial, rows + order_.part_bytes(), weights + Tile::tap_bytes / 2, first, count);
-      issue<float>(partial, rows, weights, first, count);
-      arch::wgmma_wait<0>(partial);
-      sum_map<Tile>::add(sums, partial);
-    } else {
-      issue<T>(sums, rows, weights, first, count);
-      arch::wgmma_wait<0>(sums);
-    }
+  /// Adds every piece of a tile. A piece is released once the next has begun, so the tensor cores do not run dry.
+  TILEWELD_DEVICE void accumulate(sums_t& sums, int team, int tile, positions& at) const {
+    operands used{-1, 0, -1};
+    int shift = 0;
+    int slab_shift = 0;  // the first that the current slab serves
+#pragma unroll 1
+    do {
+      const int count = least(order_.piece_shifts, order_.shifts - shift);
+      if (shift == slab_shift) shared().slabs[team].wait(at.slab);
+      shared().piece_full[at.piece.stage].wait(is_streaming() ? at.piece.parity : 0);
+      const std::uint32_t rows = arch::shared_address(slab(team, at.slab.stage)) +
+                                 (Tile::pairing == 1 ? lead_rows(call_, order_, slab_shift) * row_bytes : 0);
+      const std::uint32_t weights = arch::shared_address(slot(at.piece.stage));
+      const auto release_previous = [&] {
+        arch::wgmma_wait<1>();
+        if (used.piece >= 0) release(used, team, tile);
+      };
+
+      if constexpr (Tile::split) {
+        // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
+        sums_t partial = {};
+        issue<__nv_bfloat16>(partial, rows + order_.part_bytes(), weights + Tile::tap_bytes / 2, shift - slab_shift,
+                             count, release_previous);
+        issue<float>(partial, rows, weights, shift - slab_shift, count, [] {});
+        arch::wgmma_wait<0>(partial);
+        sum_map<Tile>::add(sums, partial);
+      } else {
+        issue<T>(sums, rows, weights, shift - slab_shift, count, release_previous);
+      }
+
+      used = {used.piece + 1, at.piece.stage, -1};
+      at.piece.advance(order_.piece_slots);
+      shift += count;
+      if (shift == order_.shifts || shift - slab_shift == order_.slab_shifts) {
+        used.finished_slab = at.slab.stage;
+        at.slab.advance(Tile::slab_slots);
+        if (shift == order_.shifts) shift = 0;
+        slab_shift = shift;
+      }
+    } while (used.piece + 1 < order_.pieces());
+    arch::wgmma_wait<0>(sums);
+    release(used, team, tile);
   }
 
   const layer_call<T>& call_;

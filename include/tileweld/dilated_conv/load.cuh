@@ -71,17 +71,33 @@ TILEWELD_DEVICE void store_or_zero(void* to, const uint4& bits, bool keep) {
   *static_cast<uint4*>(to) = keep ? bits : uint4{};
 }
 
+/// `narrow` of the ReLUs, which the 16-bit types get for nothing.
+template <class T>
+TILEWELD_DEVICE uint4 narrow_relu(const float (&x)[tile::vector_length<T>]) {
+  if constexpr (is_16_bit<T>) {
+    return {arch::pack_relu<T>(x[0], x[1]), arch::pack_relu<T>(x[2], x[3]), arch::pack_relu<T>(x[4], x[5]),
+            arch::pack_relu<T>(x[6], x[7])};
+  } else {
+    float positive[] = {x[0], x[1], x[2], x[3]};
+    tile::activate_each<activation_kind::relu, tile::accuracy::full>(positive);
+    return narrow<T>(positive);
+  }
+}
+
+/// Step `time` from `start` on, in a tensor that `access::rows` suits: one multiplication of 32-bit numbers.
+template <class T>
+TILEWELD_DEVICE T* row_at(T* start, const view<T, 3>& tensor, int time) {
+  using byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  const auto pitch = static_cast<std::uint32_t>(tensor.stride(2)) * static_cast<std::uint32_t>(sizeof(T));
+  return reinterpret_cast<T*>(reinterpret_cast<byte*>(start) + std::uint64_t{static_cast<std::uint32_t>(time)} * pitch);
+}
+
 /// Writes a vector of a slab in the form that the tensor cores take, or zeros.
 template <class Tile, bool Relu = false>
 TILEWELD_DEVICE void store_operand(unsigned char* to, int part_bytes, float (&x)[Tile::vector_length], bool keep) {
   using T = typename Tile::element;
-  if constexpr (is_16_bit<T> && Relu) {
-    store_or_zero(to,
-                  {arch::pack_relu<T>(x[0], x[1]), arch::pack_relu<T>(x[2], x[3]), arch::pack_relu<T>(x[4], x[5]),
-                   arch::pack_relu<T>(x[6], x[7])},
-                  keep);
-  } else if constexpr (is_16_bit<T>) {
-    store_or_zero(to, narrow<T>(x), keep);
+  if constexpr (is_16_bit<T>) {
+    store_or_zero(to, Relu ? narrow_relu<T>(x) : narrow<T>(x), keep);
   } else {
     if constexpr (Relu) tile::activate_each<activation_kind::relu, Tile::level>(x);
     const float_operands operands = split_vector<false>(x);
@@ -166,7 +182,6 @@ class slab_loader {
   TILEWELD_DEVICE std::uint32_t visit_rows(unsigned char* slab, const slab_source& from, const T* chunk, int channels,
                                            int offset) const {
     const int end = vector() * length < channels ? from.length : 0;
-    const auto stride = static_cast<int>(call_.x.stride(2));
     const T* source = chunk + vector() * length;
     std::uint32_t to = arch::shared_address(slab) + vector_offset(first_row(), vector());
     std::uint32_t live = 0;
@@ -178,7 +193,7 @@ class slab_loader {
         const int t = order_.time(from.place, row) + offset + part * call_.filter.dilation;
         const bool inside = row < order_.slab_rows && is_inside(t, end);
         if (inside) live |= 1U << (part * part_bits + pass);
-        if (Copy && inside) arch::copy_async(to + part * order_.part_bytes(), source + index_t{t} * stride);
+        if (Copy && inside) arch::copy_async(to + part * order_.part_bytes(), row_at(source, call_.x, t));
       }
     }
     return live;

@@ -81,6 +81,7 @@ struct schedule {
   int piece_bytes = 0;
   int piece_slots = 0;
   int scratch_bytes = 0;
+  int head_start = 0;  // the pieces by which the first of two teams leads
 
   TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
   TILEWELD_HOST_DEVICE int pieces() const { return chunks * pieces_per_chunk.value(); }

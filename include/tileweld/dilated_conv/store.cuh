@@ -31,6 +31,14 @@ struct sum_map {
     }
   }
 
+  TILEWELD_DEVICE static void rectify(typename Tile::sums& sums) {
+#pragma unroll
+    for (int m = 0; m < Tile::products; ++m) {
+#pragma unroll
+      for (int i = 0; i < Tile::columns / 2; ++i) sums[m][i] = arch::max_keeping_nan(sums[m][i], 0);
+    }
+  }
+
   /// Starts every sum from its channel's bias.
   TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* bias) {
 #pragma unroll
@@ -121,9 +129,8 @@ class tile_writer {
       // A pairing kernel's first columns are the later step's.
       at.time = order_.time(place_, row) + (Tile::pairing == 2 && line % 2 == 0 ? call_.filter.dilation : 0);
       at.channels = order_.owns(place_, row) && at.time < end ? call_.filter.layout.outputs - channel : 0;
-      at.address = tensor.data() + place_.sample * tensor.stride(0) +
-                   (by_rows ? index_t{at.time} * static_cast<int>(tensor.stride(2)) + channel
-                            : channel * tensor.stride(1) + at.time);
+      U* sample = tensor.data() + place_.sample * tensor.stride(0);
+      at.address = by_rows ? row_at(sample + channel, tensor, at.time) : sample + channel * tensor.stride(1) + at.time;
     } else {
       at.address += shape::channel_step * (by_rows ? 1 : tensor.stride(1));
     }
@@ -166,13 +173,26 @@ class tile_writer {
     return least(first + (is_16_bit<T> ? 3 : 2) * done, done + most_in_flight);
   }
 
+  /// Writes the first `live` values, and zeros after them.
+  template <access Mode>
+  TILEWELD_DEVICE static void write_vector(T* to, float (&x)[length], int live, bool rectified) {
+    if (live >= length && !rectified) {
+      *reinterpret_cast<uint4*>(to) = narrow<T>(x);
+    } else if constexpr (Mode == access::rows) {
+      store_or_zero(to, narrow_relu<T>(x), live > 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < length; ++i) x[i] = i < live ? x[i] : 0;
+      *reinterpret_cast<uint4*>(to) = rectified ? narrow_relu<T>(x) : narrow<T>(x);
+    }
+  }
+
   template <access Mode>
   TILEWELD_DEVICE void write_vectors(sums_t& sums, float* scratch) {
     const output_step<T>& step = call_.steps[0];
     fetch<Mode>(early, fetched(0));
     cursor<T> at{};
-    const float first_floor = step.first.kind == activation_kind::relu ? 0 : -INFINITY;
-    const float last_floor = step.last.kind == activation_kind::relu ? 0 : -INFINITY;
+    if (step.first.kind == activation_kind::relu) map::rectify(sums);
 #pragma unroll
     for (int index = 0; index < count; ++index) {
       if (Mode == access::columns && index % block_vectors == 0) {
@@ -189,10 +209,10 @@ class tile_writer {
                               ? map::at(sums, index / map::vectors, index % map::vectors, i)
                               : scratch[(index % block_vectors * length + lane_ / block_vectors) * scratch_pitch +
                                         lane_ % block_vectors * length + i];
-        x[i] = arch::max_keeping_nan(arch::max_keeping_nan(sum, first_floor) + x[i], last_floor);
-        if (Mode == access::columns && i > 0 && at.time + i >= end_) x[i] = 0;
+        x[i] += sum;
       }
-      if (exists) store_or_zero(at.address, narrow<T>(x), at.time < end_);
+      const int live = Mode == access::rows ? (at.time < end_ ? length : 0) : end_ - at.time;
+      if (exists) write_vector<Mode>(at.address, x, live, step.last.kind == activation_kind::relu);
       fetch<Mode>(fetched(index), fetched(index + 1));
     }
   }

@@ -99,7 +99,7 @@ tensor_form form_of(const view<T, 3>& tensor) {
   const auto whole = [&](int axis) { return tensor.extent(axis) == 1 || tensor.stride(axis) % length == 0; };
   const bool aligned = is_aligned(tensor.data(), vector_bytes) && whole(0);
   return {aligned && tensor.stride(1) == 1 && tensor.extent(1) % length == 0 && whole(2) &&
-              std::llabs(tensor.stride(2)) <= max_stride,
+              tensor.stride(2) >= 0 && tensor.stride(2) <= max_stride,
           aligned && tensor.stride(2) == 1 && whole(1), std::llabs(tensor.stride(2)) < std::llabs(tensor.stride(1))};
 }
 
@@ -210,6 +210,9 @@ inline plan evaluate(const call_shape& call, const device_facts& device, int til
   const int room = ((tile.hopper ? hopper_shared_bytes : portable_shared_bytes) - fixed_bytes) / order.piece_bytes;
   order.piece_slots = least(least(room, order.pieces()), tile.hopper ? max_piece_slots : 1);
   if (order.piece_slots < (tile.hopper ? least(order.pieces(), 2) : 1)) return made;
+  if (tile.teams == 2 && rounds > 2) {
+ order.head_start = order.piece_slots < order.pieces() ? order.piece_slots / 2 : order.pieces();
+}
   made.shared_bytes = fixed_bytes + order.piece_slots * order.piece_bytes;
 
   // A product of n columns takes n / 2 cycles, but reading its 64 rows takes 24.
