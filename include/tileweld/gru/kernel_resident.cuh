@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     using exchange_type = state_exchange<Parts, shape.width(), Splits>;
     using layout = typename exchange_type::layout;
     static_assert(layout::bytes == shape.state_bytes());
+    constexpr int ahead = shape.ring_steps();
     constexpr int units = member::units;
     constexpr int samples = member::samples;
 
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(block_threads, 1)
 
     exchange_type exchange(self, staging_start, tile * tile_units, count, team.blocks);
     tile_reducer<Parts, Splits> reducer(self, partials_start);
-    projection_ring<T, Splits, shape.ring_steps()> ring(
+    projection_ring<T, Splits, ahead> ring(
         self, ring_start, work.projection(cell, first_time, first_sample) + tile * tile_rows, work.projection_width(),
         count);
 
@@ -133,6 +134,8 @@ __global__ void __launch_bounds__(block_threads, 1)
       while (available < least(step + 1, work.steps))
         available = static_cast<int>(arch::load_acquire(handed_on - tiles));
     };
+
+    const auto request_input = [&](int step) { ring.request(step < work.steps, step_stride); };
 
     T* fed = work.projection(cell + 1, first_time, first_sample + self.sample()) + projection_column(0, unit);
     const auto feed_next = [&](int steps_done, std::uint32_t state) {
@@ -157,9 +160,9 @@ __global__ void __launch_bounds__(block_threads, 1)
     };
 
 #pragma unroll 1
-    for (int step = 0; step < shape.ring_steps(); ++step) {
+    for (int step = 0; step <= ahead; ++step) {
       await_input(step);
-      ring.request(step < work.steps, step_stride);
+      if (step < ahead) request_input(step);
     }
     ring.settle();
     self.sync();
@@ -174,6 +177,8 @@ __global__ void __launch_bounds__(block_threads, 1)
 #pragma unroll
       for (int i = 0; i < samples * gates; ++i) ring.read(input[i / gates][i % gates], i % gates, i / gates);
       reducer.put(product, self, count, 0);
+      // The request fills a wait: in one block that for the gates, in a cluster that for the exchange.
+      if constexpr (Splits == 1) request_input(step + ahead);
 
 #pragma unroll
       for (int i = 0; i < samples; ++i) {
@@ -194,9 +199,11 @@ __global__ void __launch_bounds__(block_threads, 1)
         outputs[i].write(h[i], time < end[i], output_stride, walk.y.stride(2));
       }
 
-      if (feeds && step > 0) feed_next(step, state);
-      await_input(step + shape.ring_steps());
-      ring.request(step + shape.ring_steps() < work.steps, step_stride);
+      if constexpr (Splits > 1) request_input(step + ahead);
+      if (shape.can_feed() && work.chained) {
+        if (feeds && step > 0) feed_next(step, state);
+        await_input(step + ahead + 1);
+      }
       ring.settle();
       exchange.advance();
     }

@@ -1,6 +1,7 @@
 // The Hopper GRU kernel for wide layers and large batches: wgmma, with the recurrent weights in shared memory.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/barrier.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/wgmma.cuh>
@@ -51,49 +52,81 @@ TILEWELD_DEVICE void load_panels(unsigned char* panels, const uint4* fragments, 
   }
 }
 
+/// Streams a warp's operands from L2 through a ring of two or four stages. Each lane reads back only what it copied, so
+/// the ring needs no barrier. Loads straight into registers would share one scoreboard, and wait for each other.
+class operand_stream {
+ public:
+  /// `ring` and `source` are this lane's first uint4.
+  TILEWELD_DEVICE operand_stream(uint4* ring, int stages, const uint4* source, int fragments)
+      : ring_(ring), source_(source), stages_(stages), left_(fragments) {
+    for (int stage = 0; stage < stages; ++stage) request();
+  }
+
+  /// Past the last fragment it gives zeros.
+  TILEWELD_DEVICE void next(std::uint32_t (&a)[wide_stage_fragments][4]) {
+    if (stages_ == 2) arch::wait_for_copies<1>();
+    arch::wait_for_copies<wide_max_stages - 1>();
+#pragma unroll
+    for (int i = 0; i < wide_stage_fragments; ++i) {
+      const uint4 words = *slot(i);
+      a[i][0] = words.x, a[i][1] = words.y, a[i][2] = words.z, a[i][3] = words.w;
+    }
+    request();
+  }
+
+ private:
+  TILEWELD_DEVICE uint4* slot(int i) const { return ring_ + (stage_ * wide_stage_fragments + i) * warp_size; }
+
+  TILEWELD_DEVICE void request() {
+#pragma unroll
+    for (int i = 0; i < wide_stage_fragments; ++i) {
+      arch::copy_async(arch::shared_address(slot(i)), source_ + i * warp_size, i / 2 * 2 < left_ ? sizeof(uint4) : 0);
+    }
+    arch::commit_copies();
+    left_ -= wide_stage_fragments;
+    if (left_ > 0) source_ += wide_stage_fragments * warp_size;
+    stage_ = (stage_ + 1) & (stages_ - 1);
+  }
+
+  uint4* ring_;
+  const uint4* source_;
+  int stages_;
+  int left_;  // fragments, an even number
+  int stage_ = 0;
+};
+
 /// A warpgroup's product of 64 samples' state with its block's panels.
 template <int Parts>
 class wide_product {
-  /// The state passes through three stages of registers. The two that are in flight cover the latency of L2.
-  static constexpr int stages = 3;
-  static constexpr int stage_fragments = wide_stage_depth / fragment_depth / Parts;
+  static constexpr int stage_tiles = wide_stage_fragments / Parts;
 
  public:
-  /// `state` is this lane's first uint4 of its warp's operands, which are ordered [tile][part][lane].
-  TILEWELD_DEVICE wide_product(std::uint32_t panels, const uint4* state, int tiles) {
-    std::uint32_t a[stages][stage_fragments][Parts][4] = {};
-    // Past the last tile the weights are zero, and the registers keep what they had.
-    const auto load = [&](int stage, int first_tile) {
+  /// The state's fragments are ordered [tile][part]. One stage is read while the tensor cores work on the other.
+  TILEWELD_DEVICE wide_product(std::uint32_t panels, operand_stream state, int tiles) {
+    std::uint32_t a[2][wide_stage_fragments][4];
+    state.next(a[0]);
+    arch::wgmma_fence(sums_, low_sums_);
+#pragma unroll 1
+    for (int first = 0; first < tiles; first += 2 * stage_tiles) {
+      const std::uint64_t weights = wide_panel::k_major(panels + first / panel_fragments * wide_panel::bytes);
 #pragma unroll
-      for (int i = 0; i < stage_fragments * Parts; ++i) {
-        if (first_tile + i / Parts / 2 * 2 >= tiles) continue;
-        const uint4 words = __ldcg(state + (first_tile * Parts + i) * warp_size);
-        std::uint32_t (&to)[4] = a[stage][i / Parts][i % Parts];
-        to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
-      }
-    };
+      for (int stage = 0; stage < 2; ++stage) {
+        arch::wgmma_fence(a[stage]);
 #pragma unroll
-    for (int stage = 0; stage < stages; ++stage) load(stage, stage * stage_fragments);
-
-    for (int round = 0; round < tiles; round += stages * stage_fragments) {
-#pragma unroll
-      for (int stage = 0; stage < stages; ++stage) {
-        const int first_tile = round + stage * stage_fragments;
-        if (first_tile >= tiles) break;
-        const std::uint64_t first = wide_panel::k_major(panels + first_tile / panel_fragments * wide_panel::bytes);
-        arch::wgmma_fence(a[stage], sums_, low_sums_);
-#pragma unroll
-        for (int k = 0; k < stage_fragments; ++k) {
+        for (int i = 0; i < stage_tiles; ++i) {
+          const int k = stage * stage_tiles + i;
           const std::uint64_t b = tile::advance(
-              first, k / panel_fragments * wide_panel::bytes + k % panel_fragments * fragment_depth * half_bytes);
-          arch::wgmma<__half>(sums_, a[stage][k][0], b);
-          if constexpr (Parts == 2) arch::wgmma<__half>(low_sums_, a[stage][k][1], b);
+              weights, k / panel_fragments * wide_panel::bytes + k % panel_fragments * fragment_depth * half_bytes);
+          arch::wgmma<__half>(sums_, a[stage][i * Parts], b);
+          if constexpr (Parts == 2) arch::wgmma<__half>(low_sums_, a[stage][i * Parts + 1], b);
         }
         arch::wgmma_commit();
-        arch::wgmma_wait<0>(sums_, low_sums_);
-        load(stage, first_tile + stages * stage_fragments);
+        arch::wgmma_wait<1>();
+        state.next(a[1 - stage]);
       }
     }
+    arch::wgmma_wait<0>(sums_, low_sums_);
+    arch::wait_for_copies();
   }
 
   /// For the lane's `unit`-th unit of a tile, and the sample in row g + 8 `row`.
@@ -115,7 +148,7 @@ class wide_product {
 // 64 samples through all the steps, with the samples on the product's rows. A thread then has all three gates of its
 // units, keeps their state in float, and rounds it into exactly the A operand that the next step needs.
 //
-//     counter -> operands from L2 into registers -> wgmma -> gates -> operands to L2 -> counter
+//     counter -> operands from L2 -> wgmma -> gates -> operands to L2 -> counter
 //
 // Each warp's 16 samples have their own counter and two operand buffers, shared with the same warp of the team's other
 // blocks. The launch is cooperative, so those are all running. The two warpgroups hide each other's waits.
@@ -136,6 +169,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     const packed_cells<float> packed = work.weights.from(cell);
     unsigned char* panels = arch::dynamic_shared();
     auto* biases = reinterpret_cast<float*>(panels + wide_panels(work.hidden) * wide_panel::bytes);
+    auto* ring = reinterpret_cast<uint4*>(biases + wide_bias_floats) + arch::warp_index() * wide.stages * wide_stage_fragments * warp_size + lane;
     load_panels<Parts>(panels, packed.recurrent + rank * block_tiles * tile_fragments(Parts, work.hidden), work.hidden);
     if (threadIdx.x < bias_kinds * block_units) {
       biases[threadIdx.x] =
@@ -203,7 +237,7 @@ __global__ void __launch_bounds__(block_threads, 1)
         }
 
         wait_until_reached(counter, (step + 1) * static_cast<unsigned>(wide.blocks));
-        const wide_product<Parts> product(arch::shared_address(panels), operands + step % 2 * buffer_size, tiles);
+        const wide_product<Parts> product(arch::shared_address(panels), {ring, wide.stages, operands + step % 2 * buffer_size, tiles * Parts}, tiles);
 #pragma unroll
         for (int i = 0; i < block_tiles * 2 * lane_units; ++i) {
           const int t = i / lane_units / 2;

@@ -191,17 +191,19 @@ inline constexpr int wide_warpgroups = 2;
 inline constexpr int wide_warp_samples = 16;
 inline constexpr int wide_counter_spacing = 32;  // a cache line for each
 
-inline constexpr int wide_stage_depth = 2 * wide_panel_depth;
+inline constexpr int wide_stage_fragments = 4;
+inline constexpr int wide_max_stages = 4;
+inline constexpr int wide_bias_floats = bias_kinds * 2 * tile_units;
 
-TILEWELD_HOST_DEVICE constexpr int wide_panels(int hidden) {
-  return round_up(hidden, wide_stage_depth) / wide_panel_depth;
-}
+/// The product takes two panels at a time.
+TILEWELD_HOST_DEVICE constexpr int wide_panels(int hidden) { return round_up(ceil_div(hidden, wide_panel_depth), 2); }
 
 /// `teams` teams of `blocks` blocks for each cell. There are none if the weights do not fit the card.
 struct wide_shape {
   int blocks = 0;
   int teams = 0;
   int groups = 0;
+  int stages = wide_max_stages;  // of each working warp's ring
   int shared_bytes = 0;
 };
 
@@ -209,10 +211,12 @@ inline wide_shape choose_wide(int hidden, int batch, int cells, int parts, const
   wide_shape wide;
   wide.blocks = tile_count(hidden) * parts / 2;
   wide.groups = ceil_div(batch, wide_samples);
-  wide.shared_bytes = wide_panels(hidden) * wide_panel_bytes + bias_kinds * 2 * tile_units * 4;
-  if (device.hopper && wide.shared_bytes <= device.shared_bytes) {
-    wide.teams = least(device.multiprocessors / (cells * wide.blocks), wide.groups);
-  }
+  wide.teams = least(device.multiprocessors / (cells * wide.blocks), wide.groups);
+  const int fixed_bytes = wide_panels(hidden) * wide_panel_bytes + wide_bias_floats * 4;
+  const int stage_bytes = (wide.groups > wide.teams ? block_warps : block_warps / 2) * wide_stage_fragments * fragment_bytes;
+  if (fixed_bytes + wide.stages * stage_bytes > device.shared_bytes) wide.stages = 2;
+  wide.shared_bytes = fixed_bytes + wide.stages * stage_bytes;
+  if (!device.hopper || wide.shared_bytes > device.shared_bytes) wide.teams = 0;
   return wide;
 }
 
@@ -242,7 +246,7 @@ inline kernel_choice choose_kernel(const kernel_menu& menu, int hidden, int batc
 
   if (const wide_shape wide = choose_wide(hidden, batch, directions, menu.parts, device); menu.wide && wide.teams > 0) {
     const int groups = ceil_div(wide.groups, wide.teams);
-    const double product = (menu.parts == 1 ? 3.3 : 5.0) * hidden;
+    const double product = 3.7 * menu.parts * hidden;
     kernel_choice choice;
     choice.kind = kernel_kind::wide;
     choice.cycles =
@@ -250,14 +254,6 @@ inline kernel_choice choose_kernel(const kernel_menu& menu, int hidden, int batc
     consider(choice);
   }
   consider(choose_resident(menu.teams, hidden, batch, layers, directions, menu.can_chain, device));
-  if (const char* e = getenv("GRU")) {  // TEMPORARY
-    int w = 0, s = 0, t = 0, n = 0, c = 0;
-    sscanf(e, "%d,%d,%d,%d,%d", &w, &s, &t, &n, &c);
-    if (w < 2) best = {}, best.kind = w ? kernel_kind::wide : kernel_kind::grid;
-    for (const team_shape& team : menu.teams)
-      if (team.shape.width() == w && team.shape.splits == s && team.tiles == t)
-        best = {kernel_kind::resident, 1, team, least(n, batch), c != 0};
-  }
   return best;
 }
 

@@ -1,0 +1,107 @@
+// The GRU's device function, fixed tiles, and calls beside another kernel.
+#include <tileweld/gru.cuh>
+
+#include "gru/fixture.hpp"
+#include "support/testing.hpp"
+
+extern template class tileweld::gru<__half>;
+
+namespace {
+
+using namespace gru_fixture;
+
+struct narrow_tiles : tw::gru_resident_tiles {
+  static constexpr int max_hidden = 96;
+  static constexpr int splits = 1;
+};
+
+template <int Hidden, tw::precision Precision>
+__global__ void __launch_bounds__(tw::block_gru<Hidden, Precision>::threads)
+    step_through(tw::gru_weights weights, tw::gru_args<float> args, tw::view<float, 4> y) {
+  using cell = tw::block_gru<Hidden, Precision>;
+  cell gru(*tw::detail::arch::dynamic_shared<typename cell::storage>());
+  gru.load_weights([&](int row, int k) { return weights.w_hh.load<float>(row, k); },
+                   [&](int row) { return weights.b_hh.load<float>(row); });
+  gru.set_state([&](int sample, int unit) { return args.initial_state.load<float>(0, sample, unit); });
+  for (int t = 0; t < args.x.extent(0); ++t) {
+    gru.step([&](int sample, int row) { return weights.w_ih.load<float>(row, 0) * args.x(t, sample, 0) + weights.b_ih.load<float>(row); },
+             [&](int sample, int unit, float h) { y(t, sample, 0, unit) = h; });
+  }
+}
+
+template <int Hidden, tw::precision Precision>
+void check_device_function() {
+  using cell = tw::block_gru<Hidden, Precision>;
+  const shape sizes{10, cell::samples, 1, Hidden, "f"};
+  support::device_pool gpu;
+  const auto layers = random_layers<float>(gpu, sizes);
+  const tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  const auto kernel = step_through<Hidden, Precision>;
+  constexpr int bytes = sizeof(typename cell::storage);
+  support::check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  kernel<<<1, cell::threads, bytes>>>(layers[0].forward, args, args.y.by_direction());
+  support::check_cuda(cudaGetLastError());
+  CHECK(expectation(layers, {}, args).output_error(args) <= support::tolerance<float>(Precision));
+  CHECK(gpu.guards_intact());
+}
+
+/// Holds its multiprocessor for some milliseconds, longer in later blocks, so that they come free one by one.
+__global__ void occupy(long long cycles_per_block) {
+  const long long end = clock64() + cycles_per_block * (blockIdx.x + 1);
+  while (clock64() < end) {
+  }
+}
+
+}  // namespace
+
+TEST_CASE("block_gru matches the reference", "[gru][gpu][sanitize]") {
+  REQUIRE_GPU();
+  check_device_function<5, tw::precision::fp32>();
+  check_device_function<100, tw::precision::fp32>();
+  check_device_function<128, tw::precision::tf32>();
+}
+
+TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[gru][gpu]") {
+  REQUIRE_GPU();
+  const shape sizes{8, 5, 6, GENERATE(90, 97), "ff"};
+  support::device_pool gpu;
+  const auto layers = random_layers<__half>(gpu, sizes);
+  const tw::gru_args<__half> args = random_args<__half>(gpu, sizes);
+  const auto gru = tw::gru<__half, narrow_tiles>::create(layers);
+  REQUIRE_OK(gru);
+  const tw::description account = gru->describe(args);
+  CHECK(account.kernel.find(sizes.hidden <= narrow_tiles::max_hidden ? "resident 96/1" : "grid") != std::string::npos);
+  REQUIRE_OK(gru->run(args, gpu.workspace(gru->workspace_bytes(args))));
+  CHECK(expectation(layers, {}, args).output_error(args) <= support::tolerance<__half>());
+}
+
+TEST_CASE("two GRUs on two streams finish beside a kernel that holds the card", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  const shape sizes = GENERATE(shape{30, 12, 8, 256, "ffffffff"}, shape{30, 40, 8, 64, "rrrrrr"}, shape{4, 256, 8, 640, "b"});
+  INFO(sizes.text());
+  support::device_pool gpu;
+  const auto layers = random_layers<__half>(gpu, sizes);
+  tw::gru_options options;
+  options.force_portable = GENERATE(false, true);
+  const tw::result<tw::gru<__half>> grus[] = {tw::gru<__half>::create(layers, options), tw::gru<__half>::create(layers)};
+  const tw::gru_args<__half> args[] = {random_args<__half>(gpu, sizes), random_args<__half>(gpu, sizes)};
+  std::vector<tw::device_span> workspaces;
+  for (int i = 0; i < 2; ++i) {
+    REQUIRE_OK(grus[i]);
+    workspaces.push_back(gpu.workspace(grus[i]->workspace_bytes(args[i])));
+  }
+  const auto device = tw::detail::inspect_device<narrow_tiles>({});
+  REQUIRE_OK(device);
+  REQUIRE_OK(tw::detail::prepare_kernel(occupy, *device));
+  const support::unique_stream streams[] = {support::make_stream(), support::make_stream(), support::make_stream()};
+  support::check_cuda(cudaDeviceSynchronize());
+
+  const tw::detail::launch_shape most{dim3(static_cast<unsigned>(device->multiprocessors * 3 / 4)), 32, device->shared_bytes};
+  REQUIRE_OK(tw::detail::launch(occupy, most, *device, streams[2].get(), 100'000));
+  for (std::size_t i = 0; i < 2; ++i) REQUIRE_OK(grus[i]->run(args[i], workspaces[i], streams[i].get()));
+  support::check_cuda(cudaDeviceSynchronize());
+  for (const tw::gru_args<__half>& each : args) {
+    const auto part = some_samples(each, 0, 2, sizes.batch - 1);
+    CHECK(expectation(layers, {}, part).output_error(part) <= support::tolerance<__half>());
+  }
+}
