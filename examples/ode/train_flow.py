@@ -6,6 +6,7 @@ It takes about half a minute on one CPU core.
 """
 
 import sys
+from itertools import pairwise
 
 import torch
 from safetensors.torch import save_file
@@ -26,7 +27,7 @@ def main(path: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     widths = [3] + [WIDTH] * HIDDEN_LAYERS + [2]
-    layers = nn.ModuleList(nn.Linear(a, b) for a, b in zip(widths, widths[1:]))
+    layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
     optimizer = torch.optim.Adam(layers.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, LEARNING_RATE, total_steps=ITERATIONS, pct_start=0.05, cycle_momentum=False

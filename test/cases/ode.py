@@ -5,6 +5,7 @@ python ode.py ode.safetensors
 
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from safetensors.torch import save_file
@@ -69,7 +70,7 @@ def main(path: str) -> None:
 
     for method in (centred_euler, euler, midpoint, heun, rk4, rk4_three_eighths):
         state = x
-        for begin, end in zip(times, times[1:]):
+        for begin, end in pairwise(times):
             state = method(field_with(functional.silu), state, begin, end - begin)
         tensors[method.__name__] = state
 

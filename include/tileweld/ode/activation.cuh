@@ -2,6 +2,7 @@
 // for each functor, so related kinds share one.
 #pragma once
 
+#include <tileweld/ode/network.cuh>
 #include <tileweld/tile/activation.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -44,9 +45,10 @@ struct exponential_unit {
   }
 };
 
-/// Calls `body` with the functor of `kind`.
+/// Calls `body` with an activation's functor.
 template <tile::accuracy Level, class Body>
-TILEWELD_DEVICE void with_activation(activation_kind kind, const Body& body) {
+TILEWELD_DEVICE void with_activation(const activation_form& form, const Body& body) {
+ const activation_kind kind = form.kind;
   if (kind == activation_kind::silu) {
     body(plain_activation<activation_kind::silu, Level>{});
   } else if (kind == activation_kind::tanh) {
@@ -54,11 +56,9 @@ TILEWELD_DEVICE void with_activation(activation_kind kind, const Body& body) {
   } else if (kind == activation_kind::relu) {
     body(plain_activation<activation_kind::relu, Level>{});
   } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
-    using unit = exponential_unit<Level>;
-    body(kind == activation_kind::elu ? unit{1, 1} : unit{1.05070099F, 1.75809934F});
+    body(exponential_unit<Level>{form.terms[0], form.terms[1]});
   } else if constexpr (Level == tile::accuracy::fast) {
-    body(kind == activation_kind::gelu ? fast_gelu{0.797507884F, 0.0370056460F, -0.000351516789F}
-                                       : fast_gelu{0.797884561F, 0.0356774081F, 0});
+    body(fast_gelu{form.terms[0], form.terms[1], form.terms[2]});
   } else if (kind == activation_kind::gelu) {
     body(plain_activation<activation_kind::gelu, Level>{});
   } else {
@@ -67,8 +67,8 @@ TILEWELD_DEVICE void with_activation(activation_kind kind, const Body& body) {
 }
 
 template <tile::accuracy Level, int Count>
-TILEWELD_DEVICE void activate_all(activation_kind kind, float (&values)[Count]) {
-  with_activation<Level>(kind, [&](auto function) {
+TILEWELD_DEVICE void activate_all(const activation_form& form, float (&values)[Count]) {
+  with_activation<Level>(form, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
   });

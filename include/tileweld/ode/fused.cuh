@@ -65,6 +65,8 @@ std::vector<compiled_kernel> compiled_kernels() {
                              throughput_tiles<32, 128, 3>, throughput_tiles<64, 128, 2>, throughput_tiles<64, 256, 2>>(
           kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
+      if constexpr (!std::is_same_v<typename Arithmetic::element, __nv_bfloat16>) add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // EXPERIMENT
+      if constexpr (std::is_same_v<typename Arithmetic::element, __nv_bfloat16>) add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // EXPERIMENT
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     if constexpr (Arithmetic::split) {
@@ -76,7 +78,7 @@ std::vector<compiled_kernel> compiled_kernels() {
       add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
     }
     add_block_kernels<Arithmetic, 8>(kernels);
-    add_block_kernels<Arithmetic, Arithmetic::split ? 16 : 32>(kernels);
+    add_block_kernels<Arithmetic, Arithmetic::scaled ? 16 : 32>(kernels);
   }
   return kernels;
 }

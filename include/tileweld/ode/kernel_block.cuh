@@ -26,12 +26,11 @@ TILEWELD_DEVICE void prefetch_network(const packed_network& network, int first_l
 
 template <int Samples, class Mlp>
 TILEWELD_DEVICE void solve_tiles(Mlp& mlp, const solve_params& p, unsigned cluster) {
-  const index_t batch = p.x.extent(0);
+  const auto batch = static_cast<int>(p.x.extent(0));
 #pragma unroll 1
-  for (index_t first = static_cast<index_t>(blockIdx.x / cluster) * Samples; first < batch;
-       first += static_cast<index_t>(gridDim.x / cluster) * Samples) {
-    solve_tile<block_threads>(mlp, p, first, static_cast<int>(least<index_t>(batch - first, Samples)),
-                              blockIdx.x % cluster == 0);
+  for (auto first = static_cast<int>(blockIdx.x / cluster * Samples); first < batch;
+       first += static_cast<int>(gridDim.x / cluster * Samples)) {
+    solve_tile<block_threads>(mlp, p, first, least(batch - first, Samples), blockIdx.x % cluster == 0);
   }
   if constexpr (arch::has_sm90a) {
     if (cluster > 1) arch::sync_cluster();
@@ -39,7 +38,7 @@ TILEWELD_DEVICE void solve_tiles(Mlp& mlp, const solve_params& p, unsigned clust
 }
 
 template <class Arithmetic, int Samples>
-__global__ void __launch_bounds__(block_threads, Samples* Arithmetic::planes == 8 ? 2 : 1)
+__global__ void __launch_bounds__(block_threads, 1)
     block_kernel(const __grid_constant__ solve_params p) {
   if constexpr (arch::has_sm80) {
     prefetch_network<typename Arithmetic::element>(p.network, 0);

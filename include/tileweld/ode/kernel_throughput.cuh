@@ -131,18 +131,17 @@ class warpgroup_mlp {
   TILEWELD_DEVICE void stage_weights(int layer, int start) const {
     constexpr unsigned across = ceil_div(Tile::columns, unit_width);
     constexpr int fragments = planes * unit_fragments;
+ const padded_layer units(network_, layer);
     const int lane = arch::lane_index();
 #pragma unroll 2
     for (unsigned i = threadIdx.x / warp_size; i < ceil_div(Tile::rows, unit_width) * across;
          i += threads / warp_size) {
       const auto unit_row = static_cast<int>(i / across);
       const auto unit_column = static_cast<int>(i % across);
-      const bool stored = unit_row < network_.blocks[layer + 1] && unit_column < network_.blocks[layer];
-      const int unit = network_.first_unit[layer] + unit_row * network_.blocks[layer] + unit_column;
-      const uint4* from = network_.units + (unit * unit_vectors<typename Arithmetic::element> + lane);
-      uint4 loaded[fragments];
+      const uint4* from = lane_of_unit<typename Arithmetic::element>(network_, units.unit(unit_row, unit_column));
+ uint4 loaded[fragments];
 #pragma unroll
-      for (int j = 0; j < fragments; ++j) loaded[j] = stored ? __ldg(from + j * warp_size) : uint4{};
+      for (int j = 0; j < fragments; ++j) loaded[j] = __ldg(from + j * warp_size);
 #pragma unroll
       for (int j = 0; j < 4 * fragments; ++j) {
         const std::uint32_t words[] = {loaded[j / 4].x, loaded[j / 4].y, loaded[j / 4].z, loaded[j / 4].w};
@@ -283,15 +282,17 @@ __global__ void __launch_bounds__(Tiles::warpgroups* warpgroup_size, 1)
     using mlp_type = warpgroup_mlp<Arithmetic, Tiles, Path>;
     mlp_type mlp(p.network);
     // Tiles go round the blocks first, so that a batch that does not fill the card still uses all of it.
-    const index_t batch = p.x.extent(0);
-    const index_t round = static_cast<index_t>(gridDim.x) * warpgroup_samples;
+    const auto batch = static_cast<int>(p.x.extent(0));
+    const int round = static_cast<int>(gridDim.x) * warpgroup_samples;
     const int warpgroup = arch::warpgroup_index();
-    for (index_t base = static_cast<index_t>(blockIdx.x) * warpgroup_samples; base + warpgroup * round < batch;
+#pragma unroll 1
+    for (int base = static_cast<int>(blockIdx.x) * warpgroup_samples; base + warpgroup * round < batch;
          base += Tiles::warpgroups * round) {
-      const index_t first = base + warpgroup * round;
-      mlp.set_paired(Tiles::warpgroups == 2 && Path == path::hopper && base + round < batch && p.cluster == 1);
+      const int first = base + warpgroup * round;
+      mlp.set_paired(Tiles::warpgroups == 2 && Path == path::hopper && base + round < batch);
+      if (p.cluster == 0) mlp.set_paired(false);  // EXPERIMENT
       if (warpgroup == 1) mlp.take_turn();
-      solve_tile<mlp_type::threads>(mlp, p, first, static_cast<int>(least<index_t>(batch - first, warpgroup_samples)),
+      solve_tile<mlp_type::threads>(mlp, p, first, least(batch - first, warpgroup_samples),
                                     true);
       mlp.pass_turn();
       if (warpgroup == 0) mlp.take_turn();

@@ -48,6 +48,19 @@ struct arithmetic {
   static constexpr int planes = split ? 2 : 1;
 };
 
+/// An activation with the constants that its device code needs. As kernel parameters they take no registers.
+struct activation_form {
+  explicit activation_form(activation_kind function = activation_kind::silu) : kind(function) {
+    const auto set = [&](float first, float second, float third) { terms[0] = first, terms[1] = second, terms[2] = third; };
+    if (kind == activation_kind::gelu) set(0.797507884F, 0.0370056460F, -0.000351516789F);
+    if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F, 0);
+    if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F, 0);
+  }
+
+  activation_kind kind;
+  float terms[3] = {1, 1, 0};  // see `fast_gelu` and `exponential_unit`
+};
+
 struct packed_network {
   const uint4* units = nullptr;
   const float* biases = nullptr;        // each layer's, padded
@@ -57,13 +70,33 @@ struct packed_network {
   int blocks[max_layers + 1] = {};      // the state's width and each layer's outputs, in units
   int first_unit[max_layers + 1] = {};  // of each layer; then the total
   int first_bias[max_layers + 1] = {};
-  activation_kind function = activation_kind::silu;
+  activation_form function;
+
+  /// A unit of zeros follows the last layer. Kernels of fixed widths read it where the network is narrower.
+  TILEWELD_HOST_DEVICE int zero_unit() const { return first_unit[layers]; }
 
   TILEWELD_HOST_DEVICE int widest_hidden_blocks() const {
     int widest = 0;
     for (int layer = 1; layer < layers; ++layer) widest = greatest(widest, blocks[layer]);
     return widest;
   }
+};
+
+/// Finds a layer's units, as if it went on with zeros past its edges.
+class padded_layer {
+ public:
+  TILEWELD_HOST_DEVICE padded_layer(const packed_network& network, int layer)
+      : first_(network.first_unit[layer]), rows_(network.blocks[layer + 1]), columns_(network.blocks[layer]), zeros_(network.zero_unit()) {}
+
+  TILEWELD_HOST_DEVICE int unit(int row, int column) const {
+    return row < rows_ && column < columns_ ? first_ + row * columns_ + column : zeros_;
+  }
+
+ private:
+  int first_;
+  int rows_;
+  int columns_;
+  int zeros_;
 };
 
 /// The sizes and offsets of a packed network; its pointers are still null.

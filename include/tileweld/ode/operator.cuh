@@ -1,8 +1,7 @@
-// The members of `ode`.
+// The members of `ode`. ode.cuh includes this file after the class.
 #pragma once
 
 #include <tileweld/core/inspect.cuh>
-#include <tileweld/ode.cuh>
 #include <tileweld/ode/fused.cuh>
 #include <tileweld/ode/wide.cuh>
 
@@ -190,7 +189,7 @@ result<ode<T, Tiles>> ode<T, Tiles>::create(const ode_weights& weights, const od
   made->memory = *std::move(memory);
   detail::arena carver(made->memory.data());
   made->weights = {carver, *shape};
-  made->weights.packed.function = options.activation.kind;
+  made->weights.packed.function = detail::flow::activation_form(options.activation.kind);
   TILEWELD_TRY(made->weights.pack(weights, *shape, *device, stream));
   return ode(std::move(made));
 }

@@ -84,7 +84,7 @@ struct stored_weights {
     if constexpr (packable) {
       if (!has_packed_form(shape)) return;
       packed.units = units =
-          memory.take<uint4>(static_cast<index_t>(packed.first_unit[shape.layers]) * unit_vectors<T>);
+          memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.unscales = unscales = memory.take<float>(shape.layers);
       packed.biases = biases;
       packed.time_weights = time.data();
@@ -106,6 +106,10 @@ struct stored_weights {
     TILEWELD_TRY(copy(first_layer(shape.columns.time), time));
     TILEWELD_TRY(copy(first_layer(shape.columns.conditioning), conditioning));
     TILEWELD_TRY(copy({}, zeros));
+    if (units != nullptr) {
+      uint4* zero_unit = units + static_cast<index_t>(packed.zero_unit()) * unit_vectors<T>;
+      TILEWELD_TRY(from_cuda(cudaMemsetAsync(zero_unit, 0, sizeof(uint4) * unit_vectors<T>, stream), "cudaMemsetAsync"));
+    }
     for (int i = 0; i < shape.layers; ++i) {
       const linear_weights& layer = weights.layers[i].linear;
       TILEWELD_TRY(copy(i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));

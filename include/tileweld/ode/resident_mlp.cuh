@@ -23,6 +23,7 @@ class resident_mlp {
   static constexpr int state_blocks = State / unit_width;
   static constexpr int hidden_blocks = Hidden / unit_width;
   static constexpr int own_blocks = hidden_blocks / Cluster;
+  static constexpr int bias_width = greatest(Hidden / Cluster, State);
   static constexpr int pair_warps = mma_samples / 2;
   // A warp computes `first_jobs` blocks of the first layer's outputs, and one of `parts` parts of a block of the
   // others.
@@ -34,11 +35,15 @@ class resident_mlp {
   static constexpr int last_halves = Cluster == 1 ? state_halves : 1;
   static constexpr int last_depth = Cluster == 1 ? 1 : own_blocks;
   static constexpr int last_parts = Cluster == 1 ? block_warps : Cluster;
-  static_assert(state_blocks <= 2 && (Cluster == 1 ? parts == 1 : own_blocks <= 2),
+  // A block that works alone has no registers for scales as well: its first and last layers then come from L1.
+ static constexpr bool keeps_outer_layers = Cluster > 1 || !Arithmetic::scaled;
+ static_assert(state_blocks <= 2 && (Cluster == 1 ? parts == 1 : own_blocks <= 2),
                 "a lane adds up one pair of features");
 
   struct storage {
     arch::mbarrier barriers[2];
+ float unscales[max_layers];
+ alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
     block state[state_blocks];
     block hidden[2][hidden_blocks];
     block own[own_blocks];  // of the last hidden layer
@@ -57,62 +62,67 @@ class resident_mlp {
   /// The whole cluster calls it.
   TILEWELD_DEVICE resident_mlp(const packed_network& network, int rank) : network_(network), rank_(rank) {
     const int last = network.layers - 1;
+    if constexpr (keeps_outer_layers) load_first();
+ load_middle(1);
+ if constexpr (keeps_outer_layers) load_last();
+ // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
+    static_assert(max_layers - 1 == block_warps && Hidden <= least_bias_width);
+    if (const int layer = warp_ + 1; layer <= last) {
+      const int first = layer == last ? 0 : rank * own_blocks * unit_width;
 #pragma unroll
-    for (int k = 0; k < state_blocks; ++k) {
-#pragma unroll
-      for (int i = 0; i < 2 * first_jobs; ++i) load(first_[k][i], 0, 2 * first_jobs * warp_ + i, k);
-    }
-    load_middle(1);
-#pragma unroll
-    for (int k = 0; k < last_depth; ++k) {
-#pragma unroll
-      for (int i = 0; i < last_halves; ++i) {
-        load(last_[k][i], last, Cluster == 1 ? i : warp_ % state_halves, first_last_input() + k);
+      for (int i = 0; i < bias_width; i += warp_size) {
+        const int feature = least(first + i, Hidden - warp_size) + arch::lane_index();
+        shared().biases[warp_][i + arch::lane_index()] = __ldg(network.biases + network.first_bias[layer] + feature);
       }
     }
+    if (Arithmetic::scaled && static_cast<int>(threadIdx.x) <= last) shared().unscales[threadIdx.x] = network.unscales[threadIdx.x];
     if constexpr (Cluster > 1) exchanges_.start(shared().barriers);
   }
 
   TILEWELD_DEVICE void operator()(const quad& x, float t, const first_layer_terms<float>& terms, int live,
                                   quad& velocity) {
     const int last = network_.layers - 1;
-    if (warp_ < pair_warps) publish_pairs(x, shared().state);
+    
+ if constexpr (!keeps_outer_layers) load_first();
+ if (warp_ < pair_warps) publish_pairs(x, shared().state);
     first_layer(t, terms, live);
 #pragma unroll 1
     for (int layer = 1; layer < last; ++layer) middle_layer(layer, layer == last - 1, live);
-    last_layer(last == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
+    if constexpr (!keeps_outer_layers) load_last();
+ last_layer(last == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
   }
 
  private:
   TILEWELD_DEVICE static storage& shared() { return *arch::dynamic_shared<storage>(); }
-  TILEWELD_DEVICE int first_last_input() const { return Cluster == 1 ? warp_ : rank_ * own_blocks; }
-  TILEWELD_DEVICE float unscale_of(int layer) const {
-    return Arithmetic::scaled ? __ldg(network_.unscales + layer) : 1;
+  TILEWELD_DEVICE static float unscale_of(int layer) { return Arithmetic::scaled ? shared().unscales[layer] : 1; }
+
+  /// Of two features, counted from this block's first.
+  TILEWELD_DEVICE static float2 biases_of(int layer, int feature) {
+    return *reinterpret_cast<const float2*>(&shared().biases[layer - 1][feature]);
   }
 
-  TILEWELD_DEVICE void load(weights& to, int layer, int output_half, int input) const {
-    to = {};
-    if (output_half / 2 < network_.blocks[layer + 1] && input < network_.blocks[layer]) {
-      const int unit = network_.first_unit[layer] + output_half / 2 * network_.blocks[layer] + input;
-      to.load(network_.units + unit * unit_vectors<typename Arithmetic::element> + arch::lane_index(), output_half % 2);
-    }
-  }
-
-  TILEWELD_DEVICE void load_middle(int layer) {
+  /// Loads a rectangle of half units. Several halves start at an even one.
+  template <int Depth, int Halves>
+  TILEWELD_DEVICE void load(weights (&to)[Depth][Halves], int layer, int first_half, int first_input) const {
+    const padded_layer units(network_, layer);
 #pragma unroll
-    for (int k = 0; k < middle_depth; ++k) {
+    for (int k = 0; k < Depth; ++k) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        load(middle_[k][i], layer, 2 * (rank_ * own_blocks + warp_ % own_blocks) + i,
-             warp_ / own_blocks * middle_depth + k);
+      for (int i = 0; i < Halves; ++i) {
+        const int unit = units.unit(first_half / 2 + i / 2, first_input + k);
+        to[k][i].load(lane_of_unit<typename Arithmetic::element>(network_, unit), Halves == 1 ? first_half % 2 : i % 2);
       }
     }
   }
 
-  /// Biases are stored padded to `least_bias_width`, so none of the padding's is out of bounds.
-  TILEWELD_DEVICE float2 bias_of(int layer, int first_feature) const {
-    static_assert(Hidden <= least_bias_width);
-    return load_pair(network_.biases + network_.first_bias[layer] + first_feature);
+  
+
+ TILEWELD_DEVICE void load_first() { load(first_, 0, 2 * first_jobs * warp_, 0); }
+
+ TILEWELD_DEVICE void load_last() { load(last_, network_.layers - 1, Cluster == 1 ? 0 : warp_ % state_halves, Cluster == 1 ? warp_ : rank_ * own_blocks); }
+
+ TILEWELD_DEVICE void load_middle(int layer) {
+    load(middle_, layer, 2 * (rank_ * own_blocks + warp_ % own_blocks), warp_ / own_blocks * middle_depth);
   }
 
   template <int Count>
@@ -151,24 +161,23 @@ class resident_mlp {
     constexpr int halves = 2 * first_jobs;
     // Units of the padding take any real unit's terms: the next layer's weights for them are zero.
     const auto feature_of = [&](int i) {
-      return least(warp_ * first_jobs + i / 2, network_.blocks[1] - 1) * unit_width + i % 2 * 16 +
-             arch::lane_index() / 4 * 2;
+      const int unit = least(warp_ * first_jobs + i / 2, network_.blocks[1] - 1);
+ return index_t{unit * unit_width + arch::lane_index() / 4 * 2} + i % 2 * 16;
     };
     float2 biases[halves];
 #pragma unroll
     for (int i = 0; i < halves; ++i) biases[i] = first_biases(terms, t, feature_of(i));
-    const float unscale = unscale_of(0);
     __syncthreads();
 
     float sums[4 * halves] = {};
 #pragma unroll
     for (int k = 0; k < state_blocks; ++k) multiply(sums, first_[k], shared().state[k]);
 #pragma unroll
-    for (int i = 0; i < halves; ++i) add_bias<Arithmetic>(sums + 4 * i, unscale, biases[i]);
+    for (int i = 0; i < halves; ++i) add_bias<Arithmetic>(sums + 4 * i, unscale_of(0), biases[i]);
     if (terms.sample_rows != nullptr) {
       const int first_sample = static_cast<int>(computed_here(threadIdx.x) % 4 * 2);
 #pragma unroll
-      for (int i = 0; i < halves; ++i) add_sample_rows(sums + 4 * i, terms, first_sample, live, feature_of(i));
+      for (int i = 0; i < halves; ++i) add_sample_rows(sums + 4 * i, terms, first_sample, live, static_cast<int>(feature_of(i)));
     }
     activate(sums);
 #pragma unroll
@@ -180,11 +189,6 @@ class resident_mlp {
     const int lane = arch::lane_index();
     const block* inputs = shared().hidden[(layer - 1) & 1] + warp_ / own_blocks * middle_depth;
     block* outputs = is_last_hidden ? shared().own : shared().hidden[layer & 1] + rank_ * own_blocks;
-    const int first_feature = Cluster == 1 ? warp_ * unit_width + lane / 4 * 2
-                                           : rank_ * own_blocks * unit_width + lane % (own_blocks * unit_width / 2) * 2;
-    const float2 biases[] = {bias_of(layer, first_feature),
-                             Cluster == 1 ? bias_of(layer, first_feature + 16) : float2{}};
-    const float unscale = unscale_of(layer);
     const auto load_next = [&] {
       if (network_.layers > 3) load_middle(is_last_hidden ? 1 : layer + 1);
     };
@@ -193,8 +197,10 @@ class resident_mlp {
 #pragma unroll
     for (int k = 0; k < middle_depth; ++k) multiply(sums, middle_[k], inputs[k]);
     if constexpr (Cluster == 1) {
-      add_bias<Arithmetic>(sums, unscale, biases[0]);
-      add_bias<Arithmetic>(sums + 4, unscale, biases[1]);
+      #pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        add_bias<Arithmetic>(sums + 4 * i, unscale_of(layer), biases_of(layer, warp_ * unit_width + 16 * i + lane / 4 * 2));
+      }
       activate(sums);
       outputs[warp_].publish(sums);
       load_next();
@@ -208,7 +214,7 @@ class resident_mlp {
       if (warp_ < pair_warps) {
         quad total;
         add_up(total, shared().middle_sums);
-        add_bias<Arithmetic>(total, unscale, biases[0]);
+        add_bias<Arithmetic>(total, unscale_of(layer), biases_of(layer, 2 * lane % (own_blocks * unit_width)));
         activate(total);
         publish_pairs(total, *reinterpret_cast<block(*)[own_blocks]>(outputs));
       }
@@ -230,8 +236,7 @@ class resident_mlp {
   TILEWELD_DEVICE void last_layer(const block* own, int live, quad& velocity) {
     const int last = network_.layers - 1;
     const int lane = arch::lane_index();
-    const float2 bias = bias_of(last, 2 * lane);
-    const float unscale = unscale_of(last);
+    
     float sums[4 * last_halves] = {};
 #pragma unroll
     for (int k = 0; k < last_depth; ++k) multiply(sums, last_[k], own[Cluster == 1 ? warp_ : k]);
@@ -261,7 +266,7 @@ class resident_mlp {
     velocity[0] = velocity[1] = velocity[2] = velocity[3] = 0;
     if (warp_ >= pair_warps) return;
     add_up(velocity, gathered);
-    add_bias<Arithmetic>(velocity, unscale, bias);
+    add_bias<Arithmetic>(velocity, unscale_of(last), biases_of(last, 2 * lane % State));
   }
 
   const packed_network& network_;

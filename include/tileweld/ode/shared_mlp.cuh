@@ -77,7 +77,7 @@ class shared_mlp {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           biases[i] =
-              layer == 0 ? first_biases(terms, t, bias_at + 16 * i) : load_pair(network_.biases + bias_at + 16 * i);
+              layer == 0 ? first_biases(terms, t, index_t{bias_at} + 16 * i) : load_pair(network_.biases + bias_at + 16 * i);
         }
         const int first_unit = task.unit + job * task.job_units;
         multiply_job(sums, first_unit, task.depth, inputs + task.input * groups);
@@ -119,7 +119,7 @@ class shared_mlp {
   /// Loads as many of the `count` units from `first` on as there are registers for.
   TILEWELD_DEVICE void fetch(int first, int count) {
     constexpr int vectors = unit_vectors<typename Arithmetic::element>;
-    const uint4* from = network_.units + (first * vectors + arch::lane_index());
+    const uint4* from = lane_of_unit<typename Arithmetic::element>(network_, first);
 #pragma unroll
     for (int i = 0; i < 2 * prefetched_units; ++i) {
       if (i / 2 < count) units_[i / 2][i % 2].load(from + i / 2 * vectors, i % 2);
@@ -138,8 +138,10 @@ class shared_mlp {
 #pragma unroll 1
     while (depth >= prefetched_units) {
       multiply_units<prefetched_units>(sums, inputs);
-      if ((depth -= prefetched_units) == 0) return;
-      fetch(unit += prefetched_units, depth);
+      depth -= prefetched_units;
+ if (depth == 0) return;
+ unit += prefetched_units;
+ fetch(unit, depth);
       inputs += prefetched_units * groups;
     }
     static_assert(prefetched_units == 2, "at most one unit is left");

@@ -14,7 +14,7 @@ struct alignas(16) listed_step {
 };
 
 struct solve_params {
-  view<const float, 2> x;
+  view<const float, 2> x;  // at most `most_fused_samples`
   view<float, 2> y;
   view<float, 3> trajectory;
   float clamp_low = 0;
@@ -44,8 +44,14 @@ TILEWELD_DEVICE unsigned computed_here(unsigned value) { return __shfl_sync(all_
 
 TILEWELD_DEVICE float2 load_pair(const float* constants) { return __ldg(reinterpret_cast<const float2*>(constants)); }
 
+/// This lane's first vector of a unit.
+template <class T>
+TILEWELD_DEVICE const uint4* lane_of_unit(const packed_network& network, int unit) {
+  return network.units + (unit * unit_vectors<T> + arch::lane_index());
+}
+
 /// What the first layer adds, for all samples, to two neighbouring features.
-TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float t, int feature) {
+TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float t, index_t feature) {
   const float2 bias = load_pair(terms.row + feature);
   const float2 slope = load_pair(terms.time_weights + feature);
   return {fmaf(t, slope.x, bias.x), fmaf(t, slope.y, bias.y)};
@@ -54,7 +60,7 @@ TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float
 /// Solves the `live` samples from `first` on. An `Mlp` says which values a thread holds, through `sample` and
 /// `feature`, and evaluates the network on them. The state stays in registers from the load to the store.
 template <int Threads, class Mlp>
-TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, index_t first, int live, bool writes) {
+TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, int first, int live, bool writes) {
   constexpr int values = Mlp::values;
   // A value's place is the sum of its thread's and its own, which is a constant.
   const auto for_each_held = [&](const auto& tensor, index_t start, const auto& body) {
@@ -63,16 +69,21 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, index_t first, 
     const int sample = Mlp::sample(thread, 0);
     const int feature = Mlp::feature(thread, 0);
     const int features_left = static_cast<int>(tensor.extent(axis + 1)) - feature;
-    auto* mine = tensor.data() + start + (first + sample) * tensor.stride(axis) + feature * tensor.stride(axis + 1);
+    index_t at = start + index_t{first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
 #pragma unroll
     for (int i = 0; i < values; ++i) {
-      if (Mlp::sample(0, i) >= live - sample || Mlp::feature(0, i) >= features_left) continue;
-      body(i, mine[Mlp::sample(0, i) * tensor.stride(axis) + Mlp::feature(0, i) * tensor.stride(axis + 1)]);
+      if (Mlp::sample(0, i) < live - sample && Mlp::feature(0, i) < features_left) body(i, tensor.data()[at]);
+      at += (Mlp::sample(0, i + 1) - Mlp::sample(0, i)) * tensor.stride(axis) +
+            (Mlp::feature(0, i + 1) - Mlp::feature(0, i)) * tensor.stride(axis + 1);
     }
   };
 
   float x[values] = {};
   for_each_held(p.x, 0, [&](int i, const float& element) { x[i] = element; });
+
+  const auto store = [&](const auto& tensor, index_t start) {
+    for_each_held(tensor, start, [&](int i, float& element) { element = x[i]; });
+  };
 
   first_layer_terms<float> terms = p.terms;
   if (terms.sample_rows != nullptr) terms.sample_rows += first * terms.pitch;
@@ -91,11 +102,11 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, index_t first, 
   for (int step = 0; step < p.grid.steps; ++step) {
     const listed_step now = p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1};
     integrator_access::advance(p.method, x, now.span, field, slopes);
-    if (now.slot >= 0 && writes) {
-      for_each_held(p.trajectory, now.slot * p.trajectory.stride(0), [&](int i, float& element) { element = x[i]; });
-    }
+    if (now.slot >= 0 && writes) store(p.trajectory, now.slot * p.trajectory.stride(0));
   }
-  if (writes) for_each_held(p.y, 0, [&](int i, float& element) { element = clamped(x[i], p.clamp_low, p.clamp_high); });
+  #pragma unroll
+  for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
+  if (writes) store(p.y, 0);
 }
 
 /// The exact inverse of a power of two.

@@ -8,6 +8,7 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
 inline constexpr int warpgroup_samples = 64;
+inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
 
 /// One way to run a network.
 struct candidate {
@@ -153,7 +154,7 @@ inline index_t chunk_samples(const candidate& kernel, const network_shape& shape
     constexpr index_t most_rows = (index_t{1} << 31) / max_width;  // offsets fit an int
     return least(batch, least(product_rows * device.multiprocessors, most_rows));
   }
-  if (!conditioned) return batch;
+  if (!conditioned) return least(batch, most_fused_samples);
   return least(batch, kernel.wave() * greatest<index_t>(conditioning_floats / (kernel.wave() * shape.widths[1]), 1));
 }
 

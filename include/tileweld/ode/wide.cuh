@@ -27,7 +27,7 @@ struct hidden_epilogue : keep_sum {
       body([=](Real sum, const product_element<Real>& at) { return activate(sum + at.column_term + at.element_term); });
     };
     if constexpr (std::is_same_v<Real, double>) {
-      apply([kind = function](double x) { return activate_double(kind, x); });
+      apply([kind = function.kind](double x) { return activate_double(kind, x); });
     } else {
       with_activation<Level>(function, apply);
     }
@@ -35,7 +35,7 @@ struct hidden_epilogue : keep_sum {
 
   first_layer_terms<Real> terms;  // of later layers, only `row` is set
   Real t = 0;
-  activation_kind function = activation_kind::silu;
+  activation_form function;
 };
 
 /// The slope is the sum and its bias; the result is base + weight * slope. All arrays have the same pitch.
@@ -43,7 +43,7 @@ template <class Real>
 struct update_epilogue : keep_sum {
   TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const { return bias[column]; }
   TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const {
-    return base == nullptr ? 0 : (base + row * pitch)[column];
+    return (base + row * pitch)[column];
   }
 
   TILEWELD_DEVICE Real operator()(Real sum, const product_element<Real>& at) const {
@@ -109,12 +109,17 @@ class wide_solver {
         {call.samples_of(args.x), matrix(scratch.state, shape_.state()), matrix(scratch.operand, shape_.state())},
         device_, stream));
 
+    if (call.wanted == goal::field) {
+      const std::size_t bytes = sizeof(real) * call.count * scratch.pitch;
+      TILEWELD_TRY(from_cuda(cudaMemsetAsync(scratch.state, 0, bytes, stream), "cudaMemsetAsync"));
+    }
+
     first_layer_terms<real> terms = call.terms;
     for (index_t step = 0; step < step_count(args); ++step) {
       const double begin = time_after(args, step);
       const double end = time_after(args, step + 1);
       for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += call.row_pitch) {
-        const result<update_epilogue<real>> update = prepare_update(call, scratch, stage, end - begin, stream);
+        const result<update_epilogue<real>> update = prepare_update(call, scratch, stage, call.wanted == goal::field ? 1 : end - begin, stream);
         TILEWELD_TRY(update);
         const double offset = args.method.c[stage];
         const double t = offset == 1 ? end : begin + offset * (end - begin);
@@ -135,8 +140,8 @@ class wide_solver {
     const index_t slope_size = call.count * scratch.pitch;
     update_epilogue<real> update;
     update.bias = weights_->biases + weights_->packed.first_bias[shape_.layers - 1];
-    update.base = call.wanted == goal::field ? nullptr : scratch.state;
-    update.weight = call.wanted == goal::field ? 1 : weight(stage);
+    update.base = scratch.state;
+    update.weight = weight(stage);
     update.pitch = scratch.pitch;
     update.ends_step = stage == call.args.method.stages() - 1;
     update.kept = update.ends_step ? scratch.state : scratch.slopes + stage * slope_size;
@@ -163,7 +168,10 @@ class wide_solver {
       const int width = shape_.widths[layer + 1];
       const view<T, 2>& dense = weights_->dense[layer];
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
+      const char* env = getenv(layer == 0 ? "ODE_T0" : layer == 1 ? "ODE_T1" : "ODE_T2");  // EXPERIMENT
+      const product_plan pl{true, env ? atoi(env) / 10 : 0, product_sharing(env ? atoi(env) % 10 : 0)};  // EXPERIMENT
       if (layer == shape_.layers - 1) {
+        if (env) return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, pl, update, stream);  // EXPERIMENT
         return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, update, stream);
       }
       activating epilogue;
@@ -172,6 +180,7 @@ class wide_solver {
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
       const view<T, 3> outputs = matrix(scratch.hidden[layer % 2], count, width, scratch.hidden_pitch);
+      if (env) TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, pl, epilogue, stream)); else  // EXPERIMENT
       TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
       inputs = outputs;
     }
