@@ -1,10 +1,13 @@
 // Samples a million points from a trained two-dimensional flow, and draws noise turning into a checkerboard.
 //
-//     flow MODEL.safetensors IMAGE.pgm
+//     flow MODEL.safetensors IMAGE.ppm
 #include <tileweld/ode.cuh>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <fstream>
+#include <functional>
 #include <random>
 
 #include "common/example.hpp"
@@ -13,27 +16,43 @@
 namespace {
 
 constexpr tw::index_t points = 1'000'000;
-constexpr int side = 160;     // of a frame, in pixels
+constexpr int side = 200;     // of a frame, in pixels
 constexpr float reach = 2.5;  // of a frame, from its centre
 
-/// The frames side by side, darker where the points are denser.
+using colour = std::array<float, 3>;
+
+/// A hue for the direction in which a point started, so that the frames show which noise goes where.
+colour colour_of(float x, float y) {
+  constexpr float third_turn = 2.0943951F;
+  const float angle = std::atan2(y, x);
+  const auto channel = [&](float phase) { return 0.62F + 0.38F * std::cos(angle - phase); };
+  return {channel(0), channel(third_turn), channel(-third_turn)};
+}
+
+/// The frames side by side, brighter where the points are denser.
 void write_image(const std::string& path, const tw::view<const float, 3>& frames) {
   const tw::index_t width = frames.extent(0) * side;
-  std::vector<int> counts(width * side);
-  for (tw::index_t frame = 0; frame < frames.extent(0); ++frame) {
-    for (tw::index_t point = 0; point < points; ++point) {
+  std::vector<colour> light(width * side);
+  for (tw::index_t point = 0; point < points; ++point) {
+    const colour own = colour_of(frames(0, point, 0), frames(0, point, 1));
+    for (tw::index_t frame = 0; frame < frames.extent(0); ++frame) {
       const float column = (1 + frames(frame, point, 0) / reach) * side / 2;
       const float row = (1 - frames(frame, point, 1) / reach) * side / 2;
       if (column >= 0 && column < side && row >= 0 && row < side) {
-        ++counts[static_cast<int>(row) * width + frame * side + static_cast<int>(column)];
+        colour& pixel = light[static_cast<int>(row) * width + frame * side + static_cast<int>(column)];
+        std::transform(own.begin(), own.end(), pixel.begin(), pixel.begin(), std::plus<>());
       }
     }
   }
-  constexpr int shades = 15;
-  constexpr double darkest = 5.0 * points / (side * side);
+  constexpr float exposure = 0.55F * side * side / points;
+  constexpr float background = 0.07F;
   std::ofstream image(path, std::ios::binary);
-  image << "P5 " << width << ' ' << side << ' ' << shades << '\n';
-  for (const int count : counts) image.put(static_cast<char>(std::lround(shades * std::max(1 - count / darkest, 0.0))));
+  image << "P6 " << width << ' ' << side << " 255\n";
+  for (const colour& pixel : light) {
+    for (const float channel : pixel) {
+      image.put(static_cast<char>(std::lround(255 * (1 - (1 - background) * std::exp(-exposure * channel)))));
+    }
+  }
   if (!image.flush()) throw example::error("cannot write " + path);
 }
 
@@ -59,7 +78,8 @@ int draw(const example::safetensors& model, const std::string& image_path) {
   args.trajectory = device.allocate<float>({frames, points, 2});
   example::check(sampler.run(args, device.workspace(sampler.workspace_bytes(args))));
 
-  write_image(image_path, tw::view(example::device_memory::download(args.trajectory).data(), frames, points, 2));
+  const std::vector<float> trajectory = example::device_memory::download(args.trajectory);
+  write_image(image_path, tw::view(trajectory.data(), frames, points, 2));
   std::printf("wrote %s: %lld points, by the kernel \"%s\"\n", image_path.c_str(), points,
               sampler.describe(args).kernel.c_str());
   return 0;
@@ -69,7 +89,7 @@ int draw(const example::safetensors& model, const std::string& image_path) {
 
 int main(int argc, char** argv) {
   return example::guarded_main([&] {
-    if (argc != 3) throw example::error("usage: flow MODEL.safetensors IMAGE.pgm");
+    if (argc != 3) throw example::error("usage: flow MODEL.safetensors IMAGE.ppm");
     const example::safetensors model(argv[1]);
     return example::gpu_present() ? draw(model, argv[2]) : example::skip();
   });

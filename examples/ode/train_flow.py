@@ -1,4 +1,4 @@
-"""Trains the flow of flow.cu by flow matching: Gaussian noise at t = 0, a checkerboard at t = 1.
+"""Trains the flow of flow.cpp by flow matching: Gaussian noise at t = 0, a checkerboard at t = 1.
 
     python train_flow.py flow.safetensors
 

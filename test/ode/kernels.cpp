@@ -260,7 +260,7 @@ TEST_CASE("ode: TIGON's trained field matches torchdiffeq", "[gpu]") {
 
 TEMPLATE_TEST_CASE("ode: the example's trained flow", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
-  const example::safetensors file = support::case_file("../../examples/ode/flow");
+  const example::safetensors file = support::case_file("ode_flow");
   for_every_kernel<TestType>([&](auto& test) {
     test.upload_weights(layers_of(file));
     test.draw_state(79, 2);

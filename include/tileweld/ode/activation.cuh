@@ -48,7 +48,7 @@ struct exponential_unit {
 /// Calls `body` with an activation's functor.
 template <tile::accuracy Level, class Body>
 TILEWELD_DEVICE void with_activation(const activation_form& form, const Body& body) {
- const activation_kind kind = form.kind;
+  const activation_kind kind = form.kind;
   if (kind == activation_kind::silu) {
     body(plain_activation<activation_kind::silu, Level>{});
   } else if (kind == activation_kind::tanh) {

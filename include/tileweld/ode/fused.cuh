@@ -65,8 +65,10 @@ std::vector<compiled_kernel> compiled_kernels() {
                              throughput_tiles<32, 128, 3>, throughput_tiles<64, 128, 2>, throughput_tiles<64, 256, 2>>(
           kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
-      if constexpr (!std::is_same_v<typename Arithmetic::element, __nv_bfloat16>) add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // EXPERIMENT
-      if constexpr (std::is_same_v<typename Arithmetic::element, __nv_bfloat16>) add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // EXPERIMENT
+      if constexpr (!std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
+        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // EXPERIMENT
+      if constexpr (std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
+        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // EXPERIMENT
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     if constexpr (Arithmetic::split) {

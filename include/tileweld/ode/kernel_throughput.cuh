@@ -131,7 +131,7 @@ class warpgroup_mlp {
   TILEWELD_DEVICE void stage_weights(int layer, int start) const {
     constexpr unsigned across = ceil_div(Tile::columns, unit_width);
     constexpr int fragments = planes * unit_fragments;
- const padded_layer units(network_, layer);
+    const padded_layer units(network_, layer);
     const int lane = arch::lane_index();
 #pragma unroll 2
     for (unsigned i = threadIdx.x / warp_size; i < ceil_div(Tile::rows, unit_width) * across;
@@ -139,7 +139,7 @@ class warpgroup_mlp {
       const auto unit_row = static_cast<int>(i / across);
       const auto unit_column = static_cast<int>(i % across);
       const uint4* from = lane_of_unit<typename Arithmetic::element>(network_, units.unit(unit_row, unit_column));
- uint4 loaded[fragments];
+      uint4 loaded[fragments];
 #pragma unroll
       for (int j = 0; j < fragments; ++j) loaded[j] = __ldg(from + j * warp_size);
 #pragma unroll
@@ -292,8 +292,7 @@ __global__ void __launch_bounds__(Tiles::warpgroups* warpgroup_size, 1)
       mlp.set_paired(Tiles::warpgroups == 2 && Path == path::hopper && base + round < batch);
       if (p.cluster == 0) mlp.set_paired(false);  // EXPERIMENT
       if (warpgroup == 1) mlp.take_turn();
-      solve_tile<mlp_type::threads>(mlp, p, first, least(batch - first, warpgroup_samples),
-                                    true);
+      solve_tile<mlp_type::threads>(mlp, p, first, least(batch - first, warpgroup_samples), true);
       mlp.pass_turn();
       if (warpgroup == 0) mlp.take_turn();
     }

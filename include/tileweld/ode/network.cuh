@@ -51,7 +51,9 @@ struct arithmetic {
 /// An activation with the constants that its device code needs. As kernel parameters they take no registers.
 struct activation_form {
   explicit activation_form(activation_kind function = activation_kind::silu) : kind(function) {
-    const auto set = [&](float first, float second, float third) { terms[0] = first, terms[1] = second, terms[2] = third; };
+    const auto set = [&](float first, float second, float third) {
+      terms[0] = first, terms[1] = second, terms[2] = third;
+    };
     if (kind == activation_kind::gelu) set(0.797507884F, 0.0370056460F, -0.000351516789F);
     if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F, 0);
     if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F, 0);
@@ -86,7 +88,10 @@ struct packed_network {
 class padded_layer {
  public:
   TILEWELD_HOST_DEVICE padded_layer(const packed_network& network, int layer)
-      : first_(network.first_unit[layer]), rows_(network.blocks[layer + 1]), columns_(network.blocks[layer]), zeros_(network.zero_unit()) {}
+      : first_(network.first_unit[layer]),
+        rows_(network.blocks[layer + 1]),
+        columns_(network.blocks[layer]),
+        zeros_(network.zero_unit()) {}
 
   TILEWELD_HOST_DEVICE int unit(int row, int column) const {
     return row < rows_ && column < columns_ ? first_ + row * columns_ + column : zeros_;

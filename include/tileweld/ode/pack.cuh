@@ -83,8 +83,7 @@ struct stored_weights {
     zeros = matrix(real{}, 1, pitch());
     if constexpr (packable) {
       if (!has_packed_form(shape)) return;
-      packed.units = units =
-          memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
+      packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.unscales = unscales = memory.take<float>(shape.layers);
       packed.biases = biases;
       packed.time_weights = time.data();
@@ -108,7 +107,8 @@ struct stored_weights {
     TILEWELD_TRY(copy({}, zeros));
     if (units != nullptr) {
       uint4* zero_unit = units + static_cast<index_t>(packed.zero_unit()) * unit_vectors<T>;
-      TILEWELD_TRY(from_cuda(cudaMemsetAsync(zero_unit, 0, sizeof(uint4) * unit_vectors<T>, stream), "cudaMemsetAsync"));
+      TILEWELD_TRY(
+          from_cuda(cudaMemsetAsync(zero_unit, 0, sizeof(uint4) * unit_vectors<T>, stream), "cudaMemsetAsync"));
     }
     for (int i = 0; i < shape.layers; ++i) {
       const linear_weights& layer = weights.layers[i].linear;

@@ -36,14 +36,14 @@ class resident_mlp {
   static constexpr int last_depth = Cluster == 1 ? 1 : own_blocks;
   static constexpr int last_parts = Cluster == 1 ? block_warps : Cluster;
   // A block that works alone has no registers for scales as well: its first and last layers then come from L1.
- static constexpr bool keeps_outer_layers = Cluster > 1 || !Arithmetic::scaled;
- static_assert(state_blocks <= 2 && (Cluster == 1 ? parts == 1 : own_blocks <= 2),
+  static constexpr bool keeps_outer_layers = Cluster > 1 || !Arithmetic::scaled;
+  static_assert(state_blocks <= 2 && (Cluster == 1 ? parts == 1 : own_blocks <= 2),
                 "a lane adds up one pair of features");
 
   struct storage {
     arch::mbarrier barriers[2];
- float unscales[max_layers];
- alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
+    float unscales[max_layers];
+    alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
     block state[state_blocks];
     block hidden[2][hidden_blocks];
     block own[own_blocks];  // of the last hidden layer
@@ -63,9 +63,9 @@ class resident_mlp {
   TILEWELD_DEVICE resident_mlp(const packed_network& network, int rank) : network_(network), rank_(rank) {
     const int last = network.layers - 1;
     if constexpr (keeps_outer_layers) load_first();
- load_middle(1);
- if constexpr (keeps_outer_layers) load_last();
- // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
+    load_middle(1);
+    if constexpr (keeps_outer_layers) load_last();
+    // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
     static_assert(max_layers - 1 == block_warps && Hidden <= least_bias_width);
     if (const int layer = warp_ + 1; layer <= last) {
       const int first = layer == last ? 0 : rank * own_blocks * unit_width;
@@ -75,21 +75,22 @@ class resident_mlp {
         shared().biases[warp_][i + arch::lane_index()] = __ldg(network.biases + network.first_bias[layer] + feature);
       }
     }
-    if (Arithmetic::scaled && static_cast<int>(threadIdx.x) <= last) shared().unscales[threadIdx.x] = network.unscales[threadIdx.x];
+    if (Arithmetic::scaled && static_cast<int>(threadIdx.x) <= last)
+      shared().unscales[threadIdx.x] = network.unscales[threadIdx.x];
     if constexpr (Cluster > 1) exchanges_.start(shared().barriers);
   }
 
   TILEWELD_DEVICE void operator()(const quad& x, float t, const first_layer_terms<float>& terms, int live,
                                   quad& velocity) {
     const int last = network_.layers - 1;
-    
- if constexpr (!keeps_outer_layers) load_first();
- if (warp_ < pair_warps) publish_pairs(x, shared().state);
+
+    if constexpr (!keeps_outer_layers) load_first();
+    if (warp_ < pair_warps) publish_pairs(x, shared().state);
     first_layer(t, terms, live);
 #pragma unroll 1
     for (int layer = 1; layer < last; ++layer) middle_layer(layer, layer == last - 1, live);
     if constexpr (!keeps_outer_layers) load_last();
- last_layer(last == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
+    last_layer(last == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
   }
 
  private:
@@ -115,13 +116,14 @@ class resident_mlp {
     }
   }
 
-  
+  TILEWELD_DEVICE void load_first() { load(first_, 0, 2 * first_jobs * warp_, 0); }
 
- TILEWELD_DEVICE void load_first() { load(first_, 0, 2 * first_jobs * warp_, 0); }
+  TILEWELD_DEVICE void load_last() {
+    load(last_, network_.layers - 1, Cluster == 1 ? 0 : warp_ % state_halves,
+         Cluster == 1 ? warp_ : rank_ * own_blocks);
+  }
 
- TILEWELD_DEVICE void load_last() { load(last_, network_.layers - 1, Cluster == 1 ? 0 : warp_ % state_halves, Cluster == 1 ? warp_ : rank_ * own_blocks); }
-
- TILEWELD_DEVICE void load_middle(int layer) {
+  TILEWELD_DEVICE void load_middle(int layer) {
     load(middle_, layer, 2 * (rank_ * own_blocks + warp_ % own_blocks), warp_ / own_blocks * middle_depth);
   }
 
@@ -162,7 +164,7 @@ class resident_mlp {
     // Units of the padding take any real unit's terms: the next layer's weights for them are zero.
     const auto feature_of = [&](int i) {
       const int unit = least(warp_ * first_jobs + i / 2, network_.blocks[1] - 1);
- return index_t{unit * unit_width + arch::lane_index() / 4 * 2} + i % 2 * 16;
+      return index_t{unit * unit_width + arch::lane_index() / 4 * 2} + i % 2 * 16;
     };
     float2 biases[halves];
 #pragma unroll
@@ -177,7 +179,8 @@ class resident_mlp {
     if (terms.sample_rows != nullptr) {
       const int first_sample = static_cast<int>(computed_here(threadIdx.x) % 4 * 2);
 #pragma unroll
-      for (int i = 0; i < halves; ++i) add_sample_rows(sums + 4 * i, terms, first_sample, live, static_cast<int>(feature_of(i)));
+      for (int i = 0; i < halves; ++i)
+        add_sample_rows(sums + 4 * i, terms, first_sample, live, static_cast<int>(feature_of(i)));
     }
     activate(sums);
 #pragma unroll
@@ -197,9 +200,10 @@ class resident_mlp {
 #pragma unroll
     for (int k = 0; k < middle_depth; ++k) multiply(sums, middle_[k], inputs[k]);
     if constexpr (Cluster == 1) {
-      #pragma unroll
+#pragma unroll
       for (int i = 0; i < 2; ++i) {
-        add_bias<Arithmetic>(sums + 4 * i, unscale_of(layer), biases_of(layer, warp_ * unit_width + 16 * i + lane / 4 * 2));
+        add_bias<Arithmetic>(sums + 4 * i, unscale_of(layer),
+                             biases_of(layer, warp_ * unit_width + 16 * i + lane / 4 * 2));
       }
       activate(sums);
       outputs[warp_].publish(sums);
@@ -236,7 +240,7 @@ class resident_mlp {
   TILEWELD_DEVICE void last_layer(const block* own, int live, quad& velocity) {
     const int last = network_.layers - 1;
     const int lane = arch::lane_index();
-    
+
     float sums[4 * last_halves] = {};
 #pragma unroll
     for (int k = 0; k < last_depth; ++k) multiply(sums, last_[k], own[Cluster == 1 ? warp_ : k]);

@@ -76,8 +76,8 @@ class shared_mlp {
         float2 biases[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          biases[i] =
-              layer == 0 ? first_biases(terms, t, index_t{bias_at} + 16 * i) : load_pair(network_.biases + bias_at + 16 * i);
+          biases[i] = layer == 0 ? first_biases(terms, t, index_t{bias_at} + 16 * i)
+                                 : load_pair(network_.biases + bias_at + 16 * i);
         }
         const int first_unit = task.unit + job * task.job_units;
         multiply_job(sums, first_unit, task.depth, inputs + task.input * groups);
@@ -139,9 +139,9 @@ class shared_mlp {
     while (depth >= prefetched_units) {
       multiply_units<prefetched_units>(sums, inputs);
       depth -= prefetched_units;
- if (depth == 0) return;
- unit += prefetched_units;
- fetch(unit, depth);
+      if (depth == 0) return;
+      unit += prefetched_units;
+      fetch(unit, depth);
       inputs += prefetched_units * groups;
     }
     static_assert(prefetched_units == 2, "at most one unit is left");

@@ -104,7 +104,7 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, int first, int 
     integrator_access::advance(p.method, x, now.span, field, slopes);
     if (now.slot >= 0 && writes) store(p.trajectory, now.slot * p.trajectory.stride(0));
   }
-  #pragma unroll
+#pragma unroll
   for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
   if (writes) store(p.y, 0);
 }

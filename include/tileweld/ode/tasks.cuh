@@ -96,7 +96,8 @@ TILEWELD_HOST_DEVICE constexpr int partial_sums_bytes(int features) { return mma
 TILEWELD_HOST_DEVICE constexpr int resident_shared_bytes(int planes, int state, int hidden, int cluster) {
   const int own = hidden / cluster;
   constexpr int barriers_and_scales = 64;
-  return barriers_and_scales + (max_layers - 1) * greatest(own, state) * 4 + (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes) +
+  return barriers_and_scales + (max_layers - 1) * greatest(own, state) * 4 +
+         (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes) +
          block_warps * unit_width / own * partial_sums_bytes(own) +
          (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
 }

@@ -42,9 +42,7 @@ struct hidden_epilogue : keep_sum {
 template <class Real>
 struct update_epilogue : keep_sum {
   TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const { return bias[column]; }
-  TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const {
-    return (base + row * pitch)[column];
-  }
+  TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const { return (base + row * pitch)[column]; }
 
   TILEWELD_DEVICE Real operator()(Real sum, const product_element<Real>& at) const {
     const Real slope = sum + at.column_term;
@@ -119,7 +117,8 @@ class wide_solver {
       const double begin = time_after(args, step);
       const double end = time_after(args, step + 1);
       for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += call.row_pitch) {
-        const result<update_epilogue<real>> update = prepare_update(call, scratch, stage, call.wanted == goal::field ? 1 : end - begin, stream);
+        const result<update_epilogue<real>> update =
+            prepare_update(call, scratch, stage, call.wanted == goal::field ? 1 : end - begin, stream);
         TILEWELD_TRY(update);
         const double offset = args.method.c[stage];
         const double t = offset == 1 ? end : begin + offset * (end - begin);
@@ -168,10 +167,12 @@ class wide_solver {
       const int width = shape_.widths[layer + 1];
       const view<T, 2>& dense = weights_->dense[layer];
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
-      const char* env = getenv(layer == 0 ? "ODE_T0" : layer == 1 ? "ODE_T1" : "ODE_T2");  // EXPERIMENT
+      const char* env = getenv(layer == 0 ? "ODE_T0" : layer == 1 ? "ODE_T1" : "ODE_T2");                // EXPERIMENT
       const product_plan pl{true, env ? atoi(env) / 10 : 0, product_sharing(env ? atoi(env) % 10 : 0)};  // EXPERIMENT
       if (layer == shape_.layers - 1) {
-        if (env) return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, pl, update, stream);  // EXPERIMENT
+        if (env)
+          return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, pl, update,
+                             stream);  // EXPERIMENT
         return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, update, stream);
       }
       activating epilogue;
@@ -180,8 +181,10 @@ class wide_solver {
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
       const view<T, 3> outputs = matrix(scratch.hidden[layer % 2], count, width, scratch.hidden_pitch);
-      if (env) TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, pl, epilogue, stream)); else  // EXPERIMENT
-      TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
+      if (env)
+        TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, pl, epilogue, stream));
+      else  // EXPERIMENT
+        TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
       inputs = outputs;
     }
   }
