@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <numeric>
 
 namespace support {
@@ -21,8 +23,53 @@ void require_same_shape(const footprint& a, const footprint& b) {
 
 index_t written_between(const void* first, const void* last) {
   const auto* start = static_cast<const std::uint8_t*>(first);
-  return written_bytes(footprint::of(tw::view(start, static_cast<const std::uint8_t*>(last) - start)));
+  const index_t count = static_cast<const std::uint8_t*>(last) - start;
+  if (count > 2 * guard_bytes) return written_bytes(footprint::of(tw::view(start, count)));
+  // On a card that other processes share, a copy does not wait its turn as a kernel does.
+  std::vector<std::uint8_t> band(static_cast<std::size_t>(count));
+  check_cuda(cudaDeviceSynchronize());
+  check_cuda(cudaMemcpy(band.data(), start, band.size(), cudaMemcpyDeviceToHost));
+  return count - std::count(band.begin(), band.end(), poison);
 }
+
+/// Keeps small blocks for the next tensor of their size class, since cudaMalloc and cudaFree cost more than most cases.
+class block_cache {
+ public:
+  static tw::allocator allocator() {
+    static block_cache cache;
+    return {[](std::size_t bytes, cudaStream_t, void*) { return cache.take(size_class(bytes)); },
+            [](void* data, std::size_t bytes, void*) { cache.give_back(data, size_class(bytes)); }};
+  }
+
+ private:
+  static constexpr std::size_t largest_kept = std::size_t{8} << 20;
+
+  static std::size_t size_class(std::size_t bytes) {
+    std::size_t rounded = guard_bytes;
+    while (rounded < bytes) rounded *= 2;
+    return rounded <= largest_kept ? rounded : bytes;
+  }
+
+  void* take(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (auto kept = blocks_.extract(bytes)) return kept.mapped();
+    void* data = nullptr;
+    if (cudaMalloc(&data, bytes) != cudaSuccess) static_cast<void>(cudaGetLastError());
+    return data;
+  }
+
+  void give_back(void* data, std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (bytes <= largest_kept && cudaDeviceSynchronize() == cudaSuccess) {
+      blocks_.emplace(bytes, data);
+    } else {
+      static_cast<void>(cudaFree(data));
+    }
+  }
+
+  std::mutex mutex_;
+  std::multimap<std::size_t, void*> blocks_;
+};
 
 }  // namespace
 
@@ -65,7 +112,7 @@ footprint device_pool::allocate(footprint shape, const placement& where) {
   const index_t size = tw::size_of(shape.type);
   const index_t spanned = lay_out(shape, where);
   const auto bytes = static_cast<std::size_t>((where.offset + spanned) * size + 2 * guard_bytes);
-  tw::result<tw::buffer> memory = tw::buffer::allocate(bytes);
+  tw::result<tw::buffer> memory = tw::buffer::allocate(bytes, block_cache::allocator());
   if (!memory) throw std::runtime_error(memory.error().message());
   check_cuda(cudaMemset(memory->data(), poison, bytes));
   check_cuda(cudaDeviceSynchronize());
