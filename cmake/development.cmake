@@ -1,6 +1,5 @@
 # How the project's own programs are compiled. Nothing here reaches a consumer.
 set(TILEWELD_OPERATORS "${tileweld_all_operators}" CACHE STRING "The operators whose programs are built")
-set(TILEWELD_INSTANCE_FILTER "." CACHE STRING "")
 option(TILEWELD_STRICT "Fail on a warning, and on a register spill or a serialised wgmma in a Hopper kernel" ON)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -36,12 +35,8 @@ endif()
 # Tests, examples and benchmarks link that library.
 foreach(operator IN LISTS TILEWELD_OPERATORS)
   set(listing ${PROJECT_SOURCE_DIR}/test/${operator}/instances.txt)
-  if(NOT EXISTS ${listing})
-    add_library(tileweld_${operator}_instances INTERFACE)
-    continue()
-  endif()
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${listing})
-  file(STRINGS ${listing} units REGEX "${TILEWELD_INSTANCE_FILTER}")
+  file(STRINGS ${listing} units)
   add_library(tileweld_${operator}_instances STATIC EXCLUDE_FROM_ALL)
   target_link_libraries(tileweld_${operator}_instances PUBLIC tileweld_development)
   foreach(unit IN LISTS units)

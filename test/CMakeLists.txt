@@ -1,14 +1,11 @@
 # One executable for each folder, and two CTest entries for each: the host cases, and the cases tagged [gpu].
 function(tileweld_add_tests folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.cu)
-  if(NOT sources)
-    return()
-  endif()
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE tileweld_testing ${ARGN})
   target_precompile_headers(test_${folder} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/support/testing.hpp>)
-  add_test(NAME ${folder}.host COMMAND test_${folder} "~[gpu]" --allow-running-no-tests)
-  add_test(NAME ${folder}.gpu COMMAND test_${folder} "[gpu]" --allow-running-no-tests)
+  add_test(NAME ${folder}.host COMMAND test_${folder} "~[gpu]")
+  add_test(NAME ${folder}.gpu COMMAND test_${folder} "[gpu]")
   # Catch2 exits with 4 both when all is skipped and when four checks fail, so the summary decides.
   set_tests_properties(${folder}.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "test cases: +[0-9]+ \\| [0-9]+ skipped\n")
 endfunction()
