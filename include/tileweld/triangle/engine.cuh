@@ -5,6 +5,9 @@
 #include <tileweld/triangle/kernels_plain.cuh>
 #include <tileweld/triangle/pack.cuh>
 
+#include <memory>
+#include <string>
+
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::trimul {
 
