@@ -240,7 +240,7 @@ class engine {
     const int points = chosen.shape.points();
     const int rows = knob("ROWS", rows_per_block(chosen.shape));
     const block_work work{chosen.shape.first, divisor(points / line_points), rows, chosen.resident_blocks * rows * knob("AHEAD", 2) / 4, 1.0F / static_cast<float>(points),
-                          knob("KNOB", 35)};
+                          knob("KNOB", 19)};
     launch_shape blocks = launch_for(chosen.shape);
     blocks.grid.x = static_cast<unsigned>(ceil_div(x.rows(), rows));
     blocks.overlap_previous = device_.hopper;
