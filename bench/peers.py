@@ -64,7 +64,12 @@ def fastest_peer(row: dict[str, str], compile_mode: str | None) -> tuple[float, 
 
 
 def time_tileweld(bench: Path, workloads: Path, pattern: str) -> dict[str, float]:
-    command = [str(bench), f"--workloads={workloads}", f"--benchmark_filter={pattern}", "--benchmark_format=json"]
+    command = [
+        str(bench.resolve()),
+        f"--workloads={workloads}",
+        f"--benchmark_filter={pattern}",
+        "--benchmark_format=json",
+    ]
     runs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["benchmarks"]
     return {"/".join(run["name"].split("/")[:2]): run["real_time"] for run in runs}
 
