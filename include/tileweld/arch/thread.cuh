@@ -15,5 +15,12 @@ TILEWELD_DEVICE int fresh_thread_index() {
   return static_cast<int>(index % max_threads);
 }
 
+/// blockIdx.x, likewise.
+TILEWELD_DEVICE unsigned fresh_block_index() {
+  unsigned index = 0;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE
