@@ -27,10 +27,13 @@ bool fits_tma(const view<T, Rank>& tensor) {
 
 /// Describes boxes of `tensor`. `box` is in the view's order, outermost first, as are the coordinates of
 /// arch::tma_load. `swizzle_bytes` is 32, 64 or 128, or 16 for none. Loads read zeros outside the tensor, and stores
-/// skip it. With `round_to_tf32`, loads round floats to nearest, where the tensor cores would truncate them.
+/// skip it, but for the rest of a row's last 16 bytes. With `round_to_tf32`, loads round floats to nearest, where the
+/// tensor cores would truncate them.
+/// `promotion` is how much L2 fetches on a miss: 256 bytes pay where the next box continues the same rows.
 template <class T, int Rank>
 status make_tensor_map(CUtensorMap& map, const device_facts& device, const view<T, Rank>& tensor,
-                       const int (&box)[Rank], int swizzle_bytes, bool round_to_tf32 = false) {
+                       const int (&box)[Rank], int swizzle_bytes, bool round_to_tf32 = false,
+                       CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   const int element_bytes = size_of(tensor.type());
   cuuint64_t extents[Rank];
   cuuint64_t pitches[Rank];
@@ -57,8 +60,7 @@ status make_tensor_map(CUtensorMap& map, const device_facts& device, const view<
   const auto encode = [&] {
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(device.encode_tensor_map)(
         &map, type, Rank, const_cast<void*>(static_cast<const void*>(tensor.data())), extents, pitches + 1, sides,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult outcome = encode();
   if (outcome == CUDA_ERROR_INVALID_CONTEXT) {
