@@ -97,19 +97,22 @@ struct variant {
     const kernels multiply = example::unwrap(kernels::create(device));
     const auto run = [&](const product_plan& plan) {
       INFO(plan.text() << ", sharing " << static_cast<int>(plan.sharing));
-      args.c = gpu.poisoned<Out>({size.batch, size.m, size.n}, place(2, size.n, skewed));
+      const index_t written = plan.hopper ? round_up(size.n, tile::vector_length<Out>) : size.n;
+      args.c = gpu.poisoned<Out>({size.batch, size.m, written}, place(2, written, skewed)).slice(2, 0, size.n);
       REQUIRE_OK(multiply.run(args, plan, {}, nullptr));
       CHECK(support::relative_error(support::host_pool().copy(args.c), want) < tolerance());
     };
     run({});
     const bool hopper = multiply.plan(args).hopper;
     CHECK(hopper == (device.hopper && traits::has_hopper_kernel && !skewed));
-    for (int width = 64; hopper && width <= products::widest_tile(traits::split); width *= 2) {
+    for (int width = 64; hopper && width <= all_product_widths::widest(traits::split); width *= 2) {
       run({true, width, product_sharing::none});
       run({true, width, product_sharing::a});
       if (width > 64) run({true, width, product_sharing::b});
     }
     CHECK(gpu.guards_intact());
+    args.keeps_padding = true;
+    CHECK(multiply.plan(args).hopper == (hopper && size.n % tile::vector_length<Out> == 0));
   }
 
   static tw::view<double, 3> expected(const tw::view<double, 3>& a, const tw::view<double, 3>& b,
@@ -167,11 +170,11 @@ TEST_CASE("a schedule visits every tile once") {
 
 TEST_CASE("large products take wide tiles in pairs, and small ones fill the card") {
   constexpr int multiprocessors = 132;
-  const product_plan large = products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors);
+  const product_plan large = products::fastest_hopper_plan({100, 2000, 2000, 32, 1}, multiprocessors);
   CHECK((large.tile_n == 256 && large.cluster() == 2));
   CHECK(products::fastest_hopper_plan({1, 2048, 256, 16, 1}, multiprocessors).tile_n == 64);
   CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 2, true}, multiprocessors).tile_n == 128);
-  CHECK(products::fastest_hopper_plan({100, 1000, 1000, 16, 1}, multiprocessors, 64).tile_n == 64);
+  CHECK(products::fastest_hopper_plan<product_widths<64>>({100, 1000, 1000, 16, 1}, multiprocessors).tile_n == 64);
 }
 
 }  // namespace product_test

@@ -12,26 +12,26 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas {
 
 /// A projection's product, in the arithmetic that the options ask for.
-template <class T, class Bias, major AMajor>
+template <class T, class Tiles, class Bias, major AMajor>
 class projection {
   using layout = product_layout<AMajor, major::k>;
-  using native = product<T, T, Bias, layout>;
-  using exact =
-      std::conditional_t<std::is_same_v<T, float>, product<float, float, Bias, layout, product_math::split>, native>;
+  using widths = typename projection_widths<Tiles>::type;
+  using native = product<T, T, Bias, layout, product_math::native, widths>;
+  using exact = std::conditional_t<std::is_same_v<T, float>,
+                                   product<float, float, Bias, layout, product_math::split, widths>, native>;
 
  public:
-  status initialize(precision mode, int tile_columns, const device_facts& device) {
-    tile_columns_ = tile_columns;
+  status initialize(precision mode, const device_facts& device) {
     if (std::is_same_v<T, float> && mode == precision::fp32) return keep(exact_, exact::create(device));
     return keep(native_, native::create(device));
   }
 
   product_plan plan(const product_args<T, T>& args) const {
-    return with_product([&](const auto& kernels) { return kernels.plan(args, tile_columns_); });
+    return with_product([&](const auto& kernels) { return kernels.plan(args); });
   }
 
   status run(const product_args<T, T>& args, const sum_t<T>* bias, cudaStream_t stream) const {
-    return with_product([&](const auto& kernels) { return kernels.run(args, plan(args), Bias(bias), stream); });
+    return with_product([&](const auto& kernels) { return kernels.run(args, Bias(bias), stream); });
   }
 
  private:
@@ -50,7 +50,6 @@ class projection {
   native native_;
   exact exact_;
   bool is_exact_ = false;
-  int tile_columns_ = 0;
 };
 
 template <class T, class Tiles>
@@ -64,8 +63,8 @@ class hyena_core {
 
   status initialize(const hyena_weights& weights, const hyena_options& options, cudaStream_t stream) {
     TILEWELD_TRY(prepare_kernel(repeat_rows_kernel<T>, device()));
-    TILEWELD_TRY(project_in_.initialize(options.precision, projection_columns<Tiles>(), device()));
-    TILEWELD_TRY(project_out_.initialize(options.precision, projection_columns<Tiles>(), device()));
+    TILEWELD_TRY(project_in_.initialize(options.precision, device()));
+    TILEWELD_TRY(project_out_.initialize(options.precision, device()));
     result<buffer> memory = buffer::allocate(carve(nullptr), options.allocator, stream);
     TILEWELD_TRY(memory);
     memory_ = *std::move(memory);
@@ -138,7 +137,9 @@ class hyena_core {
 
   product_args<T, T> out_product(const view<const T, 3>& mixed, const view<T, 3>& y) const {
     const auto [from, to] = as_tokens(mixed.transposed(), y);
-    return {from, out_proj_.weight.broadcast(0, from.extent(0)), to};
+    product_args<T, T> args{from, out_proj_.weight.broadcast(0, from.extent(0)), to};
+    args.keeps_padding = true;
+    return args;
   }
 
   static std::pair<view<const T, 3>, view<T, 3>> as_tokens(const view<const T, 3>& from, const view<T, 3>& to) {
@@ -147,8 +148,8 @@ class hyena_core {
   }
 
   mixer_core<T, Tiles> mixer_;
-  projection<T, add_row_bias<sum_t<T>>, major::k> project_in_;
-  projection<T, add_column_bias<sum_t<T>>, major::mn> project_out_;
+  projection<T, Tiles, add_row_bias<sum_t<T>>, major::k> project_in_;
+  projection<T, Tiles, add_column_bias<sum_t<T>>, major::mn> project_out_;
   buffer memory_;
   packed_layer<T> in_proj_;
   packed_layer<T> out_proj_;

@@ -5,13 +5,15 @@
 
 #include <tileweld/core/tensor_map.cuh>
 #include <tileweld/hyena/types.cuh>
+#include <tileweld/product/problem.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas {
 
 /// Rows start on cache lines, which the projections' stores then fill whole.
 inline constexpr int row_alignment_bytes = 128;
-inline constexpr index_t tile_tokens = 256;
+inline constexpr index_t product_tokens = 256;  // in the widest tile
+inline constexpr index_t short_length = product_tokens;
 inline constexpr index_t max_joined_tokens = index_t{1} << 30;
 
 template <class T>
@@ -40,26 +42,24 @@ view<T, 3> join_samples(const view<T, 3>& tensor) {
 /// leaves their rows unaligned, so it must then save a tenth of the work.
 template <class T>
 view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t length, bool joinable) {
-  const bool is_short = length < tile_tokens;
+  const bool is_short = length < short_length;
   const bool is_aligned_row = length * static_cast<index_t>(sizeof(T)) % tma_alignment == 0;
-  const bool gapless = is_short || is_aligned_row || (joinable && 10 * round_up(length, tile_tokens) > 11 * length);
+  const bool gapless = is_short || is_aligned_row || (joinable && 10 * round_up(length, product_tokens) > 11 * length);
   const index_t channel_stride = is_short ? aligned_pitch<T>(batch * length) : batch * aligned_pitch<T>(length);
   return {memory.take<T>(channels * channel_stride),
           {batch, channels, length},
           {gapless ? length : aligned_pitch<T>(length), channel_stride, 1}};
 }
 
-/// 0 leaves the width to the product.
 template <class Tiles>
-constexpr int projection_columns() {
-  if constexpr (std::is_same_v<Tiles, automatic_tiles>) {
-    return 0;
-  } else {
-    constexpr int columns = Tiles::projection_columns;
-    static_assert(columns == 64 || columns == 128 || columns == 256, "projection_columns is 64, 128 or 256");
-    return columns;
-  }
-}
+struct projection_widths {
+  using type = product_widths<Tiles::projection_columns>;
+};
+
+template <>
+struct projection_widths<automatic_tiles> {
+  using type = all_product_widths;
+};
 
 }  // namespace detail::hyenas
 TILEWELD_END_NAMESPACE

@@ -22,6 +22,18 @@ enum class product_math {
   split,
 };
 
+/// The widths of tile that a product's Hopper kernels are compiled for: any of 64, 128 and 256. Split operands need a
+/// second set of sums, which leaves no registers for 256: they take 128 in its place.
+template <int... Widths>
+struct product_widths {
+  static_assert(sizeof...(Widths) > 0 && ((Widths == 64 || Widths == 128 || Widths == 256) && ...),
+                "a product's tiles are 64, 128 or 256 wide");
+
+  static constexpr int widest(bool split) { return split ? 128 : 256; }
+  static constexpr bool has(int width, bool split) { return ((least(Widths, widest(split)) == width) || ...); }
+};
+using all_product_widths = product_widths<64, 128, 256>;
+
 /// The batch, m and n are below 2^31. A batch stride of 0 shares an operand.
 template <class In, class Out>
 struct product_args {
@@ -33,6 +45,9 @@ struct product_args {
   const In* b_low = nullptr;
   // Starts with the last tiles, whose operands the previous kernel may have left in L2.
   bool backwards = false;
+  // TMA writes whole units of 16 bytes, so it overwrites the padding after a row of c that ends inside one. Where that
+  // is not scratch, this sends such rows to the portable kernel.
+  bool keeps_padding = false;
 };
 
 /// What a product's kernels are compiled for.

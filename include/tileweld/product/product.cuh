@@ -13,7 +13,7 @@ namespace detail {
 /// On Hopper it overlaps the end of the previous kernel, and lets the next one start at once: a kernel launched after
 /// it with `overlap_previous` must wait as usual.
 template <class In, class Out, class Epilogue = keep_sum, class Layout = product_layout<major::k, major::k>,
-          product_math Math = product_math::native>
+          product_math Math = product_math::native, class Widths = all_product_widths>
 class product {
   using traits = product_traits<In, Out, Epilogue, Layout, Math>;
   using hopper_params = products::hopper_params<traits>;
@@ -27,15 +27,14 @@ class product {
     made.portable_ = products::product_sm80<traits>;
     TILEWELD_TRY(prepare_kernel(made.portable_, device));
     if constexpr (traits::has_hopper_kernel) {
-      if (device.hopper) TILEWELD_TRY(made.template prepare_hopper<products::widest_tile(traits::split)>());
+      TILEWELD_TRY(made.template prepare_hopper<64>());
+      TILEWELD_TRY(made.template prepare_hopper<128>());
+      TILEWELD_TRY(made.template prepare_hopper<256>());
     }
     return made;
   }
 
-  /// `fixed_tile_n` is 0, or the Hopper kernel's width: 64, 128, or 256, which split operands lower to 128.
-  product_plan plan(const args_type& args, int fixed_tile_n = 0) const {
-    return products::choose_plan<traits>(args, device_, fixed_tile_n);
-  }
+  product_plan plan(const args_type& args) const { return products::choose_plan<traits, Widths>(args, device_); }
 
   status run(const args_type& args, const Epilogue& epilogue, cudaStream_t stream) const {
     return args.c.size() == 0 ? status() : run(args, plan(args), epilogue, stream);
@@ -64,19 +63,19 @@ class product {
 
   template <int Width>
   status prepare_hopper() {
-    constexpr int bytes = sizeof(products::hopper_storage<traits, Width>);
-    static_assert(bytes <= hopper_shared_bytes);
-    hopper_kernel& kernel = hopper_[kernel_index(Width)];
-    kernel = {products::product_sm90<traits, Width>, bytes};
-    TILEWELD_TRY(prepare_kernel(kernel.function, device_));
-    if constexpr (Width > 64) {
-      return prepare_hopper<Width / 2>();
-    } else {
+    if constexpr (Widths::has(Width, traits::split)) {
+      if (!device_.hopper) return {};
+      constexpr int bytes = sizeof(products::hopper_storage<traits, Width>);
+      static_assert(bytes <= hopper_shared_bytes);
+      hopper_kernel& kernel = hopper_[kernel_index(Width)];
+      kernel = {products::product_sm90<traits, Width>, bytes};
+      TILEWELD_TRY(prepare_kernel(kernel.function, device_));
       // Every width takes a whole multiprocessor, so one count serves all.
       const result<int> blocks = resident_blocks(kernel.function, {{}, products::hopper_threads, bytes, 2}, device_);
-      if (blocks) pairs_ = greatest(*blocks / 2, 1);
-      return blocks.error();
+      TILEWELD_TRY(blocks);
+      pairs_ = greatest(*blocks / 2, 1);
     }
+    return {};
   }
 
   template <major Major>
@@ -85,7 +84,7 @@ class product {
     for (int plane = 0; plane < traits::planes; ++plane) {
       TILEWELD_TRY(make_tensor_map(maps[plane], device_, as_stored<Major>(operand, plane == 0 ? operand.data() : low),
                                    {1, boxes::rows, boxes::depth}, products::line_bytes,
-                                   std::is_same_v<In, float> && !traits::split));
+                                   std::is_same_v<In, float> && !traits::split, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
     }
     return {};
   }

@@ -34,9 +34,6 @@ inline constexpr int portable_tile_n = 128;
 /// The depth of one stage of the Hopper kernel, and the width of one of its stores.
 inline constexpr int line_bytes = 128;
 
-/// Split operands need a second set of sums, which leaves no registers for the widest tile.
-constexpr int widest_tile(bool split) { return split ? 128 : 256; }
-
 template <class In>
 index_t count_stages(const view<const In, 3>& operand) {
   return ceil_div(operand.extent(2) * size_of(operand.type()), line_bytes);
@@ -91,53 +88,51 @@ struct product_sizes {
   index_t stages;  // of `line_bytes` along k
   int planes = 1;
   bool split = false;
+
+  index_t tiles(int tile_n) const { return batch * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
 };
 
-/// A stage takes as long as the slowest of the tensor cores, the block's own loads, and the whole card's reads of L2.
-inline double estimate_cycles(const product_sizes& sizes, const product_plan& plan, int multiprocessors) {
+/// A stage takes as long as the slower of the tensor cores and the block's loads.
+inline double estimate_cycles(const product_sizes& sizes, int tile_n, int multiprocessors) {
   constexpr double tensor_cycles_per_column = 4;
-  constexpr double block_bytes_per_cycle = 56;
-  constexpr double l2_bytes_per_cycle_and_block = 28;
-  constexpr double epilogue_cycles_per_column = 3;
+  constexpr double loaded_bytes_per_cycle = 56;
+  constexpr double epilogue_cycles_per_column = 4;
   constexpr double tile_cycles = 300;
-  constexpr double cluster_cycles = 500;
 
-  const index_t blocks = schedule(sizes.batch, sizes.m, sizes.n, plan, false).units * plan.cluster();
-  const double busy_share = least(1.0, static_cast<double>(blocks) / multiprocessors);
-  const int shared_lines = plan.sharing == product_sharing::a   ? tile_m
-                           : plan.sharing == product_sharing::b ? plan.tile_n
-                                                                : 0;
-  const double received = (tile_m + plan.tile_n) * line_bytes * sizes.planes;
-  const double read = received - 0.5 * shared_lines * line_bytes * sizes.planes;
-  const double stage =
-      greatest(tensor_cycles_per_column * plan.tile_n * (sizes.split ? 3 : 1),
-               greatest(received / block_bytes_per_cycle, busy_share * read / l2_bytes_per_cycle_and_block));
-  const double one_tile =
-      static_cast<double>(sizes.stages) * stage + epilogue_cycles_per_column * plan.tile_n + tile_cycles;
-  const index_t waves = ceil_div(blocks, multiprocessors);
-  return static_cast<double>(waves) * one_tile + (plan.cluster() - 1) * cluster_cycles;
+  const double stage = greatest(tensor_cycles_per_column * tile_n * (sizes.split ? 3 : 1),
+                                (tile_m + tile_n) * line_bytes * sizes.planes / loaded_bytes_per_cycle);
+  const index_t waves = ceil_div(sizes.tiles(tile_n), multiprocessors);
+  return static_cast<double>(waves) *
+         (static_cast<double>(sizes.stages) * stage + epilogue_cycles_per_column * tile_n + tile_cycles);
 }
 
-/// The Hopper plan with the least estimate; of equals, the one that reads the least. `fixed_tile_n` may be 0.
-inline product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors, int fixed_tile_n = 0) {
-  product_plan best;
+/// The width with the least estimate; of equals, the one that reads the least.
+///
+/// Pairs gain 1 to 3% on large single products and on deep ones, and lose as much on batches of small ones.
+template <class Widths = all_product_widths>
+product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors) {
+  constexpr index_t deep_stages = 32;
+  constexpr index_t many_tiles_down = 32;  // an odd last one then hardly matters
+  product_plan best{true};
   double best_cycles = std::numeric_limits<double>::infinity();
-  for (int tile_n = widest_tile(sizes.split); tile_n >= 64; tile_n /= 2) {
-    if (fixed_tile_n != 0 && tile_n != least(fixed_tile_n, widest_tile(sizes.split))) continue;
-    for (const product_sharing sharing : {product_sharing::b, product_sharing::a, product_sharing::none}) {
-      if (sharing == product_sharing::b && tile_n == 64) continue;  // a single box cannot be halved
-      const product_plan plan{true, tile_n, sharing};
-      if (const double cycles = estimate_cycles(sizes, plan, multiprocessors); cycles < best_cycles) {
-        best = plan;
-        best_cycles = cycles;
-      }
+  for (const int tile_n : {256, 128, 64}) {
+    if (!Widths::has(tile_n, sizes.split)) continue;
+    if (const double cycles = estimate_cycles(sizes, tile_n, multiprocessors); cycles < best_cycles) {
+      best.tile_n = tile_n;
+      best_cycles = cycles;
     }
+  }
+  const index_t down = ceil_div(sizes.m, tile_m);
+  const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
+  const bool is_large = sizes.tiles(best.tile_n) > 4 * index_t{multiprocessors};
+  if (can_pair && is_large && (sizes.batch == 1 || sizes.stages * sizes.planes >= deep_stages)) {
+    best.sharing = product_sharing::b;
   }
   return best;
 }
 
-template <class Traits>
-product_plan choose_plan(const typename Traits::args& args, const device_facts& device, int fixed_tile_n = 0) {
+template <class Traits, class Widths>
+product_plan choose_plan(const typename Traits::args& args, const device_facts& device) {
   const auto portable = [](const char* reason) {
     return product_plan{false, portable_tile_n, product_sharing::none, reason};
   };
@@ -148,9 +143,12 @@ product_plan choose_plan(const typename Traits::args& args, const device_facts& 
       !fits_tma(args.c)) {
     return portable("the wgmma product needs contiguous rows that start on multiples of 16 bytes");
   }
+  if (args.keeps_padding && args.c.extent(2) * size_of(args.c.type()) % tma_alignment != 0) {
+    return portable("the wgmma product needs output rows that are multiples of 16 bytes long");
+  }
   const product_sizes sizes{args.c.extent(0),     args.c.extent(1), args.c.extent(2),
                             count_stages(args.a), Traits::planes,   Traits::split};
-  const product_plan plan = fastest_hopper_plan(sizes, device.multiprocessors, fixed_tile_n);
+  const product_plan plan = fastest_hopper_plan<Widths>(sizes, device.multiprocessors);
   if (schedule(sizes.batch, sizes.m, sizes.n, plan, false).units > std::numeric_limits<int>::max()) {
     return portable("the wgmma product takes fewer than 2^31 tiles");
   }
