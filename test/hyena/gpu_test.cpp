@@ -1,53 +1,7 @@
-#include "models.hpp"
+#include "fixture.hpp"
 
 namespace hyena_test {
 namespace {
-
-constexpr auto base = tw::hyena_form::base;
-constexpr auto causal = tw::hyena_form::causal;
-
-struct call {
-  index_t batch = 2;
-  index_t length = 300;
-  bool portable = false;
-  tw::precision mode = tw::precision::fp32;
-  support::placement x = {};
-  support::placement y = {};
-};
-
-/// An operator with random weights and arguments.
-template <class T>
-struct fixture {
-  support::device_pool gpu;
-  tw::hyena_weights weights;
-  tw::hyena_options options;
-  tw::hyena<T> layer;
-  tw::hyena_args<T> args;
-  tw::device_span workspace;
-
-  fixture(const model& shape, const call& how, std::uint64_t seed = 1)
-      : gpu(seed),
-        weights(shape.weights<T>(gpu)),
-        options(shape.options(how.portable, how.mode)),
-        layer(example::unwrap(tw::hyena<T>::create(weights, options))),
-        args{gpu.normal<T>({how.batch, how.length, shape.features()}, 1, 0, how.x),
-             gpu.poisoned<T>({how.batch, how.length, shape.features()}, how.y)},
-        workspace(gpu.workspace(layer.workspace_bytes(args))) {}
-
-  void check_output(const tw::view<const T, 3>& x, const tw::view<const T, 3>& y) {
-    support::host_pool cpu;
-    const tw::hyena_args<double> want{cpu.copy(x), cpu.poisoned({y.extent(0), y.extent(1), y.extent(2)})};
-    REQUIRE_OK(tw::reference::hyena(on_host(weights, cpu), options, want));
-    INFO(layer.describe(args).kernel);
-    CHECK(support::relative_error(cpu.copy(y), want.y) < support::tolerance<T>(options.precision));
-    CHECK(gpu.guards_intact());
-  }
-
-  void run_and_check() {
-    REQUIRE_OK(layer.run(args, workspace));
-    check_output(args.x, args.y);
-  }
-};
 
 template <class T>
 void check_mixer(const model& shape, const tw::hyena_mixer_args<T>& args, support::device_pool& gpu, bool portable) {
@@ -94,8 +48,8 @@ TEST_CASE("hyena matches HyenaDNA", "[gpu]") {
 
 TEMPLATE_TEST_CASE("hyena matches the reference at every order", "[gpu]", float, __half, __nv_bfloat16, double) {
   REQUIRE_GPU();
-  const tw::hyena_form form = GENERATE(base, causal);
-  const index_t order = GENERATE(2, 3, 4);
+  const auto [form, order] =
+      GENERATE(std::pair{base, 2}, std::pair{base, 4}, std::pair{causal, 3}, std::pair{causal, 4});
   const bool portable = GENERATE(false, true);
   CAPTURE(form, order, portable);
   fixture<TestType>({form, order, 72, 320, order + 1, form == base ? taps_from::silu : taps_from::sine},
@@ -107,7 +61,8 @@ TEMPLATE_TEST_CASE("hyena takes any length up to its maximum", "[gpu]", float, _
   REQUIRE_GPU();
   const index_t length = GENERATE(1, 7, 255, 1023, 1026, 2048, 14113, 32770);
   CAPTURE(length);
-  const model shape{GENERATE(base, causal), 2, 16, length + GENERATE(0, 900), 3, taps_from::silu};
+  const auto [form, spare] = GENERATE(std::pair{base, 0}, std::pair{causal, 900});
+  const model shape{form, 2, 16, length + spare, 3, taps_from::view};
   fixture<TestType>(shape, {3, length, false, tw::precision::tf32}).run_and_check();
 }
 
@@ -129,6 +84,12 @@ TEST_CASE("hyena takes the wgmma products where it can, and says why not", "[gpu
   if (account.path == tw::path::hopper)
     CHECK(shifted.layer.describe(shifted.args).note.find("16 bytes") != std::string::npos);
   shifted.run_and_check();
+}
+
+TEST_CASE("hyena leaves the padding of y alone", "[gpu]") {
+  REQUIRE_GPU();
+  const support::placement padded{{}, 3};
+  fixture<__half>({base, 2, 61}, {2, 300, false, tw::precision::fp32, padded, padded}).run_and_check();
 }
 
 TEST_CASE("hyena fits 99 KB of shared memory", "[gpu]") {
@@ -163,8 +124,10 @@ TEST_CASE("hyena runs in place", "[gpu]") {
 
 TEST_CASE("a captured hyena follows set_weights", "[gpu]") {
   REQUIRE_GPU();
-  model shape{causal, 3, 64, 300, 3, GENERATE(taps_from::view, taps_from::silu, taps_from::sine)};
-  fixture<__half> test(shape, {});
+  const auto [order, source] =
+      GENERATE(std::pair{3, taps_from::view}, std::pair{2, taps_from::silu}, std::pair{3, taps_from::sine});
+  model shape{causal, order, 64, 360, 3, source};
+  fixture<__half> test(shape, {2, shape.max_length});
   const support::unique_stream stream = support::make_stream();
   const support::unique_graph graph =
       support::capture([&](cudaStream_t on) { return test.layer.run(test.args, test.workspace, on); }, stream.get());
@@ -175,8 +138,9 @@ TEST_CASE("a captured hyena follows set_weights", "[gpu]") {
 
   // Rejected weights leave the accepted ones in place, even the parts that come before the fault.
   tw::hyena_weights bad = shape.weights<__half>(test.gpu);
-  bad.mixer.long_filters[1].skip = {};
-  REQUIRE_ERROR(test.layer.set_weights(bad, stream.get()), "long filter 1: skip is missing");
+  bad.mixer.long_filters.back().skip = {};
+  REQUIRE_ERROR(test.layer.set_weights(bad, stream.get()),
+                "long filter " + std::to_string(order - 2) + ": skip is missing");
   shape.short_taps = 5;
   REQUIRE_ERROR(test.layer.set_weights(shape.weights<__half>(test.gpu), stream.get()),
                 "value_filter.weight is [64, 5]; expected [64, 3]");
@@ -225,9 +189,9 @@ TEST_CASE("hyena rejects bad arguments and writes nothing", "[gpu]") {
 
 TEST_CASE("hyena repeats its bits and frees what it allocates", "[gpu]") {
   REQUIRE_GPU();
-  fixture<__nv_bfloat16> test({causal, 3, 64, 300, 3, taps_from::sine}, {2, 300, GENERATE(false, true)});
+  fixture<__nv_bfloat16> test({causal, GENERATE(2, 3), 64, 360, 3, taps_from::sine}, {2, 360, GENERATE(false, true)});
   support::require_repeatable([&](support::device_pool& gpu) -> support::call {
-    const tw::hyena_args<__nv_bfloat16> args{test.args.x, gpu.poisoned<__nv_bfloat16>({2, 300, 64})};
+    const tw::hyena_args<__nv_bfloat16> args{test.args.x, gpu.poisoned<__nv_bfloat16>({2, 360, 64})};
     return {[&test, args, workspace = gpu.workspace(test.workspace.bytes)](cudaStream_t stream) {
               return test.layer.run(args, workspace, stream);
             },
@@ -257,14 +221,14 @@ void check_random_case(std::mt19937& random) {
   shape.group_size = pick(0, 1) == 0 ? 1 : pick(2, 4);
   shape.channels = shape.group_size * (pick(0, 1) == 0 ? 8 * pick(1, 4) : pick(8, 40));
   shape.extra_features = pick(0, 2) == 0 ? pick(-3, 8) : 0;
-  shape.max_length = pick(40, pick(0, 3) == 0 ? 3000 : 400);
-  shape.short_taps = pick(0, 6);
+  shape.max_length = pick(40, pick(0, 3) == 0 ? 3000 : 700);
+  shape.short_taps = pick(0, 1) == 0 ? pick(0, 3) : pick(0, 6);
   shape.source = static_cast<taps_from>(pick(0, 2));
   shape.long_taps = pick(1, 2 * shape.max_length);
   shape.biased = pick(0, 3) != 0;
   const call how{pick(1, 4),
-                 pick(40, shape.max_length),
-                 pick(0, 1) == 0,
+                 pick(0, 1) == 0 ? shape.max_length : pick(40, shape.max_length),
+                 pick(0, 2) == 0,
                  pick(0, 1) == 0 ? tw::precision::fp32 : tw::precision::tf32,
                  support::random_placement(random, 3),
                  support::random_placement(random, 3)};

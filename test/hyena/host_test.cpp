@@ -1,4 +1,7 @@
-#include <tileweld/hyena/tiles.cuh>
+#include <tileweld/hyena/gating.cuh>
+#include <tileweld/hyena/toeplitz.cuh>
+
+#include <set>
 
 #include "models.hpp"
 
@@ -91,6 +94,37 @@ TEST_CASE("Hyena's streams are gapless where that pays, in a size that the shape
   CHECK(sample_stride(1026, false) == 1088);
   CHECK(sample_stride(1023, true) == 1024);
   CHECK(sample_stride(1, false) == 1);
+}
+
+TEST_CASE("the gating projection's rows hold each strip once, and pair the same channels") {
+  namespace gating = tw::detail::hyenas::gating;
+  tw::detail::hyenas::sizes size;
+  size.form = GENERATE(tw::hyena_form::base, tw::hyena_form::causal);
+  size.gate_filters.resize(GENERATE(2, 5));
+  size.channels = 104;
+  const gating::row_order order(size);
+  std::multiset<std::pair<int, int>> seen;
+  for (int warp = 0; warp < order.clusters * gating::cluster_rows / gating::warp_rows; ++warp) {
+    const gating::strip first = order.strip_of(warp, 0);
+    const gating::strip second = order.strip_of(warp, 1);
+    CHECK(order.multiplies(warp) == (first.first_channel == second.first_channel));
+    seen.insert({{first.stream, first.first_channel}, {second.stream, second.first_channel}});
+  }
+  for (int stream = 0; stream < size.streams(); ++stream) {
+    for (int channel = 0; channel < size.channels; channel += gating::strip_rows)
+      CHECK(seen.count({stream, channel}) == 1);
+  }
+}
+
+TEST_CASE("the Toeplitz product takes short rows that share filters, and the FFT the rest") {
+  const auto samples = [](index_t batch, index_t length) {
+    return tw::detail::hyenas::toeplitz::choose_schedule(batch, length, length, 768, 132).samples;
+  };
+  CHECK(samples(64, 1000) == 32);
+  CHECK(samples(8, 1000) == 8);
+  CHECK(samples(1, 2000) == 0);
+  CHECK(samples(64, 4000) == 0);
+  CHECK(samples(64, 100'000) == 0);
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <tileweld/hyena/generate.cuh>
 #include <tileweld/hyena/pack.cuh>
 
+#include <functional>
+
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas {
 
@@ -33,6 +35,18 @@ __global__ void apply_gate_portable(const view<T, 3> y, const fft::operand<T> ga
   });
 }
 
+/// A mixer's streams, each with the short filter that is still to be applied to it. One gate is missing where
+/// the in-projection has already multiplied by it: the second in the base form, the last in the causal form.
+template <class T>
+struct mixer_call {
+  fft::operand<T> value;
+  std::vector<fft::operand<T>> gates;
+  view<T, 3> y;
+};
+
+/// Is shown each long filter's taps, which last for the work that it enqueues.
+using taps_reader = std::function<status(const fft_conv_weights&)>;
+
 template <class T, class Tiles>
 class mixer_core {
   using real = sum_t<T>;
@@ -46,7 +60,8 @@ class mixer_core {
   const sizes& size() const { return size_; }
   const device_facts& device() const { return device_; }
 
-  status initialize(const hyena_mixer_weights& weights, const hyena_options& options, cudaStream_t stream) {
+  status initialize(const hyena_mixer_weights& weights, const hyena_options& options, cudaStream_t stream,
+                    const taps_reader& reader = {}) {
     TILEWELD_TRY(prepare_kernel(generate_taps_portable<real>, device_));
     TILEWELD_TRY(prepare_kernel(repeat_rows_kernel<real>, device_));
     TILEWELD_TRY(prepare_kernel(apply_gate_, device_));
@@ -64,6 +79,7 @@ class mixer_core {
     for (const hyena_filter& filter : weights.long_filters) {
       const result<fft_conv_weights> taps = make_taps(filter, stream);
       TILEWELD_TRY(taps);
+      if (reader) TILEWELD_TRY(reader(*taps));
       result<fft::engine<T, Tiles>> engine = fft::engine<T, Tiles>::create(*taps, convolution, stream);
       TILEWELD_TRY(engine);
       engines_.push_back(*std::move(engine));
@@ -71,11 +87,12 @@ class mixer_core {
     return {};
   }
 
-  status set_weights(const hyena_mixer_weights& weights, cudaStream_t stream) {
+  status set_weights(const hyena_mixer_weights& weights, cudaStream_t stream, const taps_reader& reader = {}) {
     TILEWELD_TRY(pack_short_filters(weights, stream));
     for (std::size_t i = 0; i < engines_.size(); ++i) {
       const result<fft_conv_weights> taps = make_taps(weights.long_filters[i], stream);
       TILEWELD_TRY(taps);
+      if (reader) TILEWELD_TRY(reader(*taps));
       TILEWELD_TRY(engines_[i].set_weights(*taps, stream));
     }
     return {};
@@ -93,7 +110,21 @@ class mixer_core {
     return workspace_bytes(args.value.extent(0), args.value.extent(2));
   }
 
+  const packed_layer<real>& value_filter() const { return value_filter_; }
+  const packed_layer<real>& gate_filter(index_t gate) const { return gate_filters_[static_cast<std::size_t>(gate)]; }
+
+  mixer_call<T> with_filters(const hyena_mixer_args<T>& args) const {
+    mixer_call<T> call{filtered(args.value, value_filter_), {}, args.y};
+    for (std::size_t i = 0; i < args.gates.size(); ++i) call.gates.push_back(filtered(args.gates[i], gate_filters_[i]));
+    return call;
+  }
+
   status run(const hyena_mixer_args<T>& args, void* memory, cudaStream_t stream) const {
+    return run(with_filters(args), memory, stream);
+  }
+  description describe(const hyena_mixer_args<T>& args) const { return describe(with_filters(args)); }
+
+  status run(const mixer_call<T>& args, void* memory, cudaStream_t stream) const {
     arena workspace(memory);
     const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
     void* scratch = workspace.take<char>(0);
@@ -102,12 +133,12 @@ class mixer_core {
     }
     for (std::size_t i = fused_post_gates; size_.form == hyena_form::base && i < args.gates.size(); ++i) {
       TILEWELD_TRY(
-          launch(apply_gate_, elementwise_shape(args.y.size(), device_), device_, stream, args.y, gate(args, i)));
+          launch(apply_gate_, elementwise_shape(args.y.size(), device_), device_, stream, args.y, args.gates[i]));
     }
     return {};
   }
 
-  description describe(const hyena_mixer_args<T>& args) const {
+  description describe(const mixer_call<T>& args) const {
     arena workspace;
     const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
     description account;
@@ -172,19 +203,17 @@ class mixer_core {
         {filter.weight.data(), filter.bias.data(), static_cast<int>(taps), static_cast<int>(size_.left_taps(taps))}};
   }
 
-  fft::operand<T> gate(const hyena_mixer_args<T>& args, std::size_t i) const {
-    return filtered(args.gates[i], gate_filters_[i]);
-  }
-
   /// The results of a chain alternate between y and `between`, and the last is in y.
-  fft::call<T> call_for(std::size_t step, const hyena_mixer_args<T>& args, const view<T, 3>& between) const {
+  fft::call<T> call_for(std::size_t step, const mixer_call<T>& args, const view<T, 3>& between) const {
     const std::size_t steps_left = engines_.size() - 1 - step;
     fft::call<T> call;
     call.y = steps_left % 2 == 0 ? args.y : between;
-    call.value = filtered(args.value, value_filter_);
+    call.value = args.value;
     if (step > 0) call.value = {steps_left % 2 == 0 ? between : args.y, {}};
-    if (steps_left == 0) call.post_gate = gate(args, 0);
-    (size_.form == hyena_form::base ? call.second_post_gate : call.pre_gate) = gate(args, steps_left + 1);
+    if (steps_left == 0) call.post_gate = args.gates[0];
+    if (steps_left + 1 < args.gates.size()) {
+      (size_.form == hyena_form::base ? call.second_post_gate : call.pre_gate) = args.gates[steps_left + 1];
+    }
     return call;
   }
 

@@ -5,7 +5,9 @@
 //     y[token, output] = mixed[:, token] . out_proj[output, :]           mixed is read along its tokens, as it lies
 #pragma once
 
+#include <tileweld/hyena/gating_projection.cuh>
 #include <tileweld/hyena/mixer.cuh>
+#include <tileweld/hyena/toeplitz_conv.cuh>
 #include <tileweld/product/product.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -65,16 +67,18 @@ class hyena_core {
     TILEWELD_TRY(prepare_kernel(repeat_rows_kernel<T>, device()));
     TILEWELD_TRY(project_in_.initialize(options.precision, device()));
     TILEWELD_TRY(project_out_.initialize(options.precision, device()));
+    TILEWELD_TRY(project_and_gate_.initialize(size(), options.precision, device()));
+    if (project_and_gate_.is_used() && size().order() == 2) TILEWELD_TRY(toeplitz_.initialize(size(), device()));
     result<buffer> memory = buffer::allocate(carve(nullptr), options.allocator, stream);
     TILEWELD_TRY(memory);
     memory_ = *std::move(memory);
     carve(memory_.data());
-    TILEWELD_TRY(mixer_.initialize(weights.mixer, options, stream));
+    TILEWELD_TRY(mixer_.initialize(weights.mixer, options, stream, toeplitz_packer(stream)));
     return pack_projections(weights, stream);
   }
 
   status set_weights(const hyena_weights& weights, cudaStream_t stream) {
-    TILEWELD_TRY(mixer_.set_weights(weights.mixer, stream));
+    TILEWELD_TRY(mixer_.set_weights(weights.mixer, stream, toeplitz_packer(stream)));
     return pack_projections(weights, stream);
   }
 
@@ -86,19 +90,29 @@ class hyena_core {
 
   status run(const hyena_args<T>& args, void* memory, cudaStream_t stream) const {
     arena workspace(memory);
-    const auto [streams, mixed] = carve_intermediates(workspace, args);
-    TILEWELD_TRY(project_in_.run(in_product(args.x, streams), in_proj_.bias.data(), stream));
-    TILEWELD_TRY(mixer_.run(split_streams(streams, mixed, size()), workspace.take<char>(0), stream));
+    const auto [streams, mixed, halves] = carve_intermediates(workspace, args);
+    const bool gated = project_and_gate_.takes(args.x);
+    TILEWELD_TRY(gated ? project_and_gate_.run(size(), args.x, halves, streams, device(), stream)
+                       : project_in_.run(in_product(args.x, streams), in_proj_.bias.data(), stream));
+    const mixer_call<T> rest = mixing(streams, mixed, gated);
+    const toeplitz::schedule sheets = toeplitz_plan(args.x);
+    TILEWELD_TRY(sheets.samples > 0
+                     ? toeplitz_.run(sheets, rest.value.data, rest.gates[0].data, mixed, device(), stream)
+                     : mixer_.run(rest, workspace.take<char>(0), stream));
     return project_out_.run(out_product(mixed, args.y), out_proj_.bias.data(), stream);
   }
 
   description describe(const hyena_args<T>& args) const {
     arena workspace(memory_.data());  // any aligned address will do: nothing is read
-    const auto [streams, mixed] = carve_intermediates(workspace, args);
+    const auto [streams, mixed, halves] = carve_intermediates(workspace, args);
     const product_plan in = project_in_.plan(in_product(args.x, streams));
     const product_plan out = project_out_.plan(out_product(mixed, args.y));
-    description account = mixer_.describe(split_streams(streams, mixed, size()));
-    account.kernel = in.text() + ", " + account.kernel + ", " + out.text();
+    const bool gated = project_and_gate_.takes(args.x);
+    const int samples = toeplitz_plan(args.x).samples;
+    description account =
+        samples > 0 ? description{path::hopper, "wgmma Toeplitz product of " + std::to_string(samples) + " samples", ""}
+                    : mixer_.describe(mixing(streams, mixed, gated));
+    account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
     account.path = in.hopper && out.hopper ? path::hopper : path::portable;
     if (account.path == path::portable) account.note = in.hopper ? out.reason : in.reason;
     return account;
@@ -108,26 +122,60 @@ class hyena_core {
   struct intermediates {
     view<T, 3> streams;
     view<T, 3> mixed;
+    half_tokens halves;
   };
 
   std::size_t carve(void* base) {
     arena memory(base);
     in_proj_.carve(memory, size().streams() * size().channels, size().inputs, aligned_pitch<T>(size().inputs));
     out_proj_.carve(memory, size().outputs, size().channels, aligned_pitch<T>(size().channels));
+    project_and_gate_.carve(memory, size().inputs);
+    toeplitz_.carve(memory);
     return memory.bytes();
   }
 
   intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
-    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y);
+    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y) && !project_and_gate_.takes(args.x);
     const auto carve_channels = [&](index_t channels) {
       return carve_streams<T>(workspace, args.x.extent(0), channels, args.x.extent(1), joinable);
     };
-    return {carve_channels(size().streams() * size().channels), carve_channels(size().channels)};
+    return {carve_channels(size().streams() * size().channels), carve_channels(size().channels),
+            project_and_gate_.carve_scratch(workspace, args.x)};
   }
 
   status pack_projections(const hyena_weights& weights, cudaStream_t stream) const {
     TILEWELD_TRY(in_proj_.pack(weights.in_proj.weight, weights.in_proj.bias, device(), stream));
+    const auto pack_stream = [&](index_t which, const packed_layer<sum_t<T>>& filter) {
+      return project_and_gate_.pack(size(), which, in_proj_, filter, device(), stream);
+    };
+    TILEWELD_TRY(pack_stream(size().value_stream(), mixer_.value_filter()));
+    for (index_t i = 0; i < size().order(); ++i)
+      TILEWELD_TRY(pack_stream(size().gate_stream(i), mixer_.gate_filter(i)));
     return out_proj_.pack(weights.out_proj.weight, weights.out_proj.bias, device(), stream);
+  }
+
+  taps_reader toeplitz_packer(cudaStream_t stream) const {
+    return [this, stream](const fft_conv_weights& taps) { return toeplitz_.pack(taps, device(), stream); };
+  }
+
+  /// It has no short filters and one gate, so it can only follow the gating projection.
+  toeplitz::schedule toeplitz_plan(const view<const T, 3>& x) const {
+    return project_and_gate_.takes(x) ? toeplitz_.plan(x.extent(0), x.extent(1), device()) : toeplitz::schedule{};
+  }
+
+  /// What is left for the mixer to do with the in-projection's streams.
+  mixer_call<T> mixing(const view<T, 3>& streams, const view<T, 3>& mixed, bool gated) const {
+    const hyena_mixer_args<T> args = split_streams(streams, mixed, size());
+    if (!gated) return mixer_.with_filters(args);
+    mixer_call<T> call{{args.value, {}}, {}, mixed};
+    for (const view<const T, 3>& gate : args.gates) call.gates.push_back({gate, {}});
+    if (size().form == hyena_form::base) {
+      call.gates.erase(call.gates.begin() + 1);
+    } else {
+      call.value = call.gates.back();
+      call.gates.pop_back();
+    }
+    return call;
   }
 
   product_args<T, T> in_product(const view<const T, 3>& x, const view<T, 3>& streams) const {
@@ -148,6 +196,8 @@ class hyena_core {
   }
 
   mixer_core<T, Tiles> mixer_;
+  gating::projection<T> project_and_gate_;
+  toeplitz::convolution<T> toeplitz_;
   projection<T, Tiles, add_row_bias<sum_t<T>>, major::k> project_in_;
   projection<T, Tiles, add_column_bias<sum_t<T>>, major::mn> project_out_;
   buffer memory_;

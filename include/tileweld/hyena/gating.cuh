@@ -1,0 +1,87 @@
+// The layout and the schedule of the gating projection, an in-projection that also applies the short filters and
+// multiplies two of the streams. All of it runs without a GPU.
+#pragma once
+
+#include <tileweld/hyena/problem.cuh>
+#include <tileweld/hyena/tiles.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyenas::gating {
+
+inline constexpr int window = 3;  // the most taps
+inline constexpr int line_bytes = 128;
+inline constexpr int block_rows = 128;
+inline constexpr int cluster_blocks = 2;
+inline constexpr int cluster_rows = cluster_blocks * block_rows;
+inline constexpr int warp_rows = 16;
+inline constexpr int strip_rows = warp_rows / 2;
+inline constexpr int tile_tokens = 128;
+/// With the filters' halo, rounded up to the tensor cores' step.
+inline constexpr int loaded_tokens = tile_tokens + 8;
+/// Weights stay on the chip, in stages that are `line_bytes` deep: these many in registers, and the rest in shared
+/// memory.
+inline constexpr int register_stages = 8;
+inline constexpr int max_stages = 12;
+
+/// Eight neighbouring channels of one stream.
+struct strip {
+  int stream;
+  int first_channel;
+};
+
+/// The order of the packed weights. A warp has two strips: the same channels of the two streams that are multiplied, or
+/// sixteen channels of another stream. Neighbouring warps take turns, so that all blocks store equally much.
+struct row_order {
+  row_order() = default;
+  explicit row_order(const sizes& size)
+      : streams(static_cast<int>(size.streams())),
+        first_factor(static_cast<int>(size.form == hyena_form::base ? size.gate_stream(0) : size.value_stream() - 1)),
+        clusters(static_cast<int>(ceil_div(streams * round_up(size.channels, warp_rows), cluster_rows))) {}
+
+  TILEWELD_HOST_DEVICE bool multiplies(int warp) const {
+    return warp % streams == first_factor || warp % streams == first_factor + 1;
+  }
+
+  TILEWELD_HOST_DEVICE strip strip_of(int warp, int half) const {
+    const int first_channel = warp / streams * warp_rows;
+    const int turn = warp % streams;
+    if (multiplies(warp)) return {first_factor + half, first_channel + (turn - first_factor) * strip_rows};
+    return {turn, first_channel + half * strip_rows};
+  }
+
+  int streams = 0;
+  int first_factor = 0;  // the product of this stream and the next takes this one's place
+  int clusters = 0;      // that hold all the weights between them
+};
+
+/// What follows the product in one row: out[t] = offset + sum over k of taps[k] sum[t + k - left].
+struct alignas(16) row_filter {
+  float taps[window];
+  float offset;   // both biases
+  float outside;  // the sum that stands for the zeros around a sample: the projection's bias, negated
+};
+
+/// The operands' type. Floats are scaled to __half beforehand, token by token and row by row.
+template <class T>
+using operand_t = std::conditional_t<is_16_bit<T>, T, __half>;
+inline constexpr int stage_depth = line_bytes / 2;
+
+/// Whether the weights suit it, on a card that holds `clusters` at once. Whole copies of them must fill most of those.
+inline bool takes_weights(const sizes& size, int clusters) {
+  constexpr int fewest_copies = 3;
+  bool takes = size.inputs <= max_stages * stage_depth && size.value_filter.taps <= window &&
+               fewest_copies * row_order(size).clusters <= clusters;
+  for (const filter_size& filter : size.gate_filters) takes = takes && filter.taps <= window;
+  return takes;
+}
+
+/// Whether the input suits it. Each sample ends in a ragged tile, which may add a quarter to the work.
+template <class T>
+bool takes_input(const view<const T, 3>& x) {
+  const index_t padded = round_up(x.extent(1), tile_tokens);
+  return (!is_16_bit<T> || fits_tma(x)) && x.extent(1) >= short_length && 4 * padded <= 5 * x.extent(1) &&
+         x.extent(0) * padded <= max_joined_tokens;
+}
+
+}  // namespace detail::hyenas::gating
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,362 @@
+// The gating projection: persistent blocks that keep their weights and stream tokens past them.
+//
+//     a pair of blocks   owns 256 rows of the weights, and shares each tile of 128 tokens and its halo by multicast.
+//     producer           one thread loads the weights, then keeps a ring of stages of x full.
+//     consumer w         owns rows 64w to 64w + 63 of its block. Their weights are the tensor cores' A operand, in
+//                        registers for the first 8 stages and in shared memory after that. The two consumers take
+//                        turns, so that one's filters and stores hide behind the other's products.
+//     its warps          filter their sums along the tokens, multiply their two strips if those are a pair, and store.
+#pragma once
+
+#include <tileweld/arch/cluster.cuh>
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/prefetch.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/hyena/gating.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/swizzle.cuh>
+#include <tileweld/tile/vector.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyenas::gating {
+
+inline constexpr int consumer_warps = block_rows / warp_rows;
+inline constexpr int consumer_threads = consumer_warps * warp_size;
+inline constexpr int threads = warpgroup_size + consumer_threads;
+inline constexpr int producer_registers = 24;
+inline constexpr int consumer_registers = 240;
+inline constexpr int slices = 4;  // the wgmmas of a stage
+inline constexpr int weight_stage_bytes = block_rows * line_bytes;
+inline constexpr int token_stage_bytes = loaded_tokens * line_bytes;
+inline constexpr int pool_bytes = 194 * 1024;
+inline constexpr int slot_bytes = strip_rows * tile_tokens * static_cast<int>(sizeof(float));
+
+using line_tile = tile::swizzled_tile<unsigned char, block_rows, line_bytes>;
+using tile_sums = float[loaded_tokens / 2];
+
+struct storage {
+  unsigned char pool[pool_bytes];  // the weights that registers have no room for, then the ring
+  unsigned char slots[consumer_warps][slot_bytes];
+  tile::ring<pool_bytes / token_stage_bytes> ring;
+  arch::mbarrier weights_arrived;
+};
+static_assert(sizeof(storage) <= hopper_shared_bytes);
+
+/// A tile's sample and its first token there.
+struct tile_place {
+  int sample;
+  int token;
+};
+
+struct params {
+  CUtensorMap weights;
+  CUtensorMap x;
+  CUtensorMap streams;  // [batch, streams, channels, length]
+  const row_filter* filters;
+  const float* token_units;  // for floats: what 1 in x stands for, at [sample, left + token], in rows of `unit_pitch`
+  row_order order;
+  int batch;
+  int length;
+  int padded_length;  // in whole tiles
+  int left;           // of the window's taps, those in the past
+  int stages;
+  int ring_start;  // in the pool
+  int ring_size;
+  tile_place step;  // between a block's tiles: one tile for each copy of the weights in the grid
+  int lead;         // the stages by which a consumer's tile starts ahead of the other's
+
+  TILEWELD_HOST_DEVICE int unit_pitch() const { return padded_length + loaded_tokens - tile_tokens; }
+  TILEWELD_HOST_DEVICE tile_place place_of(int tile) const {
+    return {tile * tile_tokens / padded_length, tile * tile_tokens % padded_length};
+  }
+  TILEWELD_DEVICE int first_row() const {
+    return static_cast<int>(blockIdx.x) % (cluster_blocks * order.clusters) * block_rows;
+  }
+  TILEWELD_DEVICE std::uint32_t stage_address(const storage& shared, tile::ring_position at) const {
+    return arch::shared_address(shared.pool) + ring_start + at.stage * token_stage_bytes;
+  }
+
+  template <class Body>
+  TILEWELD_DEVICE void for_each_tile(const Body& body) const {
+    for (tile_place at = place_of(static_cast<int>(blockIdx.x) / (cluster_blocks * order.clusters));
+         at.sample < batch;) {
+      body(at);
+      at = {at.sample + step.sample, at.token + step.token};
+      if (at.token >= padded_length) at = {at.sample + 1, at.token - padded_length};
+    }
+  }
+};
+
+TILEWELD_DEVICE void produce(const params& call, storage& shared) {
+  constexpr std::uint16_t both_blocks = 0b11;
+  tile::ring_position at;
+  arch::wait_for_previous_grid();
+  shared.weights_arrived.arrive_expecting(call.ring_start);
+#pragma unroll 1
+  for (int stage = 0; stage < call.stages; ++stage) {
+    if (stage < register_stages) {
+      arch::tma_load(call.stage_address(shared, at), call.weights, {call.first_row(), stage * stage_depth},
+                     shared.ring.acquire(at, weight_stage_bytes));
+      at.advance(call.ring_size);
+    } else {
+      arch::tma_load(arch::shared_address(shared.pool) + (stage - register_stages) * weight_stage_bytes, call.weights,
+                     {call.first_row(), stage * stage_depth}, shared.weights_arrived);
+    }
+  }
+
+  bool own_turn = arch::cluster_rank() == 0;
+  call.for_each_tile([&](tile_place tile) {
+#pragma unroll 1
+    for (int stage = 0; stage < call.stages; ++stage, at.advance(call.ring_size), own_turn = !own_turn) {
+      arch::mbarrier& full = shared.ring.acquire(at, token_stage_bytes);
+      if (own_turn)
+        arch::tma_load_multicast(call.stage_address(shared, at), call.x,
+                                 {tile.sample, tile.token - call.left, stage * stage_depth}, full, both_blocks);
+    }
+  });
+  // The other block's consumers arrive at this block's barriers, so it stays until they have.
+  for (int i = 0; i < call.ring_size; ++i, at.advance(call.ring_size)) shared.ring.wait_until_free(at);
+}
+
+/// One consumer's weights, and its side of the ring.
+template <class T>
+class multiplier {
+ public:
+  TILEWELD_DEVICE multiplier(const params& call, storage& shared, int warp)
+      : call_(call), shared_(shared), consumer_(warp / (warpgroup_size / warp_size)) {
+    const int lane = arch::lane_index();
+#pragma unroll
+    for (int stage = 0; stage < register_stages; ++stage) {
+      if (stage >= call.stages) break;
+      shared.ring.wait(at_);
+#pragma unroll
+      for (int slice = 0; slice < slices; ++slice) {
+        const int byte = slice * line_bytes / slices + lane / warp_rows * tile::vector_bytes;
+        arch::load_matrices(weights_[stage][slice], call.stage_address(shared, at_) +
+                                                        line_tile::offset(warp * warp_rows + lane % warp_rows, byte));
+      }
+      arch::pin(weights_[stage]);
+      __syncwarp();
+      release(at_.stage);
+      at_.advance(call.ring_size);
+    }
+    shared.weights_arrived.wait(0);
+    if (consumer_ == 1) pass_turn();
+  }
+
+  TILEWELD_DEVICE void multiply(tile_sums& sum) {
+    await_turn();
+    arch::wgmma_fence(sum);
+#pragma unroll
+    for (int stage = 0; stage < register_stages; ++stage) {
+      if (stage > 0 && stage >= call_.stages) break;
+      take_stage(stage, [&](int slice, std::uint64_t tokens) {
+        arch::wgmma<T>(sum, weights_[stage][slice], tokens, stage + slice > 0);
+      });
+    }
+#pragma unroll 1
+    for (int stage = register_stages; stage < call_.stages; ++stage) {
+      const std::uint32_t weights = arch::shared_address(shared_.pool) + (stage - register_stages) * weight_stage_bytes;
+      take_stage(stage, [&](int slice, std::uint64_t tokens) {
+        arch::wgmma<T>(sum, line_tile::k_major(weights, consumer_ * block_rows / 2, slice * line_bytes / slices),
+                       tokens);
+      });
+    }
+    arch::wgmma_wait<0>(sum);
+    release(previous_stage());
+  }
+
+  /// The last turn that was passed to the first consumer is still open.
+  TILEWELD_DEVICE void finish() const {
+    if (consumer_ == 0) await_turn();
+  }
+
+ private:
+  template <class Issue>
+  TILEWELD_DEVICE void take_stage(int stage, const Issue& issue) {
+    shared_.ring.wait(at_);
+    arch::wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < slices; ++slice)
+      issue(slice, line_tile::k_major(call_.stage_address(shared_, at_), 0, slice * line_bytes / slices));
+    arch::wgmma_commit();
+    if (stage + 1 == call_.lead) pass_turn();
+    if (stage > 0) {
+      arch::wgmma_wait<1>();
+      release(previous_stage());
+    }
+    at_.advance(call_.ring_size);
+  }
+
+  TILEWELD_DEVICE int previous_stage() const { return (at_.stage == 0 ? call_.ring_size : at_.stage) - 1; }
+
+  TILEWELD_DEVICE void release(int stage) const {
+    if (arch::lane_index() < cluster_blocks) shared_.ring.empty[stage].arrive_in_block(arch::lane_index());
+  }
+
+  TILEWELD_DEVICE void await_turn() const { arch::sync_threads(1 + consumer_, consumer_threads); }
+  TILEWELD_DEVICE void pass_turn() const { arch::arrive_threads(2 - consumer_, consumer_threads); }
+
+  const params& call_;
+  storage& shared_;
+  int consumer_;
+  tile::ring_position at_;
+  std::uint32_t weights_[register_stages][slices][4];
+};
+
+/// Takes each token's scale out of its sums.
+TILEWELD_DEVICE void unscale(tile_sums& sum, const float* units) {
+#pragma unroll
+  for (int i = 0; i < loaded_tokens / 2; i += 4) {
+    const float2 pair = __ldg(reinterpret_cast<const float2*>(units + tile::sum_column(arch::lane_index(), i)));
+#pragma unroll
+    for (int k = 0; k < 4; ++k) sum[i + k] *= k % 2 == 0 ? pair.x : pair.y;
+  }
+}
+
+/// Filters the row that the thread has in strip `half`, whose first column is token `first`. Result c takes the place
+/// of sum c, the first of its window.
+template <class T>
+TILEWELD_DEVICE void filter_row(tile_sums& sum, int half, const row_filter& filter, int first, int length) {
+  const int lane = arch::lane_index();
+  if (first < 0 || first + tile_tokens + window - 1 > length) {
+#pragma unroll
+    for (int n = 0; n < loaded_tokens / 4; ++n) {
+      const int i = n / 2 * 4 + 2 * half + n % 2;
+      if (static_cast<unsigned>(first + tile::sum_column(lane, i)) >= static_cast<unsigned>(length))
+        sum[i] = filter.outside;
+    }
+  }
+  // The next two columns are the next lane's, but for the last of a row's four lanes: its first lane's next pair.
+  // Shuffles compete with the tensor cores for shared memory, so 16-bit streams pass them rounded, as one word.
+  const int next_lane = lane / 4 * 4 + (lane + 1) % 4;
+  const auto pass = [&](auto own, auto following) {
+    return __shfl_sync(all_lanes, lane % 4 == 0 ? following : own, next_lane);
+  };
+#pragma unroll
+  for (int i = 2 * half; i < tile_tokens / 2; i += 4) {
+    float2 next;
+    if constexpr (is_16_bit<T>) {
+      next = arch::unpack<T>(pass(arch::pack<T>(sum[i], sum[i + 1]), arch::pack<T>(sum[i + 4], sum[i + 5])));
+    } else {
+      next = {pass(sum[i], sum[i + 4]), pass(sum[i + 1], sum[i + 5])};
+    }
+    const float columns[] = {sum[i], sum[i + 1], next.x, next.y};
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      sum[i + c] = filter.offset;
+#pragma unroll
+      for (int k = 0; k < window; ++k) sum[i + c] = fmaf(filter.taps[k], columns[c + k], sum[i + c]);
+    }
+  }
+}
+
+/// A warp's way out. Its slot holds one strip of floats, or two of 16 bits.
+template <class T>
+class strip_writer {
+ public:
+  using layout = tile::swizzled_tile<T, strip_rows, tile_tokens>;
+
+  TILEWELD_DEVICE strip_writer(const CUtensorMap& map, unsigned char* slot) : map_(map), slot_(slot) {}
+
+  TILEWELD_DEVICE void write(const tile_sums& sum, int half, tile_place tile, strip place) {
+    constexpr int strips = slot_bytes / layout::bytes;
+    const int lane = arch::lane_index();
+    unsigned char* to = slot_ + next_;
+    next_ = (next_ + layout::bytes) % slot_bytes;
+    arch::wait_for_store_reads<strips - 1>();
+    __syncwarp();
+    const auto pair = [&](int column) { return float2{sum[column / 2 + 2 * half], sum[column / 2 + 2 * half + 1]}; };
+    if constexpr (is_16_bit<T>) {
+      const auto packed = [&](int column) { return arch::pack<T>(pair(column).x, pair(column).y); };
+#pragma unroll
+      for (int c = 0; c < tile_tokens; c += 32) {
+        arch::store_matrices(arch::shared_address(to) + layout::offset(lane % 8, c + lane / 8 * 8),
+                             {packed(c), packed(c + 8), packed(c + 16), packed(c + 24)});
+      }
+    } else {
+#pragma unroll
+      for (int c = 0; c < tile_tokens; c += 8)
+        *reinterpret_cast<float2*>(to + layout::offset(lane / 4, c + lane % 4 * 2)) = pair(c);
+    }
+    arch::fence_async_shared();
+    __syncwarp();
+    if (arch::elect_one()) {
+#pragma unroll
+      for (int c = 0; c < tile_tokens; c += layout::panel_columns) {
+        arch::tma_store(map_, {tile.sample, place.stream, place.first_channel, tile.token + c},
+                        arch::shared_address(to) + layout::plain_offset(0, c));
+      }
+      arch::commit_stores();
+    }
+  }
+
+ private:
+  const CUtensorMap& map_;
+  unsigned char* slot_;
+  unsigned next_ = 0;
+};
+
+template <class T>
+TILEWELD_DEVICE void consume(const params& call, storage& shared, int warp) {
+  const int warp_of_all = call.first_row() / warp_rows + warp;
+  const strip place = call.order.strip_of(warp_of_all, 0);
+  const bool multiplies = call.order.multiplies(warp_of_all);
+  multiplier<operand_t<T>> product(call, shared, warp);
+  arch::wait_for_previous_grid();
+  const row_filter* filters = call.filters + warp_of_all * warp_rows + tile::sum_row(arch::lane_index(), 0);
+  const row_filter filter[] = {filters[0], filters[strip_rows]};
+  strip_writer<T> out(call.streams, shared.slots[warp]);
+  tile_sums sum;
+  call.for_each_tile([&](tile_place tile) {
+    [[maybe_unused]] const float* units = nullptr;
+    if constexpr (!is_16_bit<T>) {
+      constexpr int sector_floats = 8;
+      units = call.token_units + tile.sample * call.unit_pitch() + tile.token;
+      arch::prefetch_to_l1(units + least(arch::lane_index() * sector_floats, loaded_tokens - 1));
+    }
+    product.multiply(sum);
+    if constexpr (!is_16_bit<T>) unscale(sum, units);
+    // The first of two strips leaves the slot while the second is filtered.
+    filter_row<T>(sum, 1, filter[1], tile.token - call.left, call.length);
+    if (!multiplies) out.write(sum, 1, tile, {place.stream, place.first_channel + strip_rows});
+    filter_row<T>(sum, 0, filter[0], tile.token - call.left, call.length);
+    if (multiplies) {
+#pragma unroll
+      for (int i = 0; i < tile_tokens / 4; ++i) sum[i / 2 * 4 + i % 2] *= sum[i / 2 * 4 + i % 2 + 2];
+    }
+    out.write(sum, 0, tile, place);
+  });
+  product.finish();
+  arch::wait_for_store_reads();
+}
+
+template <class T>
+__global__ void __launch_bounds__(threads, 1) gating_projection_sm90(const __grid_constant__ params call) {
+  if constexpr (arch::has_sm90a) {
+    storage& shared = *arch::dynamic_shared<storage>();
+    if (threadIdx.x == 0) {
+      arch::prefetch_tensor_map(call.weights);
+      arch::prefetch_tensor_map(call.x);
+      arch::prefetch_tensor_map(call.streams);
+      shared.weights_arrived.init(1);
+      shared.ring.init(1, cluster_blocks * consumer_warps);
+    }
+    arch::let_next_grid_start();
+    arch::sync_cluster();
+
+    if (const int warp = arch::warp_index() - warpgroup_size / warp_size; warp < 0) {
+      arch::release_registers<producer_registers>();
+      if (warp == -1 && arch::elect_one()) produce(call, shared);
+    } else {
+      arch::claim_registers<consumer_registers>();
+      consume<T>(call, shared, warp);
+    }
+  }
+}
+
+}  // namespace detail::hyenas::gating
+TILEWELD_END_NAMESPACE
