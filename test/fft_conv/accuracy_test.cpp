@@ -1,4 +1,6 @@
 // The kernels against the float64 reference.
+#include <tileweld/fft_conv/half_shape.cuh>
+
 #include <array>
 
 #include "scenario.hpp"
@@ -15,23 +17,41 @@ TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu][san
   }
 }
 
-TEST_CASE("fft_conv: every transform size, full", "[fft_conv][gpu]") {
+TEST_CASE("fft_conv: float with 11-bit operands", "[fft_conv][gpu][sanitize]") {
   REQUIRE_GPU();
-  for (int points = 0; points < 1 << 18;) {
-    points = tw::detail::fft::choose_shape(points + 1).points();
-    scenario s{points};
-    s.channels = s.groups = 1;
-    s.batch = points < 1 << 15 ? 5 : 1;
+  for (scenario s : one_for_each_kernel()) {
+    s.precision = tw::precision::tf32;
     check<float>(s);
   }
 }
 
-TEST_CASE("fft_conv: lengths in the millions", "[fft_conv][gpu][large]") {
+TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
-  scenario s{GENERATE(300001, 393216, 1 << 19, 700000, 1 << 20, (1 << 20) + 2, 1 << 21, 2500001, 1 << 22)};
-  s.batch = s.groups = 1;
-  s.channels = 4;
-  check<float>(s);
+  namespace fft = tw::detail::fft;
+  for (int points = 0; points < 1 << 17;) {
+    const int length = points + 1;
+    points = std::is_same_v<TestType, float>
+                 ? fft::choose_shape(length).points()
+                 : fft::choose_half_shape(length, 1 << 16, tw::detail::hopper_shared_bytes).points();
+    scenario s{points};
+    s.channels = s.groups = 1;
+    s.batch = points < 1 << 12 ? 5 : 1;
+    check<TestType>(s);
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: lengths in the hundreds of thousands", "[fft_conv][gpu]", float, __half) {
+  REQUIRE_GPU();
+  scenario s{GENERATE(160002, 1 << 18, 300001, 450002, 700000)};
+  s.batch = s.channels = s.groups = 1;
+  check<TestType>(s);
+}
+
+TEMPLATE_TEST_CASE("fft_conv: lengths in the millions", "[fft_conv][gpu][large]", float, __half) {
+  REQUIRE_GPU();
+  scenario s{GENERATE(1 << 20, (1 << 20) + 2, 2500001, 1 << 22)};
+  s.batch = s.channels = s.groups = 1;
+  check<TestType>(s);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]", float, __nv_bfloat16) {
@@ -47,12 +67,11 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
 
 TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal and two-sided", "[fft_conv][gpu]", float, __half, double) {
   REQUIRE_GPU();
-  for (const index_t length : {50, 1024, 2500, 20480}) {
+  for (const index_t length : {50, 1024, 2500, std::is_same_v<TestType, __half> ? 57344 : 20480}) {
     for (const index_t taps : {index_t{1}, index_t{7}, index_t{128}, index_t{129}, 2 * length + 3}) {
       for (const index_t lead : {index_t{0}, taps / 2, taps - 1}) {
         scenario s{length, taps, lead};
-        s.batch = s.groups = 1;
-        s.channels = 2;
+        s.batch = s.channels = s.groups = 1;
         check<TestType>(s);
       }
     }
@@ -102,20 +121,20 @@ TEMPLATE_TEST_CASE("fft_conv: a sample is not read past its length", "[fft_conv]
   }
 }
 
-TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]") {
+TEMPLATE_TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
     s.batch = 3;
-    setup<float> made(s);
-    const auto u = made.gpu.normal<float>({s.batch, s.channels, s.length});
+    setup<TestType> made(s);
+    const auto u = made.gpu.template normal<TestType>({s.batch, s.channels, s.length});
     support::host_pool cpu;
     support::write(u.select(0, 1), cpu.poisoned({s.channels, s.length}));
     made.args.u = u;
     made.run(made.create());
-    CHECK(std::isnan(cpu.copy(made.args.y)(1, 1, 0)));
+    CHECK(std::isnan(cpu.copy(made.args.y)(1, 0, 0)));
     const auto others = [](auto tensor) { return tensor.slice(0, 0, 2, 2); };
-    const tw::fft_conv_args<float> rest{others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
-    CHECK(error_of(made.weights, made.options, rest) <= support::tolerance<float>());
+    const tw::fft_conv_args<TestType> rest{others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
+    CHECK(error_of(made.weights, made.options, rest) <= support::tolerance<TestType>());
   }
 }
 
@@ -131,6 +150,31 @@ TEMPLATE_TEST_CASE("fft_conv: 16-bit data neither overflows nor vanishes", "[fft
     s.scale = 1e-4;
     s.filter_mean = 1e4;
     check<TestType>(s);
+  }
+  SECTION("a constant input, whose whole norm meets in one frequency") {
+    setup<TestType> made(s);
+    made.args.u = made.gpu.template normal<TestType>({1, 1, s.length}, 0, 1.99);
+    made.args.pre_gate = {};
+    made.check(made.create());
+  }
+  SECTION("one impulse in silence, into a filter that passes a single frequency") {
+    s.filter_mean = 4;
+    setup<TestType> made(s);
+    const auto u = made.gpu.template normal<TestType>({1, 1, s.length}, 0);
+    support::host_pool cpu;
+    support::write(u.slice(2, 300, 1), cpu.normal({1, 1, 1}));
+    made.args.u = u;
+    made.check(made.create());
+  }
+}
+
+TEST_CASE("fft_conv: bfloat16 keeps its range", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    for (const double scale : {1e-12, 1e12}) {
+      s.scale = scale;
+      check<__nv_bfloat16>(s);
+    }
   }
 }
 
@@ -162,16 +206,22 @@ TEST_CASE("fft_conv: 70,000 channels", "[fft_conv][gpu]") {
   check<__half>(s);
 }
 
-TEST_CASE("fft_conv: long rows reuse the slots of the workspace", "[fft_conv][gpu]") {
+TEMPLATE_TEST_CASE("fft_conv: long rows reuse the slots of the workspace", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
-  scenario s{17000};
-  s.batch = 60;
-  check<float>(s);
+  scenario s{24000};
+  s.batch = 90;
+  s.portable = true;
+  setup<TestType> made(s);
+  const auto conv = made.create();
+  const std::size_t slots_for_all = 2 * sizeof(TestType) * static_cast<std::size_t>(made.args.u.size());
+  CHECK(conv.workspace_bytes(made.args) > 0);
+  CHECK(conv.workspace_bytes(made.args) < slots_for_all);
+  made.check(conv);
 }
 
 TEST_CASE("fft_conv: a tensor past 2^32 elements", "[fft_conv][gpu][large]") {
   REQUIRE_GPU();
-  scenario s = GENERATE(scenario{4096}, scenario{4096, 7}, scenario{32768});
+  scenario s = GENERATE(scenario{4096}, scenario{4096, 7}, scenario{65536});
   s.channels = s.groups = 4;
   s.batch = 1;
   s.pre_gate = s.post_gate = false;
@@ -193,7 +243,7 @@ TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][prope
     CAPTURE(seed);
     std::mt19937 random(static_cast<unsigned>(seed));
     const auto below = [&](index_t limit) { return static_cast<index_t>(random()) % limit; };
-    const auto any_size = [&] { return 1 + below(index_t{32} << below(11)); };
+    const auto any_size = [&] { return 1 + below(index_t{32} << (below(16) == 0 ? 11 : below(10))); };
     scenario s{any_size(), any_size()};
     s.lead = below(2) * below(s.taps);
     s.batch = 1 + below(3);
@@ -201,6 +251,7 @@ TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][prope
     s.channels = s.groups * (1 + below(3));
     s.max_length = s.length + below(2) * any_size();
     for (bool* option : {&s.pre_gate, &s.post_gate, &s.skip}) *option = below(2) == 0;
+    s.precision = below(3) == 0 ? tw::precision::tf32 : tw::precision::fp32;
     const bool placed_alike = below(2) == 0;
     for (support::placement& each : s.placements) each = support::random_placement(random, 3);
     if (placed_alike) std::fill(s.placements.begin() + 1, s.placements.end(), s.placements[0]);

@@ -1,5 +1,8 @@
 // The reference, the choice of transform, argument checks, and what holds across streams, graphs and new weights.
+#include <tileweld/fft_conv/half_shape.cuh>
+
 #include <algorithm>
+#include <set>
 
 #include "scenario.hpp"
 
@@ -23,6 +26,29 @@ struct host_call {
   tw::status create() const { return tw::fft_conv<float>::create(weights, options).error(); }
   tw::status reference() const { return tw::reference::fft_conv(weights, options, args); }
 };
+
+void check_schedule(int outer_tiles, int inner_tiles, std::size_t slot_bytes) {
+  constexpr int resident_blocks = 500;
+  const fft::long_schedule schedule = fft::choose_schedule(outer_tiles, inner_tiles, fft::max_rows, resident_blocks);
+  CHECK(schedule.slots > 2 * schedule.lag);
+  CHECK(slot_bytes * schedule.slots < fft::max_workspace_bytes);
+}
+
+/// A pass's units hold each line of the tile once, and eight neighbouring lines of a unit share no bank.
+void check_units(const fft::half_tile_shape& tile, const fft::half_pass& pass) {
+  std::multiset<int> lines;
+  std::multiset<int> reached;
+  for (int line = 0; line < tile.points / fft::half_line_points; ++line) lines.insert(tile.line_offset(line));
+  for (int unit = 0; unit < pass.units; ++unit) {
+    for (int line = 0; line < pass.radix << pass.group_bits; ++line) reached.insert(pass.unit_offset(unit) + pass.line_offset(line));
+  }
+  CHECK(reached == lines);
+  CHECK(*lines.rbegin() + fft::half_line_bytes <= tile.bytes);
+  std::set<int> bank_groups;
+  const int count = std::min(8, pass.radix << pass.group_bits);
+  for (int line = 0; line < count; ++line) bank_groups.insert(pass.line_offset(line) / fft::bank_group_bytes % 8);
+  CHECK(static_cast<int>(bank_groups.size()) == count);
+}
 
 }  // namespace
 
@@ -56,14 +82,41 @@ TEST_CASE("fft_conv: every length has a transform close above it, in bounded mem
     CHECK(shape.points() <= std::max(768, length / 3 * 4 + 4));
     CHECK(shape.is_long() == (length > block_points));
     if (shape.is_long()) {
-      const fft::long_schedule schedule = fft::choose_schedule(shape, fft::max_rows, 400);
-      CHECK(shape.pieces() << schedule.column_bits <= fft::long_tile_points);
-      CHECK(schedule.slots > 2 * schedule.lag);
-      CHECK(sizeof(float) * 2 * schedule.slots * shape.points() < fft::max_workspace_bytes);
+      const int bits = shape.outer_column_bits();
+      CHECK(shape.pieces() << bits <= fft::outer_tile_points);
+      check_schedule(shape.piece_points() >> bits, tw::detail::ceil_div(shape.points(), fft::long_tile_points), 2 * sizeof(float) * shape.points());
     } else {
       const int points = fft::rows_per_block(shape) * shape.points();
       CHECK(points % fft::warp_points == 0);
       CHECK(points <= block_points);
+    }
+    length = shape.points() + 1;
+  }
+}
+
+TEST_CASE("fft_conv: every length has a transform in fp16, whose tiles fit and are covered", "[fft_conv]") {
+  const int shared_bytes = GENERATE(as<int>{}, tw::detail::portable_shared_bytes, tw::detail::hopper_shared_bytes);
+  const auto check_tile = [&](const fft::half_tile_shape& tile, bool has_coarse_pass) {
+    CHECK(fft::shared_bytes_for(tile) <= shared_bytes);
+    if (has_coarse_pass) check_units(tile, tile.coarse);
+    if (tile.fine.radix > 1) check_units(tile, tile.fine);
+  };
+  for (int length = 1; length <= fft::max_length;) {
+    const fft::half_shape shape = fft::choose_half_shape(length, tw::fft_conv_tiles::block_points, shared_bytes);
+    CAPTURE(length, shared_bytes);
+    REQUIRE(shape.points() >= length);
+    CHECK(shape.points() <= length / 3 * 4 + fft::square_points);
+    if (shape.is_long()) {
+      const fft::half_tile_shape outer = shape.outer_tile(8192);
+      const fft::half_tile_shape inner = shape.inner_tile(8192);
+      check_tile(outer, true);
+      check_tile(inner, shape.has_pass(2));
+      CHECK(shape.points() % outer.points == 0);
+      CHECK(shape.points() % inner.points == 0);
+      CHECK(shape.points() / outer.points <= fft::max_half_outer_tiles);
+      check_schedule(shape.points() / outer.points, shape.points() / inner.points, std::size_t{fft::half_point_bytes} * shape.points());
+    } else {
+      check_tile(shape.block_tile(), true);
     }
     length = shape.points() + 1;
   }
@@ -149,33 +202,33 @@ TEST_CASE("fft_conv: out of memory in create", "[fft_conv][gpu]") {
   });
 }
 
-TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "[fft_conv][gpu]") {
+TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
     s.batch = 40;
-    const setup<float> made(s);
+    const setup<TestType> made(s);
     const auto conv = made.create();
     support::require_repeatable([&](support::device_pool& gpu) -> support::call {
-      tw::fft_conv_args<float> args = made.args;
-      args.y = gpu.poisoned<float>({s.batch, s.channels, s.length});
+      tw::fft_conv_args<TestType> args = made.args;
+      args.y = gpu.poisoned<TestType>({s.batch, s.channels, s.length});
       const tw::device_span workspace = gpu.workspace(conv.workspace_bytes(args));
       return {[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); }, {support::footprint::of(args.y)}};
     });
   }
 }
 
-TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv][gpu]") {
+TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   for (const scenario& s : one_for_each_kernel()) {
-    setup<float> made(s);
+    setup<TestType> made(s);
     auto conv = made.create();
     const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
     const support::unique_stream stream = support::make_stream();
     const support::unique_graph graph = support::capture([&](cudaStream_t on) { return conv.run(made.args, workspace, on); }, stream.get());
-    made.weights = {made.gpu.normal<__half>({s.groups, made.weights.filter.extent(1)}), made.gpu.normal<double>({s.channels})};
+    made.weights = {made.gpu.template normal<__half>({s.groups, made.weights.filter.extent(1)}), made.gpu.template normal<double>({s.channels})};
     REQUIRE_OK(conv.set_weights(made.weights, stream.get()));
     support::check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
     support::check_cuda(cudaStreamSynchronize(stream.get()));
-    CHECK(error_of(made.weights, made.options, made.args) <= support::tolerance<float>());
+    CHECK(error_of(made.weights, made.options, made.args) <= support::tolerance<TestType>());
   }
 }

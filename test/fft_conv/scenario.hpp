@@ -22,6 +22,7 @@ struct scenario {
   bool post_gate = true;
   bool skip = true;
   bool portable = false;  // with the shared memory of the smallest card
+  tw::precision precision = tw::precision::fp32;
   double scale = 1;       // of u and pre_gate
   double filter_mean = 0;
   std::vector<int> lengths = {};         // NOLINT(readability-redundant-member-init): lets callers leave it out.
@@ -51,6 +52,7 @@ struct setup {
     options.max_length = s.max_length == 0 ? s.length : s.max_length;
     options.channels = s.channels;
     options.lead = s.lead;
+    options.precision = s.precision;
     options.force_portable = s.portable;
     if (s.portable) options.shared_memory_limit = tw::detail::portable_shared_bytes;
     const index_t shape[] = {s.batch, s.channels, s.length};
@@ -74,7 +76,7 @@ struct setup {
     INFO(account.kernel << "; " << account.note);
     CAPTURE(args.u.extent(0), args.u.extent(1), args.u.extent(2), weights.filter.extent(1), options.lead, options.force_portable);
     run(conv);
-    CHECK(error_of(weights, options, args) <= support::tolerance<T>());
+    CHECK(error_of(weights, options, args) <= support::tolerance<T>(options.precision));
     CHECK(gpu.guards_intact());
   }
 };
@@ -85,7 +87,10 @@ void check(const scenario& s, std::uint64_t seed = 1) {
   made.check(made.create());
 }
 
-/// A small scenario for each kernel: direct, short segments, a row for each warp, a block, and long.
-inline std::vector<scenario> one_for_each_kernel() { return {{1500, 37}, {700}, {1000}, {3001}, {17000}}; }
+/// A small scenario for each kernel. In float: direct, short segments, a row for each warp, a block, and long. In fp16
+/// the first three transforms take one pass, the next two, and the last is long.
+inline std::vector<scenario> one_for_each_kernel() {
+  return {{1500, 37}, {700}, {1000}, {5001}, {53301, 0, 0, 2, 1, 1}};
+}
 
 }  // namespace fft_conv_test

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/fft_conv/passes.cuh>
-#include <tileweld/fft_conv/warp_float.cuh>
+#include <tileweld/fft_conv/warp.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
@@ -13,7 +13,7 @@ inline constexpr bool is_row_per_warp = Lines == line_points && std::is_same_v<R
 
 /// The block holds `rows` rows of reals, each of `radix` segments of `Lines` lines, and has a thread for each line.
 /// `Radices` lists what `radix` may be. Spectra are those of the thread's own row.
-template <int Lines, class Radices, class Warp = float_warp<Lines, is_row_per_warp<Lines, Radices>>>
+template <int Lines, class Radices>
 class block_rows {
   static constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
 
@@ -63,7 +63,7 @@ class block_rows {
   int rows_;
   int radix_;
   int segment_;
-  Warp warp_;
+  float_warp<Lines, row_per_warp> warp_;
 };
 
 template <int... Radices>

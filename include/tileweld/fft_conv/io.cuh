@@ -1,126 +1,183 @@
 // The two ends of every fused kernel: from a row to floats in shared memory, and back.
 #pragma once
 
-#include <tileweld/arch/async_copy.cuh>
-#include <tileweld/arch/tma.cuh>
+#include <tileweld/fft_conv/maps.cuh>
 #include <tileweld/fft_conv/runs.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-inline constexpr int sector_bytes = 32;
+/// A team of threads moving one row's tile, whose float `i` is at `shared.real(i)`, in aligned runs of 8. The team
+/// has at least a thread for each element of two vectors.
+///
+/// Thread `rank` takes every `team`-th run, with `Runs` of them in flight. Where rows move as vectors, the tile starts
+/// at the 16-byte boundary before the row, and the ragged runs at the row's ends are left to a thread for each element.
+template <class T, int Runs, class Layout, class Map>
+class row_mover {
+  static constexpr int vector = tile::vector_length<T>;
+  static constexpr int filtered_runs = 2;
+  static constexpr int element_runs = 8;
+  static constexpr int filtered_element_runs = 4;
 
-/// A team of threads asks L2 for the whole 16-byte units of a range.
-TILEWELD_DEVICE void prefetch_bytes(const void* from, int bytes, int rank, int team) {
-  const auto skipped = static_cast<int>(-reinterpret_cast<std::uintptr_t>(from) % tile::vector_bytes);
-  const char* start = static_cast<const char*>(from) + skipped;
-  bytes = (bytes - skipped) & -tile::vector_bytes;
-  if constexpr (arch::has_sm90a) {
-    if (rank == 0 && bytes > 0) arch::bulk_prefetch_to_l2(start, bytes);
-  } else {
-    for (int at = rank * sector_bytes; at < bytes; at += team * sector_bytes) arch::prefetch_to_l2(start + at);
+ public:
+  TILEWELD_DEVICE row_mover(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team)
+      : x_(x), row_(row), shared_(shared), map_(map), rank_(rank), team_(team) {
+    if (x.vectors) shift_ = static_cast<int>(reinterpret_cast<std::uintptr_t>(row.start(x.y)) / sizeof(T) % vector);
   }
-}
 
-/// Which positions of a row a tile holds: index i is position offset + i / columns * stride + i % columns.
-struct tile_map {
-  int offset = 0;
-  int column_bits = 30;
-  int stride = 0;
-  int end = 1 << 30;  // positions from here on are not needed
-
-  TILEWELD_DEVICE int distance(unsigned index) const {
-    return static_cast<int>(stride == 0 ? index : (index >> column_bits) * stride + (index & ((1U << column_bits) - 1)));
-  }
-};
-
-/// A team of threads moving one row's tile, which lies in shared memory as lines of 32 floats, `Pitch` floats apart.
-/// Thread `rank` takes every `team`-th run. `team` is a multiple of 8, and of the tile's columns if it has a stride.
-template <class T, int Pitch>
-struct row_mover {
-  const launched_call<T>& x;
-  row_place row;
-  tile_map map;
-  float* shared;
-  int rank;
-  int team;
-
-  /// Fills `Count` floats a thread, `Batch` at a time, with value times pre_gate.
-  template <int Count = line_points, int Batch = Count>
-  TILEWELD_DEVICE void load() const {
-    for_each_batch<Count, Batch>([&](const auto& runs, const auto& slot) {
-      const auto value = runs.fetch(x.value);
-      const auto gate = runs.fetch(x.pre_gate);
-      typename std::decay_t<decltype(runs)>::values w;
-      runs.evaluate(x.value, value, [&](int run, int i, float factor) { w[run][i] = factor; });
-      if (x.pre_gate.present()) runs.evaluate(x.pre_gate, gate, [&](int run, int i, float factor) { w[run][i] *= factor; });
-      if (x.value.filter.taps != nullptr || x.pre_gate.filter.taps != nullptr) runs.clear_outside(w);
-      runs.for_each_run([&](int run) { tile::store_vector(slot(run), w[run]); });
+  /// Fills the tile with value times pre_gate. Returns the largest magnitude that this thread saw.
+  TILEWELD_DEVICE float load() const {
+    float peak = 0;
+    const bool plain = x_.value.filter.taps == nullptr && x_.pre_gate.filter.taps == nullptr;
+    for_each_run<true>(x_.value, x_.pre_gate, plain, [&](const auto& runs, int index, int t, const auto& raw) {
+      constexpr int width = std::decay_t<decltype(runs)>::width;
+      float w[width] = {};
+      if (runs.is_whole(t)) {
+        runs.a.evaluate(w, raw[0], t);
+        runs.multiply_by_b(w, raw[1], t);
+#pragma unroll
+        for (int i = 0; i < width; ++i) peak = fmaxf(peak, fabsf(w[i]));
+        tile::store_vector(shared_.real(index), w);
+      } else if (t <= -width || t >= row_.length) {
+        tile::store_vector(shared_.real(index), w);
+      }
     });
+    return peak;
   }
 
-  /// Writes 32 floats a thread to y, times the post gates.
+  /// Writes the tile to y, times the post gates.
   template <bool Streaming = false>
   TILEWELD_DEVICE void store() const {
-    for_each_batch<line_points, line_points>([&](const auto& runs, const auto& slot) {
-      auto gate = runs.fetch(x.post_gate);
-      typename std::decay_t<decltype(runs)>::values y;
-      runs.for_each_run([&](int run) { tile::load_vector(y[run], slot(run)); });
-      const auto multiply = [&](int run, int i, float factor) { y[run][i] *= factor; };
-      if (x.post_gate.present()) runs.evaluate(x.post_gate, gate, multiply);
-      if (x.second_post_gate.present()) runs.evaluate(x.second_post_gate, runs.fetch(x.second_post_gate), multiply);
-      if (row.length < row.extent) runs.clear_outside(y);
-      runs.template write<Streaming>(x.y, y);
+    T* start = row_.start(x_.y);
+    const bool plain = x_.post_gate.filter.taps == nullptr && !x_.second_post_gate.present();
+    for_each_run<false>(x_.post_gate, x_.second_post_gate, plain, [&](const auto& runs, int index, int t, const auto& raw) {
+      constexpr int width = std::decay_t<decltype(runs)>::width;
+      float y[width] = {};
+      if (runs.is_whole(t)) {
+        tile::load_vector(y, shared_.real(index));
+        runs.a.multiply(y, raw[0], t);
+        runs.multiply_by_b(y, raw[1], t);
+        write<Streaming>(start, t, y);
+      } else if (t >= row_.length && t + width <= row_.extent) {
+        write<Streaming>(start, t, y);
+      }
     });
+
+    // Past a sample's own length, the end of the row cuts one more run.
+    if (x_.vectors && row_.length < row_.extent && rank_ < vector) {
+      const int t = (shift_ + row_.extent) / vector * vector + rank_ - shift_;
+      if (t >= row_.length && t < row_.extent && is_inside(map_.index_of(t + shift_), map_.points)) start[t] = T{};
+    }
   }
 
   TILEWELD_DEVICE void prefetch_inputs() const {
-    prefetch(x.value);
-    prefetch(x.pre_gate);
+    prefetch(x_.value);
+    prefetch(x_.pre_gate);
   }
   TILEWELD_DEVICE void prefetch_post_gates() const {
-    prefetch(x.post_gate);
-    prefetch(x.second_post_gate);
+    prefetch(x_.post_gate);
+    prefetch(x_.second_post_gate);
   }
 
  private:
-  static constexpr int element_batch = 8;
+  /// Two operands, read in runs of one width.
+  template <int Width, bool Filtered, bool UsesB>
+  struct run_pair {
+    static constexpr int width = Width;
+    using reader = run_reader<T, Width, Filtered>;
+    using fetched = typename reader::fetched[2];
+    reader a;
+    reader b;
+    int starts;  // of whole runs
 
-  /// Asks L2 for the tile's part of an operand.
-  TILEWELD_DEVICE void prefetch(const operand<T>& source) const {
-    constexpr int sector = sector_bytes / sizeof(T);
-    if (!source.present() || source.data.stride(2) != 1) return;
-    if (arch::has_sm90a && map.stride == 0 && rank != 0) return;
-    const T* start = row.start(source.data);
-    if (map.stride == 0) {
-      const int count = least(row.length - map.offset, team * line_points);
-      return prefetch_bytes(start + map.offset, count * static_cast<int>(sizeof(T)), rank, team);
+    TILEWELD_DEVICE run_pair(const operand<T>& first, const operand<T>& second, const row_place& row)
+        : a(first, row), b(second, row), starts(greatest(row.length - (Width - 1), 0)) {}
+
+    TILEWELD_DEVICE bool is_whole(int t) const { return is_inside(t, starts); }
+
+    TILEWELD_DEVICE void fetch(fetched& raw, int t, bool wanted) const {
+      a.fetch(raw[0], t, wanted & is_whole(t) & a.present());
+      if constexpr (UsesB) b.fetch(raw[1], t, wanted & is_whole(t) & b.present());
     }
-#pragma unroll
-    for (int run = 0; run < line_points / sector; ++run) {
-      const int t = map.offset + map.distance((rank + run * team) * sector);
-      if (t < row.length) arch::prefetch_to_l2(start + t);
+
+    TILEWELD_DEVICE void multiply_by_b(float (&values)[Width], const typename reader::fetched& raw, int t) const {
+      if constexpr (UsesB) b.multiply(values, raw, t);
     }
+  };
+
+  TILEWELD_DEVICE int position(int index) const { return map_.position(index) - shift_; }
+
+  /// Calls f(runs, index, position, raw) for each of the thread's runs. Plain operands have no short filters, and b is
+  /// among them only with `PlainB`.
+  template <bool PlainB, class F>
+  TILEWELD_DEVICE void for_each_run(const operand<T>& a, const operand<T>& b, bool plain, const F& f) const {
+    using elements = run_pair<1, true, true>;
+    if (!x_.vectors) {
+      return plain ? in_batches<element_runs>(run_pair<1, false, PlainB>(a, b, row_), f) : in_batches<filtered_element_runs>(elements(a, b, row_), f);
+    }
+    // Ragged elements are fetched first and used last, so that they add no round trip to memory.
+    const int ragged = (shift_ | row_.length) % vector != 0 && rank_ < 2 * vector ? ragged_index() : -1;
+    typename elements::fetched raw;
+    if (ragged >= 0) elements(a, b, row_).fetch(raw, position(ragged), true);
+    plain ? in_batches<Runs>(run_pair<vector, false, PlainB>(a, b, row_), f) : in_batches<filtered_runs>(run_pair<vector, true, true>(a, b, row_), f);
+    if (ragged >= 0) f(elements(a, b, row_), ragged, position(ragged), raw);
   }
 
-  template <int Width, int Count, int Batch, class F>
-  TILEWELD_DEVICE void for_each_batch_of(const F& f) const {
-    const auto shift = static_cast<int>(reinterpret_cast<std::uintptr_t>(row.start(x.y)) / sizeof(T) % Width);
-    const auto address = [](unsigned i) { return i / line_points * Pitch + i % line_points; };
+  /// This thread's element of the run that the row's start cuts, or of the one that its end does. Negative for none.
+  TILEWELD_DEVICE int ragged_index() const {
+    const bool at_end = rank_ >= vector;
+    const unsigned cut = shift_ + (at_end ? row_.length : 0);
+    const bool same_run_twice = at_end && shift_ != 0 && cut < vector;
+    const int index = map_.index_of(static_cast<int>(cut - cut % vector + static_cast<unsigned>(rank_) % vector));
+    return cut % vector != 0 && !same_run_twice && index < map_.points ? index : -1;
+  }
+
+  template <int Count, class Pair, class F>
+  TILEWELD_DEVICE void in_batches(const Pair& runs, const F& f) const {
+    const int step = team_ * Pair::width;
 #pragma unroll 1
-    for (int done = 0; done < Count; done += Batch) {
-      const unsigned index = rank * Width + done * team;
-      const thread_runs<T, Width, Batch / Width> runs(row, map.offset + map.distance(index) - shift, map.distance(team * Width), map.end);
-      // Vectors advance by whole lines.
-      f(runs, [&](int run) { return shared + (Width > 1 ? address(index) + run * (team * Width / line_points * Pitch) : address(index + run * team)); });
+    for (int first = rank_ * Pair::width; first < map_.points; first += Count * step) {
+      typename Pair::fetched raw[Count];
+#pragma unroll
+      for (int run = 0; run < Count; ++run) runs.fetch(raw[run], position(first + run * step), first + run * step < map_.points);
+#pragma unroll
+      for (int run = 0; run < Count; ++run) {
+        const int index = first + run * step;
+        if (index >= map_.points) return;
+        f(runs, index, position(index), raw[run]);
+      }
     }
   }
 
-  template <int Count, int Batch, class F>
-  TILEWELD_DEVICE void for_each_batch(const F& f) const {
-    x.vectors ? for_each_batch_of<tile::vector_length<T>, Count, Batch>(f) : for_each_batch_of<1, Count, element_batch>(f);
+  template <bool Streaming, int Width>
+  TILEWELD_DEVICE void write(T* start, int t, const float (&y)[Width]) const {
+    if constexpr (Width == 1) {
+      start[static_cast<unsigned>(t) * x_.y.stride(2)] = convert<T>(y[0]);
+    } else {
+      uint4 rounded;
+      tile::store_vector(reinterpret_cast<T*>(&rounded), y);
+      auto* to = reinterpret_cast<uint4*>(start + t);
+      Streaming ? __stcs(to, rounded) : __stwb(to, rounded);
+    }
   }
+
+  TILEWELD_DEVICE void prefetch(const operand<T>& source) const {
+    if (source.present() && source.data.stride(2) == 1) map_.prefetch(row_.start(source.data), row_.length, rank_, team_);
+  }
+
+  const launched_call<T>& x_;
+  row_place row_;
+  Layout shared_;
+  Map map_;
+  int rank_;
+  int team_;
+  int shift_ = 0;  // of the row against the tile
 };
+
+template <int Runs, class T, class Layout, class Map>
+TILEWELD_DEVICE auto mover_for(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team) {
+  return row_mover<T, Runs, Layout, Map>(x, row, shared, map, rank, team);
+}
 
 }  // namespace detail::fft
 TILEWELD_END_NAMESPACE

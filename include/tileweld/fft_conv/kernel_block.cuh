@@ -5,7 +5,6 @@
 #include <tileweld/arch/thread.cuh>
 #include <tileweld/fft_conv/block.cuh>
 #include <tileweld/fft_conv/io.cuh>
-#include <tileweld/fft_conv/warp.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
@@ -28,7 +27,6 @@ __global__ void __launch_bounds__(max_block_points / line_points, 1)
     block_kernel(const __grid_constant__ launched_call<T> x, const filter_bank<complex> spectra, const block_work work) {
   if constexpr (arch::has_sm80) {
     constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
-    using warp = warp_for<T, Lines, row_per_warp>;
     arch::let_next_grid_start();
     arch::wait_for_previous_grid();
     const lines tile{arch::dynamic_shared<float>()};
@@ -36,25 +34,22 @@ __global__ void __launch_bounds__(max_block_points / line_points, 1)
     const int team = row_per_warp ? warp_size : work.radix * Lines;
     const int local_row = row_per_warp ? arch::warp_index() : Lines == line_points ? 0 : static_cast<int>(work.team.quotient(threadIdx.x));
     const unsigned row = blockIdx.x * work.rows + local_row;
+    const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
     const auto mover_of = [&](unsigned which) {
-      return row_mover<T, lines::pitch>{x, row_place(x, which), {}, (tile + local_row * team).base, arch::fresh_thread_index() - local_row * team, team};
+      return mover_for<float_runs_in_flight>(x, row_place(x, which), tile + local_row * team, window_map{0, team * line_points}, rank(), team);
     };
 
-    const auto mover = mover_of(row);
-    block_rows<Lines, Radices, warp> block(tile, Lines == line_points ? 1 : work.rows, work.radix, mover.rank);
-    const complex* spectrum = spectra.of(mover.row);
-    const float skip = spectra.skip_of(mover.row);
-    if (work.knob & 2 && mover.row.sample == 0) {
-      prefetch_bytes(spectrum + block.segment_start(), warp::spectrum_bytes / (warp_size / Lines), mover.rank % Lines, Lines);
-    }
-    if (work.knob & 8) mover.prefetch_post_gates();
-    mover.load();
-    if (work.knob & 1) mover.prefetch_post_gates();
+    const row_place place(x, row);
+    block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
+    const complex* spectrum = spectra.of(place);
+    const float skip = spectra.skip_of(place);
+    if (place.sample == 0) prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
+    mover_of(row).load();
+    if (work.knob & 1) mover_of(row).prefetch_post_gates();
     if (work.knob & 16) mover_of(row + work.rows_ahead).prefetch_inputs();
     block.split();
     block.convolve(spectrum, skip * work.scale);
     if (work.knob & 4) mover_of(row).prefetch_post_gates();
-    if (work.knob & 32) mover_of(row + work.rows_ahead).prefetch_inputs();
     block.merge();
     mover_of(row).store();
   }

@@ -17,11 +17,17 @@ struct direct_storage {
   static constexpr int margin = direct_reach::step;
   static constexpr int table = round_up(margin + line_points + max_direct_taps + direct_reach::step, warp_size);
   static constexpr int pitch = line_points + 4;  // eight lines' 16 bytes fall in different banks
-  static constexpr int lines = 48;
+  static constexpr int lines = 40;
   static_assert((lines - warp_size) * line_points >= max_direct_taps + direct_reach::step);
 
   float inputs[lines * pitch];
   float taps[table];
+};
+
+struct direct_layout {
+  float* inputs;
+
+  TILEWELD_DEVICE float* real(unsigned i) const { return inputs + i / line_points * direct_storage::pitch + i % line_points; }
 };
 
 struct direct_work {
@@ -99,19 +105,19 @@ __global__ void __launch_bounds__(direct_warps* warp_size, 4)
     const unsigned unit = blockIdx.x * direct_warps + warp;
     const row_place row(x, work.tiles.quotient(unit));
     const int first = static_cast<int>(work.tiles.remainder(unit)) * warp_points;
-    using mover = row_mover<T, direct_storage::pitch>;
-    const mover outputs{x, row, {first}, shared.inputs, lane, warp_size};
-    mover inputs = outputs;
-    inputs.map.offset = first - work.reach.before;
-    inputs.map.end = first + warp_points + work.reach.after;
+    constexpr int runs = 5;  // all of a 16-bit tile
+    const direct_layout layout{shared.inputs};
+    const window_map reached{first - work.reach.before, work.reach.before + warp_points + work.reach.after};
+    const auto inputs = mover_for<runs>(x, row, layout, reached, lane, warp_size);
+    const auto outputs = mover_for<runs>(x, row, layout, window_map{first, warp_points}, lane, warp_size);
 
-    outputs.prefetch_inputs();
+    if constexpr (!is_16_bit<T>) outputs.prefetch_inputs();
     outputs.prefetch_post_gates();
     float taps[direct_storage::table / warp_size];
     const float skip = tables.skip_of(row);
 #pragma unroll
     for (int i = 0; i < direct_storage::table / warp_size; ++i) taps[i] = tables.of(row)[i * warp_size + lane];
-    inputs.template load<direct_storage::lines, direct_storage::lines / 2>();
+    inputs.load();
 #pragma unroll
     for (int i = 0; i < direct_storage::table / warp_size; ++i) {
       const int entry = i * warp_size + lane;

@@ -8,10 +8,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-inline constexpr int plain_passes = 5;
-
 struct plain_pass {
-  int radices[plain_passes];
+  radix_list radices;
   int pass;
   int points;
   int stride;         // between the pieces that this pass combines
@@ -31,15 +29,15 @@ TILEWELD_DEVICE basic_complex<Real> exact_cis(double turns) {
 }
 
 /// The angle of a row's `index`-th polynomial before a pass. Each earlier pass gave the index one digit.
-TILEWELD_DEVICE double polynomial_angle(const plain_pass& step, int index) {
+TILEWELD_DEVICE double polynomial_angle(const radix_list& radices, int pass, int index) {
   int reversed = 0;
   int count = 1;
 #pragma unroll
-  for (int pass = plain_passes - 1; pass >= 0; --pass) {
-    if (pass >= step.pass) continue;
-    reversed = reversed * step.radices[pass] + index % step.radices[pass];
-    index /= step.radices[pass];
-    count *= step.radices[pass];
+  for (int earlier = radix_list::size - 1; earlier >= 0; --earlier) {
+    if (earlier >= pass) continue;
+    reversed = reversed * radices.items[earlier] + index % radices.items[earlier];
+    index /= radices.items[earlier];
+    count *= radices.items[earlier];
   }
   return (reversed + static_cast<double>(row_angle)) / count;
 }
@@ -58,7 +56,7 @@ __global__ void __launch_bounds__(line_points* warp_size) plain_pass_kernel(basi
   basic_complex<Real>* row = rows + index_t{step.points} * (blockIdx.x / blocks_per_row);
   const int polynomial = column / step.stride;
   int at = (polynomial * radix + k) * step.stride + column % step.stride;
-  const auto twist = exact_cis<Real>(step.way * k * polynomial_angle(step, polynomial) / radix);
+  const auto twist = exact_cis<Real>(step.way * k * polynomial_angle(step.radices, step.pass, polynomial) / radix);
 
   if (column < columns) pieces[k][lane] = step.way == forward ? row[at] * twist : row[at];
   if (k == 0 && lane < radix) roots[lane] = exact_cis<Real>(static_cast<double>(step.way * lane) / radix);
@@ -78,11 +76,11 @@ __global__ void __launch_bounds__(line_points* warp_size) plain_pass_kernel(basi
 
 /// Tap `lead + j` goes to x^j. Modulo x^N - i, the taps of the future, with j below 0, go to -i x^(N + j).
 template <class Real>
-__global__ void wrap_filter_kernel(basic_complex<Real>* spectra, const any_view<2> filter, index_t lead, int length, int points) {
+__global__ void wrap_filter_kernel(basic_complex<Real>* spectra, const any_view<2> filter, index_t lead, int length, int points, Real gain) {
   for_each_index(filter.extent(0) * points, [&](index_t i) {
     const auto tap = [&](index_t j) {
       const bool used = j > -length && j < length && lead + j >= 0 && lead + j < filter.extent(1);
-      return used ? filter.load<Real>(i / points, lead + j) / static_cast<Real>(points) : 0;
+      return used ? filter.load<Real>(i / points, lead + j) * gain : 0;
     };
     spectra[i] = {tap(i % points), -tap(i % points - points)};
   });
@@ -129,24 +127,6 @@ __global__ void plain_step_kernel(plain_step step, const launched_call<Real> x, 
           t < row.length ? scratch[i].re * operand_at(x.post_gate, row, t) * operand_at(x.second_post_gate, row, t) : 0;
     }
   });
-}
-
-/// Transforms rows in place, with `kernel` for plain_pass_kernel. The way back lacks a factor of the rows' length.
-template <class Real>
-status plain_transform(void (*kernel)(basic_complex<Real>*, plain_pass), basic_complex<Real>* rows, index_t count,
-                       const transform_shape& shape, direction way, const device_facts& device, cudaStream_t stream) {
-  const int segment_lines = std::is_same_v<Real, float> ? shape.lines : 0;
-  plain_pass step{{shape.first, shape.outer, shape.inner, shape.lines, line_points}, 0, shape.points(), 0, segment_lines, way};
-  for (int i = 0; i < plain_passes; ++i) {
-    step.pass = way == forward ? i : plain_passes - 1 - i;
-    const int radix = step.radices[step.pass];
-    if (radix == 1) continue;
-    step.stride = step.points;
-    for (int pass = 0; pass <= step.pass; ++pass) step.stride /= step.radices[pass];
-    const dim3 grid(static_cast<unsigned>(count * ceil_div(step.points / radix, warp_size)));
-    TILEWELD_TRY(launch(kernel, {grid, radix * warp_size}, device, stream, rows, step));
-  }
-  return {};
 }
 
 }  // namespace detail::fft

@@ -68,7 +68,8 @@ struct filter_bank {
   unsigned pitch;
   divisor group_channels;
 
-  TILEWELD_DEVICE const Item* of(const row_place& row) const { return items + std::size_t{pitch} * group_channels.quotient(row.channel); }
+  TILEWELD_DEVICE unsigned group_of(const row_place& row) const { return group_channels.quotient(row.channel); }
+  TILEWELD_DEVICE const Item* of(const row_place& row) const { return items + std::size_t{pitch} * group_of(row); }
   TILEWELD_DEVICE Real skip_of(const row_place& row) const { return skip == nullptr ? 0 : skip[row.channel]; }
 };
 

@@ -10,8 +10,8 @@ TILEWELD_BEGIN_NAMESPACE
 
 /// Where `fft_conv` changes from one kernel to the next. Derive from it and redeclare what should differ.
 struct fft_conv_tiles {
-  /// The longest transform that stays in one block's shared memory: 8192 to 16384.
-  static constexpr int block_points = 16384;
+  /// The longest transform that stays in one block's shared memory, as far as the card allows: from 8192.
+  static constexpr int block_points = 65536;
   /// The longest filter that is applied directly, with no transform: 0 to 128.
   static constexpr int direct_taps = 128;
 };
@@ -19,7 +19,7 @@ struct fft_conv_tiles {
 namespace detail::fft {
 
 inline constexpr int max_length = 1 << 22;
-inline constexpr int max_block_points = fft_conv_tiles::block_points;
+inline constexpr int max_block_points = 16384;  // in float
 inline constexpr int max_direct_taps = fft_conv_tiles::direct_taps;
 inline constexpr std::size_t max_workspace_bytes = std::size_t{256} << 20;
 
@@ -31,6 +31,10 @@ inline constexpr int min_points = short_segment_lines * line_points;
 
 inline constexpr int long_threads = 256;
 inline constexpr int long_tile_points = long_threads * line_points;
+#ifndef OUTER  // KNOB
+#define OUTER 10240  // KNOB
+#endif  // KNOB
+inline constexpr int outer_tile_points = OUTER;
 inline constexpr int long_inner_radix = long_threads / warp_size;
 
 /// Divides numbers below 2^31 with one multiplication, where the instruction set would take twenty instructions.
@@ -57,12 +61,20 @@ template <int... Radices>
 using radices = std::integer_sequence<int, Radices...>;
 
 using first_radices = radices<2, 3, 4, 5, 6, 8, 10, 12, 16>;
-// Short segments are done in float, and a longer transform on the tensor cores soon beats that.
-template <bool TensorCores>
-using short_first_radices = std::conditional_t<TensorCores, radices<1, 2>, radices<1, 2, 3, 5, 6, 10>>;
+using short_first_radices = radices<1, 2, 3, 5, 6, 10>;
 using outer_radices = radices<4, 8, 16, 32>;
 
-/// The radices by which a row is split, in order. The last is always `line_points`.
+/// The radices by which a row is split, in order, down to single points.
+struct radix_list {
+  static constexpr int size = 6;
+  int items[size];
+
+  /// How many polynomials a row is after its first `passes` splits.
+  constexpr int product(int passes) const { return passes == 0 ? 1 : items[passes - 1] * product(passes - 1); }
+  constexpr int points() const { return product(size); }
+};
+
+/// The radices of a transform in float. The last is always `line_points`.
 struct transform_shape {
   int first = 1;
   int outer = 1;  // above 1, the row goes through global memory after this split
@@ -73,6 +85,14 @@ struct transform_shape {
   TILEWELD_HOST_DEVICE constexpr int pieces() const { return first * outer; }
   TILEWELD_HOST_DEVICE constexpr int piece_points() const { return inner * lines * line_points; }
   TILEWELD_HOST_DEVICE constexpr int points() const { return pieces() * piece_points(); }
+  constexpr radix_list list() const { return {{first, outer, inner, 1, lines, line_points}}; }
+
+  /// An outer tile of a long row is 2^column_bits neighbouring columns of all pieces.
+  constexpr int outer_column_bits() const {
+    int bits = 0;
+    while (2 << bits <= outer_tile_points / pieces()) ++bits;
+    return bits;
+  }
 };
 
 /// Where a segment keeps point `k` of the spectrum of its line `line`: so that the lanes read neighbouring pairs.
@@ -103,12 +123,11 @@ constexpr void take_smaller_long(transform_shape& best, radices<Radices...> /*ou
 }
 
 /// The smallest transform for a length of up to `max_length`; of two alike, the one with fewer passes.
-template <bool TensorCores = false>
 constexpr transform_shape choose_shape(int length, int block_points = max_block_points) {
   transform_shape best{2 * max_length / warp_points};
   take_smaller(best, {}, radices<1>{}, length, block_points);
   take_smaller(best, {}, first_radices{}, length, block_points);
-  take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices<TensorCores>{}, length, block_points);
+  take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices{}, length, block_points);
   if (best.points() > block_points) take_smaller_long(best, outer_radices{}, length);
   return best;
 }
@@ -126,21 +145,18 @@ constexpr int rows_per_block(const transform_shape& shape) {
 /// The order of a long transform's work. Step s holds the splits of row s, the convolutions of row s - lag and the
 /// merges of row s - 2 lag, and row r lives in slot r % slots of the workspace.
 struct long_schedule {
-  int column_bits = 0;  // an outer tile is 2^column_bits neighbouring columns of all pieces
   int outer_tiles = 0;  // of one row, in each direction
   int inner_tiles = 0;
   int lag = 0;
   int slots = 0;
 
   TILEWELD_HOST_DEVICE constexpr int tiles_per_step() const { return 2 * outer_tiles + inner_tiles; }
+  constexpr index_t tickets(index_t rows) const { return (rows + 2 * lag) * tiles_per_step(); }
 };
 
 /// The lag lets a tile's inputs be finished by the time it is taken, and no more, so that the slots stay in L2.
-constexpr long_schedule choose_schedule(const transform_shape& shape, index_t rows, int resident_blocks) {
-  long_schedule schedule;
-  while (2 << schedule.column_bits <= least(long_threads, long_tile_points / shape.pieces())) ++schedule.column_bits;
-  schedule.outer_tiles = shape.piece_points() >> schedule.column_bits;
-  schedule.inner_tiles = ceil_div(shape.points(), long_tile_points);
+constexpr long_schedule choose_schedule(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks) {
+  long_schedule schedule{outer_tiles, inner_tiles};
   schedule.lag = ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step());
   schedule.slots = static_cast<int>(least<index_t>(2 * schedule.lag + 1, rows));
   return schedule;

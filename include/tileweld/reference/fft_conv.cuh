@@ -10,28 +10,47 @@ TILEWELD_BEGIN_NAMESPACE
 namespace reference {
 namespace detail {
 
-/// The textbook radix-2 transform, in place, for a power of two.
-inline void fourier_transform(std::vector<std::complex<double>>& x) {
-  const std::size_t size = x.size();
-  for (std::size_t i = 1, reversed = 0; i < size; ++i) {
-    std::size_t bit = size / 2;
-    for (; (reversed & bit) != 0; bit /= 2) reversed ^= bit;
-    reversed ^= bit;
-    if (i < reversed) std::swap(x[i], x[reversed]);
-  }
-  std::vector<std::complex<double>> roots;
-  for (std::size_t half = 1; half < size; half *= 2) {
-    roots.resize(half);
-    for (std::size_t k = 0; k < half; ++k) roots[k] = std::polar(1.0, -std::acos(-1.0) * static_cast<double>(k) / static_cast<double>(half));
-    for (std::size_t start = 0; start < size; start += 2 * half) {
-      for (std::size_t k = 0; k < half; ++k) {
-        const std::complex<double> turned = roots[k] * x[start + half + k];
-        x[start + half + k] = x[start + k] - turned;
-        x[start + k] += turned;
-      }
+/// The radix-2 transform of a power of two of points, with the frequencies in bit-reversed order.
+class fourier_transform {
+ public:
+  using point = std::complex<double>;
+
+  explicit fourier_transform(std::size_t size) : roots_(size / 2, 1) {
+    for (std::size_t known = 1; known < roots_.size(); known *= 2) {
+      const point turn = std::polar(1.0, std::acos(0.0) / static_cast<double>(known));
+      for (std::size_t i = 0; i < known; ++i) roots_[known + i] = roots_[i] * turn;
     }
   }
-}
+
+  void forward(point* x, std::size_t size, std::size_t node = 0) const {
+    const std::size_t half = size / 2;
+    for (std::size_t k = 0; k < half; ++k) {
+      const point turned = roots_[node] * x[half + k];
+      x[half + k] = x[k] - turned;
+      x[k] += turned;
+    }
+    if (half == 1) return;
+    forward(x, half, 2 * node);
+    forward(x + half, half, 2 * node + 1);
+  }
+
+  /// Undoes `forward`, but for a factor of `size`.
+  void backward(point* x, std::size_t size, std::size_t node = 0) const {
+    const std::size_t half = size / 2;
+    if (half > 1) {
+      backward(x, half, 2 * node);
+      backward(x + half, half, 2 * node + 1);
+    }
+    for (std::size_t k = 0; k < half; ++k) {
+      const point difference = x[k] - x[half + k];
+      x[k] += x[half + k];
+      x[half + k] = std::conj(roots_[node]) * difference;
+    }
+  }
+
+ private:
+  std::vector<point> roots_;
+};
 
 /// All a.size() + b.size() - 1 terms of the convolution of two sequences that are not empty.
 inline std::vector<double> full_convolution(const std::vector<double>& a, const std::vector<double>& b) {
@@ -45,17 +64,17 @@ inline std::vector<double> full_convolution(const std::vector<double>& a, const 
   }
   std::size_t size = 1;
   while (size < sums.size()) size *= 2;
+  const fourier_transform transform(size);
   const auto spectrum_of = [&](const std::vector<double>& values) {
     std::vector<std::complex<double>> spectrum(values.begin(), values.end());
     spectrum.resize(size);
-    fourier_transform(spectrum);
+    transform.forward(spectrum.data(), size);
     return spectrum;
   };
   std::vector<std::complex<double>> product = spectrum_of(a);
   const std::vector<std::complex<double>> other = spectrum_of(b);
-  // Transforming the conjugate gives the conjugate of the inverse transform, which has the same real part.
-  for (std::size_t i = 0; i < size; ++i) product[i] = std::conj(product[i] * other[i]);
-  fourier_transform(product);
+  for (std::size_t i = 0; i < size; ++i) product[i] *= other[i];
+  transform.backward(product.data(), size);
   for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = product[i].real() / static_cast<double>(size);
   return sums;
 }

@@ -1,0 +1,154 @@
+// The two ways to convolve with fp16 on the tensor cores.
+#pragma once
+
+#include <tileweld/fft_conv/half_pack.cuh>
+#include <tileweld/fft_conv/kernel_half.cuh>
+#include <tileweld/fft_conv/method.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft {
+
+/// What both share: the tables, and spectra that are made in float, a few at a time, and then rounded.
+template <class T>
+class half_method : public method<T> {
+ public:
+  half_method(const shared_state<T>& state, int length, const half_shape& shape) : method<T>(state), length_(length), shape_(shape) {}
+
+  status prepare() override { return this->prepare_kernels(pass_matrices_, square_tables_, spectrum_peaks_, round_spectra_); }
+
+  void carve(arena& memory) override {
+    for (int pass = 0; pass < half_passes; ++pass) {
+      if (shape_.has_pass(pass)) tables_.passes[pass] = memory.take<pass_matrices>(shape_.list().product(pass));
+    }
+    tables_.roots = memory.take<stored_square>(2);
+    tables_.twiddles = memory.take<stored_square>(1);
+    tables_.steps = memory.take<float>(squares());
+    peaks_ = memory.take<float>(this->size().groups);
+    spectra_ = memory.take<stored_square>(this->size().groups * squares());
+    scratch_ = memory.take<complex>(filters_at_once() * points());
+  }
+
+  status pack(const any_view<2>& filter, cudaStream_t stream) const override {
+    const shared_state<T>& state = this->state();
+    const radix_list radices = shape_.list();
+    for (int pass = 0; pass < half_passes; ++pass) {
+      const int count = shape_.has_pass(pass) ? radices.product(pass) : 0;
+      TILEWELD_TRY(state.launch_each(count * warp_size, pass_matrices_, stream, tables_.passes[pass], radices, pass, shape_.radices[pass], count));
+    }
+    TILEWELD_TRY(state.launch_each(squares(), square_tables_, stream, tables_, radices, squares()));
+
+    const index_t groups = this->size().groups;
+    TILEWELD_TRY(from_cuda(cudaMemsetAsync(peaks_, 0, sizeof(float) * groups, stream), "clearing the spectra's peaks"));
+    for (index_t first = 0; first < groups; first += filters_at_once()) {
+      const index_t count = least(filters_at_once(), groups - first);
+      const index_t threads = count * squares() * warp_size;
+      TILEWELD_TRY(state.make_spectra(scratch_, filter.slice(0, first, count), length_, radices, 0, 1, stream));
+      TILEWELD_TRY(state.launch_each(threads, spectrum_peaks_, stream, peaks_ + first, scratch_, count, squares()));
+      TILEWELD_TRY(state.launch_each(threads, round_spectra_, stream, spectra_ + first * squares(), peaks_ + first, scratch_, count, squares()));
+    }
+    return {};
+  }
+
+  int points() const override { return shape_.points(); }
+
+ protected:
+  const half_shape& shape() const { return shape_; }
+  half_filters filters() const { return {this->bank_of(spectra_, squares()), peaks_, tables_}; }
+
+ private:
+  static constexpr int scratch_points = 1 << 20;
+
+  int squares() const { return points() / square_points; }
+  index_t filters_at_once() const { return clamped<index_t>(scratch_points / points(), 1, this->size().groups); }
+
+  decltype(&pass_matrices_kernel<T>) pass_matrices_ = pass_matrices_kernel<T>;
+  decltype(&square_tables_kernel<T>) square_tables_ = square_tables_kernel<T>;
+  decltype(&spectrum_peaks_kernel<T>) spectrum_peaks_ = spectrum_peaks_kernel<T>;
+  decltype(&round_spectra_kernel<T>) round_spectra_ = round_spectra_kernel<T>;
+  int length_;
+  half_shape shape_;
+  half_tables tables_;
+  float* peaks_ = nullptr;
+  stored_square* spectra_ = nullptr;
+  complex* scratch_ = nullptr;
+};
+
+template <class T>
+class half_block_method final : public half_method<T> {
+ public:
+  using half_method<T>::half_method;
+
+  status prepare() override {
+    TILEWELD_TRY(half_method<T>::prepare());
+    const half_tile_shape tile = this->shape().block_tile();
+    blocks_ = {{}, knob("WARPS", warps_for(tile, this->device().shared_bytes)) * warp_size, shared_bytes_for(tile)};
+    blocks_.overlap_previous = this->device().hopper;
+    int resident = 0;
+    TILEWELD_TRY(this->prepare_resident(kernel_, blocks_, resident));
+    work_ = {tile, std::sqrt(static_cast<float>(tile.points)), resident * knob("AHEAD", 2) / 4, knob("KNOB", tile.points > blocks_.threads * 32 ? 6 : 0)};
+    return {};
+  }
+
+  status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
+    launch_shape blocks = blocks_;
+    blocks.grid.x = static_cast<unsigned>(x.rows());
+    return launch(kernel_, blocks, this->device(), stream, launched(x, this->points() - x.length()), this->filters(), work_);
+  }
+
+  std::string name() const override { return "block FFT in fp16, " + name_of(this->shape().list()); }
+
+ private:
+  decltype(&half_block_kernel<T>) kernel_ = half_block_kernel<T>;
+  launch_shape blocks_;
+  half_block_work work_{};
+};
+
+template <class T>
+class half_long_method final : public half_method<T> {
+ public:
+  using half_method<T>::half_method;
+
+  status prepare() override {
+    TILEWELD_TRY(half_method<T>::prepare());
+    const half_shape& shape = this->shape();
+    work_.outer = shape.outer_tile(knob("OT", 16384));
+    work_.inner = shape.inner_tile(knob("IT", 8192));
+    work_.inner_is_one_piece = shape.has_pass(2);
+    work_.row_points = shape.points();
+    work_.piece_points = shape.points() / shape.pieces();
+    work_.root_of_outer_points = std::sqrt(static_cast<float>(work_.outer.points));
+    blocks_ = {{}, half_long_threads, greatest(work_.outer.bytes, work_.inner.bytes) + static_cast<int>(sizeof(half_long_scalars))};
+    return this->prepare_resident(kernel_, blocks_, resident_);
+  }
+
+  std::size_t workspace_bytes(index_t rows) const override {
+    arena workspace;
+    work_for(rows, workspace);
+    return workspace.bytes();
+  }
+
+  status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
+    arena workspace(memory);
+    return this->launch_tickets(kernel_, blocks_, resident_, x, this->filters(), work_for(x.rows(), workspace), stream);
+  }
+
+  std::string name() const override { return "long FFT in fp16, " + name_of(this->shape().list()); }
+
+ private:
+  half_long_work work_for(index_t rows, arena& workspace) const {
+    half_long_work work = work_;
+    work.office = open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, resident_, workspace);
+    const index_t slots = work.office.schedule.slots;
+    work.unscales = workspace.take<float>(slots * max_half_outer_tiles);
+    work.slots = workspace.take<uint4>(slots * work.row_points * half_point_bytes / tile::vector_bytes);
+    return work;
+  }
+
+  decltype(&half_long_kernel<T>) kernel_ = half_long_kernel<T>;
+  launch_shape blocks_;
+  half_long_work work_;
+  int resident_ = 0;
+};
+
+}  // namespace detail::fft
+TILEWELD_END_NAMESPACE
