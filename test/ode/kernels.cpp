@@ -4,12 +4,15 @@
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 
 bool ode_test::available(const tw::ode_options& options) {
-  fixture<bf16> probe;
-  probe.options.kernel = tw::ode_kernel::wide;
-  probe.draw_weights({2, 8, 1});
-  probe.draw_state(1, 1);
-  probe.args.steps = 1;
-  return options.force_portable || probe.create().describe(probe.args).path == tw::path::hopper;
+  static const bool hopper = [] {
+    fixture<bf16> probe;
+    probe.options.kernel = tw::ode_kernel::wide;
+    probe.draw_weights({2, 8, 1});
+    probe.draw_state(1, 1);
+    probe.args.steps = 1;
+    return probe.create().describe(probe.args).path == tw::path::hopper;
+  }();
+  return options.force_portable || hopper;
 }
 
 TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu][sanitize]", fp32, tf32, fp16, bf16, fp64) {
@@ -265,7 +268,6 @@ TEMPLATE_TEST_CASE("ode: the example's trained flow", "[gpu]", fp32, tf32, fp16,
     test.upload_weights(layers_of(file));
     test.draw_state(79, 2);
     test.args.steps = 32;
-    WARN(test.error(test.create()));
     test.check();
   });
 }

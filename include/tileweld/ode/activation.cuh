@@ -11,13 +11,31 @@ namespace detail::flow {
 template <class Arithmetic>
 inline constexpr tile::accuracy accuracy_of = Arithmetic::split ? tile::accuracy::full : tile::accuracy::fast;
 
+/// A functor takes its input already multiplied by `input_scale`, which costs its callers nothing beside their biases.
+struct unscaled_input {
+  static constexpr float input_scale = 1;
+};
+
 template <activation_kind Kind, tile::accuracy Level>
-struct plain_activation {
+struct plain_activation : unscaled_input {
   TILEWELD_DEVICE float operator()(float x) const { return tile::activate<Kind, Level>(x); }
 };
 
+template <tile::accuracy Level>
+struct scaled_silu {
+  static constexpr float input_scale = Level == tile::accuracy::fast ? 0.5F : -tile::log2_e;
+
+  TILEWELD_DEVICE float operator()(float scaled) const {
+    if constexpr (Level == tile::accuracy::fast) {
+      return fmaf(scaled, arch::tanh_approx(scaled), scaled);
+    } else {
+      return scaled * arch::reciprocal_approx(fmaf(arch::exp2_approx(scaled), input_scale, input_scale));
+    }
+  }
+};
+
 /// x (1 + tanh(x p(x^2))) / 2. With a quadratic p this is also the exact GELU, to 3e-5.
-struct fast_gelu {
+struct fast_gelu : unscaled_input {
   float constant;
   float linear;
   float quadratic;
@@ -32,7 +50,7 @@ struct fast_gelu {
 
 /// ELU and SELU.
 template <tile::accuracy Level>
-struct exponential_unit {
+struct exponential_unit : unscaled_input {
   float positive;
   float negative;
 
@@ -45,20 +63,26 @@ struct exponential_unit {
   }
 };
 
+/// What an input is multiplied by before the functor takes it.
+template <tile::accuracy Level>
+TILEWELD_DEVICE float input_scale(const activation_form& form) {
+  return form.kind == activation_kind::silu ? scaled_silu<Level>::input_scale : 1;
+}
+
 /// Calls `body` with an activation's functor.
 template <tile::accuracy Level, class Body>
 TILEWELD_DEVICE void with_activation(const activation_form& form, const Body& body) {
   const activation_kind kind = form.kind;
   if (kind == activation_kind::silu) {
-    body(plain_activation<activation_kind::silu, Level>{});
+    body(scaled_silu<Level>{});
   } else if (kind == activation_kind::tanh) {
     body(plain_activation<activation_kind::tanh, Level>{});
   } else if (kind == activation_kind::relu) {
     body(plain_activation<activation_kind::relu, Level>{});
   } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
-    body(exponential_unit<Level>{form.terms[0], form.terms[1]});
+    body(exponential_unit<Level>{{}, form.terms[0], form.terms[1]});
   } else if constexpr (Level == tile::accuracy::fast) {
-    body(fast_gelu{form.terms[0], form.terms[1], form.terms[2]});
+    body(fast_gelu{{}, form.terms[0], form.terms[1], form.terms[2]});
   } else if (kind == activation_kind::gelu) {
     body(plain_activation<activation_kind::gelu, Level>{});
   } else {
@@ -70,7 +94,7 @@ template <tile::accuracy Level, int Count>
 TILEWELD_DEVICE void activate_all(const activation_form& form, float (&values)[Count]) {
   with_activation<Level>(form, [&](auto function) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
+    for (int i = 0; i < Count; ++i) values[i] = function(function.input_scale * values[i]);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <tileweld/ode/first_layer.cuh>
 #include <tileweld/ode/kernel_block.cuh>
+#include <tileweld/ode/kernel_streaming.cuh>
 #include <tileweld/ode/kernel_throughput.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -46,6 +47,16 @@ void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
                      resident_kernel<Arithmetic, State, Hidden, Cluster>});
 }
 
+template <class Arithmetic, int Width>
+void add_streaming_kernels(std::vector<compiled_kernel>& kernels) {
+  constexpr int block_outputs = streaming_consumers * Width;
+  for (int cluster = 1; cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
+    const int hidden = cluster * block_outputs;
+    kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, hidden / 4, hidden, 1, cluster},
+                       streaming_kernel<Arithmetic, Width>});
+  }
+}
+
 template <class Arithmetic, class Tiles>
 std::vector<compiled_kernel> compiled_kernels() {
   std::vector<compiled_kernel> kernels;
@@ -66,9 +77,9 @@ std::vector<compiled_kernel> compiled_kernels() {
           kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
       if constexpr (!std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
-        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // EXPERIMENT
+        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // KNOB
       if constexpr (std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
-        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // EXPERIMENT
+        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // KNOB
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     if constexpr (Arithmetic::split) {
@@ -79,6 +90,9 @@ std::vector<compiled_kernel> compiled_kernels() {
       add_resident_kernel<Arithmetic, 64, 512, 8>(kernels);
       add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
     }
+    if constexpr (!Arithmetic::split) add_streaming_kernels<Arithmetic, 256>(kernels);
+    add_streaming_kernels<Arithmetic, 128>(kernels);
+    add_streaming_kernels<Arithmetic, 64>(kernels);
     add_block_kernels<Arithmetic, 8>(kernels);
     add_block_kernels<Arithmetic, Arithmetic::scaled ? 16 : 32>(kernels);
   }
@@ -99,8 +113,7 @@ __global__ void store_steps(const __grid_constant__ Batch batch, listed_step* to
 struct fused_scratch {
   template <class T>
   fused_scratch(arena& memory, const candidate& kernel, const ode_args<T>& args, index_t chunk)
-      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) *
-                                  kernel.threads() * kernel.values())) {
+      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) * kernel.held_state())) {
     if (!args.steps || !args.trajectory_steps.empty()) listed = memory.take<listed_step>(step_count(args));
   }
 

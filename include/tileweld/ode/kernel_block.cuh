@@ -2,22 +2,14 @@
 // solve. resident_mlp.cuh and shared_mlp.cuh say who holds what.
 #pragma once
 
-#include <tileweld/arch/async_copy.cuh>
-#include <tileweld/core/launch.cuh>
 #include <tileweld/ode/resident_mlp.cuh>
 #include <tileweld/ode/shared_mlp.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
-/// Without this, the first step would wait for memory once in every layer.
 template <class T>
 TILEWELD_DEVICE void prefetch_network(const packed_network& network, int first_layer) {
-  constexpr int line_bytes = 128;
-  const auto prefetch = [](const void* start, std::size_t bytes) {
-    for_each_index(static_cast<index_t>(ceil_div(bytes, line_bytes)),
-                   [&](index_t line) { arch::prefetch_to_l2(static_cast<const char*>(start) + line * line_bytes); });
-  };
   prefetch(network.biases, sizeof(float) * network.first_bias[network.layers]);
   prefetch(network.time_weights, sizeof(float) * unit_width * network.blocks[1]);
   prefetch(network.units + network.first_unit[first_layer] * unit_vectors<T>,
@@ -26,12 +18,9 @@ TILEWELD_DEVICE void prefetch_network(const packed_network& network, int first_l
 
 template <int Samples, class Mlp>
 TILEWELD_DEVICE void solve_tiles(Mlp& mlp, const solve_params& p, unsigned cluster) {
-  const auto batch = static_cast<int>(p.x.extent(0));
-#pragma unroll 1
-  for (auto first = static_cast<int>(blockIdx.x / cluster * Samples); first < batch;
-       first += static_cast<int>(gridDim.x / cluster * Samples)) {
-    solve_tile<block_threads>(mlp, p, first, least(batch - first, Samples), blockIdx.x % cluster == 0);
-  }
+  for_each_tile<Samples>(p, cluster, [&](int first, int live) {
+    solve_tile<block_threads>(mlp, p, {first, live, 0, blockIdx.x % cluster == 0});
+  });
   if constexpr (arch::has_sm90a) {
     if (cluster > 1) arch::sync_cluster();
   }

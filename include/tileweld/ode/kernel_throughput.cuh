@@ -13,12 +13,8 @@
 #include <tileweld/arch/barrier.cuh>
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/ode/activation.cuh>
-#include <tileweld/ode/solve.cuh>
 #include <tileweld/ode/tiles.cuh>
-#include <tileweld/tile/fragment.cuh>
-#include <tileweld/tile/split.cuh>
-#include <tileweld/tile/swizzle.cuh>
+#include <tileweld/ode/warpgroup_tiles.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
@@ -64,7 +60,7 @@ class warpgroup_mlp {
       stage_weights<middle_tile>(layer, middle_start + (layer - 1) * middle_bytes);
     for (int i = static_cast<int>(threadIdx.x); i < network.layers * hidden; i += threads) {
       const int layer = i / hidden;
-      bias_row(layer)[bias_slot(i % hidden)] = network.biases[network.first_bias[layer] + i % hidden];
+      bias_row(layer)[bias_slot(i % hidden)] = (layer == last ? 1 : to_input()) * network.biases[network.first_bias[layer] + i % hidden];
     }
     if constexpr (Path == path::hopper) arch::fence_async_shared();
     __syncthreads();
@@ -73,23 +69,22 @@ class warpgroup_mlp {
   TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
                                   float (&velocity)[values]) const {
     float sums[hidden / 2];
-    float unscale[2];
     operands<state_depth> state;
-    round_to_operands(state, unscale, x, 0);
+    float2 unscales = round_to_operands(state, x, 0);
     multiply<first_tile>(sums, state, 0);
     const float* biases = compose_first_biases(terms, t);
     finish(sums);
-    if (terms.sample_rows != nullptr) add_sample_rows(sums, unscale, terms, live);
+    if (terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, 0, live);
 
     operands<hidden> activations;
     const int last = network_.layers - 1;
 #pragma unroll 1
     for (int layer = 1;; ++layer) {
       with_activation<accuracy_of<Arithmetic>>(network_.function, [&](auto function) {
-        add_biases(sums, unscale, biases);
+        add_biases(sums, {function.input_scale * unscales.x, function.input_scale * unscales.y}, biases);
 #pragma unroll
         for (int i = 0; i < hidden / 2; ++i) sums[i] = function(sums[i]);
-        round_to_operands(activations, unscale, sums, layer);
+        unscales = round_to_operands(activations, sums, layer);
       });
       biases = bias_row(layer);
       take_turn();
@@ -99,7 +94,7 @@ class warpgroup_mlp {
     }
     multiply<last_tile>(velocity, activations, last_start);
     if constexpr (Path == path::hopper) arch::wgmma_wait<0>(velocity);
-    add_biases(velocity, unscale, biases);
+    add_biases(velocity, unscales, biases);
   }
 
   // Left alone, two warpgroups fall into step: both multiply, then both activate. So a pair takes turns at the tensor
@@ -114,16 +109,13 @@ class warpgroup_mlp {
 
  private:
   template <int Depth>
-  using operands = std::uint32_t[planes][Depth / 16][4];
+  using operands = std::uint32_t[Depth / 16][planes][4];
+
+  TILEWELD_DEVICE float to_input() const { return input_scale<accuracy_of<Arithmetic>>(network_.function); }
 
   TILEWELD_DEVICE float* bias_row(int row) const {
     return reinterpret_cast<float*>(arch::dynamic_shared() + middle_start + (network_.layers - 2) * middle_bytes) +
            row * hidden;
-  }
-
-  /// The four biases that a lane needs of each 16 columns lie together.
-  TILEWELD_DEVICE static int bias_slot(int column) {
-    return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
   }
 
   /// A warp moves one unit at a time, from fragment order to the tile's.
@@ -165,76 +157,24 @@ class warpgroup_mlp {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < hidden / 64; ++i)
-      *reinterpret_cast<float2*>(row + 64 * i + bias_slot(2 * arch::lane_index())) = biases[i];
+      *reinterpret_cast<float2*>(row + 64 * i + bias_slot(2 * arch::lane_index())) = {to_input() * biases[i].x, to_input() * biases[i].y};
     __syncwarp();
     return row;
   }
 
-  TILEWELD_DEVICE void add_sample_rows(float (&sums)[hidden / 2], float (&unscale)[2],
-                                       const first_layer_terms<float>& terms, int live) const {
-    const unsigned thread = computed_here(threadIdx.x);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float* row =
-          terms.sample_rows + (least(sample(thread, 2 * half), live - 1) * terms.pitch + feature(thread, 0));
-#pragma unroll
-      for (int column = 0; column < hidden; column += 8) {
-        const float* unit = row + least(column / unit_width * unit_width, terms.pitch - unit_width);
-        const float2 term = load_pair(unit + column % unit_width);
-        float* pair = sums + column / 2 + 2 * half;
-        pair[0] = fmaf(pair[0], unscale[half], term.x);
-        pair[1] = fmaf(pair[1], unscale[half], term.y);
-      }
-      unscale[half] = 1;
-    }
-  }
-
-  template <int Count>
-  TILEWELD_DEVICE static void add_biases(float (&sums)[Count], const float (&unscale)[2], const float* row) {
-    const float4* mine = reinterpret_cast<const float4*>(row) + threadIdx.x % 4;
-#pragma unroll
-    for (int i = 0; i < Count; i += 8) {
-      const float4 four = mine[i / 2];
-      const float biases[] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
-#pragma unroll
-      for (int j = 0; j < least(8, Count); ++j) sums[i + j] = fmaf(sums[i + j], unscale[j / 2 % 2], biases[j]);
-    }
-  }
-
-  /// Float inputs are scaled, sample by sample, so that the largest just fits a __half. `unscale` then undoes that and
-  /// the scale of `layer`'s weights, for this thread's two samples.
+  /// Returns what unscales `layer`'s sums.
   template <int Blocks, int Count>
-  TILEWELD_DEVICE void round_to_operands(std::uint32_t (&a)[planes][Blocks][4], float (&unscale)[2],
-                                         const float (&inputs)[Count], int layer) const {
-    float scale[2] = {1, 1};
+  TILEWELD_DEVICE float2 round_to_operands(std::uint32_t (&a)[Blocks][planes][4], const float (&inputs)[Count], int layer) const {
+    float2 scales{1, 1};
+    if constexpr (Arithmetic::scaled) scales = scales_for(__bfloat1622float2(sample_peaks(inputs)));
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      unscale[half] = 1;
-      if constexpr (Arithmetic::scaled) {
-        float peak = 0;
-#pragma unroll
-        for (int i = 2 * half; i < Count; i += 4) peak = fmaxf(peak, fmaxf(fabsf(inputs[i]), fabsf(inputs[i + 1])));
-        scale[half] = tile::scale_to_exponent(tile::max_over_lanes<4>(peak), peak_exponent);
-        unscale[half] = inverse_power_of_two(scale[half]) * __ldg(network_.unscales + layer);
-      }
-    }
-#pragma unroll
-    for (int pair = 0; pair < 4 * Blocks; ++pair) {
-      const float even = 2 * pair < Count ? inputs[2 * pair % Count] * scale[pair % 2] : 0;
-      const float odd = 2 * pair < Count ? inputs[2 * pair % Count + 1] * scale[pair % 2] : 0;
-      if constexpr (Arithmetic::split) {
-        const tile::halves both = tile::split_pair(even, odd);
-        a[0][pair / 4][pair % 4] = both.high;
-        a[1][pair / 4][pair % 4] = both.low;
-      } else {
-        a[0][pair / 4][pair % 4] = arch::pack<operand>(even, odd);
-      }
-    }
+    for (int block = 0; block < Blocks; ++block) round_block<Arithmetic>(a[block], inputs, block, scales);
+    return Arithmetic::scaled ? inverses_of(scales, __ldg(network_.unscales + layer)) : scales;
   }
 
   /// Starts sums = a W^T. Split operands take three passes, the small cross terms first.
   template <class Tile, int Count, int Blocks>
-  TILEWELD_DEVICE static void multiply(float (&sums)[Count], std::uint32_t (&a)[planes][Blocks][4], int start) {
+  TILEWELD_DEVICE static void multiply(float (&sums)[Count], std::uint32_t (&a)[Blocks][planes][4], int start) {
     constexpr int passes = Arithmetic::split ? 3 : 1;
     const std::uint32_t weights = arch::shared_address(arch::dynamic_shared()) + start;
     if constexpr (Path == path::hopper) {
@@ -246,7 +186,7 @@ class warpgroup_mlp {
     for (int pass = passes - 1; pass >= 0; --pass) {
 #pragma unroll
       for (int k = 0; k < Blocks; ++k) {
-        const std::uint32_t (&inputs)[4] = a[pass % 2][k];
+        const std::uint32_t (&inputs)[4] = a[k][pass % 2];
         if constexpr (Path == path::hopper) {
           const std::uint64_t b = tile::advance(Tile::k_major(weights, 0, 16 * k), pass / 2 * Tile::bytes);
           arch::wgmma<operand>(sums, inputs, b, pass != passes - 1 || k != 0);
@@ -290,9 +230,8 @@ __global__ void __launch_bounds__(Tiles::warpgroups* warpgroup_size, 1)
          base += Tiles::warpgroups * round) {
       const int first = base + warpgroup * round;
       mlp.set_paired(Tiles::warpgroups == 2 && Path == path::hopper && base + round < batch);
-      if (p.cluster == 0) mlp.set_paired(false);  // EXPERIMENT
       if (warpgroup == 1) mlp.take_turn();
-      solve_tile<mlp_type::threads>(mlp, p, first, least(batch - first, warpgroup_samples), true);
+      solve_tile<mlp_type::threads>(mlp, p, {first, least(batch - first, warpgroup_samples)});
       mlp.pass_turn();
       if (warpgroup == 0) mlp.take_turn();
     }

@@ -1,13 +1,17 @@
 // The packed network that the fused kernels read, and the arithmetic that they do on it.
 //
-// A weight matrix is cut into units of 32 x 32, zero-padded and stored row by row. A unit is four mma A fragments in
-// lane order, so a warp loads one with a single 512-byte access:
+// Each weight matrix is zero-padded to units of 32 x 32. Float weights are scaled by a power of two for each layer, and
+// split into a high and a low plane of __half. The matrix is kept in two forms.
 //
-// A fragment's rows g and g + 8 are the neighbouring outputs 2g and 2g + 1.
+// For mma, as units, row by row. A unit is four A fragments for each plane, in lane order, so a warp loads a fragment
+// with a single 512-byte access. A fragment's rows g and g + 8 are the neighbouring outputs 2g and 2g + 1.
 //
 //                  inputs 0-15   inputs 16-31
-//   outputs  0-15   fragment 0    fragment 2       float weights: scaled by a power of two for each layer, then split
-//   outputs 16-31   fragment 1    fragment 3       into __half; the low halves follow as fragments 4 to 7
+//   outputs  0-15   fragment 0    fragment 2
+//   outputs 16-31   fragment 1    fragment 3
+//
+// For wgmma, as slabs: 16 inputs of all outputs, in one plane. Any run of eight-row groups in a slab is a B operand
+// without swizzle, so plain copies bring it into shared memory.
 #pragma once
 
 #include <tileweld/ode/problem.cuh>
@@ -24,9 +28,20 @@ inline constexpr int least_bias_width = 512;
 /// Scaled __half operands peak in [2^14, 2^15): one binade under overflow, and far above the subnormals.
 inline constexpr int peak_exponent = 14;
 
+template <class T>
+inline constexpr int stored_planes = std::is_same_v<T, float> ? 2 : 1;
+
 /// The 16-byte vectors of a stored unit.
 template <class T>
-inline constexpr int unit_vectors = (std::is_same_v<T, float> ? 2 : 1) * unit_fragments * warp_size;
+inline constexpr int unit_vectors = stored_planes<T> * unit_fragments * warp_size;
+
+inline constexpr int slab_depth = 16;
+inline constexpr int slab_row_bytes = 2 * slab_depth;
+
+/// An element's distance in bytes from its slab's start: matrices of 8 rows of 16 bytes, two side by side.
+TILEWELD_HOST_DEVICE constexpr int offset_in_slab(int output, int input) {
+  return output / 8 * 8 * slab_row_bytes + input / 8 * 128 + output % 8 * 16 + input % 8 * 2;
+}
 
 struct unit_position {
   int output;
@@ -65,6 +80,7 @@ struct activation_form {
 
 struct packed_network {
   const uint4* units = nullptr;
+  const uint4* slabs = nullptr;  // a layer starts as far in as it does in `units`
   const float* biases = nullptr;        // each layer's, padded
   const float* time_weights = nullptr;  // the first layer's time column, padded; zeros if the time is not a scalar
   const float* unscales = nullptr;      // for each layer, the inverse of the scale of float weights

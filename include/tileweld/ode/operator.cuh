@@ -88,7 +88,7 @@ struct ode<T, Tiles>::state {
   plan make_plan(const ode_args<T>& args, void* workspace) const {
     const index_t batch = args.x.extent(0);
     std::size_t chosen = detail::flow::choose(candidates, shape, planes, batch, device);
-    if (const char* e = getenv("ODE_PICK")) chosen = atoi(e) % candidates.size();  // EXPERIMENT
+    if (const char* e = getenv("ODE_PICK")) chosen = atoi(e) % candidates.size();  // KNOB
     const candidate& kernel = candidates[chosen];
     const bool conditioned = args.conditioning.size() > 0 && args.conditioning.extent(0) > 1;
     const index_t chunk = detail::flow::chunk_samples(kernel, shape, batch, conditioned, device);
@@ -126,9 +126,8 @@ struct ode<T, Tiles>::state {
     if constexpr (has_fused) {
       if (chosen.fused) {
         const candidate& kernel = candidates[chosen.kernel];
-        auto params = detail::flow::fused_params(call, weights.packed, kernel.cluster, *chosen.fused);
+        const auto params = detail::flow::fused_params(call, weights.packed, kernel.cluster, *chosen.fused);
         TILEWELD_TRY(params);
-        if (getenv("ODE_SOLO")) params->cluster = 0;  // EXPERIMENT
         TILEWELD_TRY(
             detail::launch(functions[chosen.kernel], launch_shape(kernel, call.count), device, stream, *params));
       }

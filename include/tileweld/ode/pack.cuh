@@ -39,24 +39,30 @@ __global__ void __launch_bounds__(scale_threads) find_unscale(view<const T, 2> d
   if (threadIdx.x == 0) *unscale = 1 / tile::scale_to_exponent(peak, peak_exponent);
 }
 
-/// From a dense matrix of whole units.
+/// From a dense matrix of whole units, to both packed forms.
 template <class T>
-__global__ void pack_units(view<const T, 2> dense, const float* unscale, std::uint32_t* words) {
+__global__ void pack_weights(view<const T, 2> dense, const float* unscale, std::uint32_t* units, std::uint32_t* slabs) {
   if constexpr (arch::has_sm80) {
     constexpr int plane_words = unit_width * unit_width / 2;
-    const index_t across = dense.extent(1) / unit_width;
+    const auto across = static_cast<int>(dense.extent(1)) / unit_width;
+    const auto slab_words = static_cast<int>(dense.extent(0)) * slab_row_bytes / 4;
     for_each_index(dense.size() / 2, [&](index_t i) {
-      const index_t unit = i / plane_words;
+      const auto unit = static_cast<int>(i / plane_words);
       const auto word = static_cast<int>(i % plane_words);
       const unit_position at = position_in_unit(word / 4 / warp_size, word / 4 % warp_size, word % 4);
-      const T* pair = &dense(unit / across * unit_width + at.output, unit % across * unit_width + at.input);
-      std::uint32_t* to = words + unit * unit_vectors<T> * 4 + word;
+      const int output = unit / across * unit_width + at.output;
+      const int input = unit % across * unit_width + at.input;
+      const auto write = [&](int plane, std::uint32_t pair) {
+        units[(unit * stored_planes<T> + plane) * plane_words + word] = pair;
+        slabs[(input / slab_depth * stored_planes<T> + plane) * slab_words + offset_in_slab(output, input % slab_depth) / 4] = pair;
+      };
+      const T* pair = &dense(output, input);
       if constexpr (is_16_bit<T>) {
-        *to = *reinterpret_cast<const std::uint32_t*>(pair);
+        write(0, *reinterpret_cast<const std::uint32_t*>(pair));
       } else {
         const tile::halves both = tile::split_pair(pair[0] / *unscale, pair[1] / *unscale);
-        to[0] = both.high;
-        to[plane_words] = both.low;
+        write(0, both.high);
+        write(1, both.low);
       }
     });
   }
@@ -84,6 +90,7 @@ struct stored_weights {
     if constexpr (packable) {
       if (!has_packed_form(shape)) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
+      packed.slabs = slabs = memory.take<uint4>(index_t{packed.zero_unit()} * unit_vectors<T>);
       packed.unscales = unscales = memory.take<float>(shape.layers);
       packed.biases = biases;
       packed.time_weights = time.data();
@@ -125,9 +132,8 @@ struct stored_weights {
       TILEWELD_TRY(launch(find_unscale<T>, {dim3(1), scale_threads}, device, stream, dense[layer], unscales + layer));
     }
     if constexpr (packable) {
-      uint4* first = units + static_cast<index_t>(packed.first_unit[layer]) * unit_vectors<T>;
-      TILEWELD_TRY(launch(pack_units<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream,
-                          dense[layer], unscales + layer, reinterpret_cast<std::uint32_t*>(first)));
+      const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
+      TILEWELD_TRY(launch(pack_weights<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream, dense[layer], unscales + layer, &units[first].x, &slabs[first].x));
     }
     return {};
   }
@@ -139,6 +145,7 @@ struct stored_weights {
   view<real, 2> conditioning;
   view<real, 2> zeros;
   uint4* units = nullptr;
+  uint4* slabs = nullptr;
   float* unscales = nullptr;
 };
 

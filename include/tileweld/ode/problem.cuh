@@ -64,7 +64,7 @@ inline result<network_shape> check_network(checker& check, const ode_weights& we
   check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
                 "activation is kind %d; expected silu, gelu, gelu_tanh, elu, selu, tanh or relu",
                 static_cast<int>(options.activation.kind));
-  check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::wide,
+  check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::streaming,
                 "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
   check.require(weights.layers.size() >= 2 && weights.layers.size() <= max_layers,
                 "layers has %zu entries; expected 1 to %d hidden layers and the output layer", weights.layers.size(),

@@ -1,7 +1,8 @@
 // What the fused kernels share: their parameters, and the solve of one tile of samples around any network code.
 #pragma once
 
-#include <tileweld/arch/target.cuh>
+#include <tileweld/arch/async_copy.cuh>
+#include <tileweld/core/launch.cuh>
 #include <tileweld/ode/integrator.cuh>
 #include <tileweld/ode/network.cuh>
 
@@ -50,6 +51,18 @@ TILEWELD_DEVICE const uint4* lane_of_unit(const packed_network& network, int uni
   return network.units + (unit * unit_vectors<T> + arch::lane_index());
 }
 
+template <class T>
+TILEWELD_DEVICE const unsigned char* slabs_of(const packed_network& network, int layer) {
+  return reinterpret_cast<const unsigned char*>(network.slabs + network.first_unit[layer] * unit_vectors<T>);
+}
+
+/// The whole grid asks for weights in L2. Without this, the first step would wait for memory once in every layer.
+TILEWELD_DEVICE void prefetch(const void* start, std::size_t bytes) {
+  constexpr int line_bytes = 128;
+  for_each_index(static_cast<index_t>(ceil_div(bytes, line_bytes)),
+                 [&](index_t line) { arch::prefetch_to_l2(static_cast<const char*>(start) + line * line_bytes); });
+}
+
 /// What the first layer adds, for all samples, to two neighbouring features.
 TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float t, index_t feature) {
   const float2 bias = load_pair(terms.row + feature);
@@ -57,22 +70,30 @@ TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float
   return {fmaf(t, slope.x, bias.x), fmaf(t, slope.y, bias.y)};
 }
 
-/// Solves the `live` samples from `first` on. An `Mlp` says which values a thread holds, through `sample` and
+/// The part of the state that a block or a warpgroup holds.
+struct state_tile {
+  int first;
+  int live;  // samples
+  int first_feature = 0;
+  bool writes = true;  // false where another block holds the same
+};
+
+/// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and
 /// `feature`, and evaluates the network on them. The state stays in registers from the load to the store.
 template <int Threads, class Mlp>
-TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, int first, int live, bool writes) {
+TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
   // A value's place is the sum of its thread's and its own, which is a constant.
   const auto for_each_held = [&](const auto& tensor, index_t start, const auto& body) {
     constexpr int axis = std::decay_t<decltype(tensor)>::rank - 2;
     const unsigned thread = computed_here(threadIdx.x);
     const int sample = Mlp::sample(thread, 0);
-    const int feature = Mlp::feature(thread, 0);
+    const int feature = own.first_feature + Mlp::feature(thread, 0);
     const int features_left = static_cast<int>(tensor.extent(axis + 1)) - feature;
-    index_t at = start + index_t{first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
+    index_t at = start + index_t{own.first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
 #pragma unroll
     for (int i = 0; i < values; ++i) {
-      if (Mlp::sample(0, i) < live - sample && Mlp::feature(0, i) < features_left) body(i, tensor.data()[at]);
+      if (Mlp::sample(0, i) < own.live - sample && Mlp::feature(0, i) < features_left) body(i, tensor.data()[at]);
       at += (Mlp::sample(0, i + 1) - Mlp::sample(0, i)) * tensor.stride(axis) +
             (Mlp::feature(0, i + 1) - Mlp::feature(0, i)) * tensor.stride(axis + 1);
     }
@@ -86,9 +107,9 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, int first, int 
   };
 
   first_layer_terms<float> terms = p.terms;
-  if (terms.sample_rows != nullptr) terms.sample_rows += first * terms.pitch;
+  if (terms.sample_rows != nullptr) terms.sample_rows += own.first * terms.pitch;
   auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
-    mlp(point, t, terms, live, velocity);
+    mlp(point, t, terms, own.live, velocity);
     terms.row += p.row_pitch;
     if (p.wanted == goal::field) {
 #pragma unroll
@@ -102,16 +123,22 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, int first, int 
   for (int step = 0; step < p.grid.steps; ++step) {
     const listed_step now = p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1};
     integrator_access::advance(p.method, x, now.span, field, slopes);
-    if (now.slot >= 0 && writes) store(p.trajectory, now.slot * p.trajectory.stride(0));
+    if (now.slot >= 0 && own.writes) store(p.trajectory, now.slot * p.trajectory.stride(0));
   }
 #pragma unroll
   for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
-  if (writes) store(p.y, 0);
+  if (own.writes) store(p.y, 0);
 }
 
-/// The exact inverse of a power of two.
-TILEWELD_DEVICE float inverse_power_of_two(float scale) {
-  return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
+/// Calls `body(first, live)` for each tile of samples that this block's cluster solves.
+template <int Samples, class Body>
+TILEWELD_DEVICE void for_each_tile(const solve_params& p, unsigned cluster, const Body& body) {
+  const auto batch = static_cast<int>(p.x.extent(0));
+#pragma unroll 1
+  for (auto first = static_cast<int>(blockIdx.x / cluster * Samples); first < batch;
+       first += static_cast<int>(gridDim.x / cluster * Samples)) {
+    body(first, least(batch - first, Samples));
+  }
 }
 
 }  // namespace detail::flow

@@ -10,6 +10,9 @@ namespace detail::flow {
 inline constexpr int warpgroup_samples = 64;
 inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
 
+inline constexpr int streaming_consumers = 2;
+inline constexpr int streamed_columns = 1024;  // of 16 bits, that a block of the streaming kernel holds for each sample
+
 /// One way to run a network.
 struct candidate {
   ode_kernel family = ode_kernel::wide;
@@ -21,10 +24,17 @@ struct candidate {
   int cluster = 1;
   int resident = 0;  // blocks that the card holds at once
 
-  int threads() const { return family == ode_kernel::throughput ? warpgroups * warpgroup_size : block_threads; }
-  bool in_registers() const { return family != ode_kernel::throughput && hidden != 0; }
-  /// Of the state, in one thread.
-  int values() const { return family == ode_kernel::throughput ? state / 2 : in_registers() ? 4 : samples; }
+  int threads() const {
+    if (family == ode_kernel::streaming) return (streaming_consumers + 1) * warpgroup_size;
+    return family == ode_kernel::throughput ? warpgroups * warpgroup_size : block_threads;
+  }
+  bool in_registers() const { return (family == ode_kernel::block || family == ode_kernel::cluster) && hidden != 0; }
+  /// The floats of the state that a block holds, padding included.
+  int held_state() const {
+    if (family == ode_kernel::streaming) return samples * state / cluster;
+    if (family == ode_kernel::throughput) return warpgroups * samples * state;
+    return block_threads * (in_registers() ? 4 : samples);
+  }
   /// The samples that the whole card works on at once.
   index_t wave() const { return static_cast<index_t>(resident / cluster) * warpgroups * samples; }
   int grid(index_t batch) const {
@@ -41,6 +51,7 @@ inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, 
     const int bias_rows = shape.layers + kernel.threads() / warp_size;
     return 2 * planes * throughput_weights(kernel, shape.layers) + 4 * bias_rows * kernel.hidden;
   }
+  if (kernel.family == ode_kernel::streaming) return hopper_shared_bytes;
   if (kernel.in_registers()) return resident_shared_bytes(planes, kernel.state, kernel.hidden, kernel.cluster);
   return block_layout(planes, kernel.samples / mma_samples, lay_out(shape), kernel.cluster).bytes();
 }
@@ -116,6 +127,18 @@ inline double block_cycles(const candidate& kernel, const network_shape& shape, 
   return cycles * static_cast<double>(ceil_div(batch, kernel.wave()));
 }
 
+inline double streaming_cycles(const candidate& kernel, const network_shape& shape, int planes, index_t batch) {
+  constexpr double layer_latency = 1500;
+  double cycles = 0;
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    const bool last = layer == shape.layers - 1;
+    const int outputs = (last ? kernel.state : kernel.hidden) / kernel.cluster;
+    cycles += layer_latency + (2 * planes - 1) * round_up(shape.widths[layer], unit_width) * outputs * (1.3 * warpgroup_samples / wgmma_products);
+    if (!last) cycles += planes * outputs * (1.3 * warpgroup_samples / special_functions);
+  }
+  return cycles * static_cast<double>(ceil_div(batch, kernel.wave()));
+}
+
 inline double wide_cycles(const network_shape& shape, int planes, index_t batch, const device_facts& device) {
   constexpr double launch_latency = 7000;
   constexpr int tile = 128;
@@ -139,6 +162,7 @@ inline std::size_t choose(const std::vector<candidate>& kernels, const network_s
   for (const candidate& kernel : kernels) {
     cycles.push_back(kernel.family == ode_kernel::wide         ? wide_cycles(shape, planes, batch, device)
                      : kernel.family == ode_kernel::throughput ? throughput_cycles(kernel, shape, planes, batch)
+                     : kernel.family == ode_kernel::streaming ? streaming_cycles(kernel, shape, planes, batch)
                      : kernel.in_registers()                   ? resident_cycles(kernel, shape, planes, batch)
                                                                : block_cycles(kernel, shape, planes, batch));
   }
@@ -165,6 +189,7 @@ inline std::string name_of(const candidate& kernel) {
   if (kernel.family == ode_kernel::throughput) {
     return "throughput: " + widths + ", " + to_string(kernel.warpgroups) + " warpgroups";
   }
+  if (kernel.family == ode_kernel::streaming) return "streaming: " + widths + ", cluster of " + to_string(kernel.cluster);
   return (kernel.cluster == 1 ? "block: " : "cluster of " + to_string(kernel.cluster) + ": ") +
          (kernel.in_registers() ? widths + " in registers" : to_string(kernel.samples) + " samples");
 }

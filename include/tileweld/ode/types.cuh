@@ -43,6 +43,7 @@ enum class ode_kernel {
   block,       ///< A block shares a few samples.
   cluster,     ///< A cluster shares a few samples, and divides the weights. Hopper.
   wide,        ///< One matrix product for each layer: any network.
+  streaming,   ///< A cluster shares 64 samples, and streams the weights from L2. Hopper.
 };
 
 struct ode_options : common_options {

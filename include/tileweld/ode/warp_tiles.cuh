@@ -10,9 +10,9 @@
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/ode/activation.cuh>
+#include <tileweld/ode/operands.cuh>
 #include <tileweld/ode/solve.cuh>
 #include <tileweld/ode/tasks.cuh>
-#include <tileweld/tile/split.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
@@ -38,21 +38,17 @@ struct operand_block {
     for (int i = 0; i < 2; ++i) {
       const float scale = i == 0 ? scales.x : scales.y;
       sample_row& row = rows[2 * q + i];
-      if constexpr (Arithmetic::split) {
-        const tile::halves both = tile::split_pair(values[i] * scale, values[2 + i] * scale);
-        row.pairs[0][pair] = both.high;
-        row.pairs[1][pair] = both.low;
-      } else {
-        row.pairs[0][pair] = arch::pack<typename Arithmetic::operand>(values[i] * scale, values[2 + i] * scale);
-      }
+      std::uint32_t words[Arithmetic::planes];
+      round_pair<Arithmetic>(words, values[i], values[2 + i], scale);
+#pragma unroll
+      for (int plane = 0; plane < Arithmetic::planes; ++plane) row.pairs[plane][pair] = words[plane];
     }
   }
 
   /// Float activations are scaled, for each sample and block, so that the largest just fits a __half.
   TILEWELD_DEVICE float2 set_scales(int q, float2 peaks, bool writes) {
-    const float2 scales{tile::scale_to_exponent(peaks.x, peak_exponent),
-                        tile::scale_to_exponent(peaks.y, peak_exponent)};
-    if (writes) rows[2 * q].unscales = {inverse_power_of_two(scales.x), inverse_power_of_two(scales.y)};
+    const float2 scales = scales_for(peaks);
+    if (writes) rows[2 * q].unscales = inverses_of(scales);
     return scales;
   }
 
@@ -64,13 +60,7 @@ struct operand_block {
       const auto peak = [&](int i) {
         return fmaxf(fmaxf(fabsf(sums[i]), fabsf(sums[i + 2])), fmaxf(fabsf(sums[i + 4]), fabsf(sums[i + 6])));
       };
-      // In bfloat16, one shuffle carries the peaks of both samples.
-      __nv_bfloat162 peaks = __floats2bfloat162_rn(peak(0), peak(1));
-#pragma unroll
-      for (int distance = 4; distance < warp_size; distance *= 2) {
-        peaks = __hmax2(peaks, __shfl_xor_sync(all_lanes, peaks, distance));
-      }
-      scales = set_scales(lane % 4, __bfloat1622float2(peaks), lane < 4);
+      scales = set_scales(lane % 4, __bfloat1622float2(peaks_over_lanes<4, warp_size>(peak(0), peak(1))), lane < 4);
     }
     store(lane % 4, lane / 4, sums, scales);
     store(lane % 4, 8 + lane / 4, sums + 4, scales);

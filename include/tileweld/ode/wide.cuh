@@ -29,7 +29,7 @@ struct hidden_epilogue : keep_sum {
     if constexpr (std::is_same_v<Real, double>) {
       apply([kind = function.kind](double x) { return activate_double(kind, x); });
     } else {
-      with_activation<Level>(function, apply);
+      with_activation<Level>(function, [&](auto activate) { apply([=](float x) { return activate(activate.input_scale * x); }); });
     }
   }
 
@@ -167,12 +167,7 @@ class wide_solver {
       const int width = shape_.widths[layer + 1];
       const view<T, 2>& dense = weights_->dense[layer];
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
-      const char* env = getenv(layer == 0 ? "ODE_T0" : layer == 1 ? "ODE_T1" : "ODE_T2");                // EXPERIMENT
-      const product_plan pl{true, env ? atoi(env) / 10 : 0, product_sharing(env ? atoi(env) % 10 : 0)};  // EXPERIMENT
       if (layer == shape_.layers - 1) {
-        if (env)
-          return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, pl, update,
-                             stream);  // EXPERIMENT
         return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, update, stream);
       }
       activating epilogue;
@@ -181,10 +176,7 @@ class wide_solver {
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
       const view<T, 3> outputs = matrix(scratch.hidden[layer % 2], count, width, scratch.hidden_pitch);
-      if (env)
-        TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, pl, epilogue, stream));
-      else  // EXPERIMENT
-        TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
+      TILEWELD_TRY(hidden_.run({inputs, weights, outputs}, epilogue, stream));
       inputs = outputs;
     }
   }

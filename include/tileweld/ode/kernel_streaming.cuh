@@ -1,0 +1,339 @@
+// The kernel for many samples and more weights than a block can hold. Hopper.
+//
+// A cluster takes 64 samples through the whole solve. Every block has all of a layer's inputs in shared memory, and each
+// of its two consumer warpgroups computes a slice of the outputs: Width of a hidden layer, and a quarter as many of the
+// velocity, whose part of the state it keeps in registers. A producer thread streams the block's weights from L2, and runs
+// ahead into the next layer while the consumers activate.
+//
+//     inputs [64, all]  x  this block's rows of W  -->  two slices  --activate, round-->  over the inputs, in place
+//                                                                                         and copied to the other blocks
+//
+// A block starts each layer with the inputs that it made itself, so the copies arrive behind its products.
+#pragma once
+
+#include <tileweld/arch/cluster_copy.cuh>
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/ode/tiles.cuh>
+#include <tileweld/ode/warpgroup_tiles.cuh>
+#include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/swizzle.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+template <class Arithmetic, int Width>
+struct streaming_storage {
+  static constexpr int stage_bytes = 16 * 1024;
+  static constexpr int ring_size = 6;
+  static constexpr int columns = streamed_columns / Arithmetic::planes;
+  using input_tile = tile::swizzled_tile<typename Arithmetic::operand, warpgroup_samples, columns, 16>;
+
+  unsigned char inputs[Arithmetic::planes][input_tile::bytes];
+  unsigned char stages[ring_size][stage_bytes];
+  float biases[streaming_consumers][Width];
+  __nv_bfloat162 peaks[columns / Width][warpgroup_samples / 2];  // of each slice, for float alone
+  tile::ring<ring_size> ring;
+  arch::mbarrier inputs_are_free;    // the whole cluster has multiplied them
+  arch::mbarrier copies_have_come;  // from all other blocks
+};
+
+/// The order in which a block multiplies the slabs of a layer whose slices are `Slice` outputs wide.
+template <class Arithmetic, int Width, int Slice>
+class stage_order {
+ public:
+  static constexpr int slab_bytes = streaming_consumers * Slice * slab_row_bytes;  // this block's part of one
+  static constexpr int stage_depth = streaming_storage<Arithmetic, Width>::stage_bytes / slab_bytes / Arithmetic::planes;
+
+  TILEWELD_DEVICE stage_order(const packed_network& network, int layer, int rank)
+      : depth_(network.blocks[layer] * (unit_width / slab_depth)),
+        own_depth_(streaming_consumers * (layer == 0 ? Width / 4 : Width) / slab_depth),
+        own_first_(rank * own_depth_) {}
+
+  /// Calls `body(first, count, is_own)` for each stage, counting inputs in slabs.
+  template <class Body>
+  TILEWELD_DEVICE void for_each(const Body& body) const {
+    const int start = own_first_ < depth_ ? own_first_ / stage_depth * stage_depth : 0;
+    int first = start;
+#pragma unroll 1
+    do {
+      const int count = stage_depth <= unit_width / slab_depth ? stage_depth : least(+stage_depth, depth_ - first);
+      body(first, count, first >= own_first_ && first + count <= own_first_ + own_depth_);
+      first = first + count == depth_ ? 0 : first + count;
+    } while (first != start);
+  }
+
+ private:
+  int depth_;
+  int own_depth_;
+  int own_first_;
+};
+
+/// One thread loads a layer. Rows past the layer's last are left as they are: no later layer reads
+/// their sums.
+template <class Arithmetic, int Width, int Slice>
+TILEWELD_DEVICE void stream_layer(const packed_network& network, int layer, int rank, tile::ring_position& at) {
+  using order = stage_order<Arithmetic, Width, Slice>;
+  auto& shared = *arch::dynamic_shared<streaming_storage<Arithmetic, Width>>();
+  const int whole_slab = network.blocks[layer + 1] * unit_width * slab_row_bytes;
+  const int bytes = clamped(whole_slab - rank * order::slab_bytes, 0, +order::slab_bytes);
+  const unsigned char* slabs = slabs_of<typename Arithmetic::element>(network, layer) + rank * order::slab_bytes;
+  order(network, layer, rank).for_each([&](int first, int count, bool /*is_own*/) {
+    arch::mbarrier& full = shared.ring.acquire(at, count * Arithmetic::planes * bytes);
+    constexpr int slab_step = stored_planes<typename Arithmetic::element> / Arithmetic::planes;
+#pragma unroll 2
+    for (int i = 0; i < count * Arithmetic::planes && bytes > 0; ++i) {
+      arch::bulk_load(arch::shared_address(shared.stages[at.stage]) + i * order::slab_bytes,
+                      slabs + (first * Arithmetic::planes + i) * slab_step * whole_slab, bytes, full);
+    }
+    at.advance(shared.ring_size);
+  });
+}
+
+template <class Arithmetic, int Width>
+class streaming_mlp {
+  using storage = streaming_storage<Arithmetic, Width>;
+  using input_tile = typename storage::input_tile;
+  using operand = typename Arithmetic::operand;
+  static constexpr int planes = Arithmetic::planes;
+  static_assert(sizeof(storage) <= hopper_shared_bytes);
+
+ public:
+  static constexpr int threads = streaming_consumers * warpgroup_size;
+  static constexpr int state_slice = Width / 4;
+  static constexpr int values = state_slice / 2;
+  TILEWELD_DEVICE static int sample(unsigned thread, int i) {
+    return tile::sum_row(static_cast<int>(thread % warpgroup_size), i);
+  }
+  TILEWELD_DEVICE static int feature(unsigned thread, int i) {
+    return static_cast<int>(thread / warpgroup_size) * state_slice + tile::sum_column(static_cast<int>(thread % 4), i);
+  }
+
+  /// One thread calls it, before a cluster barrier.
+  TILEWELD_DEVICE static void init_barriers(int cluster) {
+    constexpr int warps = threads / warp_size;
+    shared().inputs_are_free.init(Arithmetic::scaled ? 1 : cluster * warps);
+    shared().copies_have_come.init(1);
+    shared().ring.init(1, warps);
+  }
+
+  TILEWELD_DEVICE streaming_mlp(const packed_network& network, int rank, int cluster)
+      : network_(network), rank_(rank), cluster_(cluster) {
+    free_inputs();
+  }
+
+  TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
+                                  float (&velocity)[values]) {
+    const int last = network_.layers - 1;
+    const float to_input = input_scale<accuracy_of<Arithmetic>>(network_.function);
+    float2 unscales = publish(x, 0);
+#pragma unroll 1
+    for (int layer = 0; layer < last; ++layer) {
+      const int column = bias_column<Width>(layer);
+      const float2 biases = layer == 0 ? first_biases(terms, t, column) : biases_of(layer, column);
+      float sums[Width / 2];
+      multiply(sums, layer);
+      share_biases<Width>({to_input * biases.x, to_input * biases.y});
+      if (layer == 0 && terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, slice() * Width, live);
+      with_activation<accuracy_of<Arithmetic>>(network_.function, [&](auto function) {
+        add_biases(sums, {function.input_scale * unscales.x, function.input_scale * unscales.y}, shared().biases[consumer_]);
+#pragma unroll
+        for (int i = 0; i < Width / 2; ++i) sums[i] = function(sums[i]);
+      });
+      unscales = publish(sums, layer + 1);
+    }
+    const float2 biases = biases_of(last, bias_column<state_slice>(last));
+    multiply(velocity, last);
+    share_biases<state_slice>(biases);
+    add_biases(velocity, unscales, shared().biases[consumer_]);
+  }
+
+ private:
+  TILEWELD_DEVICE static storage& shared() { return *arch::dynamic_shared<storage>(); }
+  TILEWELD_DEVICE static int thread() { return static_cast<int>(threadIdx.x % warpgroup_size); }
+  TILEWELD_DEVICE int slice() const { return rank_ * streaming_consumers + consumer_; }
+
+  /// Each thread fetches two of the slice's biases before the products, and shares them afterwards.
+  template <int Slice>
+  TILEWELD_DEVICE int bias_column(int layer) const {
+    return least(slice() * Slice + 2 * thread(), network_.blocks[layer + 1] * unit_width - 2);
+  }
+  TILEWELD_DEVICE float2 biases_of(int layer, int column) const {
+    return load_pair(network_.biases + network_.first_bias[layer] + column);
+  }
+  template <int Slice>
+  TILEWELD_DEVICE void share_biases(float2 pair) const {
+    if (2 * thread() < Slice) *reinterpret_cast<float2*>(shared().biases[consumer_] + bias_slot(2 * thread())) = pair;
+    arch::sync_threads(2 + consumer_, warpgroup_size);
+  }
+
+  /// Float slices say this with their peaks instead.
+  TILEWELD_DEVICE void free_inputs() const {
+    if (!Arithmetic::scaled && arch::lane_index() < cluster_) shared().inputs_are_free.arrive_in_block(arch::lane_index());
+  }
+
+  /// Waits until the inputs are free, and gives the scales of this thread's two samples over the whole layer.
+  template <int Count>
+  TILEWELD_DEVICE float2 claim_inputs(const float (&outputs)[Count], int columns) const {
+    arch::mbarrier& barrier = shared().inputs_are_free;
+    if constexpr (Arithmetic::scaled) {
+      const __nv_bfloat162 own = sample_peaks(outputs, columns - slice() * 2 * Count);
+      const int pair = thread() / 4;
+      const int slices = cluster_ * streaming_consumers;
+      if (threadIdx.x == 0) barrier.arrive_expecting(slices * static_cast<int>(sizeof(shared().peaks[0])));
+#pragma unroll 1
+      for (int peer = thread() % 4; peer < cluster_; peer += 4) {
+        arch::store_async(arch::address_in_block(arch::shared_address(&shared().peaks[slice()][pair]), peer),
+                          *reinterpret_cast<const std::uint32_t*>(&own), arch::address_in_block(barrier.address(), peer));
+      }
+      barrier.wait(parity_);
+      __nv_bfloat162 peaks = own;
+#pragma unroll 2
+      for (int i = 0; i < slices; ++i) peaks = __hmax2(peaks, shared().peaks[i][pair]);
+      return scales_for(__bfloat1622float2(peaks));
+    } else {
+      barrier.wait(parity_);
+      return {1, 1};
+    }
+  }
+
+  /// Makes this slice part of `layer`'s inputs in every block. It returns what unscales that layer's sums.
+  template <int Count>
+  TILEWELD_DEVICE float2 publish(const float (&outputs)[Count], int layer) const {
+    constexpr int slice_bytes = input_tile::plain_offset(0, 2 * Count);
+    const float2 scales = claim_inputs(outputs, network_.blocks[layer] * unit_width);
+    const int lane = arch::lane_index();
+    const std::uint32_t own = arch::shared_address(shared().inputs) + rank_ * streaming_consumers * slice_bytes;
+    const std::uint32_t row = own + consumer_ * slice_bytes + input_tile::offset(thread() / warp_size * 16 + lane % 16, lane / 16 * 8);
+#pragma unroll
+    for (int block = 0; block < Count / 8; ++block) {
+      std::uint32_t a[planes][4];
+      round_block<Arithmetic>(a, outputs, block, scales);
+#pragma unroll
+      for (int plane = 0; plane < planes; ++plane) {
+        arch::store_matrices(row + plane * input_tile::bytes + input_tile::offset(0, 16 * block), a[plane]);
+      }
+    }
+    arch::fence_async_shared();
+    arch::sync_threads(1, threads);
+
+    // Warp w sends to block w.
+    constexpr int bytes = streaming_consumers * slice_bytes;
+    if (const int peer = arch::warp_index(); peer < cluster_ && arch::elect_one()) {
+      if (peer == rank_) {
+        shared().copies_have_come.arrive_expecting((cluster_ - 1) * planes * bytes);
+      } else {
+#pragma unroll
+        for (int plane = 0; plane < planes; ++plane) {
+          arch::copy_to_block(own + plane * input_tile::bytes, bytes, shared().copies_have_come.address(), peer);
+        }
+      }
+    }
+    return Arithmetic::scaled ? inverses_of(scales, __ldg(network_.unscales + layer)) : scales;
+  }
+
+  template <int Count>
+  TILEWELD_DEVICE void multiply(float (&sums)[Count], int layer) {
+    using order = stage_order<Arithmetic, Width, 2 * Count>;
+    constexpr int unrolled = least(order::stage_depth, unit_width / slab_depth);
+    const std::uint64_t inputs = input_tile::k_major(arch::shared_address(shared().inputs));
+    const std::uint64_t weights = slab_descriptor(arch::shared_address(shared().stages) + consumer_ * order::slab_bytes / streaming_consumers);
+    // The tensor cores truncate as they accumulate, so the small terms have a sum of their own.
+    [[maybe_unused]] float cross[Arithmetic::split ? Count : 1] = {};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] = 0;
+    bool started = false;
+    bool have_copies = false;
+    int previous = 0;
+    const auto release = [&] {
+      if (arch::lane_index() == 0) shared().ring.empty[previous].arrive();
+    };
+    order(network_, layer, rank_).for_each([&](int first, int count, bool is_own) {
+      if (!is_own && !have_copies) shared().copies_have_come.wait(parity_);
+      have_copies |= !is_own;
+      shared().ring.wait(at_);
+      int unit = 0;
+#pragma unroll 1
+      do {
+        if constexpr (Arithmetic::split) arch::pin(cross);
+        arch::wgmma_fence(sums);
+#pragma unroll
+        for (int i = 0; i < unrolled; ++i) {
+          const int k = unit + i;
+          const std::uint64_t a = tile::advance(inputs, (first + k) * input_tile::plain_offset(0, slab_depth));
+          const std::uint64_t b = tile::advance(weights, at_.stage * storage::stage_bytes + k * planes * order::slab_bytes);
+          arch::wgmma<operand>(sums, a, b);
+          if constexpr (Arithmetic::split) {
+            arch::wgmma<operand>(cross, tile::advance(a, input_tile::bytes), b);
+            arch::wgmma<operand>(cross, a, tile::advance(b, order::slab_bytes));
+          }
+        }
+        arch::wgmma_commit();
+      } while ((unit += unrolled) < count);
+      arch::wgmma_wait<1>();
+      if (started) release();
+      started = true;
+      previous = at_.stage;
+      at_.advance(storage::ring_size);
+    });
+    if (!have_copies) shared().copies_have_come.wait(parity_);
+    parity_ ^= 1;
+    arch::wgmma_wait<0>(sums);
+    release();
+    free_inputs();
+    if constexpr (Arithmetic::split) {
+      arch::pin(cross);
+#pragma unroll
+      for (int i = 0; i < Count; ++i) sums[i] += cross[i];
+    }
+  }
+
+  const packed_network& network_;
+  int rank_;
+  int cluster_;
+  int consumer_ = arch::warpgroup_index();
+  int parity_ = 0;  // of the layers so far: each takes one phase of the two barriers of the inputs
+  tile::ring_position at_;
+};
+
+template <class Arithmetic, int Width>
+__global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
+    streaming_kernel(const __grid_constant__ solve_params p) {
+  if constexpr (arch::has_sm90a) {
+    using mlp_type = streaming_mlp<Arithmetic, Width>;
+    constexpr int producer_registers = 40;
+    constexpr int consumer_registers = 232;
+    const int rank = arch::cluster_rank();
+    if (threadIdx.x == 0) mlp_type::init_barriers(p.cluster);
+    prefetch(p.network.slabs, sizeof(uint4) * unit_vectors<typename Arithmetic::element> * p.network.zero_unit());
+    arch::sync_cluster();
+
+    if (arch::warpgroup_index() == streaming_consumers) {
+      arch::release_registers<producer_registers>();
+      if (arch::warp_index() == mlp_type::threads / warp_size && arch::elect_one()) {
+        const int last = p.network.layers - 1;
+        tile::ring_position at;
+        for_each_tile<warpgroup_samples>(p, p.cluster, [&](int /*first*/, int /*live*/) {
+#pragma unroll 1
+          for (int left = p.grid.steps * p.method.stages(); left > 0; --left) {
+#pragma unroll 1
+            for (int layer = 0; layer < last; ++layer) stream_layer<Arithmetic, Width, Width>(p.network, layer, rank, at);
+            stream_layer<Arithmetic, Width, mlp_type::state_slice>(p.network, last, rank, at);
+          }
+        });
+      }
+      __syncwarp();
+    } else {
+      arch::claim_registers<consumer_registers>();
+      mlp_type mlp(p.network, rank, p.cluster);
+      for_each_tile<warpgroup_samples>(p, p.cluster, [&](int first, int live) {
+        solve_tile<mlp_type::threads>(mlp, p, {first, live, rank * streaming_consumers * mlp_type::state_slice});
+      });
+    }
+    arch::sync_cluster();
+  }
+}
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,47 @@
+// How activations become tensor-core operands. Float ones are scaled, sample by sample, so that the largest just fits a
+// __half.
+#pragma once
+
+#include <tileweld/ode/network.cuh>
+#include <tileweld/tile/split.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::flow {
+
+/// The peaks of two samples, over the lanes whose numbers differ in the bits from `First` up to `End`. In bfloat16, one
+/// shuffle carries both.
+template <int First, int End>
+TILEWELD_DEVICE __nv_bfloat162 peaks_over_lanes(float peak, float other_peak) {
+  __nv_bfloat162 peaks = __floats2bfloat162_rn(peak, other_peak);
+#pragma unroll
+  for (int distance = First; distance < End; distance *= 2) {
+    peaks = __hmax2(peaks, __shfl_xor_sync(all_lanes, peaks, distance));
+  }
+  return peaks;
+}
+
+TILEWELD_DEVICE float2 scales_for(float2 peaks) {
+  return {tile::scale_to_exponent(peaks.x, peak_exponent), tile::scale_to_exponent(peaks.y, peak_exponent)};
+}
+
+/// `factor` over two powers of two.
+TILEWELD_DEVICE float2 inverses_of(float2 scales, float factor = 1) {
+  const auto inverse = [](float scale) { return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale)); };
+  return {factor * inverse(scales.x), factor * inverse(scales.y)};
+}
+
+/// Two neighbouring features of one sample, as a word of each plane.
+template <class Arithmetic>
+TILEWELD_DEVICE void round_pair(std::uint32_t (&words)[Arithmetic::planes], float even, float odd, float scale) {
+  if constexpr (Arithmetic::scaled) even *= scale, odd *= scale;
+  if constexpr (Arithmetic::split) {
+    const tile::halves both = tile::split_pair(even, odd);
+    words[0] = both.high;
+    words[1] = both.low;
+  } else {
+    words[0] = arch::pack<typename Arithmetic::operand>(even, odd);
+  }
+}
+
+}  // namespace detail::flow
+TILEWELD_END_NAMESPACE
