@@ -69,25 +69,64 @@ TILEWELD_DEVICE float input_scale(const activation_form& form) {
   return form.kind == activation_kind::silu ? scaled_silu<Level>::input_scale : 1;
 }
 
+/// A choice of activations that share one `input_scale`. `visit` calls `body` with the functor.
+template <tile::accuracy Level>
+struct only_silu {
+  static constexpr float input_scale = scaled_silu<Level>::input_scale;
+
+  template <class Body>
+  TILEWELD_DEVICE void visit(const Body& body) const {
+    body(scaled_silu<Level>{});
+  }
+};
+
+template <tile::accuracy Level>
+struct all_but_silu : unscaled_input {
+  const activation_form& form;
+
+  template <class Body>
+  TILEWELD_DEVICE void visit(const Body& body) const {
+    const activation_kind kind = form.kind;
+    if (kind == activation_kind::relu) {
+      body(plain_activation<activation_kind::relu, Level>{});
+    } else if (kind == activation_kind::tanh) {
+      body(plain_activation<activation_kind::tanh, Level>{});
+    } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
+      body(exponential_unit<Level>{{}, form.terms[0], form.terms[1]});
+    } else if constexpr (Level == tile::accuracy::fast) {
+      body(fast_gelu{{}, form.terms[0], form.terms[1], form.terms[2]});
+    } else if (kind == activation_kind::gelu) {
+      body(plain_activation<activation_kind::gelu, Level>{});
+    } else {
+      body(plain_activation<activation_kind::gelu_tanh, Level>{});
+    }
+  }
+};
+
+/// Calls `body` with the choice that holds an activation. Around a whole solve, it spares the default one the branches,
+/// which cost a tenth of a small network's time.
+template <tile::accuracy Level, class Body>
+TILEWELD_DEVICE void with_choice(const activation_form& form, const Body& body) {
+  if (form.kind == activation_kind::silu) {
+    body(only_silu<Level>{});
+  } else {
+    body(all_but_silu<Level>{{}, form});
+  }
+}
+
 /// Calls `body` with an activation's functor.
 template <tile::accuracy Level, class Body>
 TILEWELD_DEVICE void with_activation(const activation_form& form, const Body& body) {
-  const activation_kind kind = form.kind;
-  if (kind == activation_kind::silu) {
-    body(scaled_silu<Level>{});
-  } else if (kind == activation_kind::tanh) {
-    body(plain_activation<activation_kind::tanh, Level>{});
-  } else if (kind == activation_kind::relu) {
-    body(plain_activation<activation_kind::relu, Level>{});
-  } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
-    body(exponential_unit<Level>{{}, form.terms[0], form.terms[1]});
-  } else if constexpr (Level == tile::accuracy::fast) {
-    body(fast_gelu{{}, form.terms[0], form.terms[1], form.terms[2]});
-  } else if (kind == activation_kind::gelu) {
-    body(plain_activation<activation_kind::gelu, Level>{});
-  } else {
-    body(plain_activation<activation_kind::gelu_tanh, Level>{});
-  }
+  with_choice<Level>(form, [&](auto choice) { choice.visit(body); });
+}
+
+/// The values are already scaled.
+template <int Count, class Choice>
+TILEWELD_DEVICE void activate(Choice choice, float* values) {
+  choice.visit([&](auto function) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
+  });
 }
 
 template <tile::accuracy Level, int Count>

@@ -6,14 +6,19 @@
 #include <tileweld/ode/kernel_streaming.cuh>
 #include <tileweld/ode/kernel_throughput.cuh>
 
+#include <variant>
+
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
-using fused_kernel = void (*)(solve_params);
+using plain_function = void (*)(solve_params);
+using streaming_function = void (*)(solve_params, slab_maps);
+/// Null for the wide family.
+using fused_kernel = std::variant<plain_function, streaming_function>;
 
 struct compiled_kernel {
   candidate shape;
-  fused_kernel function = nullptr;  // null for the wide family
+  fused_kernel function{};
 };
 
 template <int State, int Hidden, int Warpgroups>
@@ -40,17 +45,17 @@ void add_block_kernels(std::vector<compiled_kernel>& kernels) {
   }
 }
 
-template <class Arithmetic, int State, int Hidden, int Cluster>
+template <class Arithmetic, int Samples, int State, int Hidden, int Cluster>
 void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
   kernels.push_back({{Cluster == 1 ? ode_kernel::block : ode_kernel::cluster,
-                      Cluster == 1 ? path::portable : path::hopper, mma_samples, State, Hidden, 1, Cluster},
-                     resident_kernel<Arithmetic, State, Hidden, Cluster>});
+                      Cluster == 1 ? path::portable : path::hopper, Samples, State, Hidden, 1, Cluster},
+                     resident_kernel<Arithmetic, Samples, State, Hidden, Cluster>});
 }
 
 template <class Arithmetic, int Width>
 void add_streaming_kernels(std::vector<compiled_kernel>& kernels) {
   constexpr int block_outputs = streaming_consumers * Width;
-  for (int cluster = 1; cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
+  for (int cluster = ceil_div(least_streamed_width, block_outputs); cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
     const int hidden = cluster * block_outputs;
     kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, hidden / 4, hidden, 1, cluster},
                        streaming_kernel<Arithmetic, Width>});
@@ -83,13 +88,14 @@ std::vector<compiled_kernel> compiled_kernels() {
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     if constexpr (Arithmetic::split) {
-      add_resident_kernel<Arithmetic, 64, 256, 4>(kernels);
-      add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
+      add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
+      add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
     } else {
-      add_resident_kernel<Arithmetic, 64, 256, 1>(kernels);
-      add_resident_kernel<Arithmetic, 64, 512, 8>(kernels);
-      add_resident_kernel<Arithmetic, 32, 512, 16>(kernels);
+      add_resident_kernel<Arithmetic, 8, 64, 256, 1>(kernels);
+      add_resident_kernel<Arithmetic, 8, 64, 512, 8>(kernels);
+      add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
     }
+    add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     if constexpr (!Arithmetic::split) add_streaming_kernels<Arithmetic, 256>(kernels);
     add_streaming_kernels<Arithmetic, 128>(kernels);
     add_streaming_kernels<Arithmetic, 64>(kernels);
@@ -97,6 +103,24 @@ std::vector<compiled_kernel> compiled_kernels() {
     add_block_kernels<Arithmetic, Arithmetic::scaled ? 16 : 32>(kernels);
   }
   return kernels;
+}
+
+/// Loads a kernel, and gives the blocks that the card holds at once.
+inline result<int> prepare_fused(const fused_kernel& kernel, const launch_shape& shape, const device_facts& device) {
+  const auto prepare = [&](auto function) -> result<int> {
+    TILEWELD_TRY(prepare_kernel(function, device));
+    return resident_blocks(function, shape, device);
+  };
+  return std::visit(prepare, kernel);
+}
+
+template <class T>
+status launch_fused(const fused_kernel& kernel, const candidate& tiles, const launch_shape& shape, const solve_params& params,
+                    int planes, const device_facts& device, cudaStream_t stream) {
+  if (const auto* function = std::get_if<plain_function>(&kernel)) return launch(*function, shape, device, stream, params);
+  slab_maps maps{};
+  TILEWELD_TRY(map_slabs<T>(maps, params.network, tiles, planes, device));
+  return launch(*std::get_if<streaming_function>(&kernel), shape, device, stream, params, maps);
 }
 
 /// Steps travel to the device as kernel parameters, which a graph captures by value.
@@ -145,6 +169,9 @@ result<solve_params> fused_params(const chunk_call<T>& call, const packed_networ
   TILEWELD_TRY(method);
   const auto steps = static_cast<int>(step_count(args));
   const double length = call.wanted == goal::field ? 1 : (args.t1 - args.t0) / steps;
+  // A stage at the step's end takes the grid's own last time.
+  const plain_steps plain{method->stages() == 1 && scratch.listed == nullptr && args.method.c[0] != 1,
+                          static_cast<float>(args.t0 + args.method.c[0] * length), static_cast<float>(args.method.b[0] * length)};
   return solve_params{call.samples_of(args.x),
                       call.samples_of(args.y),
                       call.samples_of(args.trajectory),
@@ -152,6 +179,7 @@ result<solve_params> fused_params(const chunk_call<T>& call, const packed_networ
                       static_cast<float>(args.clamp_high),
                       call.wanted,
                       {static_cast<float>(args.t0), static_cast<float>(args.t1), static_cast<float>(length), steps},
+ plain,
                       scratch.listed,
                       call.terms,
                       call.row_pitch,

@@ -93,27 +93,38 @@ class ode_integrator {
     }
   }
 
+  TILEWELD_DEVICE float time_of(int stage, detail::flow::interval span) const {
+    return offsets_[stage] == 1 ? span.end : fmaf(offsets_[stage], span.length, span.begin);
+  }
+
+  /// Takes in a stage's velocity, and makes the next stage's point. After the last stage, that is the new x.
+  template <int Count>
+  TILEWELD_DEVICE void finish_stage(int stage, const float (&velocity)[Count], float length, float (&x)[Count],
+                                    float (&point)[Count], ode_slopes slopes) const {
+    const float weight = length * weights_[row_start(stage + 1) + stage];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) point[i] = fmaf(weight, velocity[i], x[i]);
+    const bool last = stage == stages_ - 1;
+    float* slope = slopes.data + static_cast<index_t>(stage) * Count * slopes.stride;
+#pragma unroll
+    for (int i = 0; i < Count && !last; ++i) slope[i * static_cast<index_t>(slopes.stride)] = velocity[i];
+    add_slopes(point, stage + 1, stage, length, slopes);
+#pragma unroll
+    for (int i = 0; i < Count && last; ++i) x[i] = point[i];
+  }
+
   /// The field is called from one place only, because it may be a whole network, inlined.
   template <int Count, class Field>
   TILEWELD_DEVICE void advance(float (&x)[Count], detail::flow::interval span, Field& field, ode_slopes slopes) const {
-    const int last = stages_ - 1;
-    const float last_weight = span.length * weights_[row_start(stages_) + last];
-    float velocity[Count];
+    float point[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) point[i] = x[i];
 #pragma unroll 1
-    for (int stage = 0;; ++stage) {
-      float point[Count];
-#pragma unroll
-      for (int i = 0; i < Count; ++i) point[i] = x[i];
-      add_slopes(point, stage, stage, span.length, slopes);
-      field(point, offsets_[stage] == 1 ? span.end : fmaf(offsets_[stage], span.length, span.begin), velocity);
-      if (stage == last) break;
-      float* slope = slopes.data + static_cast<index_t>(stage) * Count * slopes.stride;
-#pragma unroll
-      for (int i = 0; i < Count; ++i) slope[i * static_cast<index_t>(slopes.stride)] = velocity[i];
+    for (int stage = 0; stage < stages_; ++stage) {
+      float velocity[Count];
+      field(point, time_of(stage, span), velocity);
+      finish_stage(stage, velocity, span.length, x, point, slopes);
     }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) x[i] = fmaf(last_weight, velocity[i], x[i]);
-    add_slopes(x, stages_, last, span.length, slopes);
   }
 #endif
 

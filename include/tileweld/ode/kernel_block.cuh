@@ -36,12 +36,12 @@ __global__ void __launch_bounds__(block_threads, 1) block_kernel(const __grid_co
   }
 }
 
-template <class Arithmetic, int State, int Hidden, int Cluster>
+template <class Arithmetic, int Samples, int State, int Hidden, int Cluster>
 __global__ void __launch_bounds__(block_threads, 1) resident_kernel(const __grid_constant__ solve_params p) {
   if constexpr (Cluster == 1 ? arch::has_sm80 : arch::has_sm90a) {
     prefetch_network<typename Arithmetic::element>(p.network, 2);
-    resident_mlp<Arithmetic, State, Hidden, Cluster> mlp(p.network, static_cast<int>(blockIdx.x % Cluster));
-    solve_tiles<mma_samples>(mlp, p, Cluster);
+    resident_mlp<Arithmetic, Samples, State, Hidden, Cluster> mlp(p.network, static_cast<int>(blockIdx.x % Cluster));
+    solve_tiles<Samples>(mlp, p, Cluster);
   }
 }
 

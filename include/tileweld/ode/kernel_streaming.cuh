@@ -13,83 +13,25 @@
 
 #include <tileweld/arch/cluster_copy.cuh>
 #include <tileweld/arch/mma.cuh>
-#include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/ode/tiles.cuh>
+#include <tileweld/ode/slab_stream.cuh>
 #include <tileweld/ode/warpgroup_tiles.cuh>
-#include <tileweld/tile/pipeline.cuh>
-#include <tileweld/tile/swizzle.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
 template <class Arithmetic, int Width>
 struct streaming_storage {
-  static constexpr int stage_bytes = 16 * 1024;
-  static constexpr int ring_size = 6;
   static constexpr int columns = streamed_columns / Arithmetic::planes;
   using input_tile = tile::swizzled_tile<typename Arithmetic::operand, warpgroup_samples, columns, 16>;
 
   unsigned char inputs[Arithmetic::planes][input_tile::bytes];
-  unsigned char stages[ring_size][stage_bytes];
-  float biases[streaming_consumers][Width];
+  slab_ring weights;
+  alignas(16) float biases[streaming_consumers][Width];
   __nv_bfloat162 peaks[columns / Width][warpgroup_samples / 2];  // of each slice, for float alone
-  tile::ring<ring_size> ring;
-  arch::mbarrier inputs_are_free;    // the whole cluster has multiplied them
-  arch::mbarrier copies_have_come;  // from all other blocks
+  arch::mbarrier inputs_are_free;                                // the whole cluster has multiplied them
+  arch::mbarrier copies_have_come;                               // from all other blocks
 };
-
-/// The order in which a block multiplies the slabs of a layer whose slices are `Slice` outputs wide.
-template <class Arithmetic, int Width, int Slice>
-class stage_order {
- public:
-  static constexpr int slab_bytes = streaming_consumers * Slice * slab_row_bytes;  // this block's part of one
-  static constexpr int stage_depth = streaming_storage<Arithmetic, Width>::stage_bytes / slab_bytes / Arithmetic::planes;
-
-  TILEWELD_DEVICE stage_order(const packed_network& network, int layer, int rank)
-      : depth_(network.blocks[layer] * (unit_width / slab_depth)),
-        own_depth_(streaming_consumers * (layer == 0 ? Width / 4 : Width) / slab_depth),
-        own_first_(rank * own_depth_) {}
-
-  /// Calls `body(first, count, is_own)` for each stage, counting inputs in slabs.
-  template <class Body>
-  TILEWELD_DEVICE void for_each(const Body& body) const {
-    const int start = own_first_ < depth_ ? own_first_ / stage_depth * stage_depth : 0;
-    int first = start;
-#pragma unroll 1
-    do {
-      const int count = stage_depth <= unit_width / slab_depth ? stage_depth : least(+stage_depth, depth_ - first);
-      body(first, count, first >= own_first_ && first + count <= own_first_ + own_depth_);
-      first = first + count == depth_ ? 0 : first + count;
-    } while (first != start);
-  }
-
- private:
-  int depth_;
-  int own_depth_;
-  int own_first_;
-};
-
-/// One thread loads a layer. Rows past the layer's last are left as they are: no later layer reads
-/// their sums.
-template <class Arithmetic, int Width, int Slice>
-TILEWELD_DEVICE void stream_layer(const packed_network& network, int layer, int rank, tile::ring_position& at) {
-  using order = stage_order<Arithmetic, Width, Slice>;
-  auto& shared = *arch::dynamic_shared<streaming_storage<Arithmetic, Width>>();
-  const int whole_slab = network.blocks[layer + 1] * unit_width * slab_row_bytes;
-  const int bytes = clamped(whole_slab - rank * order::slab_bytes, 0, +order::slab_bytes);
-  const unsigned char* slabs = slabs_of<typename Arithmetic::element>(network, layer) + rank * order::slab_bytes;
-  order(network, layer, rank).for_each([&](int first, int count, bool /*is_own*/) {
-    arch::mbarrier& full = shared.ring.acquire(at, count * Arithmetic::planes * bytes);
-    constexpr int slab_step = stored_planes<typename Arithmetic::element> / Arithmetic::planes;
-#pragma unroll 2
-    for (int i = 0; i < count * Arithmetic::planes && bytes > 0; ++i) {
-      arch::bulk_load(arch::shared_address(shared.stages[at.stage]) + i * order::slab_bytes,
-                      slabs + (first * Arithmetic::planes + i) * slab_step * whole_slab, bytes, full);
-    }
-    at.advance(shared.ring_size);
-  });
-}
 
 template <class Arithmetic, int Width>
 class streaming_mlp {
@@ -100,6 +42,7 @@ class streaming_mlp {
   static_assert(sizeof(storage) <= hopper_shared_bytes);
 
  public:
+  static constexpr bool takes_activation = false;
   static constexpr int threads = streaming_consumers * warpgroup_size;
   static constexpr int state_slice = Width / 4;
   static constexpr int values = state_slice / 2;
@@ -115,7 +58,7 @@ class streaming_mlp {
     constexpr int warps = threads / warp_size;
     shared().inputs_are_free.init(Arithmetic::scaled ? 1 : cluster * warps);
     shared().copies_have_come.init(1);
-    shared().ring.init(1, warps);
+    shared().weights.barriers.init(1, warps);
   }
 
   TILEWELD_DEVICE streaming_mlp(const packed_network& network, int rank, int cluster)
@@ -136,11 +79,14 @@ class streaming_mlp {
       multiply(sums, layer);
       share_biases<Width>({to_input * biases.x, to_input * biases.y});
       if (layer == 0 && terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, slice() * Width, live);
-      with_activation<accuracy_of<Arithmetic>>(network_.function, [&](auto function) {
-        add_biases(sums, {function.input_scale * unscales.x, function.input_scale * unscales.y}, shared().biases[consumer_]);
+      // Where the kinds' branches meet, their results are copied, so each branch takes only a part.
+      constexpr int part = least(Width / 2, 32);
 #pragma unroll
-        for (int i = 0; i < Width / 2; ++i) sums[i] = function(sums[i]);
-      });
+      for (int first = 0; first < Width / 2; first += part) {
+        auto& some = reinterpret_cast<float (&)[part]>(sums[first]);
+        add_biases(some, {to_input * unscales.x, to_input * unscales.y}, shared().biases[consumer_] + 2 * first);
+        with_choice<accuracy_of<Arithmetic>>(network_.function, [&](auto choice) { activate<part>(choice, some); });
+      }
       unscales = publish(sums, layer + 1);
     }
     const float2 biases = biases_of(last, bias_column<state_slice>(last));
@@ -175,19 +121,25 @@ class streaming_mlp {
 
   /// Waits until the inputs are free, and gives the scales of this thread's two samples over the whole layer.
   template <int Count>
-  TILEWELD_DEVICE float2 claim_inputs(const float (&outputs)[Count], int columns) const {
+  TILEWELD_DEVICE float2 claim_inputs(const float (&outputs)[Count]) const {
     arch::mbarrier& barrier = shared().inputs_are_free;
     if constexpr (Arithmetic::scaled) {
-      const __nv_bfloat162 own = sample_peaks(outputs, columns - slice() * 2 * Count);
+      const __nv_bfloat162 own = sample_peaks(outputs);
       const int pair = thread() / 4;
       const int slices = cluster_ * streaming_consumers;
-      if (threadIdx.x == 0) barrier.arrive_expecting(slices * static_cast<int>(sizeof(shared().peaks[0])));
+      __nv_bfloat162& place = shared().peaks[slice()][pair];
+      if (cluster_ == 1) {  // st.async is illegal without a cluster
+        if (thread() % 4 == 0) place = own;
+        arch::sync_threads(1, threads);
+      } else {
+        if (threadIdx.x == 0) barrier.arrive_expecting(slices * static_cast<int>(sizeof(shared().peaks[0])));
 #pragma unroll 1
-      for (int peer = thread() % 4; peer < cluster_; peer += 4) {
-        arch::store_async(arch::address_in_block(arch::shared_address(&shared().peaks[slice()][pair]), peer),
-                          *reinterpret_cast<const std::uint32_t*>(&own), arch::address_in_block(barrier.address(), peer));
+        for (int peer = thread() % 4; peer < cluster_; peer += 4) {
+          arch::store_async(arch::address_in_block(arch::shared_address(&place), peer), *reinterpret_cast<const std::uint32_t*>(&own),
+                            arch::address_in_block(barrier.address(), peer));
+        }
+        barrier.wait(parity_);
       }
-      barrier.wait(parity_);
       __nv_bfloat162 peaks = own;
 #pragma unroll 2
       for (int i = 0; i < slices; ++i) peaks = __hmax2(peaks, shared().peaks[i][pair]);
@@ -202,7 +154,7 @@ class streaming_mlp {
   template <int Count>
   TILEWELD_DEVICE float2 publish(const float (&outputs)[Count], int layer) const {
     constexpr int slice_bytes = input_tile::plain_offset(0, 2 * Count);
-    const float2 scales = claim_inputs(outputs, network_.blocks[layer] * unit_width);
+    const float2 scales = claim_inputs(outputs);
     const int lane = arch::lane_index();
     const std::uint32_t own = arch::shared_address(shared().inputs) + rank_ * streaming_consumers * slice_bytes;
     const std::uint32_t row = own + consumer_ * slice_bytes + input_tile::offset(thread() / warp_size * 16 + lane % 16, lane / 16 * 8);
@@ -235,50 +187,49 @@ class streaming_mlp {
 
   template <int Count>
   TILEWELD_DEVICE void multiply(float (&sums)[Count], int layer) {
-    using order = stage_order<Arithmetic, Width, 2 * Count>;
-    constexpr int unrolled = least(order::stage_depth, unit_width / slab_depth);
+    constexpr int slab_bytes = streaming_consumers * 2 * Count * slab_row_bytes;  // this block's part of one
+    constexpr int depth = slabs_in_stage(2 * Count) / planes;
+    constexpr int input_bytes = input_tile::plain_offset(0, slab_depth);
+    const stage_order order = order_of<planes, Width, 2 * Count>(network_, layer, rank_);
+    slab_ring& ring = shared().weights;
     const std::uint64_t inputs = input_tile::k_major(arch::shared_address(shared().inputs));
-    const std::uint64_t weights = slab_descriptor(arch::shared_address(shared().stages) + consumer_ * order::slab_bytes / streaming_consumers);
+    const std::uint64_t weights = slab_descriptor(arch::shared_address(ring.stages) + consumer_ * slab_bytes / streaming_consumers);
     // The tensor cores truncate as they accumulate, so the small terms have a sum of their own.
     [[maybe_unused]] float cross[Arithmetic::split ? Count : 1] = {};
 #pragma unroll
     for (int i = 0; i < Count; ++i) sums[i] = 0;
-    bool started = false;
-    bool have_copies = false;
-    int previous = 0;
+    int previous = -1;
     const auto release = [&] {
-      if (arch::lane_index() == 0) shared().ring.empty[previous].arrive();
+      if (previous >= 0 && arch::lane_index() == 0) ring.barriers.empty[previous].arrive();
     };
-    order(network_, layer, rank_).for_each([&](int first, int count, bool is_own) {
-      if (!is_own && !have_copies) shared().copies_have_come.wait(parity_);
-      have_copies |= !is_own;
-      shared().ring.wait(at_);
-      int unit = 0;
+    const auto multiply_stages = [&](int first, int end) {
 #pragma unroll 1
-      do {
+      for (int stage = first; stage < end; ++stage) {
+        ring.barriers.wait(at_);
         if constexpr (Arithmetic::split) arch::pin(cross);
         arch::wgmma_fence(sums);
 #pragma unroll
-        for (int i = 0; i < unrolled; ++i) {
-          const int k = unit + i;
-          const std::uint64_t a = tile::advance(inputs, (first + k) * input_tile::plain_offset(0, slab_depth));
-          const std::uint64_t b = tile::advance(weights, at_.stage * storage::stage_bytes + k * planes * order::slab_bytes);
+        for (int k = 0; k < depth; ++k) {
+          const std::uint64_t a = tile::advance(inputs + stage * (depth * input_bytes / 16), k * input_bytes);
+          const std::uint64_t b = tile::advance(weights + at_.stage * (slab_ring::stage_bytes / 16), k * planes * slab_bytes);
           arch::wgmma<operand>(sums, a, b);
           if constexpr (Arithmetic::split) {
             arch::wgmma<operand>(cross, tile::advance(a, input_tile::bytes), b);
-            arch::wgmma<operand>(cross, a, tile::advance(b, order::slab_bytes));
+            arch::wgmma<operand>(cross, a, tile::advance(b, slab_bytes));
           }
         }
         arch::wgmma_commit();
-      } while ((unit += unrolled) < count);
-      arch::wgmma_wait<1>();
-      if (started) release();
-      started = true;
-      previous = at_.stage;
-      at_.advance(storage::ring_size);
-    });
-    if (!have_copies) shared().copies_have_come.wait(parity_);
+        arch::wgmma_wait<1>();
+        release();
+        previous = at_.stage;
+        at_.advance(slab_ring::size);
+      }
+    };
+    multiply_stages(order.own_first, order.own_end);
+    shared().copies_have_come.wait(parity_);
     parity_ ^= 1;
+    multiply_stages(order.own_end, order.stages);
+    multiply_stages(0, order.own_first);
     arch::wgmma_wait<0>(sums);
     release();
     free_inputs();
@@ -299,7 +250,7 @@ class streaming_mlp {
 
 template <class Arithmetic, int Width>
 __global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
-    streaming_kernel(const __grid_constant__ solve_params p) {
+    streaming_kernel(const __grid_constant__ solve_params p, const __grid_constant__ slab_maps maps) {
   if constexpr (arch::has_sm90a) {
     using mlp_type = streaming_mlp<Arithmetic, Width>;
     constexpr int producer_registers = 40;
@@ -313,13 +264,14 @@ __global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
       arch::release_registers<producer_registers>();
       if (arch::warp_index() == mlp_type::threads / warp_size && arch::elect_one()) {
         const int last = p.network.layers - 1;
+        slab_ring& ring = arch::dynamic_shared<streaming_storage<Arithmetic, Width>>()->weights;
         tile::ring_position at;
         for_each_tile<warpgroup_samples>(p, p.cluster, [&](int /*first*/, int /*live*/) {
 #pragma unroll 1
           for (int left = p.grid.steps * p.method.stages(); left > 0; --left) {
 #pragma unroll 1
-            for (int layer = 0; layer < last; ++layer) stream_layer<Arithmetic, Width, Width>(p.network, layer, rank, at);
-            stream_layer<Arithmetic, Width, mlp_type::state_slice>(p.network, last, rank, at);
+            for (int layer = 0; layer < last; ++layer) stream_layer<Arithmetic::planes, Width, Width>(ring, at, maps, p.network, layer, rank);
+            stream_layer<Arithmetic::planes, Width, mlp_type::state_slice>(ring, at, maps, p.network, last, rank);
           }
         });
       }

@@ -42,6 +42,8 @@ class warpgroup_mlp {
   static constexpr int middle_bytes = planes * middle_tile::bytes;
 
  public:
+  static constexpr bool takes_activation = true;
+  static constexpr tile::accuracy level = accuracy_of<Arithmetic>;
   static constexpr int threads = Tiles::warpgroups * warpgroup_size;
   static constexpr int values = Tiles::state / 2;
   TILEWELD_DEVICE static int sample(unsigned thread, int i) {
@@ -66,21 +68,22 @@ class warpgroup_mlp {
     __syncthreads();
   }
 
-  TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
+  template <class Activation>
+  TILEWELD_DEVICE void operator()(Activation activation, const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
                                   float (&velocity)[values]) const {
     float sums[hidden / 2];
     operands<state_depth> state;
     float2 unscales = round_to_operands(state, x, 0);
     multiply<first_tile>(sums, state, 0);
-    const float* biases = compose_first_biases(terms, t);
+    const float* biases = compose_first_biases(terms, t, activation.input_scale);
     finish(sums);
-    if (terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, 0, live);
+    if (__builtin_expect(terms.sample_rows != nullptr, false)) add_sample_rows(sums, unscales, terms, 0, live);
 
     operands<hidden> activations;
     const int last = network_.layers - 1;
 #pragma unroll 1
     for (int layer = 1;; ++layer) {
-      with_activation<accuracy_of<Arithmetic>>(network_.function, [&](auto function) {
+      activation.visit([&](auto function) {
         add_biases(sums, {function.input_scale * unscales.x, function.input_scale * unscales.y}, biases);
 #pragma unroll
         for (int i = 0; i < hidden / 2; ++i) sums[i] = function(sums[i]);
@@ -148,16 +151,16 @@ class warpgroup_mlp {
   }
 
   /// Here and below, units of the padding take some real unit's terms: the next layer's weights for them are zero.
-  TILEWELD_DEVICE const float* compose_first_biases(const first_layer_terms<float>& terms, float t) const {
+  TILEWELD_DEVICE const float* compose_first_biases(const first_layer_terms<float>& terms, float t, float scale) const {
     float* row = bias_row(network_.layers + static_cast<int>(threadIdx.x / warp_size));
     float2 biases[hidden / 64];
 #pragma unroll
     for (int i = 0; i < hidden / 64; ++i)
-      biases[i] = first_biases(terms, t, least(64 * i + 2 * arch::lane_index(), terms.pitch - 2));
+      biases[i] = first_biases(terms, t, least(64 * i + 2 * arch::lane_index(), terms.pitch - 2), scale);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < hidden / 64; ++i)
-      *reinterpret_cast<float2*>(row + 64 * i + bias_slot(2 * arch::lane_index())) = {to_input() * biases[i].x, to_input() * biases[i].y};
+      *reinterpret_cast<float2*>(row + 64 * i + bias_slot(2 * arch::lane_index())) = biases[i];
     __syncwarp();
     return row;
   }

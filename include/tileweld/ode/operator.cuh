@@ -62,9 +62,8 @@ struct ode<T, Tiles>::state {
     for (auto [kernel, function] : compiled()) {
       if (family != ode_kernel::automatic && family != kernel.family) continue;
       if (!detail::flow::can_run(kernel, shape, planes, device)) continue;
-      if (function != nullptr) {
-        TILEWELD_TRY(detail::prepare_kernel(function, device));
-        const result<int> resident = detail::resident_blocks(function, launch_shape(kernel, 0), device);
+      if (kernel.family != ode_kernel::wide) {
+        const result<int> resident = detail::flow::prepare_fused(function, launch_shape(kernel, 0), device);
         TILEWELD_TRY(resident);
         if (*resident == 0) continue;
         kernel.resident = *resident;
@@ -128,8 +127,7 @@ struct ode<T, Tiles>::state {
         const candidate& kernel = candidates[chosen.kernel];
         const auto params = detail::flow::fused_params(call, weights.packed, kernel.cluster, *chosen.fused);
         TILEWELD_TRY(params);
-        TILEWELD_TRY(
-            detail::launch(functions[chosen.kernel], launch_shape(kernel, call.count), device, stream, *params));
+        TILEWELD_TRY(detail::flow::launch_fused<T>(functions[chosen.kernel], kernel, launch_shape(kernel, call.count), *params, planes, device, stream));
       }
     }
     return {};

@@ -27,6 +27,7 @@ class shared_mlp {
   static_assert(sizeof(header) <= block_layout::header_bytes);
 
  public:
+  static constexpr bool takes_activation = false;
   static constexpr int values = groups * group_values;
   TILEWELD_DEVICE static int sample(unsigned thread, int i) {
     return static_cast<int>(thread % 4 * 2) + i / group_values * mma_samples + i % 2;
@@ -87,7 +88,7 @@ class shared_mlp {
         if (task.parts > 1) sum_over_warps(sums, task);
         if (last && task.exchanged) sum_over_blocks(sums, task, live);
 #pragma unroll
-        for (int i = 0; i < values; i += 4) add_bias<Arithmetic>(sums + i, task.unscale, biases[i / 4 % 2]);
+        for (int i = 0; i < values; i += 4) add_bias(sums + i, task.unscale, biases[i / 4 % 2]);
         if (last) return;
         if (!task.finishes) continue;
         if (layer == 0 && terms.sample_rows != nullptr) {
@@ -129,7 +130,7 @@ class shared_mlp {
   template <int Count>
   TILEWELD_DEVICE void multiply_units(float (&sums)[values], const block* inputs) const {
 #pragma unroll
-    for (int i = 0; i < Count * groups; ++i) multiply(sums + i % groups * group_values, units_[i / groups], inputs[i]);
+    for (int i = 0; i < Count * groups; ++i) multiply(sums + i % groups * group_values, units_[i / groups], inputs[i], arch::lane_index());
   }
 
   TILEWELD_DEVICE void multiply_job(float (&sums)[values], int unit, int depth, const block* inputs) {
@@ -150,12 +151,12 @@ class shared_mlp {
 
   TILEWELD_DEVICE static void publish(const float (&sums)[values], block* blocks) {
 #pragma unroll
-    for (int group = 0; group < groups; ++group) blocks[group].publish(sums + group * group_values);
+    for (int group = 0; group < groups; ++group) blocks[group].publish(sums + group * group_values, arch::lane_index());
   }
 
   TILEWELD_DEVICE static void store_sums(const float (&sums)[values], sums_block* blocks) {
 #pragma unroll
-    for (int i = 0; i < values; i += 4) blocks[i / group_values].of_lane(i / 4 % 2) = as_vector(sums + i);
+    for (int i = 0; i < values; i += 4) blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()) = as_vector(sums + i);
   }
 
   /// Adds `count` stored sums, `spacing` jobs apart.
@@ -163,7 +164,7 @@ class shared_mlp {
 #pragma unroll 2
     for (int part = 0; part < count; ++part, blocks += spacing * groups) {
 #pragma unroll
-      for (int i = 0; i < values; i += 4) add_vector(sums + i, blocks[i / group_values].of_lane(i / 4 % 2));
+      for (int i = 0; i < values; i += 4) add_vector(sums + i, blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()));
     }
   }
 

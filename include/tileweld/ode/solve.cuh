@@ -3,6 +3,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/core/launch.cuh>
+#include <tileweld/ode/activation.cuh>
 #include <tileweld/ode/integrator.cuh>
 #include <tileweld/ode/network.cuh>
 
@@ -14,6 +15,13 @@ struct alignas(16) listed_step {
   int slot;  // where the state after it goes in the trajectory, or -1
 };
 
+/// Equal steps of a one-stage method, of which only the end is wanted, skip the integrator's bookkeeping.
+struct plain_steps {
+  bool applies = false;
+  float first_time = 0;
+  float weight = 0;  // of the velocity
+};
+
 struct solve_params {
   view<const float, 2> x;  // at most `most_fused_samples`
   view<float, 2> y;
@@ -22,6 +30,7 @@ struct solve_params {
   float clamp_high = 0;
   goal wanted = goal::solution;
   even_grid grid;
+  plain_steps plain;
   const listed_step* listed = nullptr;  // takes the place of the even grid's times
   first_layer_terms<float> terms;
   int row_pitch = 0;  // from one stage's `terms.row` to the next one's
@@ -32,10 +41,13 @@ struct solve_params {
 };
 
 struct integrator_access {
-  template <int Count, class Field>
-  TILEWELD_DEVICE static void advance(const ode_integrator& method, float (&x)[Count], interval span, Field& field,
-                                      ode_slopes slopes) {
-    method.advance(x, span, field, slopes);
+  TILEWELD_DEVICE static float time_of(const ode_integrator& method, int stage, interval span) {
+    return method.time_of(stage, span);
+  }
+
+  template <class... Args>
+  TILEWELD_DEVICE static void finish_stage(const ode_integrator& method, Args&&... args) {
+    method.finish_stage(args...);
   }
 };
 
@@ -51,11 +63,6 @@ TILEWELD_DEVICE const uint4* lane_of_unit(const packed_network& network, int uni
   return network.units + (unit * unit_vectors<T> + arch::lane_index());
 }
 
-template <class T>
-TILEWELD_DEVICE const unsigned char* slabs_of(const packed_network& network, int layer) {
-  return reinterpret_cast<const unsigned char*>(network.slabs + network.first_unit[layer] * unit_vectors<T>);
-}
-
 /// The whole grid asks for weights in L2. Without this, the first step would wait for memory once in every layer.
 TILEWELD_DEVICE void prefetch(const void* start, std::size_t bytes) {
   constexpr int line_bytes = 128;
@@ -64,10 +71,42 @@ TILEWELD_DEVICE void prefetch(const void* start, std::size_t bytes) {
 }
 
 /// What the first layer adds, for all samples, to two neighbouring features.
-TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float t, index_t feature) {
+TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float t, index_t feature, float scale = 1) {
   const float2 bias = load_pair(terms.row + feature);
   const float2 slope = load_pair(terms.time_weights + feature);
-  return {fmaf(t, slope.x, bias.x), fmaf(t, slope.y, bias.y)};
+  return {scale * fmaf(t, slope.x, bias.x), scale * fmaf(t, slope.y, bias.y)};
+}
+
+/// Carries x through all steps. `field(point, t, velocity)` is called from one place only; `record(slot)` follows the
+/// steps that the trajectory asks for.
+template <int Count, class Field, class Record>
+TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], ode_slopes slopes, const Field& field, const Record& record) {
+  const auto listing = [&](int step) { return p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1}; };
+  float point[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) point[i] = x[i], x[i] = p.wanted == goal::field ? 0 : x[i];
+  float t = integrator_access::time_of(p.method, 0, listing(0).span);
+  int stage = 0;
+  int step = 0;
+#pragma unroll 1
+  do {
+    float velocity[Count];
+    field(point, t, velocity);
+    if (__builtin_expect(p.plain.applies, true)) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) point[i] = x[i] = fmaf(p.plain.weight, velocity[i], x[i]);
+      t = fmaf(static_cast<float>(++step), p.grid.length, p.plain.first_time);
+      continue;
+    }
+    listed_step now = listing(step);
+    integrator_access::finish_stage(p.method, stage, velocity, now.span.length, x, point, slopes);
+    if (++stage == p.method.stages()) {
+      if (now.slot >= 0) record(now.slot);
+      stage = 0;
+      now = listing(least(++step, p.grid.steps - 1));
+    }
+    t = integrator_access::time_of(p.method, stage, now.span);
+  } while (step < p.grid.steps);
 }
 
 /// The part of the state that a block or a warpgroup holds.
@@ -108,22 +147,22 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
 
   first_layer_terms<float> terms = p.terms;
   if (terms.sample_rows != nullptr) terms.sample_rows += own.first * terms.pitch;
-  auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
-    mlp(point, t, terms, own.live, velocity);
-    terms.row += p.row_pitch;
-    if (p.wanted == goal::field) {
-#pragma unroll
-      for (int i = 0; i < values; ++i) x[i] = 0;
-    }
-  };
   const index_t block_slopes = static_cast<index_t>(p.method.stages() - 1) * values * Threads;
   const ode_slopes slopes{p.slopes + blockIdx.x * block_slopes + threadIdx.x, Threads};
 
-#pragma unroll 1
-  for (int step = 0; step < p.grid.steps; ++step) {
-    const listed_step now = p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1};
-    integrator_access::advance(p.method, x, now.span, field, slopes);
-    if (now.slot >= 0 && own.writes) store(p.trajectory, now.slot * p.trajectory.stride(0));
+  const auto solve = [&](auto... activation) {
+    const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
+      mlp(activation..., point, t, terms, own.live, velocity);
+      terms.row += p.row_pitch;
+    };
+    take_steps(p, x, slopes, field, [&](int slot) {
+      if (own.writes) store(p.trajectory, slot * p.trajectory.stride(0));
+    });
+  };
+  if constexpr (Mlp::takes_activation) {
+    with_choice<Mlp::level>(p.network.function, solve);
+  } else {
+    solve();
   }
 #pragma unroll
   for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);

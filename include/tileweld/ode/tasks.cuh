@@ -93,14 +93,16 @@ TILEWELD_HOST_DEVICE constexpr int operand_block_bytes(int planes) {
   return mma_samples * (planes * unit_width * 2 + 16);
 }
 TILEWELD_HOST_DEVICE constexpr int partial_sums_bytes(int features) { return mma_samples * (features + 4) * 4; }
-TILEWELD_HOST_DEVICE constexpr int resident_shared_bytes(int planes, int state, int hidden, int cluster) {
-  const int own = hidden / cluster;
+TILEWELD_HOST_DEVICE constexpr int resident_shared_bytes(int planes, int groups, int state, int hidden, int cluster) {
   constexpr int barriers_and_scales = 64;
-  return barriers_and_scales + (max_layers - 1) * greatest(own, state) * 4 +
-         (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes) +
-         block_warps * unit_width / own * partial_sums_bytes(own) +
-         (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
+  const int own = hidden / cluster;
+  const int operands = (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes);
+  const int sums = block_warps * unit_width / own * partial_sums_bytes(own) + (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
+  return barriers_and_scales + (max_layers - 1) * greatest(own, state) * 4 + groups * (operands + sums);
 }
+
+/// The weights that an H100's L1 holds beside that.
+inline constexpr int resident_cache_bytes = 152 * 1024;
 
 /// Where the arrays of a `shared_mlp` start in its shared memory, in bytes. Its tasks and barriers come first.
 struct block_layout {

@@ -11,6 +11,7 @@ inline constexpr int warpgroup_samples = 64;
 inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
 
 inline constexpr int streaming_consumers = 2;
+inline constexpr int least_streamed_width = 256;  // of a cluster: the deepest stage
 inline constexpr int streamed_columns = 1024;  // of 16 bits, that a block of the streaming kernel holds for each sample
 
 /// One way to run a network.
@@ -52,7 +53,7 @@ inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, 
     return 2 * planes * throughput_weights(kernel, shape.layers) + 4 * bias_rows * kernel.hidden;
   }
   if (kernel.family == ode_kernel::streaming) return hopper_shared_bytes;
-  if (kernel.in_registers()) return resident_shared_bytes(planes, kernel.state, kernel.hidden, kernel.cluster);
+  if (kernel.in_registers()) return resident_shared_bytes(planes, kernel.samples / mma_samples, kernel.state, kernel.hidden, kernel.cluster);
   return block_layout(planes, kernel.samples / mma_samples, lay_out(shape), kernel.cluster).bytes();
 }
 

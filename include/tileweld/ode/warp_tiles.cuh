@@ -9,6 +9,7 @@
 #include <tileweld/arch/barrier.cuh>
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/streaming.cuh>
 #include <tileweld/ode/activation.cuh>
 #include <tileweld/ode/operands.cuh>
 #include <tileweld/ode/solve.cuh>
@@ -32,38 +33,31 @@ struct operand_block {
   static constexpr int row_vectors = sizeof(sample_row) / sizeof(uint4);
   static_assert(sizeof(rows) == operand_block_bytes(Arithmetic::planes));
 
-  /// Writes features 2 `pair` and 2 `pair` + 1 of samples 2 `q` and 2 `q` + 1.
-  TILEWELD_DEVICE void store(int q, int pair, const float* values, float2 scales) {
+  /// Writes features 2 `pair` and 2 `pair` + 1 of samples 2 `q` and 2 `q` + 1. Each block has its own scales.
+  TILEWELD_DEVICE void store(int q, int pair, const float* values, float2 scales, bool with_scales) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float scale = i == 0 ? scales.x : scales.y;
-      sample_row& row = rows[2 * q + i];
       std::uint32_t words[Arithmetic::planes];
-      round_pair<Arithmetic>(words, values[i], values[2 + i], scale);
+      round_pair<Arithmetic>(words, values[i], values[2 + i], i == 0 ? scales.x : scales.y);
 #pragma unroll
-      for (int plane = 0; plane < Arithmetic::planes; ++plane) row.pairs[plane][pair] = words[plane];
+      for (int plane = 0; plane < Arithmetic::planes; ++plane) rows[2 * q + i].pairs[plane][pair] = words[plane];
     }
-  }
-
-  /// Float activations are scaled, for each sample and block, so that the largest just fits a __half.
-  TILEWELD_DEVICE float2 set_scales(int q, float2 peaks, bool writes) {
-    const float2 scales = scales_for(peaks);
-    if (writes) rows[2 * q].unscales = inverses_of(scales);
-    return scales;
+    float2& place = rows[2 * q].unscales;
+    const float2 unscales = inverses_of(scales);
+    if (Arithmetic::scaled && with_scales) place = unscales;
   }
 
   /// Writes a warp's two quads of sums: the whole block.
-  TILEWELD_DEVICE void publish(const float* sums) {
-    const int lane = arch::lane_index();
+  TILEWELD_DEVICE void publish(const float* sums, int lane) {
     float2 scales{1, 1};
     if constexpr (Arithmetic::scaled) {
       const auto peak = [&](int i) {
         return fmaxf(fmaxf(fabsf(sums[i]), fabsf(sums[i + 2])), fmaxf(fabsf(sums[i + 4]), fabsf(sums[i + 6])));
       };
-      scales = set_scales(lane % 4, __bfloat1622float2(peaks_over_lanes<4, warp_size>(peak(0), peak(1))), lane < 4);
+      scales = scales_for(__bfloat1622float2(peaks_over_lanes<4, warp_size>(peak(0), peak(1))));
     }
-    store(lane % 4, lane / 4, sums, scales);
-    store(lane % 4, 8 + lane / 4, sums + 4, scales);
+    store(lane % 4, lane / 4, sums, scales, false);
+    store(lane % 4, 8 + lane / 4, sums + 4, scales, lane < 4);
   }
 };
 
@@ -74,7 +68,7 @@ struct partial_sums {
   static_assert(sizeof(quads) == partial_sums_bytes(Features));
 
   /// This lane's place for the sums of outputs 16 `half` to 16 `half` + 15.
-  TILEWELD_DEVICE float4& of_lane(int half) { return quads[arch::lane_index() % 4][8 * half + arch::lane_index() / 4]; }
+  TILEWELD_DEVICE float4& of_lane(int half, int lane) { return quads[lane % 4][8 * half + lane / 4]; }
 };
 
 TILEWELD_DEVICE float4 as_vector(const float* sums) { return {sums[0], sums[1], sums[2], sums[3]}; }
@@ -83,21 +77,20 @@ TILEWELD_DEVICE void add_vector(float* sums, float4 other) {
   sums[0] += other.x, sums[1] += other.y, sums[2] += other.z, sums[3] += other.w;
 }
 
-/// sums = sums * unscale + bias, for one quad.
-template <class Arithmetic>
-TILEWELD_DEVICE void add_bias(float* sums, float unscale, float2 bias) {
+/// sums = sums * factor + bias, for one quad.
+TILEWELD_DEVICE void add_bias(float* sums, float factor, float2 bias) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], Arithmetic::scaled ? unscale : 1, i < 2 ? bias.x : bias.y);
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], factor, i < 2 ? bias.x : bias.y);
 }
 
 /// Adds each sample's projected conditioning to one quad.
 TILEWELD_DEVICE void add_sample_rows(float* sums, const first_layer_terms<float>& terms, int first_sample, int live,
-                                     int feature) {
+                                     int feature, float scale = 1) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float2 term = load_pair(terms.sample_rows + (least(first_sample + i, live - 1) * terms.pitch + feature));
-    sums[i] += term.x;
-    sums[2 + i] += term.y;
+    sums[i] += scale * term.x;
+    sums[2 + i] += scale * term.y;
   }
 }
 
@@ -107,17 +100,26 @@ struct half_unit {
   uint4 fragments[Arithmetic::planes][2];
 
   /// `unit` points at this lane's first vector of the whole unit.
+  template <bool Cached = true>
   TILEWELD_DEVICE void load(const uint4* unit, int half) {
 #pragma unroll
-    for (int i = 0; i < 2 * Arithmetic::planes; ++i) fragments[i / 2][i % 2] = __ldg(unit + (2 * i + half) * warp_size);
+    for (int i = 0; i < 2 * Arithmetic::planes; ++i) {
+      const uint4* from = unit + (2 * i + half) * warp_size;
+      if constexpr (Cached) {
+        fragments[i / 2][i % 2] = __ldg(from);
+      } else {
+        std::uint32_t words[4];
+        arch::load_once(words, from);
+        fragments[i / 2][i % 2] = {words[0], words[1], words[2], words[3]};
+      }
+    }
   }
 };
 
 /// Adds `Halves` half units, one below the other, times a block of inputs to as many quads.
 template <class Arithmetic, int Halves>
 TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights)[Halves],
-                              const operand_block<Arithmetic>& inputs) {
-  const int lane = arch::lane_index();
+                              const operand_block<Arithmetic>& inputs, int lane) {
   std::uint32_t b[Arithmetic::planes][4];
 #pragma unroll
   for (int plane = 0; plane < Arithmetic::planes; ++plane) {
@@ -175,6 +177,23 @@ class exchange_sequence {
 #pragma unroll
     for (int i = 0; i < Most; i += warp_size) {
       if (i + arch::lane_index() < vectors) send(mine + i, mine[i], peer);
+    }
+  }
+
+  /// The whole block copies the first `vectors` of each of its items to all others. A warp keeps to one item.
+  template <int Cluster, int Items, int Most, class Item>
+  TILEWELD_DEVICE void broadcast(const Item* items, int vectors, int rank, int warp, int lane) const {
+    constexpr int item_warps = block_warps / Items;
+    const uint4* mine = reinterpret_cast<const uint4*>(items + warp % Items) + lane;
+#pragma unroll
+    for (int i = 0; i < Most; i += warp_size) {
+      if (i + lane >= vectors) return;
+      const uint4 value = mine[i];
+#pragma unroll
+      for (int first = 1; first < Cluster; first += item_warps) {
+        const int distance = first + warp / Items;
+        if (first + item_warps <= Cluster || distance < Cluster) send(mine + i, value, (rank + distance) & (Cluster - 1));
+      }
     }
   }
 

@@ -59,20 +59,12 @@ TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2& unscales, con
   unscales = {1, 1};
 }
 
-/// The largest magnitude of each of the thread's two samples, in all four of their lanes, over the first `columns`: a
-/// whole number of units.
+/// The largest magnitude of each of the thread's two samples, over all four of their lanes.
 template <int Count>
-TILEWELD_DEVICE __nv_bfloat162 sample_peaks(const float (&values)[Count], int columns = 2 * Count) {
-  constexpr int unit_values = least(Count, unit_width / 2);
+TILEWELD_DEVICE __nv_bfloat162 sample_peaks(const float (&values)[Count]) {
   float peaks[2] = {};
 #pragma unroll
-  for (int unit = 0; unit < Count; unit += unit_values) {
-    if (2 * unit >= columns) continue;
-#pragma unroll
-    for (int i = unit; i < least(unit + unit_values, Count); ++i) {
-      peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(values[i]));
-    }
-  }
+  for (int i = 0; i < Count; ++i) peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(values[i]));
   return peaks_over_lanes<1, 4>(peaks[0], peaks[1]);
 }
 
