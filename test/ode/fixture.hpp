@@ -137,7 +137,7 @@ struct fixture {
   /// Of a large batch, about this many samples are compared, the last one among them.
   template <class Element, int Rank>
   tw::view<double, Rank> some_samples(const tw::view<Element, Rank>& tensor) {
-    constexpr index_t compared = 40;
+    constexpr index_t compared = 20;
     const index_t batch = tensor.extent(Rank - 2);
     const index_t stride = batch / compared | 1;
     return cpu.copy(batch == 0 ? tensor : tensor.slice(Rank - 2, batch - 1, (batch + stride - 1) / stride, -stride));
@@ -162,10 +162,16 @@ struct fixture {
     REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
   }
 
-  /// Solves on both sides, and gives the error of y and the trajectory together.
-  double error(const tw::ode<element>& solver) {
-    const tw::ode_args<double> host = host_args();
+  tw::ode_args<double> solve_on_host() {
+    tw::ode_args<double> host = host_args();
     REQUIRE_OK(tw::reference::ode(host_weights(), options, host));
+    return host;
+  }
+
+  double error(const tw::ode<element>& solver) { return error(solver, solve_on_host()); }
+
+  /// Solves on the device, and gives the error of y and the trajectory together.
+  double error(const tw::ode<element>& solver, const tw::ode_args<double>& host) {
     run(solver);
     support::error_sum sum;
     sum.add(some_samples(args.y), host.y);

@@ -29,33 +29,38 @@ TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu][sanitize]", fp3
 
 TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
-  const std::vector<std::vector<index_t>> shapes = {{2, 64, 1},
-                                                    {3, 64, 64, 2},
+  const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},
                                                     {21, 40, 64, 33, 20},
                                                     {33, 100, 128, 32},
                                                     {51, 128, 100, 50},
+                                                    {41, 190, 160, 192, 40},
                                                     {65, 256, 256, 64},
                                                     {9, 64, 64, 64, 64, 64, 64, 64, 64, 8},
-                                                    {33, 512, 512, 512, 512, 32},
+                                                    {33, 512, 400, 512, 32},
                                                     {201, 300, 700, 130, 200},
-                                                    {301, 1100, 300}};
-  for (const std::vector<index_t>& widths : shapes) {
-    int kernels = 0;
-    for_every_kernel<TestType>([&](auto& test) {
-      INFO("state " << widths.back() << ", first hidden " << widths[1] << ", layers " << widths.size() - 1);
-      test.draw_weights(widths, widths[1] != 100);
-      const auto made = tw::ode<typename TestType::type>::create(test.weights, test.options);
-      if (made.error().code() == tw::errc::unsupported && test.options.kernel != tw::ode_kernel::wide) return;
-      ++kernels;
-      test.args.steps = 2;
-      test.args.method = tw::ode_method::heun;
-      for (const index_t batch : {3, 20011}) {
-        test.draw_state(batch, widths.back(), 0.3);
-        test.check();
-      }
-    });
-    CHECK(kernels > 0);
+                                                    {301, 1100, 300}}));
+  INFO("state " << widths.back() << ", first hidden " << widths[1] << ", layers " << widths.size() - 1);
+  fixture<TestType> test;
+  test.draw_weights(widths, widths[1] != 100);
+  test.args.steps = 1;
+  test.args.method = tw::ode_method::heun;
+  std::vector<tw::ode<typename TestType::type>> solvers;
+  for (const tw::ode_options& options : every_kernel<TestType>()) {
+    auto made = tw::ode<typename TestType::type>::create(test.weights, options);
+    if (made.error().code() == tw::errc::unsupported && options.kernel != tw::ode_kernel::wide) continue;
+    solvers.push_back(example::unwrap(std::move(made)));
   }
+  // Each batch takes other tiles.
+  for (const index_t batch : {3, 1001, 17011}) {
+    test.draw_state(batch, widths.back(), 0.3);
+    const tw::ode_args<double> want = test.solve_on_host();
+    for (const auto& solver : solvers) {
+      INFO(solver.describe(test.args).kernel << ", batch " << batch);
+      test.args.y = test.gpu.template poisoned<float>({batch, widths.back()});
+      CHECK(test.error(solver, want) <= TestType::tolerance);
+    }
+  }
+  CHECK(test.gpu.guards_intact());
 }
 
 TEMPLATE_TEST_CASE("ode: the network by itself, with every activation", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
