@@ -1,5 +1,5 @@
 // What needs no GPU: the reference, the argument checks, the division of work and the choice of kernel.
-#include <tileweld/ode/tiles.cuh>
+#include <tileweld/ode/choice.cuh>
 
 #include <set>
 
@@ -143,6 +143,7 @@ TEST_CASE("ode: the kernel follows the shape") {
   const flow::candidate all[] = {{ode_kernel::throughput, tw::path::hopper, 64, 64, 256, 2, 1, 132},
                                  {ode_kernel::block, tw::path::portable, 8, 0, 0, 1, 1, 132},
                                  {ode_kernel::cluster, tw::path::hopper, 8, 0, 0, 1, 16, 112},
+                                 {ode_kernel::streaming, tw::path::hopper, 64, 256, 1024, 1, 2, 132},
                                  {ode_kernel::wide}};
   const auto family = [&](const std::vector<int>& widths, index_t batch) {
     std::vector<flow::candidate> able;
@@ -154,7 +155,8 @@ TEST_CASE("ode: the kernel follows the shape") {
   CHECK(family({60, 250, 250, 60}, 50'000) == ode_kernel::throughput);
   CHECK(family({60, 250, 250, 60}, 900) == ode_kernel::block);
   CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::cluster);
-  CHECK(family({200, 1000, 1000, 200}, 5000) == ode_kernel::wide);
+  CHECK(family({200, 1000, 1000, 200}, 4000) == ode_kernel::streaming);
+  CHECK(family({200, 2000, 2000, 200}, 4000) == ode_kernel::wide);
   CHECK(family({784, 512, 784}, 1) == ode_kernel::wide);
   h100.hopper = false;
   CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::block);

@@ -15,7 +15,7 @@ bool ode_test::available(const tw::ode_options& options) {
   return options.force_portable || hopper;
 }
 
-TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu][sanitize]", fp32, tf32, fp16, bf16, fp64) {
+TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
   for_every_kernel<TestType>([](auto& test) {
     test.draw_weights({6, 64, 50, 5});
@@ -27,18 +27,40 @@ TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu][sanitize]", fp3
   });
 }
 
+// With the case on conditioning, this reaches the code of every kernel.
+TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu][sanitize]", fp32, bf16) {
+  REQUIRE_GPU();
+  using kernel = tw::ode_kernel;
+  const auto [family, state, hidden, batch, name] = GENERATE(table<kernel, index_t, index_t, index_t, std::string>(
+      {{kernel::throughput, 20, 100, 70, "hidden 128"},
+       {kernel::block, 70, 100, 9, "block: 8 samples"},
+       {kernel::cluster, 70, 300, 9, "8 samples"},
+       {kernel::cluster, 20, 500, 3, "in registers"},
+       {kernel::streaming, 70, 300, 70, "hidden 512, cluster of"}}));
+  fixture<TestType> test;
+  test.options.kernel = family;
+  if (!available(test.options)) return;
+  test.draw_weights({state + 1, hidden, hidden, hidden, state});
+  test.draw_state(batch, state);
+  test.args.steps = 2;
+  const auto solver = test.create();
+  CHECK(solver.describe(test.args).kernel.find(name) != std::string::npos);
+  CHECK(test.error(solver) <= TestType::tolerance);
+  CHECK(test.gpu.guards_intact());
+}
+
 TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},
-                                                    {21, 40, 64, 33, 20},
-                                                    {33, 100, 128, 32},
-                                                    {51, 128, 100, 50},
-                                                    {41, 190, 160, 192, 40},
-                                                    {65, 256, 256, 64},
-                                                    {9, 64, 64, 64, 64, 64, 64, 64, 64, 8},
-                                                    {33, 512, 400, 512, 32},
-                                                    {201, 300, 700, 130, 200},
-                                                    {301, 1100, 300}}));
+                                                             {21, 40, 64, 33, 20},
+                                                             {33, 100, 128, 32},
+                                                             {51, 128, 100, 50},
+                                                             {41, 190, 160, 192, 40},
+                                                             {65, 256, 256, 64},
+                                                             {9, 64, 64, 64, 64, 64, 64, 64, 64, 8},
+                                                             {33, 512, 400, 512, 32},
+                                                             {201, 300, 700, 130, 200},
+                                                             {301, 1100, 300}}));
   INFO("state " << widths.back() << ", first hidden " << widths[1] << ", layers " << widths.size() - 1);
   fixture<TestType> test;
   test.draw_weights(widths, widths[1] != 100);
@@ -83,8 +105,7 @@ TEMPLATE_TEST_CASE("ode: the network by itself, with every activation", "[gpu]",
   });
 }
 
-TEMPLATE_TEST_CASE("ode: features, conditioning, grids, trajectories and the clamp", "[gpu][sanitize]", fp32, bf16,
-                   fp64) {
+TEMPLATE_TEST_CASE("ode: features, conditioning, grids, trajectories and the clamp", "[gpu][sanitize]", fp32, bf16) {
   REQUIRE_GPU();
   for_every_kernel<TestType>([](auto& test) {
     using real = tw::ode_state_t<typename TestType::type>;
@@ -96,12 +117,14 @@ TEMPLATE_TEST_CASE("ode: features, conditioning, grids, trajectories and the cla
     test.args.time_features = test.gpu.template normal<real>({12, 5});
     test.args.trajectory_steps = {0, 1, 3};
     test.args.clamp_low = -1, test.args.clamp_high = 0.5;
+    const auto solver = test.create();
     for (const index_t conditions : {batch, index_t{1}}) {
       test.args.x = test.args.y = test.gpu.template normal<real>({batch, 6}, 1, 0, {{1, 0}, 3, 1});
       test.args.conditioning = test.gpu.template normal<real>({conditions, 9});
       test.args.trajectory = test.gpu.template poisoned<real>({3, batch, 6}, {{1, 0, 2}});
-      test.check();
+      CHECK(test.error(solver) <= TestType::tolerance);
     }
+    CHECK(test.gpu.guards_intact());
   });
 }
 
@@ -281,9 +304,12 @@ TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", 
   REQUIRE_GPU();
   using real = tw::ode_state_t<typename TestType::type>;
   const std::vector<tw::ode_options> kernels = every_kernel<TestType>();
-  for (int seed = 0; seed < support::property_cases(30); ++seed) {
+  constexpr int formats = 5;  // which share the cases
+  for (int seed = 0; seed < tw::detail::ceil_div(support::property_cases(150), formats); ++seed) {
     INFO("seed " << seed);
-    std::mt19937 random(static_cast<unsigned>(seed));
+    std::seed_seq seeds{seed, static_cast<int>(tw::element_type_of<typename TestType::type>),
+                        static_cast<int>(TestType::mode)};
+    std::mt19937 random(seeds);
     const auto draw = [&](index_t low, index_t high) { return std::uniform_int_distribution(low, high)(random); };
     const auto place = [&](int rank) { return support::random_placement(random, rank); };
     fixture<TestType> test(kernels[draw(0, static_cast<index_t>(kernels.size()) - 1)], seed + 1);

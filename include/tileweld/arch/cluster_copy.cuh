@@ -6,8 +6,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
-/// Copies a multiple of 16 bytes of this block's shared memory to the same place in block `rank`, and counts them at the
-/// same mbarrier there.
+/// Copies a multiple of 16 bytes of this block's shared memory to the same place in block `rank`, and counts them at
+/// the same mbarrier there.
 TILEWELD_DEVICE void copy_to_block(std::uint32_t place, int bytes, std::uint32_t barrier, int rank) {
   asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    address_in_block(place, rank)),

@@ -11,6 +11,11 @@ namespace detail::flow {
 template <class Arithmetic>
 inline constexpr tile::accuracy accuracy_of = Arithmetic::split ? tile::accuracy::full : tile::accuracy::fast;
 
+/// How many values a functor takes in straight code: see `apply_each`.
+inline constexpr int all_unrolled = 32;
+template <tile::accuracy Level>
+inline constexpr int few_unrolled = Level == tile::accuracy::fast ? 16 : 4;
+
 /// A functor takes its input already multiplied by `input_scale`, which costs its callers nothing beside their biases.
 struct unscaled_input {
   static constexpr float input_scale = 1;
@@ -18,11 +23,15 @@ struct unscaled_input {
 
 template <activation_kind Kind, tile::accuracy Level>
 struct plain_activation : unscaled_input {
+  static constexpr int unrolled =
+      Kind == activation_kind::relu || Level == tile::accuracy::fast ? all_unrolled : few_unrolled<Level>;
+
   TILEWELD_DEVICE float operator()(float x) const { return tile::activate<Kind, Level>(x); }
 };
 
 template <tile::accuracy Level>
 struct scaled_silu {
+  static constexpr int unrolled = all_unrolled;
   static constexpr float input_scale = Level == tile::accuracy::fast ? 0.5F : -tile::log2_e;
 
   TILEWELD_DEVICE float operator()(float scaled) const {
@@ -36,6 +45,7 @@ struct scaled_silu {
 
 /// x (1 + tanh(x p(x^2))) / 2. With a quadratic p this is also the exact GELU, to 3e-5.
 struct fast_gelu : unscaled_input {
+  static constexpr int unrolled = few_unrolled<tile::accuracy::fast>;
   float constant;
   float linear;
   float quadratic;
@@ -51,6 +61,7 @@ struct fast_gelu : unscaled_input {
 /// ELU and SELU.
 template <tile::accuracy Level>
 struct exponential_unit : unscaled_input {
+  static constexpr int unrolled = few_unrolled<Level>;
   float positive;
   float negative;
 
@@ -62,12 +73,6 @@ struct exponential_unit : unscaled_input {
     return x < 0 ? negative * tail : positive * x;
   }
 };
-
-/// What an input is multiplied by before the functor takes it.
-template <tile::accuracy Level>
-TILEWELD_DEVICE float input_scale(const activation_form& form) {
-  return form.kind == activation_kind::silu ? scaled_silu<Level>::input_scale : 1;
-}
 
 /// A choice of activations that share one `input_scale`. `visit` calls `body` with the functor.
 template <tile::accuracy Level>
@@ -114,27 +119,39 @@ TILEWELD_DEVICE void with_choice(const activation_form& form, const Body& body) 
   }
 }
 
-/// Calls `body` with an activation's functor.
-template <tile::accuracy Level, class Body>
-TILEWELD_DEVICE void with_activation(const activation_form& form, const Body& body) {
-  with_choice<Level>(form, [&](auto choice) { choice.visit(body); });
+/// The choice of all activations. Their `input_scale` is known only at run time.
+template <tile::accuracy Level>
+struct any_activation {
+  const activation_form& form;
+
+  TILEWELD_DEVICE float input_scale() const {
+    return form.kind == activation_kind::silu ? scaled_silu<Level>::input_scale : 1;
+  }
+
+  template <class Body>
+  TILEWELD_DEVICE void visit(const Body& body) const {
+    with_choice<Level>(form, [&](auto choice) { choice.visit(body); });
+  }
+};
+
+/// Replaces values that are already scaled. A long function takes a few at a time in a loop, to keep the code and its
+/// compilation short; registers cannot be indexed, so the values move up instead.
+template <int Count, class Function>
+TILEWELD_DEVICE void apply_each(Function function, float* values) {
+  constexpr int group = Count % Function::unrolled == 0 ? Function::unrolled : Count;
+#pragma unroll 1
+  for (int done = 0; done < Count; done += group) {
+    float results[group];
+#pragma unroll
+    for (int i = 0; i < group; ++i) results[i] = function(values[i]);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = i + group < Count ? values[i + group] : results[i % group];
+  }
 }
 
-/// The values are already scaled.
 template <int Count, class Choice>
 TILEWELD_DEVICE void activate(Choice choice, float* values) {
-  choice.visit([&](auto function) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
-  });
-}
-
-template <tile::accuracy Level, int Count>
-TILEWELD_DEVICE void activate_all(const activation_form& form, float (&values)[Count]) {
-  with_activation<Level>(form, [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] = function(function.input_scale * values[i]);
-  });
+  choice.visit([&](auto function) { apply_each<Count>(function, values); });
 }
 
 /// Not inlined: a product's epilogue would hold it once for every element.

@@ -26,8 +26,9 @@ struct bias_scratch {
 template <class T>
 class bias_projector {
   using real = sum_t<T>;
-  using projection = product<real, real, add_column_bias<real>, product_layout<major::k, major::k>,
-                             std::is_same_v<real, float> ? product_math::split : product_math::native>;
+  using projection =
+      product<real, real, add_column_bias<real>, product_layout<major::k, major::k>,
+              std::is_same_v<real, float> ? product_math::split : product_math::native, product_widths<64>>;
 
  public:
   status prepare(const stored_weights<T>& weights, const device_facts& device) {
@@ -37,7 +38,7 @@ class bias_projector {
     return made.error();
   }
 
-  /// Computes what all samples share. With time features, the rows of later stages follow `row`, `pitch` apart.
+  /// Computes what all samples share.
   result<first_layer_terms<real>> project_shared(const ode_args<T>& args, const bias_scratch<real>& scratch,
                                                  cudaStream_t stream) const {
     first_layer_terms<real> terms{weights_->biases, weights_->time.data(), scratch.sample_rows, weights_->pitch()};
@@ -48,6 +49,7 @@ class bias_projector {
     if (scratch.stage_rows != nullptr) {
       TILEWELD_TRY(project(args.time_features, weights_->time, terms.row, scratch.stage_rows, stream));
       terms.row = scratch.stage_rows;
+      terms.row_pitch = terms.pitch;
       terms.time_weights = weights_->zeros.data();
     }
     return terms;
@@ -79,7 +81,6 @@ struct chunk_call {
   index_t first;
   index_t count;
   first_layer_terms<sum_t<T>> terms;
-  int row_pitch;  // from one stage's `terms.row` to the next one's
 
   template <class Element, int Rank>
   view<Element, Rank> samples_of(const view<Element, Rank>& tensor) const {

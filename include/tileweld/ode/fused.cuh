@@ -55,7 +55,8 @@ void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
 template <class Arithmetic, int Width>
 void add_streaming_kernels(std::vector<compiled_kernel>& kernels) {
   constexpr int block_outputs = streaming_consumers * Width;
-  for (int cluster = ceil_div(least_streamed_width, block_outputs); cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
+  for (int cluster = ceil_div(least_streamed_width, block_outputs);
+       cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
     const int hidden = cluster * block_outputs;
     kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, hidden / 4, hidden, 1, cluster},
                        streaming_kernel<Arithmetic, Width>});
@@ -76,26 +77,22 @@ std::vector<compiled_kernel> compiled_kernels() {
     if constexpr (Arithmetic::split) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 3>,
                              throughput_tiles<64, 128, 2>>(kernels);
+      add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
+      add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     } else {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 4>,
-                             throughput_tiles<32, 128, 3>, throughput_tiles<64, 128, 2>, throughput_tiles<64, 256, 2>>(
-          kernels);
-      add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
-      if constexpr (!std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
-        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 6>>(kernels);  // KNOB
-      if constexpr (std::is_same_v<typename Arithmetic::element, __nv_bfloat16>)
-        add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<32, 128, 4>>(kernels);  // KNOB
-    }
-    add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
-    if constexpr (Arithmetic::split) {
-      add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
-      add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
-    } else {
+                             throughput_tiles<32, 128, Arithmetic::scaled ? 3 : 4>, throughput_tiles<64, 128, 2>,
+                             throughput_tiles<64, 256, 2>>(kernels);
       add_resident_kernel<Arithmetic, 8, 64, 256, 1>(kernels);
       add_resident_kernel<Arithmetic, 8, 64, 512, 8>(kernels);
-      add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
     }
-    add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
+    // Float compiles two arithmetics, so it goes without these.
+    if constexpr (!Arithmetic::scaled) {
+      add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<64, 192, 2>>(kernels);
+      add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
+    }
+    add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
+    add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
     if constexpr (!Arithmetic::split) add_streaming_kernels<Arithmetic, 256>(kernels);
     add_streaming_kernels<Arithmetic, 128>(kernels);
     add_streaming_kernels<Arithmetic, 64>(kernels);
@@ -115,9 +112,10 @@ inline result<int> prepare_fused(const fused_kernel& kernel, const launch_shape&
 }
 
 template <class T>
-status launch_fused(const fused_kernel& kernel, const candidate& tiles, const launch_shape& shape, const solve_params& params,
-                    int planes, const device_facts& device, cudaStream_t stream) {
-  if (const auto* function = std::get_if<plain_function>(&kernel)) return launch(*function, shape, device, stream, params);
+status launch_fused(const fused_kernel& kernel, const candidate& tiles, const launch_shape& shape,
+                    const solve_params& params, int planes, const device_facts& device, cudaStream_t stream) {
+  if (const auto* function = std::get_if<plain_function>(&kernel))
+    return launch(*function, shape, device, stream, params);
   slab_maps maps{};
   TILEWELD_TRY(map_slabs<T>(maps, params.network, tiles, planes, device));
   return launch(*std::get_if<streaming_function>(&kernel), shape, device, stream, params, maps);
@@ -137,7 +135,8 @@ __global__ void store_steps(const __grid_constant__ Batch batch, listed_step* to
 struct fused_scratch {
   template <class T>
   fused_scratch(arena& memory, const candidate& kernel, const ode_args<T>& args, index_t chunk)
-      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) * kernel.held_state())) {
+      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) *
+                                  kernel.held_state())) {
     if (!args.steps || !args.trajectory_steps.empty()) listed = memory.take<listed_step>(step_count(args));
   }
 
@@ -171,7 +170,8 @@ result<solve_params> fused_params(const chunk_call<T>& call, const packed_networ
   const double length = call.wanted == goal::field ? 1 : (args.t1 - args.t0) / steps;
   // A stage at the step's end takes the grid's own last time.
   const plain_steps plain{method->stages() == 1 && scratch.listed == nullptr && args.method.c[0] != 1,
-                          static_cast<float>(args.t0 + args.method.c[0] * length), static_cast<float>(args.method.b[0] * length)};
+                          static_cast<float>(args.t0 + args.method.c[0] * length),
+                          static_cast<float>(args.method.b[0] * length)};
   return solve_params{call.samples_of(args.x),
                       call.samples_of(args.y),
                       call.samples_of(args.trajectory),
@@ -179,10 +179,9 @@ result<solve_params> fused_params(const chunk_call<T>& call, const packed_networ
                       static_cast<float>(args.clamp_high),
                       call.wanted,
                       {static_cast<float>(args.t0), static_cast<float>(args.t1), static_cast<float>(length), steps},
- plain,
+                      plain,
                       scratch.listed,
                       call.terms,
-                      call.row_pitch,
                       scratch.slopes,
                       cluster,
                       network,

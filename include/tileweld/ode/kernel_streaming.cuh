@@ -1,12 +1,13 @@
 // The kernel for many samples and more weights than a block can hold. Hopper.
 //
-// A cluster takes 64 samples through the whole solve. Every block has all of a layer's inputs in shared memory, and each
-// of its two consumer warpgroups computes a slice of the outputs: Width of a hidden layer, and a quarter as many of the
-// velocity, whose part of the state it keeps in registers. A producer thread streams the block's weights from L2, and runs
-// ahead into the next layer while the consumers activate.
+// A cluster takes 64 samples through the whole solve. Every block has all of a layer's inputs in shared memory, and
+// each of its two consumer warpgroups computes a slice of the outputs: Width of a hidden layer, and a quarter as many
+// of the velocity, whose part of the state it keeps in registers. A producer thread streams the block's weights from
+// L2, and runs ahead into the next layer while the consumers activate.
 //
 //     inputs [64, all]  x  this block's rows of W  -->  two slices  --activate, round-->  over the inputs, in place
-//                                                                                         and copied to the other blocks
+//                                                                                         and copied to the other
+//                                                                                         blocks
 //
 // A block starts each layer with the inputs that it made itself, so the copies arrive behind its products.
 #pragma once
@@ -69,7 +70,8 @@ class streaming_mlp {
   TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
                                   float (&velocity)[values]) {
     const int last = network_.layers - 1;
-    const float to_input = input_scale<accuracy_of<Arithmetic>>(network_.function);
+    const any_activation<accuracy_of<Arithmetic>> activation{network_.function};
+    const float to_input = activation.input_scale();
     float2 unscales = publish(x, 0);
 #pragma unroll 1
     for (int layer = 0; layer < last; ++layer) {
@@ -79,14 +81,8 @@ class streaming_mlp {
       multiply(sums, layer);
       share_biases<Width>({to_input * biases.x, to_input * biases.y});
       if (layer == 0 && terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, slice() * Width, live);
-      // Where the kinds' branches meet, their results are copied, so each branch takes only a part.
-      constexpr int part = least(Width / 2, 32);
-#pragma unroll
-      for (int first = 0; first < Width / 2; first += part) {
-        auto& some = reinterpret_cast<float (&)[part]>(sums[first]);
-        add_biases(some, {to_input * unscales.x, to_input * unscales.y}, shared().biases[consumer_] + 2 * first);
-        with_choice<accuracy_of<Arithmetic>>(network_.function, [&](auto choice) { activate<part>(choice, some); });
-      }
+      add_biases_and_activate(sums, {to_input * unscales.x, to_input * unscales.y}, shared().biases[consumer_],
+                              activation);
       unscales = publish(sums, layer + 1);
     }
     const float2 biases = biases_of(last, bias_column<state_slice>(last));
@@ -116,7 +112,8 @@ class streaming_mlp {
 
   /// Float slices say this with their peaks instead.
   TILEWELD_DEVICE void free_inputs() const {
-    if (!Arithmetic::scaled && arch::lane_index() < cluster_) shared().inputs_are_free.arrive_in_block(arch::lane_index());
+    if (!Arithmetic::scaled && arch::lane_index() < cluster_)
+      shared().inputs_are_free.arrive_in_block(arch::lane_index());
   }
 
   /// Waits until the inputs are free, and gives the scales of this thread's two samples over the whole layer.
@@ -135,7 +132,8 @@ class streaming_mlp {
         if (threadIdx.x == 0) barrier.arrive_expecting(slices * static_cast<int>(sizeof(shared().peaks[0])));
 #pragma unroll 1
         for (int peer = thread() % 4; peer < cluster_; peer += 4) {
-          arch::store_async(arch::address_in_block(arch::shared_address(&place), peer), *reinterpret_cast<const std::uint32_t*>(&own),
+          arch::store_async(arch::address_in_block(arch::shared_address(&place), peer),
+                            *reinterpret_cast<const std::uint32_t*>(&own),
                             arch::address_in_block(barrier.address(), peer));
         }
         barrier.wait(parity_);
@@ -157,7 +155,8 @@ class streaming_mlp {
     const float2 scales = claim_inputs(outputs);
     const int lane = arch::lane_index();
     const std::uint32_t own = arch::shared_address(shared().inputs) + rank_ * streaming_consumers * slice_bytes;
-    const std::uint32_t row = own + consumer_ * slice_bytes + input_tile::offset(thread() / warp_size * 16 + lane % 16, lane / 16 * 8);
+    const std::uint32_t row =
+        own + consumer_ * slice_bytes + input_tile::offset(thread() / warp_size * 16 + lane % 16, lane / 16 * 8);
 #pragma unroll
     for (int block = 0; block < Count / 8; ++block) {
       std::uint32_t a[planes][4];
@@ -193,7 +192,8 @@ class streaming_mlp {
     const stage_order order = order_of<planes, Width, 2 * Count>(network_, layer, rank_);
     slab_ring& ring = shared().weights;
     const std::uint64_t inputs = input_tile::k_major(arch::shared_address(shared().inputs));
-    const std::uint64_t weights = slab_descriptor(arch::shared_address(ring.stages) + consumer_ * slab_bytes / streaming_consumers);
+    const std::uint64_t weights =
+        slab_descriptor(arch::shared_address(ring.stages) + consumer_ * slab_bytes / streaming_consumers);
     // The tensor cores truncate as they accumulate, so the small terms have a sum of their own.
     [[maybe_unused]] float cross[Arithmetic::split ? Count : 1] = {};
 #pragma unroll
@@ -211,7 +211,8 @@ class streaming_mlp {
 #pragma unroll
         for (int k = 0; k < depth; ++k) {
           const std::uint64_t a = tile::advance(inputs + stage * (depth * input_bytes / 16), k * input_bytes);
-          const std::uint64_t b = tile::advance(weights + at_.stage * (slab_ring::stage_bytes / 16), k * planes * slab_bytes);
+          const std::uint64_t b =
+              tile::advance(weights + at_.stage * (slab_ring::stage_bytes / 16), k * planes * slab_bytes);
           arch::wgmma<operand>(sums, a, b);
           if constexpr (Arithmetic::split) {
             arch::wgmma<operand>(cross, tile::advance(a, input_tile::bytes), b);
@@ -270,7 +271,8 @@ __global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
 #pragma unroll 1
           for (int left = p.grid.steps * p.method.stages(); left > 0; --left) {
 #pragma unroll 1
-            for (int layer = 0; layer < last; ++layer) stream_layer<Arithmetic::planes, Width, Width>(ring, at, maps, p.network, layer, rank);
+            for (int layer = 0; layer < last; ++layer)
+              stream_layer<Arithmetic::planes, Width, Width>(ring, at, maps, p.network, layer, rank);
             stream_layer<Arithmetic::planes, Width, mlp_type::state_slice>(ring, at, maps, p.network, last, rank);
           }
         });

@@ -80,7 +80,7 @@ struct activation_form {
 
 struct packed_network {
   const uint4* units = nullptr;
-  const uint4* slabs = nullptr;  // a layer starts as far in as it does in `units`
+  const uint4* slabs = nullptr;         // a layer starts as far in as it does in `units`
   const float* biases = nullptr;        // each layer's, padded
   const float* time_weights = nullptr;  // the first layer's time column, padded; zeros if the time is not a scalar
   const float* unscales = nullptr;      // for each layer, the inverse of the scale of float weights
@@ -139,6 +139,8 @@ struct first_layer_terms {
   const Real* time_weights = nullptr;
   const Real* sample_rows = nullptr;  // each sample's conditioning, projected, or null
   int pitch = 0;                      // of `sample_rows`: the first layer's width in whole units
+  int first_sample = 0;               // of the tile, in `sample_rows`
+  int row_pitch = 0;                  // from one stage's `row` to the next one's
 };
 
 }  // namespace detail::flow

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/inspect.cuh>
+#include <tileweld/ode/choice.cuh>
 #include <tileweld/ode/fused.cuh>
 #include <tileweld/ode/wide.cuh>
 
@@ -47,7 +48,7 @@ struct ode<T, Tiles>::state {
     } else if constexpr (has_fused) {
       kernels = flow::compiled_kernels<flow::arithmetic<T, precision::fp32>, Tiles>();
     }
-    const bool wide_is_hopper = device.hopper && has_fused && planes == 1;
+    const bool wide_is_hopper = device.hopper && has_fused;
     if (has_wide) kernels.push_back({{ode_kernel::wide, wide_is_hopper ? path::hopper : path::portable}});
     return kernels;
   }
@@ -61,6 +62,7 @@ struct ode<T, Tiles>::state {
   status prepare(ode_kernel family) {
     for (auto [kernel, function] : compiled()) {
       if (family != ode_kernel::automatic && family != kernel.family) continue;
+      kernel.scaled = std::is_same_v<T, float>;
       if (!detail::flow::can_run(kernel, shape, planes, device)) continue;
       if (kernel.family != ode_kernel::wide) {
         const result<int> resident = detail::flow::prepare_fused(function, launch_shape(kernel, 0), device);
@@ -86,8 +88,7 @@ struct ode<T, Tiles>::state {
 
   plan make_plan(const ode_args<T>& args, void* workspace) const {
     const index_t batch = args.x.extent(0);
-    std::size_t chosen = detail::flow::choose(candidates, shape, planes, batch, device);
-    if (const char* e = getenv("ODE_PICK")) chosen = atoi(e) % candidates.size();  // KNOB
+    const std::size_t chosen = detail::flow::choose(candidates, shape, planes, batch, device);
     const candidate& kernel = candidates[chosen];
     const bool conditioned = args.conditioning.size() > 0 && args.conditioning.extent(0) > 1;
     const index_t chunk = detail::flow::chunk_samples(kernel, shape, batch, conditioned, device);
@@ -127,7 +128,8 @@ struct ode<T, Tiles>::state {
         const candidate& kernel = candidates[chosen.kernel];
         const auto params = detail::flow::fused_params(call, weights.packed, kernel.cluster, *chosen.fused);
         TILEWELD_TRY(params);
-        TILEWELD_TRY(detail::flow::launch_fused<T>(functions[chosen.kernel], kernel, launch_shape(kernel, call.count), *params, planes, device, stream));
+        TILEWELD_TRY(detail::flow::launch_fused<T>(functions[chosen.kernel], kernel, launch_shape(kernel, call.count),
+                                                   *params, planes, device, stream));
       }
     }
     return {};
@@ -153,11 +155,10 @@ struct ode<T, Tiles>::state {
     }
     const auto terms = projector.project_shared(args, chosen.biases, stream);
     TILEWELD_TRY(terms);
-    const int row_pitch = chosen.biases.stage_rows != nullptr ? terms->pitch : 0;
     for (index_t first = 0; first < batch; first += chosen.chunk) {
       const index_t count = detail::least(chosen.chunk, batch - first);
       TILEWELD_TRY(projector.project_samples(args, first, count, chosen.biases, stream));
-      TILEWELD_TRY(solve_chunk({args, wanted, first, count, *terms, row_pitch}, chosen, stream));
+      TILEWELD_TRY(solve_chunk({args, wanted, first, count, *terms}, chosen, stream));
     }
     return {};
   }

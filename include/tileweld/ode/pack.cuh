@@ -54,7 +54,8 @@ __global__ void pack_weights(view<const T, 2> dense, const float* unscale, std::
       const int input = unit % across * unit_width + at.input;
       const auto write = [&](int plane, std::uint32_t pair) {
         units[(unit * stored_planes<T> + plane) * plane_words + word] = pair;
-        slabs[(input / slab_depth * stored_planes<T> + plane) * slab_words + offset_in_slab(output, input % slab_depth) / 4] = pair;
+        slabs[(input / slab_depth * stored_planes<T> + plane) * slab_words +
+              offset_in_slab(output, input % slab_depth) / 4] = pair;
       };
       const T* pair = &dense(output, input);
       if constexpr (is_16_bit<T>) {
@@ -133,7 +134,8 @@ struct stored_weights {
     }
     if constexpr (packable) {
       const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
-      TILEWELD_TRY(launch(pack_weights<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream, dense[layer], unscales + layer, &units[first].x, &slabs[first].x));
+      TILEWELD_TRY(launch(pack_weights<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream,
+                          dense[layer], unscales + layer, &units[first].x, &slabs[first].x));
     }
     return {};
   }

@@ -27,7 +27,8 @@ class resident_mlp {
   static constexpr int own_blocks = hidden_blocks / Cluster;
   static constexpr int own_width = Hidden / Cluster;
   static constexpr int bias_width = greatest(own_width, State);
-  // A warp computes `first_jobs` blocks of the first layer's outputs, and one of `parts` parts of a block of the others.
+  // A warp computes `first_jobs` blocks of the first layer's outputs, and one of `parts` parts of a block of the
+  // others.
   static constexpr int first_jobs = hidden_blocks / block_warps;
   static constexpr int parts = block_warps / own_blocks;
   static constexpr int middle_depth = hidden_blocks / parts;
@@ -36,22 +37,24 @@ class resident_mlp {
   static constexpr int last_halves = Cluster == 1 ? state_halves : 1;
   static constexpr int last_depth = Cluster == 1 ? 1 : own_blocks;
   static constexpr int last_parts = Cluster == 1 ? block_warps : Cluster;
-  // Where the registers cannot hold the first and last layers too, these come from L1.
-  static constexpr int all_halves = 2 * state_blocks * first_jobs + 2 * middle_depth + last_depth * last_halves;
-  static constexpr bool keeps_outer_layers = all_halves * sizeof(weights) / 4 <= (Arithmetic::scaled ? 160 : 192);
+  static constexpr resident_layout layout{Arithmetic::planes, Arithmetic::scaled, groups, State, Hidden, Cluster};
+  static constexpr bool keeps_outer_layers = layout.keeps_outer_layers();
+  static constexpr int first_vectors = layout.first_bytes() / sizeof(uint4);
   static_assert(state_blocks <= 2 && pair_warps <= block_warps && (Cluster > 1 || (parts == 1 && groups == 1)));
 
   struct storage {
     arch::mbarrier barriers[2];
     float unscales[max_layers];
     alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
+    float4 first_terms[Hidden / 2];                        // of two features: their biases, then their time weights
     block state[state_blocks][groups];
     block hidden[2][hidden_blocks][groups];
     block own[own_blocks][groups];  // of the last hidden layer
     partial_sums<own_width> middle_sums[groups][Cluster == 1 ? 1 : parts];
     partial_sums<State> velocities[Cluster == 1 ? 1 : 2][groups][last_parts];
   };
-  static_assert(sizeof(storage) == resident_shared_bytes(Arithmetic::planes, groups, State, Hidden, Cluster));
+  static_assert(sizeof(storage) + (keeps_outer_layers ? 0 : layout.first_bytes() + layout.last_bytes()) ==
+                layout.shared_bytes());
 
  public:
   static constexpr bool takes_activation = true;
@@ -64,9 +67,18 @@ class resident_mlp {
 
   /// The whole cluster calls it.
   TILEWELD_DEVICE resident_mlp(const packed_network& network, int rank) : network_(network), rank_(rank) {
-    if constexpr (keeps_outer_layers) load_first(0, state_blocks);
+    if constexpr (Cluster > 1) exchanges_.start(shared().barriers);
+    load(first_, 0, 2 * first_jobs * warp_, 0);
+    load(last_, last(), Cluster == 1 ? 0 : warp_ % state_halves, Cluster == 1 ? warp_ : rank * own_blocks);
+    if constexpr (!keeps_outer_layers) {
+      const auto park = [](uint4& held, uint4& parked) { parked = held; };
+#pragma unroll
+      for (int k = 0; k < state_blocks; ++k) for_each_parked(first_, k, 0, warp_, park);
+#pragma unroll
+      for (int k = 0; k < last_depth && warp_ == last_owner(); ++k)
+        for_each_parked(last_, k, first_vectors, warp_, park);
+    }
     load_middle(1);
-    if constexpr (keeps_outer_layers) load_last();
     // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
     static_assert(max_layers - 1 == block_warps && Hidden <= least_bias_width);
     if (const int layer = warp_ + 1; layer <= last()) {
@@ -74,56 +86,59 @@ class resident_mlp {
 #pragma unroll
       for (int i = 0; i < bias_width; i += warp_size) {
         const int feature = least(first + i, Hidden - warp_size) + lane_;
-        shared().biases[warp_][i + lane_] = to_input(layer) * __ldg(network.biases + network.first_bias[layer] + feature);
+        shared().biases[warp_][i + lane_] =
+            to_input(layer) * __ldg(network.biases + network.first_bias[layer] + feature);
       }
     }
     if (const auto layer = static_cast<int>(threadIdx.x); Arithmetic::scaled && layer <= last()) {
       shared().unscales[layer] = to_input(layer) * network.unscales[layer];
     }
-    if constexpr (Cluster > 1) exchanges_.start(shared().barriers);
+    if constexpr (Cluster > 1) arch::cluster_wait();
   }
 
   template <class Activation>
   TILEWELD_DEVICE void operator()(Activation function, const quad& x, float t, const first_layer_terms<float>& terms,
                                   int live, quad& velocity) {
-    if constexpr (!keeps_outer_layers) load_first(0, 1);
     if (holds_pairs()) publish_pairs<state_blocks>(x, shared().state);
     first_layer(function, t, terms, live);
 #pragma unroll 1
     for (int layer = 1; layer < last(); ++layer) {
       if (!middle_layer(function, layer, live)) break;
     }
-    if constexpr (!keeps_outer_layers) load_last();
     last_layer(last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
   }
 
  private:
   using group_blocks = block[groups];
 
-  TILEWELD_DEVICE static storage& shared() { return *arch::dynamic_shared<storage>(); }
+  TILEWELD_DEVICE storage& shared() const {
+    unsigned char* start = arch::dynamic_shared();
+    const auto zero = static_cast<int>(shared_address_ - arch::shared_address(start));
+    return *reinterpret_cast<storage*>(start + zero);
+  }
   TILEWELD_DEVICE int last() const { return network_.layers - 1; }
   TILEWELD_DEVICE bool holds_pairs() const { return pair_warps == block_warps || warp_ < pair_warps; }
   TILEWELD_DEVICE int pair_group() const { return groups == 1 ? 0 : warp_ / group_pairs; }
 
   /// The stored biases and scales of the hidden layers include the activation's.
   TILEWELD_DEVICE float to_input(int layer) const {
-    return layer == last() ? 1 : input_scale<level>(network_.function);
+    return layer == last() ? 1 : any_activation<level>{network_.function}.input_scale();
   }
-  TILEWELD_DEVICE static float factor_of(int layer, float unscaled) {
+  TILEWELD_DEVICE float factor_of(int layer, float unscaled) const {
     return Arithmetic::scaled ? shared().unscales[layer] : unscaled;
   }
 
   /// Of two features, counted from this block's first.
-  TILEWELD_DEVICE static float2 biases_of(int layer, int feature) {
+  TILEWELD_DEVICE float2 biases_of(int layer, int feature) const {
     return *reinterpret_cast<const float2*>(&shared().biases[layer - 1][feature]);
   }
 
   /// Loads a rectangle of half units. Several halves start at an even one.
   template <bool Cached = true, int Depth, int Halves>
-  TILEWELD_DEVICE void load(weights (&to)[Depth][Halves], int layer, int first_half, int first_input, int begin = 0, int end = Depth) const {
+  TILEWELD_DEVICE void load(weights (&to)[Depth][Halves], int layer, int first_half, int first_input) const {
     const padded_layer units(network_, layer);
 #pragma unroll
-    for (int k = begin; k < end; ++k) {
+    for (int k = 0; k < Depth; ++k) {
 #pragma unroll
       for (int i = 0; i < Halves; ++i) {
         const int unit = units.unit(first_half / 2 + i / 2, first_input + k);
@@ -133,21 +148,39 @@ class resident_mlp {
     }
   }
 
-  TILEWELD_DEVICE void load_first(int begin, int end) { load(first_, 0, 2 * first_jobs * warp_, 0, begin, end); }
+  /// The first warp that multiplies the same part of the last layer as this one.
+  TILEWELD_DEVICE int last_owner() const { return Cluster == 1 ? warp_ : warp_ % state_halves; }
 
-  TILEWELD_DEVICE void load_last() {
-    load(last_, last(), Cluster == 1 ? 0 : warp_ % state_halves, Cluster == 1 ? warp_ : rank_ * own_blocks);
+  /// Pairs each of this lane's vectors of an outer layer's block of inputs `k` with its place in shared memory, after
+  /// the storage.
+  template <int Depth, int Halves, class Body>
+  TILEWELD_DEVICE void for_each_parked(weights (&layer)[Depth][Halves], int k, int start, int owner,
+                                       const Body& body) const {
+    constexpr int each = sizeof(weights) / sizeof(uint4);
+    uint4* parked =
+        reinterpret_cast<uint4*>(&shared() + 1) + start + owner * (Depth * Halves * each * warp_size) + lane_;
+#pragma unroll
+    for (int i = k * Halves * each; i < (k + 1) * Halves * each; ++i) {
+      body(layer[i / each / Halves][i / each % Halves].fragments[i % each / 2][i % 2], parked[i * warp_size]);
+    }
+  }
+
+  template <class Layer>
+  TILEWELD_DEVICE void fetch(Layer& layer, int k, int start, int owner) const {
+    if constexpr (!keeps_outer_layers)
+      for_each_parked(layer, k, start, owner, [](uint4& held, uint4& parked) { held = parked; });
   }
 
   template <bool Cached = true>
   TILEWELD_DEVICE void load_middle(int layer) {
-    load<Cached>(middle_, layer, 2 * (rank_ * own_blocks + warp_ % own_blocks), warp_ / own_blocks * middle_depth);
+    const int warp = arch::fresh_thread_index() / warp_size;
+    load<Cached>(middle_, layer, 2 * (rank_ * own_blocks + warp % own_blocks), warp / own_blocks * middle_depth);
   }
 
   /// Layer 1 has the longest time to arrive. Where L1 cannot hold all middle layers, it leaves that to the others.
   TILEWELD_DEVICE void reload_second_layer() {
     constexpr int cached_layers = resident_cache_bytes / (static_cast<int>(sizeof(middle_)) * block_threads);
-    if (last() <= 2) return;
+    if (__builtin_expect(last() <= 2, true)) return;
     last() - 1 <= cached_layers ? load_middle(1) : load_middle<false>(1);
   }
 
@@ -169,7 +202,9 @@ class resident_mlp {
   TILEWELD_DEVICE void publish_pairs(const float* pairs, group_blocks* to) const {
     constexpr int block_pairs = unit_width / 2;
     const bool holds = Blocks == 2 || lane_ < block_pairs;
-    block& mine = to[lane_ / block_pairs % Blocks][pair_group()];
+    // Two groups have no register to keep this address in.
+    const int lane = groups == 1 ? lane_ : arch::fresh_thread_index() % warp_size;
+    block& mine = to[lane / block_pairs % Blocks][pair_group()];
     float2 scales{1, 1};
     if constexpr (Arithmetic::scaled) {
       const auto peak = [&](int i) {
@@ -178,38 +213,49 @@ class resident_mlp {
       };
       scales = scales_for({peak(0), peak(1)});
     }
-    if (holds) mine.store(warp_ % group_pairs, lane_ % block_pairs, pairs, scales, lane_ % block_pairs == 0);
+    if (holds) mine.store(warp_ % group_pairs, lane % block_pairs, pairs, scales, lane % block_pairs == 0);
   }
 
   template <class Activation>
   TILEWELD_DEVICE void first_layer(Activation function, float t, const first_layer_terms<float>& terms, int live) {
     constexpr int halves = 2 * first_jobs;
     // Units of the padding take any real unit's terms: the next layer's weights for them are zero.
-    const auto feature_of = [&](int i) {
-      const int unit = least(warp_ * first_jobs + i / 2, network_.blocks[1] - 1);
-      return index_t{unit * unit_width + lane_ / 4 * 2} + i % 2 * 16;
+    const auto feature_of = [&](int thread, int i) {
+      const int unit = least(thread / warp_size * first_jobs + i / 2, network_.blocks[1] - 1);
+      return unit * unit_width + thread % warp_size / 4 * 2 + i % 2 * 16;
     };
-    float2 biases[halves];
+    float4* own_terms = shared().first_terms + warp_ * halves * 8 + lane_ / 4;
+    if (__builtin_expect(!has_first_terms_, false)) {
+      has_first_terms_ = terms.row_pitch == 0;
+      const int thread = arch::fresh_thread_index();
 #pragma unroll
-    for (int i = 0; i < halves; ++i) biases[i] = first_biases(terms, t, feature_of(i), function.input_scale);
+      for (int i = 0; i < halves; ++i) {
+        const float2 bias = load_pair(terms.row + feature_of(thread, i));
+        const float2 slope = load_pair(terms.time_weights + feature_of(thread, i));
+        constexpr float scale = Activation::input_scale;
+        if (lane_ % 4 == 0) own_terms[8 * i] = {scale * bias.x, scale * bias.y, scale * slope.x, scale * slope.y};
+      }
+    }
     __syncthreads();
-    if constexpr (!keeps_outer_layers) load_first(1, state_blocks);
 
     float sums[groups][4 * halves] = {};
 #pragma unroll
     for (int i = 0; i < state_blocks * groups; ++i) {
+      if (i % groups == 0) fetch(first_, i / groups, 0, warp_);
       multiply(sums[i % groups], first_[i / groups], shared().state[i / groups][i % groups], lane_);
     }
 #pragma unroll
     for (int i = 0; i < groups * halves; ++i) {
-      add_bias(sums[i / halves] + i % halves * 4, factor_of(0, function.input_scale), biases[i % halves]);
+      const float4 term = own_terms[i % halves * 8];
+      add_bias(sums[i / halves] + i % halves * 4, factor_of(0, function.input_scale),
+               {fmaf(t, term.z, term.x), fmaf(t, term.w, term.y)});
     }
     if (__builtin_expect(terms.sample_rows != nullptr, false)) {
-      const int first_sample = static_cast<int>(computed_here(threadIdx.x) % 4 * 2);
+      const int thread = arch::fresh_thread_index();
 #pragma unroll
       for (int i = 0; i < groups * halves; ++i) {
-        add_sample_rows(sums[i / halves] + i % halves * 4, terms, first_sample + i / halves * mma_samples, live,
-                        static_cast<int>(feature_of(i % halves)), function.input_scale);
+        add_sample_rows(sums[i / halves] + i % halves * 4, terms, thread % 4 * 2 + i / halves * mma_samples, live,
+                        feature_of(thread, i % halves), function.input_scale);
       }
     }
 #pragma unroll
@@ -229,36 +275,41 @@ class resident_mlp {
     group_blocks* outputs = more ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
     const float factor = factor_of(layer, function.input_scale);
 
-    float sums[groups][8] = {};
+    const auto multiply_group = [&](float (&sums)[8], int group) {
 #pragma unroll
-    for (int i = 0; i < middle_depth * groups; ++i) {
-      multiply(sums[i % groups], middle_[i / groups], inputs[i / groups][i % groups], lane_);
-    }
+      for (int k = 0; k < middle_depth; ++k) multiply(sums, middle_[k], inputs[k][group], lane_);
+    };
     if constexpr (Cluster == 1) {
+      float sums[8] = {};
+      multiply_group(sums, 0);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        add_bias(sums[0] + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
+        add_bias(sums + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
       }
-      activate<8>(function, sums[0]);
-      outputs[warp_][0].publish(sums[0], lane_);
+      activate<8>(function, sums);
+      outputs[warp_][0].publish(sums, lane_);
       __syncwarp();
-      if (!more) return false;
+      if (__builtin_expect(!more, true)) return false;
       load_middle(layer + 1);
       __syncthreads();
     } else {
+#pragma unroll 1
+      for (int group = 0; group < groups; ++group) {
+        float sums[8] = {};
+        multiply_group(sums, group);
+        auto& partial = shared().middle_sums[group][warp_ / own_blocks];
 #pragma unroll
-      for (int i = 0; i < 2 * groups; ++i) {
-        shared().middle_sums[i / 2][warp_ / own_blocks].of_lane(warp_ % own_blocks * 2 + i % 2, lane_) =
-            as_vector(sums[i / 2] + i % 2 * 4);
+        for (int i = 0; i < 2; ++i) partial.of_lane(warp_ % own_blocks * 2 + i, lane_) = as_vector(sums + 4 * i);
       }
       __syncthreads();
       if (holds_pairs()) finish_own_outputs(function, layer, factor, outputs);
       __syncthreads();
-      if (!more) return false;
+      if (__builtin_expect(!more, true)) return false;
 
       constexpr int items = own_blocks * groups;
       const int vectors = (groups == 1 ? live : mma_samples) * block::row_vectors;
-      exchanges_.template broadcast<Cluster, items, mma_samples * block::row_vectors>(outputs[0], vectors, rank_, warp_, lane_);
+      exchanges_.template broadcast<Cluster, items, mma_samples * block::row_vectors>(outputs[0], vectors, rank_, warp_,
+                                                                                      lane_);
       load_middle(layer + 1);
       exchanges_.finish((Cluster - 1) * items * vectors);
     }
@@ -285,7 +336,10 @@ class resident_mlp {
     const int group = groups == 1 ? 0 : warp_ / state_halves % groups;
     float sums[4 * last_halves] = {};
 #pragma unroll
-    for (int k = 0; k < last_depth; ++k) multiply(sums, last_[k], own[Cluster == 1 ? warp_ : k][group], lane_);
+    for (int k = 0; k < last_depth; ++k) {
+      fetch(last_, k, first_vectors, last_owner());
+      multiply<last_depth * last_halves <= 2>(sums, last_[k], own[Cluster == 1 ? warp_ : k][group], lane_);
+    }
 
     auto& gathered = shared().velocities[Cluster == 1 ? 0 : exchanges_.parity()];
     const float factor = factor_of(last(), 1);
@@ -322,8 +376,10 @@ class resident_mlp {
   const packed_network& network_;
   int rank_;
   int warp_ = static_cast<int>(static_cast<unsigned>(arch::warp_index()) % block_warps);
-  // Through a shuffle, or the compiler would read it from its slow special register at every use.
+  // Through shuffles, or the compiler would read these from slow special registers at every use.
+  std::uint32_t shared_address_ = __shfl_sync(all_lanes, arch::shared_address(arch::dynamic_shared()), 0);
   int lane_ = static_cast<int>(computed_here(threadIdx.x) % warp_size);
+  bool has_first_terms_ = false;
   exchange_sequence exchanges_;
   weights first_[state_blocks][2 * first_jobs];
   weights middle_[middle_depth][2];

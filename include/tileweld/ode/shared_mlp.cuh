@@ -52,7 +52,7 @@ class shared_mlp {
       if (thread % block_warps == 0) shared().own_outputs[layer] = share.outputs;
     }
     if constexpr (arch::has_sm90a) {
-      if (cluster > 1) exchanges_.start(shared().barriers);
+      if (cluster > 1) exchanges_.start(shared().barriers), arch::cluster_wait();
     }
     __syncthreads();
     fetch(shared().tasks[0][warp_].unit, shared().tasks[0][warp_].depth);
@@ -97,7 +97,10 @@ class shared_mlp {
           for (int i = 0; i < values; i += 4)
             add_sample_rows(sums + i, terms, sample(thread, i), live, bias_at + feature(0, i));
         }
-        activate_all<accuracy_of<Arithmetic>>(network_.function, sums);
+        const any_activation<accuracy_of<Arithmetic>> activation{network_.function};
+#pragma unroll
+        for (int i = 0; i < values; ++i) sums[i] *= activation.input_scale();
+        activate<values>(activation, sums);
         publish(sums, outputs + (task.output + job * block_warps) * groups);
       } while (++job < task.jobs);
       __syncthreads();
@@ -130,7 +133,8 @@ class shared_mlp {
   template <int Count>
   TILEWELD_DEVICE void multiply_units(float (&sums)[values], const block* inputs) const {
 #pragma unroll
-    for (int i = 0; i < Count * groups; ++i) multiply(sums + i % groups * group_values, units_[i / groups], inputs[i], arch::lane_index());
+    for (int i = 0; i < Count * groups; ++i)
+      multiply(sums + i % groups * group_values, units_[i / groups], inputs[i], arch::lane_index());
   }
 
   TILEWELD_DEVICE void multiply_job(float (&sums)[values], int unit, int depth, const block* inputs) {
@@ -156,7 +160,8 @@ class shared_mlp {
 
   TILEWELD_DEVICE static void store_sums(const float (&sums)[values], sums_block* blocks) {
 #pragma unroll
-    for (int i = 0; i < values; i += 4) blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()) = as_vector(sums + i);
+    for (int i = 0; i < values; i += 4)
+      blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()) = as_vector(sums + i);
   }
 
   /// Adds `count` stored sums, `spacing` jobs apart.
@@ -164,7 +169,8 @@ class shared_mlp {
 #pragma unroll 2
     for (int part = 0; part < count; ++part, blocks += spacing * groups) {
 #pragma unroll
-      for (int i = 0; i < values; i += 4) add_vector(sums + i, blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()));
+      for (int i = 0; i < values; i += 4)
+        add_vector(sums + i, blocks[i / group_values].of_lane(i / 4 % 2, arch::lane_index()));
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
+#include <tileweld/arch/thread.cuh>
 #include <tileweld/core/launch.cuh>
 #include <tileweld/ode/activation.cuh>
 #include <tileweld/ode/integrator.cuh>
@@ -33,7 +34,6 @@ struct solve_params {
   plain_steps plain;
   const listed_step* listed = nullptr;  // takes the place of the even grid's times
   first_layer_terms<float> terms;
-  int row_pitch = 0;  // from one stage's `terms.row` to the next one's
   float* slopes = nullptr;
   int cluster = 1;
   packed_network network;
@@ -79,8 +79,8 @@ TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float
 
 /// Carries x through all steps. `field(point, t, velocity)` is called from one place only; `record(slot)` follows the
 /// steps that the trajectory asks for.
-template <int Count, class Field, class Record>
-TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], ode_slopes slopes, const Field& field, const Record& record) {
+template <int Threads, int Count, class Field, class Record>
+TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], const Field& field, const Record& record) {
   const auto listing = [&](int step) { return p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1}; };
   float point[Count];
 #pragma unroll
@@ -99,6 +99,8 @@ TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], ode_sl
       continue;
     }
     listed_step now = listing(step);
+    const index_t block_slopes = index_t{p.method.stages() - 1} * Count * Threads;
+    const ode_slopes slopes{p.slopes + blockIdx.x * block_slopes + arch::fresh_thread_index(), Threads};
     integrator_access::finish_stage(p.method, stage, velocity, now.span.length, x, point, slopes);
     if (++stage == p.method.stages()) {
       if (now.slot >= 0) record(now.slot);
@@ -146,16 +148,13 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
   };
 
   first_layer_terms<float> terms = p.terms;
-  if (terms.sample_rows != nullptr) terms.sample_rows += own.first * terms.pitch;
-  const index_t block_slopes = static_cast<index_t>(p.method.stages() - 1) * values * Threads;
-  const ode_slopes slopes{p.slopes + blockIdx.x * block_slopes + threadIdx.x, Threads};
-
+  terms.first_sample = own.first;
   const auto solve = [&](auto... activation) {
     const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
       mlp(activation..., point, t, terms, own.live, velocity);
-      terms.row += p.row_pitch;
+      terms.row += terms.row_pitch;
     };
-    take_steps(p, x, slopes, field, [&](int slot) {
+    take_steps<Threads>(p, x, field, [&](int slot) {
       if (own.writes) store(p.trajectory, slot * p.trajectory.stride(0));
     });
   };

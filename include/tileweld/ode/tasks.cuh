@@ -93,13 +93,38 @@ TILEWELD_HOST_DEVICE constexpr int operand_block_bytes(int planes) {
   return mma_samples * (planes * unit_width * 2 + 16);
 }
 TILEWELD_HOST_DEVICE constexpr int partial_sums_bytes(int features) { return mma_samples * (features + 4) * 4; }
-TILEWELD_HOST_DEVICE constexpr int resident_shared_bytes(int planes, int groups, int state, int hidden, int cluster) {
-  constexpr int barriers_and_scales = 64;
-  const int own = hidden / cluster;
-  const int operands = (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes);
-  const int sums = block_warps * unit_width / own * partial_sums_bytes(own) + (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
-  return barriers_and_scales + (max_layers - 1) * greatest(own, state) * 4 + groups * (operands + sums);
-}
+
+/// The bytes of weights that one block of the resident kernel multiplies, and where it keeps them.
+struct resident_layout {
+  int planes;
+  bool scaled;
+  int groups;  // of eight samples
+  int state;
+  int hidden;
+  int cluster;
+
+  TILEWELD_HOST_DEVICE constexpr int first_bytes() const { return 2 * planes * hidden * state; }
+  TILEWELD_HOST_DEVICE constexpr int middle_bytes() const { return 2 * planes * hidden * hidden / cluster; }
+  TILEWELD_HOST_DEVICE constexpr int last_bytes() const { return first_bytes() / cluster; }
+
+  /// Whether the first and last layers fit in the registers too. If not, they wait in shared memory.
+  TILEWELD_HOST_DEVICE constexpr bool keeps_outer_layers() const {
+    const int last_copies = cluster == 1 ? 1 : block_warps * 16 / state;
+    const int registers = (first_bytes() + middle_bytes() + last_copies * last_bytes()) / block_threads / 4;
+    return registers <= (scaled ? 160 : 192);
+  }
+
+  TILEWELD_HOST_DEVICE constexpr int shared_bytes() const {
+    constexpr int barriers_and_scales = 64;
+    const int own = hidden / cluster;
+    const int biases = ((max_layers - 1) * greatest(own, state) + 2 * hidden) * 4;
+    const int operands = (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes);
+    const int sums = block_warps * unit_width / own * partial_sums_bytes(own) +
+                     (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
+    return barriers_and_scales + biases + groups * (operands + sums) +
+           (keeps_outer_layers() ? 0 : first_bytes() + last_bytes());
+  }
+};
 
 /// The weights that an H100's L1 holds beside that.
 inline constexpr int resident_cache_bytes = 152 * 1024;

@@ -88,7 +88,8 @@ TILEWELD_DEVICE void add_sample_rows(float* sums, const first_layer_terms<float>
                                      int feature, float scale = 1) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float2 term = load_pair(terms.sample_rows + (least(first_sample + i, live - 1) * terms.pitch + feature));
+    const float2 term = load_pair(terms.sample_rows +
+                                  ((terms.first_sample + least(first_sample + i, live - 1)) * terms.pitch + feature));
     sums[i] += scale * term.x;
     sums[2 + i] += scale * term.y;
   }
@@ -116,8 +117,9 @@ struct half_unit {
   }
 };
 
-/// Adds `Halves` half units, one below the other, times a block of inputs to as many quads.
-template <class Arithmetic, int Halves>
+/// Adds `Halves` half units, one below the other, times a block of inputs to as many quads. `Apart` gives the
+/// cross terms a chain of their own, for a warp that has too few products to hide their latency.
+template <bool Apart = false, class Arithmetic, int Halves>
 TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights)[Halves],
                               const operand_block<Arithmetic>& inputs, int lane) {
   std::uint32_t b[Arithmetic::planes][4];
@@ -139,8 +141,15 @@ TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights
     if constexpr (Arithmetic::scaled) {
       // Each block has its own scales. Adding outside the tensor cores also keeps their truncation from growing.
       quad part = {};
-      if constexpr (Arithmetic::split) add(part, 1, 0), add(part, 0, 1);
-      add(part, 0, 0);
+      if constexpr (Arithmetic::split && Apart) {
+        quad cross[2] = {};
+        add(cross[0], 1, 0), add(cross[1], 0, 1), add(part, 0, 0);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) part[i] += cross[0][i] + cross[1][i];
+      } else {
+        if constexpr (Arithmetic::split) add(part, 1, 0), add(part, 0, 1);
+        add(part, 0, 0);
+      }
       const float2 unscales = inputs.rows[lane % 4 * 2].unscales;
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum[i] = fmaf(part[i], i % 2 == 0 ? unscales.x : unscales.y, sum[i]);
@@ -154,12 +163,13 @@ TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights
 /// another, because it needs that one's part of each exchange to reach the next.
 class exchange_sequence {
  public:
-  /// The whole cluster calls it.
+  /// The whole cluster calls it, and `cluster_wait` before the first exchange. A block may exit after its last
+  /// exchange: nothing more is sent to it.
   TILEWELD_DEVICE void start(arch::mbarrier* two_barriers) {
     barriers_ = two_barriers;
-    if (threadIdx.x < 2) barriers_[threadIdx.x].init(1);
+    if (threadIdx.x == 0) barriers_[0].init(1), barriers_[1].init(1);
     arch::fence_barrier_init();
-    arch::sync_cluster();
+    arch::cluster_arrive();
   }
 
   TILEWELD_DEVICE int parity() const { return static_cast<int>(count_ % 2); }
@@ -192,7 +202,8 @@ class exchange_sequence {
 #pragma unroll
       for (int first = 1; first < Cluster; first += item_warps) {
         const int distance = first + warp / Items;
-        if (first + item_warps <= Cluster || distance < Cluster) send(mine + i, value, (rank + distance) & (Cluster - 1));
+        if (first + item_warps <= Cluster || distance < Cluster)
+          send(mine + i, value, (rank + distance) & (Cluster - 1));
       }
     }
   }

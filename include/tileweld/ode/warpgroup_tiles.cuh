@@ -36,20 +36,33 @@ TILEWELD_DEVICE void add_biases(float (&sums)[Count], float2 factors, const floa
   }
 }
 
-/// Unscales the first layer's sums from column `first` on, and adds each sample's projected conditioning. Columns of the
-/// padding take some real column's: the next layer's weights for them are zero.
+/// Where the branches of a choice meet, their results are copied, so each takes only a part of the sums.
+template <int Count, class Choice>
+TILEWELD_DEVICE void add_biases_and_activate(float (&sums)[Count], float2 factors, const float* row, Choice choice) {
+#pragma unroll
+  for (int first = 0; first < Count; first += all_unrolled) {
+    auto& part = reinterpret_cast<float (&)[all_unrolled]>(sums[first]);
+    add_biases(part, factors, row + 2 * first);
+    activate<all_unrolled>(choice, part);
+  }
+}
+
+/// Unscales the first layer's sums from column `first` on, and adds each sample's projected conditioning. Columns of
+/// the padding take some real column's: the next layer's weights for them are zero.
 template <int Count>
 TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2& unscales, const first_layer_terms<float>& terms,
                                      int first, int live) {
   const auto thread = static_cast<int>(computed_here(threadIdx.x) % warpgroup_size);
+  const auto pitch = static_cast<int>(computed_here(terms.pitch));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float unscale = half == 0 ? unscales.x : unscales.y;
-    const float* row = terms.sample_rows +
-                       (least(tile::sum_row(thread, 2 * half), live - 1) * terms.pitch + tile::sum_column(thread, 0));
+    const float* row =
+        terms.sample_rows +
+        ((terms.first_sample + least(tile::sum_row(thread, 2 * half), live - 1)) * pitch + tile::sum_column(thread, 0));
 #pragma unroll
     for (int column = 0; column < 2 * Count; column += 8) {
-      const float* unit = row + least(first + column / unit_width * unit_width, terms.pitch - unit_width);
+      const float* unit = row + least(first + column / unit_width * unit_width, pitch - unit_width);
       const float2 term = load_pair(unit + column % unit_width);
       float* pair = sums + column / 2 + 2 * half;
       pair[0] = fmaf(pair[0], unscale, term.x);
@@ -68,7 +81,8 @@ TILEWELD_DEVICE __nv_bfloat162 sample_peaks(const float (&values)[Count]) {
   return peaks_over_lanes<1, 4>(peaks[0], peaks[1]);
 }
 
-/// Scales columns 16 `block` to 16 `block` + 15 and rounds them into an A operand for each plane. Zeros follow the last.
+/// Scales columns 16 `block` to 16 `block` + 15 and rounds them into an A operand for each plane. Zeros follow the
+/// last.
 template <class Arithmetic, int Count>
 TILEWELD_DEVICE void round_block(std::uint32_t (&a)[Arithmetic::planes][4], const float (&values)[Count], int block,
                                  float2 scales) {
@@ -76,7 +90,8 @@ TILEWELD_DEVICE void round_block(std::uint32_t (&a)[Arithmetic::planes][4], cons
   for (int pair = 0; pair < 4; ++pair) {
     const int i = 8 * block + 2 * pair;
     std::uint32_t words[Arithmetic::planes] = {};
-    if (i < Count) round_pair<Arithmetic>(words, values[i % Count], values[i % Count + 1], pair % 2 == 0 ? scales.x : scales.y);
+    if (i < Count)
+      round_pair<Arithmetic>(words, values[i % Count], values[i % Count + 1], pair % 2 == 0 ? scales.x : scales.y);
 #pragma unroll
     for (int plane = 0; plane < Arithmetic::planes; ++plane) a[plane][pair] = words[plane];
   }

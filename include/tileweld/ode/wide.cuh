@@ -29,7 +29,8 @@ struct hidden_epilogue : keep_sum {
     if constexpr (std::is_same_v<Real, double>) {
       apply([kind = function.kind](double x) { return activate_double(kind, x); });
     } else {
-      with_activation<Level>(function, [&](auto activate) { apply([=](float x) { return activate(activate.input_scale * x); }); });
+      any_activation<Level>{function}.visit(
+          [&](auto activate) { apply([=](float x) { return activate(activate.input_scale * x); }); });
     }
   }
 
@@ -86,8 +87,10 @@ class wide_solver {
   using real = sum_t<T>;
   using layout = product_layout<major::k, major::k>;
   using activating = hidden_epilogue<real, Math == product_math::split ? tile::accuracy::full : tile::accuracy::fast>;
-  using hidden_product = product<T, T, activating, layout, Math>;
-  using output_product = product<T, T, update_epilogue<real>, layout, Math>;
+  // Float has two arithmetics to compile, so it has fewer widths.
+  using hidden_product = product<T, T, activating, layout, Math,
+                                 std::conditional_t<is_16_bit<T>, all_product_widths, product_widths<128>>>;
+  using output_product = product<T, T, update_epilogue<real>, layout, Math, product_widths<64>>;
 
  public:
   status prepare(const network_shape& shape, const stored_weights<T>& weights, const device_facts& device) {
@@ -116,7 +119,7 @@ class wide_solver {
     for (index_t step = 0; step < step_count(args); ++step) {
       const double begin = time_after(args, step);
       const double end = time_after(args, step + 1);
-      for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += call.row_pitch) {
+      for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += terms.row_pitch) {
         const result<update_epilogue<real>> update =
             prepare_update(call, scratch, stage, call.wanted == goal::field ? 1 : end - begin, stream);
         TILEWELD_TRY(update);
