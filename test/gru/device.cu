@@ -4,6 +4,7 @@
 #include "gru/fixture.hpp"
 #include "support/testing.hpp"
 
+extern template class tileweld::gru<float>;
 extern template class tileweld::gru<__half>;
 
 namespace {
@@ -15,6 +16,34 @@ struct narrow_tiles : tw::gru_resident_tiles {
   static constexpr int splits = 1;
 };
 
+struct paired_tiles : tw::gru_resident_tiles {
+  static constexpr int max_hidden = 64;
+  static constexpr int splits = 2;
+};
+
+/// Runs a call in place, and requires that it takes the kernel named wherever the card has it.
+template <class T, class Tiles = tw::automatic_tiles>
+void check_kernel(const std::string& name, const shape& sizes, const tw::gru_options& options = {}) {
+  CAPTURE(name, sizes.text());
+  support::device_pool gpu;
+  const auto layers = random_layers<T>(gpu, sizes);
+  tw::gru_args<T> args = random_args<T>(gpu, sizes);
+  args.final_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden});
+  args.initial_state = args.final_state;
+  expectation expected(layers, options, args);
+  const auto gru = tw::gru<T, Tiles>::create(layers, options);
+  REQUIRE_OK(gru);
+  const auto device = tw::detail::inspect_device<narrow_tiles>({});
+  REQUIRE_OK(device);
+  const std::string kernel = gru->describe(args).kernel;
+  CAPTURE(kernel);
+  CHECK((kernel.find(name) != std::string::npos || !device->hopper));
+  REQUIRE_OK(gru->run(args, gpu.workspace(gru->workspace_bytes(args))));
+  CHECK(expected.output_error(args) <= support::tolerance<T>());
+  CHECK(expected.state_error(args) <= support::tolerance<T>());
+  CHECK(gpu.guards_intact());
+}
+
 template <int Hidden, tw::precision Precision>
 __global__ void __launch_bounds__(tw::block_gru<Hidden, Precision>::threads)
     step_through(tw::gru_weights weights, tw::gru_args<float> args, tw::view<float, 4> y) {
@@ -24,8 +53,11 @@ __global__ void __launch_bounds__(tw::block_gru<Hidden, Precision>::threads)
                    [&](int row) { return weights.b_hh.load<float>(row); });
   gru.set_state([&](int sample, int unit) { return args.initial_state.load<float>(0, sample, unit); });
   for (int t = 0; t < args.x.extent(0); ++t) {
-    gru.step([&](int sample, int row) { return weights.w_ih.load<float>(row, 0) * args.x(t, sample, 0) + weights.b_ih.load<float>(row); },
-             [&](int sample, int unit, float h) { y(t, sample, 0, unit) = h; });
+    gru.step(
+        [&](int sample, int row) {
+          return weights.w_ih.load<float>(row, 0) * args.x(t, sample, 0) + weights.b_ih.load<float>(row);
+        },
+        [&](int sample, int unit, float h) { y(t, sample, 0, unit) = h; });
   }
 }
 
@@ -61,29 +93,35 @@ TEST_CASE("block_gru matches the reference", "[gru][gpu][sanitize]") {
   check_device_function<128, tw::precision::tf32>();
 }
 
-TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[gru][gpu]") {
+TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[gru][gpu][sanitize]") {
   REQUIRE_GPU();
-  const shape sizes{8, 5, 6, GENERATE(90, 97), "ff"};
-  support::device_pool gpu;
-  const auto layers = random_layers<__half>(gpu, sizes);
-  const tw::gru_args<__half> args = random_args<__half>(gpu, sizes);
-  const auto gru = tw::gru<__half, narrow_tiles>::create(layers);
-  REQUIRE_OK(gru);
-  const tw::description account = gru->describe(args);
-  CHECK(account.kernel.find(sizes.hidden <= narrow_tiles::max_hidden ? "resident 96/1" : "grid") != std::string::npos);
-  REQUIRE_OK(gru->run(args, gpu.workspace(gru->workspace_bytes(args))));
-  CHECK(expectation(layers, {}, args).output_error(args) <= support::tolerance<__half>());
+  check_kernel<__half, narrow_tiles>("resident 96/1", {10, 2, 6, 90, "f"});
+  check_kernel<__half, narrow_tiles>("grid", {2, 2, 6, 97, "f"});
+  check_kernel<__half, paired_tiles>("wavefront of 2 layers, cluster 64/2", {10, 2, 8, 20, "rr"});
+  check_kernel<__half, tw::gru_wide_tiles>("wide", {3, 9, 8, 20, "f"});
+}
+
+TEST_CASE("gru picks each kind of kernel for some small call", "[gru][gpu][sanitize]") {
+  REQUIRE_GPU();
+  check_kernel<float>("resident", {6, 1, 3, 20, "b"});
+  check_kernel<float>("cluster 256/4", {3, 1, 4, 130, "f"});
+  check_kernel<float>("step", {1, 2, 5, 20, "bf"});
+  tw::gru_options options;
+  options.reset_before = true;
+  check_kernel<float>("grid", {2, 3, 4, 20, "f"}, options);
 }
 
 TEST_CASE("two GRUs on two streams finish beside a kernel that holds the card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
-  const shape sizes = GENERATE(shape{30, 12, 8, 256, "ffffffff"}, shape{30, 40, 8, 64, "rrrrrr"}, shape{4, 256, 8, 640, "b"});
+  const shape sizes =
+      GENERATE(shape{30, 12, 8, 256, "ffffffff"}, shape{30, 40, 8, 64, "rrrrrr"}, shape{4, 256, 8, 640, "b"});
   INFO(sizes.text());
   support::device_pool gpu;
   const auto layers = random_layers<__half>(gpu, sizes);
   tw::gru_options options;
   options.force_portable = GENERATE(false, true);
-  const tw::result<tw::gru<__half>> grus[] = {tw::gru<__half>::create(layers, options), tw::gru<__half>::create(layers)};
+  const tw::result<tw::gru<__half>> grus[] = {tw::gru<__half>::create(layers, options),
+                                              tw::gru<__half>::create(layers)};
   const tw::gru_args<__half> args[] = {random_args<__half>(gpu, sizes), random_args<__half>(gpu, sizes)};
   std::vector<tw::device_span> workspaces;
   for (int i = 0; i < 2; ++i) {
@@ -96,7 +134,8 @@ TEST_CASE("two GRUs on two streams finish beside a kernel that holds the card", 
   const support::unique_stream streams[] = {support::make_stream(), support::make_stream(), support::make_stream()};
   support::check_cuda(cudaDeviceSynchronize());
 
-  const tw::detail::launch_shape most{dim3(static_cast<unsigned>(device->multiprocessors * 3 / 4)), 32, device->shared_bytes};
+  const tw::detail::launch_shape most{dim3(static_cast<unsigned>(device->multiprocessors * 3 / 4)), 32,
+                                      device->shared_bytes};
   REQUIRE_OK(tw::detail::launch(occupy, most, *device, streams[2].get(), 100'000));
   for (std::size_t i = 0; i < 2; ++i) REQUIRE_OK(grus[i]->run(args[i], workspaces[i], streams[i].get()));
   support::check_cuda(cudaDeviceSynchronize());

@@ -52,9 +52,8 @@ struct planned {
     inner::kernel_menu menu;
     menu.parts = parts;
     menu.wide = device.hopper;
-    menu.can_chain = true;
-    menu.teams =
-        inner::possible_teams({{4, 1, parts, 4}, {8, 1, parts, 4}, {4, 4, parts, 4}, {8, 4, parts, 4}}, hidden, device);
+    menu.teams = inner::possible_teams(
+        {{4, 1, parts, 4}, {8, 1, parts, 4}, {4, 4, parts, 4}, {8, 2, parts, 4}, {8, 4, parts, 4}}, hidden, device);
     for (inner::team_shape& team : menu.teams) team.at_once = device.multiprocessors / team.blocks;
     segments = inner::plan_segments<float>(stack, menu, batch, device);
   }
@@ -189,7 +188,7 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
   CHECK(planned(6, 256, 10, 2, card(true)).segments[0].choice.chained);
   CHECK(planned(6, 250, 11, 1, card(true)).segments[0].choice.chained);
   CHECK(planned(2, 1000, 200, 1, card(true)).segments[0].choice.kind == kernel_kind::wide);
-  CHECK(planned(1, 2048, 4, 1, card(true)).segments[0].choice.kind == kernel_kind::grid);
+  CHECK(planned(1, 2048, 4, 2, card(true)).segments[0].choice.kind == kernel_kind::grid);
   CHECK(planned(1, 100, 4, 1, card(false)).segments[0].choice.kind == kernel_kind::resident);
 
   const tw::detail::device_facts device = card(GENERATE(false, true));
@@ -200,13 +199,18 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
     const planned plan(3, hidden, batch, parts, device);
     const inner::kernel_choice& choice = plan.segments[0].choice;
     if (choice.kind == kernel_kind::resident) {
-      CHECK(choice.team.shared_bytes(choice.chained) <= device.shared_bytes);
+      CHECK(choice.team.memory(choice.chained).bytes <= device.shared_bytes);
       CHECK(choice.team.blocks * choice.team.tiles * inner::tile_units >= hidden);
       CHECK((device.hopper || choice.team.blocks == 1));
     }
+    if (choice.kind == kernel_kind::wide) {
+      CHECK(choice.wide.shared_bytes <= device.shared_bytes);
+      CHECK(choice.wide.teams * choice.wide.blocks <= device.multiprocessors);
+      CHECK((choice.wide.rows <= inner::wide_samples && choice.wide.groups * choice.wide.rows >= batch));
+    }
     CHECK(inner::choose_grid(hidden, batch, 2, parts, device).blocks <= device.multiprocessors);
     const auto bytes = [&](index_t steps) {
-      return inner::scratch<float>(nullptr, plan.stack, plan.segments, steps, batch, parts).bytes;
+      return inner::scratch<float>(nullptr, plan.stack, plan.segments, steps, batch).bytes;
     };
     CHECK(bytes(index_t{1} << 21) == bytes(index_t{1} << 30));
     CHECK(bytes(index_t{1} << 30) <= std::size_t{256} << 20);

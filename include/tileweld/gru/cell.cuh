@@ -10,6 +10,7 @@
 #include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/split.cuh>
+#include <tileweld/tile/swizzle.cuh>
 #include <tileweld/tile/vector.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -21,20 +22,29 @@ inline constexpr float low_part_scale = 2048;
 TILEWELD_DEVICE float weight_scale(float peak) { return tile::scale_to_exponent(peak, operand_exponent); }
 TILEWELD_DEVICE float state_scale(float peak) { return tile::scale_to_exponent(fmaxf(peak, 1), operand_exponent); }
 
+/// Of a scale, which is a power of two.
+TILEWELD_DEVICE float exact_inverse(float scale) {
+  return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
+}
+
 /// One part of two scaled values.
 TILEWELD_DEVICE std::uint32_t operand_pair(float even, float odd, int part) {
   const tile::halves both = tile::split_pair(even, odd, low_part_scale);
   return part == 0 ? both.high : both.low;
 }
 
-/// Writes one or two neighbouring units of a state as operands. The parts lie `part_bytes` apart.
+/// Writes neighbouring units of a state as operands. The parts lie `part_bytes` apart.
 template <int Parts, int Units>
 TILEWELD_DEVICE void store_operands(unsigned char* to, int part_bytes, const float (&h)[Units], float scale) {
   using word = std::conditional_t<Units == 1, std::uint16_t, std::uint32_t>;
 #pragma unroll
   for (int part = 0; part < Parts; ++part) {
-    *reinterpret_cast<word*>(to + part * part_bytes) =
-        static_cast<word>(operand_pair(h[0] * scale, h[Units - 1] * scale, part));
+    tile::vector<word, ceil_div(Units, 2)> words;
+#pragma unroll
+    for (int u = 0; u < Units; u += 2) {
+      words.items[u / 2] = static_cast<word>(operand_pair(h[u] * scale, h[least(u + 1, Units - 1)] * scale, part));
+    }
+    *reinterpret_cast<decltype(words)*>(to + part * part_bytes) = words;
   }
 }
 
@@ -89,27 +99,45 @@ struct tile_sums {
   }
 };
 
-/// A group's state in shared memory, as [part][column][Width] operands. The padding spreads rows over all banks.
+/// A group's state in shared memory, as operands: [tile][part][sample][unit], swizzled for ldmatrix. A tile's samples
+/// are contiguous because a cluster moves 64 bytes between its blocks as fast as it moves 32.
 template <int Parts, int Width>
 struct state_tile {
-  static constexpr int pitch = Width * half_bytes + tile::vector_bytes;
-  static constexpr int part_bytes = group_samples * pitch;
-  static constexpr int bytes = Parts * part_bytes;
+  static constexpr int parts = Parts;
+  static constexpr int sample_bytes = tile_units * half_bytes;
+  static constexpr int part_bytes = group_samples * sample_bytes;
+  static constexpr int tile_bytes = Parts * part_bytes;
+  static constexpr int bytes = Width / tile_units * tile_bytes;
 
-  TILEWELD_DEVICE static int offset(int sample, int unit) { return column_of(sample) * pitch + unit * half_bytes; }
+  TILEWELD_DEVICE static int offset(int sample, int unit) {
+    return unit / tile_units * tile_bytes +
+           static_cast<int>(tile::swizzled<sample_bytes>(sample * sample_bytes + unit % tile_units * half_bytes));
+  }
 
-  /// The row that this lane hands to ldmatrix, for the 32 units from `unit` on.
-  TILEWELD_DEVICE static int matrix_row(int unit) {
+  /// The row that this lane hands to ldmatrix, for the two tiles from `first` on.
+  TILEWELD_DEVICE static int matrix_row(int first) {
     const int lane = arch::lane_index();
-    return lane % group_samples * pitch + unit * half_bytes + lane / group_samples * tile::vector_bytes;
+    return offset(sample_of(lane % group_samples), first * tile_units + lane / group_samples * (tile_units / 2));
+  }
+
+  /// The B operands of those two tiles, `k` tiles further on. `rows` is the shared address of this lane's row.
+  TILEWELD_DEVICE static void load(uint2 (&even)[Parts], uint2 (&odd)[Parts], std::uint32_t rows, int k) {
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) {
+      std::uint32_t words[4];
+      arch::load_matrices(words, rows + k * tile_bytes + part * part_bytes);
+      even[part] = {words[0], words[1]};
+      odd[part] = {words[2], words[3]};
+    }
   }
 };
 
-/// A warp's share of a matrix: one tile, `Depth` fragments deep. The first `Held` stay in registers, and the others
-/// are parked in shared memory, each lane's where only it reads them.
+/// A warp's share of a matrix: one tile, `Depth` fragments deep. `Held` of them stay in registers. The others are
+/// parked in shared memory, each lane's where only it reads them, and spread evenly so that their loads hide behind
+/// products.
 template <int Parts, int Depth, int Held>
 class warp_weights {
-  static_assert(Depth % 2 == 0 && Held <= Depth);
+  static_assert(Depth % 2 == 0 && Held >= 1 && Held <= Depth);
 
  public:
   static constexpr int parked_fragments = fragment_index(Parts, Depth - Held, 0, 0);
@@ -118,18 +146,15 @@ class warp_weights {
   template <class Fetch>
   TILEWELD_DEVICE void load(uint4* parking, const Fetch& fetch) {
     parked_ = parking + arch::lane_index();
+    // The parked ones go first, while there are registers to pass through.
 #pragma unroll
-    for (int k = Depth - 1; k >= 0; --k) {
-#pragma unroll
-      for (int i = 0; i < gates * Parts; ++i) {
-        const int part = i / gates;
-        const int gate = i % gates;
-        if (k < Held) {
-          held_[k][gate][part] = fetch(k, part, gate);
-        } else {
-          parked_[fragment_index(Parts, k - Held, part, gate)] = fetch(k, part, gate);
-        }
-      }
+    for (int i = 0; i < 2 * Depth * Parts * gates; ++i) {
+      const bool parks = i < Depth * Parts * gates;
+      const int k = i / (Parts * gates) % Depth;
+      const int part = i / gates % Parts;
+      const int gate = i % gates;
+      if (parks && is_parked(k)) parked_[fragment_index(Parts, parked_before(k), part, gate)] = fetch(k, part, gate);
+      if (!parks && !is_parked(k)) held_[k - parked_before(k)][gate][part] = fetch(k, part, gate);
     }
   }
 
@@ -137,32 +162,29 @@ class warp_weights {
   template <class StateTile>
   TILEWELD_DEVICE tile_sums<Parts> multiply(std::uint32_t rows) const {
     tile_sums<Parts> sums;
-    std::uint32_t words[Parts][4];
+    uint2 state[2][Parts];
 #pragma unroll
     for (int k = 0; k < Depth; ++k) {
-      uint2 state[Parts];
-#pragma unroll
-      for (int part = 0; part < Parts; ++part) {
-        if (k % 2 == 0) {
-          arch::load_matrices(words[part], rows + part * StateTile::part_bytes + k * fragment_depth * half_bytes);
-        }
-        state[part] = {words[part][k % 2 * 2], words[part][k % 2 * 2 + 1]};
-      }
+      if (k % 2 == 0) StateTile::load(state[0], state[1], rows, k);
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) {
         uint4 weights[Parts];
 #pragma unroll
         for (int part = 0; part < Parts; ++part) {
-          weights[part] = k < Held ? held_[k][gate][part] : parked_[fragment_index(Parts, k - Held, part, gate)];
+          weights[part] = is_parked(k) ? parked_[fragment_index(Parts, parked_before(k), part, gate)]
+                                       : held_[k - parked_before(k)][gate][part];
         }
-        sums.add(gate, weights, state);
+        sums.add(gate, weights, state[k % 2]);
       }
     }
     return sums;
   }
 
  private:
-  uint4 held_[greatest(Held, 1)][gates][Parts];
+  TILEWELD_DEVICE static constexpr int parked_before(int k) { return k * (Depth - Held) / Depth; }
+  TILEWELD_DEVICE static constexpr bool is_parked(int k) { return parked_before(k + 1) > parked_before(k); }
+
+  uint4 held_[Held][gates][Parts];
   uint4* parked_;
 };
 
@@ -170,41 +192,6 @@ TILEWELD_DEVICE void wait_until_reached(const unsigned* counter, unsigned goal) 
   while (arch::load_acquire(counter) < goal) {
   }
 }
-
-/// Writes a thread's `Units` neighbouring units of one sample's outputs, step by step.
-template <class T, int Units>
-class output_cursor {
- public:
-  output_cursor() = default;
-
-  TILEWELD_DEVICE output_cursor(const view<T, 3>& y, int time, int sample, int unit, bool wanted)
-      : at_(y.data() + y.offset(time, sample, unit)),
-        singles_(wanted ? clamped(static_cast<int>(y.extent(2)) - unit, 0, Units) : 0) {
-    const bool aligned = y.stride(2) == 1 && y.stride(0) % Units == 0 && is_aligned(at_, Units * sizeof(T));
-    if (Units > 1 && singles_ == Units && aligned) singles_ = as_vector;
-  }
-
-  TILEWELD_DEVICE void write(const float (&h)[Units], bool live, index_t time_stride, index_t unit_stride) {
-    float values[Units];
-#pragma unroll
-    for (int u = 0; u < Units; ++u) values[u] = live ? h[u] : 0;
-    if (Units > 1 && singles_ == as_vector) {
-      tile::store_vector(at_, values);
-    } else if (singles_ > 0) {
-#pragma unroll
-      for (int u = 0; u < Units; ++u) {
-        if (u < singles_) at_[u * unit_stride] = convert<T>(values[u]);
-      }
-    }
-    at_ += time_stride;
-  }
-
- private:
-  static constexpr int as_vector = -1;
-
-  T* at_;
-  int singles_;  // how many units are written one by one
-};
 
 }  // namespace detail::gru
 TILEWELD_END_NAMESPACE

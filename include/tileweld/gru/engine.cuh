@@ -1,14 +1,17 @@
 // The GRU's kernels, loaded for one device, and the order in which a call launches them.
 #pragma once
 
+#include <tileweld/gru/kernel_cluster.cuh>
 #include <tileweld/gru/kernel_grid.cuh>
 #include <tileweld/gru/kernel_resident.cuh>
 #include <tileweld/gru/kernel_wide.cuh>
 #include <tileweld/gru/pack.cuh>
 #include <tileweld/gru/plan.cuh>
 #include <tileweld/gru/stage.cuh>
+#include <tileweld/gru/stepper.cuh>
 #include <tileweld/product/product.cuh>
 
+#include <algorithm>
 #include <variant>
 #include <vector>
 
@@ -21,6 +24,7 @@ class engine {
   using split_product = product<T, T, keep_sum, product_layout<major::k, major::k>,
                                 std::is_same_v<T, float> ? product_math::split : product_math::native>;
   using resident_function = void (*)(pass<T>, team_launch);
+  using wide_function = void (*)(pass<T>, wide_shape);
 
  public:
   engine(stack_shape stack, const gru_options& options, const device_facts& device)
@@ -39,14 +43,16 @@ class engine {
     TILEWELD_TRY(prepare_kernel(align_rows_portable<T>, device_));
     TILEWELD_TRY(prepare_kernel(begin_pass_portable<T>, device_));
 
-    menu_.can_chain = !menu_.teams.empty() && stack_.layers.size() > 1;
+    const bool can_chain =
+        stack_.layers.size() > 1 && std::any_of(menu_.teams.begin(), menu_.teams.end(),
+                                                [&](const team_shape& team) { return team.can_chain(device_); });
     arena sizes;
-    packed_ = {sizes, stack_, menu_.parts, menu_.can_chain};
+    packed_ = {sizes, stack_, menu_.parts, can_chain};
     result<buffer> made = buffer::allocate(sizes.bytes(), options_.allocator, stream);
     TILEWELD_TRY(made);
     memory_ = std::move(*made);
     arena places(memory_.data());
-    packed_ = {places, stack_, menu_.parts, menu_.can_chain};
+    packed_ = {places, stack_, menu_.parts, can_chain};
     return {};
   }
 
@@ -65,13 +71,20 @@ class engine {
     return plan_segments<T>(stack_, menu_, batch_of(args), device_);
   }
 
+  bool takes_step_kernel(const gru_args<T>& args) const {
+    return is_single_step<T>(stack_, menu_, args.x.extent(0), args.x.extent(1), device_);
+  }
+
   scratch<T> carve(void* workspace, const gru_args<T>& args, const std::vector<segment>& segments) const {
-    return {workspace, stack_, segments, args.x.extent(0), batch_of(args), menu_.parts};
+    return {workspace, stack_, segments, args.x.extent(0), batch_of(args)};
   }
 
   status run(const gru_args<T>& args, const std::vector<segment>& segments, void* workspace,
              cudaStream_t stream) const {
     const call job{args, carve(workspace, args, segments), stream};
+    if constexpr (!std::is_same_v<T, double>) {
+      if (takes_step_kernel(args)) return stepper_.run(stack_, packed_, args, job.memory, device_, stream);
+    }
     view<const T, 3> x = args.x;
     for (std::size_t i = 0; i < segments.size(); ++i) {
       const view<T, 3> stored = rows_in(job.memory.sequences[i % 2], x.extent(0), x.extent(1),
@@ -111,18 +124,26 @@ class engine {
     if constexpr (!std::is_same_v<T, double>) {
       if (options_.reset_before) return {};
       if constexpr (automatic || std::is_base_of_v<gru_wide_tiles, Tiles>) {
-        wide_ = wide_kernel<T, Parts>;
+        wide_ = {wide_kernel<T, Parts, 1>};
+        if constexpr (Parts == 1) wide_.push_back(wide_kernel<T, Parts, 2>);
         menu_.wide = device_.hopper;
-        if (menu_.wide) TILEWELD_TRY(prepare_kernel(wide_, device_));
+        for (const wide_function kernel : wide_) TILEWELD_TRY(prepare_kernel(kernel, device_));
       }
       std::vector<resident_shape> shapes;
       if constexpr (automatic) {
+        menu_.step = true;
+        TILEWELD_TRY(stepper_.template prepare<Parts>(device_));
         offer<Parts, 64, 1>(shapes);
         offer<Parts, 128, 1>(shapes);
-        offer<Parts, 256 / Parts, 2>(shapes);
+        offer<Parts, 128, 2>(shapes);
         offer<Parts, 256, 4>(shapes);
+        offer<Parts, 256, 2>(shapes);
+        offer<Parts, 384, 2 * Parts>(shapes);
         offer<Parts, 512, 4>(shapes);
-        if constexpr (Parts == 1) offer<Parts, 512, 2>(shapes);
+        if constexpr (Parts == 1) {
+          offer<Parts, 512, 2>(shapes);
+          offer<Parts, 768, 2>(shapes);
+        }
       } else if constexpr (std::is_base_of_v<gru_resident_tiles, Tiles>) {
         offer<Parts, Tiles::max_hidden, Tiles::splits>(shapes);
       }
@@ -130,7 +151,7 @@ class engine {
       for (team_shape& team : menu_.teams) {
         TILEWELD_TRY(prepare_kernel(resident_of(team), device_));
         const result<int> blocks =
-            resident_blocks(resident_of(team), {{}, team.threads(), team.shared_bytes(false), team.blocks}, device_);
+            resident_blocks(resident_of(team), {{}, team.threads(), team.memory(false).bytes, team.blocks}, device_);
         TILEWELD_TRY(blocks);
         team.at_once = *blocks / team.blocks;
       }
@@ -142,11 +163,15 @@ class engine {
   void offer(std::vector<resident_shape>& shapes) {
     static_assert(Splits == 1 || Splits == 2 || Splits == 4, "gru_resident_tiles::splits is 1, 2 or 4");
     static_assert(
-        Width > 0 && Width % (2 * fragment_depth * Splits) == 0 && Width <= (Splits == 1 ? 128 : 512),
-        "gru_resident_tiles::max_hidden is a multiple of 32 splits, up to 128 for one split and 512 for more");
+        Width > 0 && Width % (2 * fragment_depth * Splits) == 0 && Width <= (Splits == 1 ? 128 : 768),
+        "gru_resident_tiles::max_hidden is a multiple of 32 splits, up to 128 for one split and 768 for more");
     constexpr int depth = Width / fragment_depth / Splits;
     shapes.push_back({depth, Splits, Parts, sizeof(T)});
-    resident_.push_back(resident_kernel<T, Parts, depth, Splits>);
+    if constexpr (Splits == 1) {
+      resident_.push_back(resident_kernel<T, Parts, depth>);
+    } else {
+      resident_.push_back(cluster_kernel<T, Parts, depth, Splits>);
+    }
   }
 
   resident_function resident_of(const team_shape& team) const {
@@ -169,7 +194,6 @@ class engine {
         };
         pass<T> work = make_pass(job, part, layer, static_cast<int>(count));
         work.final_state = rows_of(chunk + 1 == chunks ? job.args.final_state : any_mutable_view<3>(carried));
-        short_projection<T> input;
         for (int direction = 0; direction < part.directions && count > 0; ++direction) {
           sweep<T>& walk = work.sweeps[direction];
           walk.reverse = layer.reverse || direction == 1;
@@ -180,14 +204,10 @@ class engine {
             walk.y = y.select(2, direction).slice(0, walk.begin, count);
           }
           const view<const T, 3> rows = first == 0 ? x.slice(0, walk.begin, count) : view<const T, 3>(between);
-          if (part.directions == 1 && count * batch <= max_short_rows) {
-            input = {rows, packed_.projection(layer.first_cell)};
-          } else {
-            TILEWELD_TRY(project(job, rows, layer.first_cell + direction, work.projection(direction, 0, 0)));
-          }
+          TILEWELD_TRY(project(job, rows, layer.first_cell + direction, work.projection(direction, 0, 0)));
         }
         TILEWELD_TRY(
-            recur(work, part, rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried)), input, job.stream));
+            recur(work, part, rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried)), job.stream));
       }
       done += count;
     }
@@ -217,8 +237,9 @@ class engine {
     const index_t batch = x.extent(1);
     if (!fits_tma(x)) {
       const index_t pitch = row_pitch<T>(x.extent(2));
-      TILEWELD_TRY(launch(align_rows_portable<T>, elementwise_shape(x.size(), device_), device_, job.stream, x,
-                          job.memory.inputs, pitch));
+      TILEWELD_TRY(launch(align_rows_portable<T>,
+                          elementwise_shape(steps * batch * pitch / tile::vector_length<T>, device_), device_,
+                          job.stream, x, job.memory.inputs, pitch));
       x = rows_in(job.memory.inputs, steps, batch, x.extent(2), pitch);
     }
     const view<const T, 2> weights = packed_.projection(cell);
@@ -238,29 +259,26 @@ class engine {
     return std::get_if<1>(&product_)->run(operands, {}, job.stream);
   }
 
-  status recur(const pass<T>& work, const segment& part, const any_view<3>& initial_state,
-               const short_projection<T>& input, cudaStream_t stream) const {
-    launch_shape shape =
-        elementwise_shape(work.row_of(work.cells, 0) * begin_threads + input.weights.extent(0) * warp_size, device_);
+  status recur(const pass<T>& work, const segment& part, const any_view<3>& initial_state, cudaStream_t stream) const {
+    launch_shape shape = elementwise_shape(work.row_of(work.cells, 0) * begin_threads, device_);
     shape.overlap_previous = device_.hopper;
-    TILEWELD_TRY(launch(begin_pass_portable<T>, shape, device_, stream, work, initial_state,
-                        counters_of(part, work.hidden, work.batch), input));
+    TILEWELD_TRY(
+        launch(begin_pass_portable<T>, shape, device_, stream, work, initial_state, counters_of(part, work.batch)));
 
     const kernel_choice& choice = part.choice;
     if (choice.kind == kernel_kind::resident) {
       const team_shape& team = choice.team;
       const index_t teams = index_t{ceil_div(work.batch, choice.samples)} * work.cells;
-      shape = {dim3(static_cast<unsigned>(teams * team.blocks)), team.threads(), team.shared_bytes(choice.chained),
-               team.blocks};
+      const team_memory memory = team.memory(choice.chained);
+      shape = {dim3(static_cast<unsigned>(teams * team.blocks)), team.threads(), memory.bytes, team.blocks};
       shape.overlap_previous = device_.hopper;
-      return launch(resident_of(team), shape, device_, stream, work,
-                    {team.tiles, team.blocks, choice.samples, handover_interval(work.steps, work.cells)});
+      return launch(resident_of(team), shape, device_, stream, work, {team.tiles, team.blocks, choice.samples, memory});
     }
     if (choice.kind == kernel_kind::wide) {
-      const wide_shape wide = choose_wide(work.hidden, work.batch, work.cells, menu_.parts, device_);
-      shape = {dim3(static_cast<unsigned>(work.cells * wide.teams * wide.blocks)), block_threads, wide.shared_bytes};
+      const wide_shape& wide = choice.wide;
+      shape = {dim3(static_cast<unsigned>(work.cells * wide.teams * wide.blocks)), wide_threads, wide.shared_bytes};
       shape.cooperative = true;
-      return launch(wide_, shape, device_, stream, work, wide);
+      return launch(wide_[static_cast<std::size_t>(wide.tiles - 1)], shape, device_, stream, work, wide);
     }
     grid_shape grid = choose_grid(work.hidden, work.batch, work.cells, menu_.parts, device_);
     if (std::is_same_v<T, double>) grid.cached_bytes = 0;
@@ -275,7 +293,8 @@ class engine {
   kernel_menu menu_;
   std::variant<native_product, split_product> product_;
   std::vector<resident_function> resident_;
-  void (*wide_)(pass<T>, wide_shape) = nullptr;
+  std::vector<wide_function> wide_;  // by the tiles of a block
+  stepper<T> stepper_;
   void (*grid_)(pass<T>, grid_shape, bool) = nullptr;
   buffer memory_;
   packed_stack<T> packed_;

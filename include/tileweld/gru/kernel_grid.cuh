@@ -1,7 +1,9 @@
 // The GRU kernel that serves every call: any width, any card, double, and the reset gate before the product.
 #pragma once
 
-#include <tileweld/gru/team.cuh>
+#include <tileweld/arch/async_copy.cuh>
+#include <tileweld/gru/geometry.cuh>
+#include <tileweld/gru/partials.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
@@ -42,6 +44,13 @@ struct grid_item {
   TILEWELD_DEVICE int sample() const { return clamp(static_cast<int>(threadIdx.x) / tile_units); }
   TILEWELD_DEVICE real* state(int copy) const { return work.state(cell, sample(), copy) + unit(); }
 
+  TILEWELD_DEVICE void prefetch_input(int time) const {
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate) {
+      arch::prefetch_to_l2(work.projection(cell, time, sample()) + projection_column(gate, unit()));
+    }
+  }
+
   /// The terms of the gates from `First` to before `Last`, with the product of one copy of the state.
   template <int First, int Last>
   TILEWELD_DEVICE unit_terms<Parts, real> terms(int time, int copy) const {
@@ -73,7 +82,7 @@ struct grid_item {
   /// Past the batch's end, threads repeat its last sample.
   TILEWELD_DEVICE int clamp(int sample_in_item) const { return least(first_sample + sample_in_item, work.batch - 1); }
 
-  /// The warps take the depth in turns of 32, converting the float state as they read it, and add up in shared memory.
+  /// The warps take the depth in turns of 16, converting the float state as they read it, and add up in shared memory.
   template <int First, int Last>
   TILEWELD_DEVICE void multiply(float (&totals)[gates], int copy) const {
     constexpr int groups = grid_samples / group_samples;
@@ -89,7 +98,7 @@ struct grid_item {
 
     tile_sums<Parts> sums[groups];
     const int warp = arch::warp_index();
-#pragma unroll 4
+#pragma unroll 8
     for (int k = warp; k < tile_count(work.hidden); k += block_warps) {
       uint2 operands[groups][Parts];
 #pragma unroll
@@ -189,6 +198,7 @@ __global__ void __launch_bounds__(block_threads, 1)
                 : item.template terms<reset_gate, gates>(time, current).next_state(h);
         if (!item.owned()) return;
         *item.state(1 - current) = live ? next : h;
+        if (step + 1 < work.steps) item.prefetch_input(work.time_of(item.cell, step + 1));
         const view<T, 3>& y = work.sweep_of(item.cell).y;
         if (item.unit() < y.extent(2)) y(time, item.sample(), item.unit()) = convert<T>(live ? next : 0);
       });

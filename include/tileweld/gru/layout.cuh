@@ -90,7 +90,7 @@ struct pass {
   T* projections = nullptr;       // [cells][steps][batch][3 padded H], in order of time and without biases
   sum_t<T>* states = nullptr;     // [cells][batch][padded H] at the start, and room for the grid kernel's two copies
   float* state_scales = nullptr;  // [cells][batch]
-  uint4* operands = nullptr;      // through which the wide kernel's blocks exchange the state
+  unsigned char* operands = nullptr;  // through which the wide kernel's blocks exchange the state
   any_mutable_view<3> final_state;
   view<const int, 1> lengths;
   unsigned* counters = nullptr;  // zero at the launch

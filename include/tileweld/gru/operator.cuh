@@ -83,6 +83,11 @@ description gru<T, Tiles>::describe(const gru_args<T>& args) const {
   }
 
   account.note = state_->device().why_portable;
+  if (state_->takes_step_kernel(args)) {
+    account.kernel = "step kernel";
+    if (account.note.empty()) account.note = "one step of a few samples is fastest on the portable step kernel";
+    return account;
+  }
   for (const detail::gru::segment& part : state_->plan(args)) {
     const std::string text = detail::gru::text_of(part);
     if (account.kernel.find(text) == std::string::npos) account.kernel += (account.kernel.empty() ? "" : "; ") + text;

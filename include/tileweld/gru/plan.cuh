@@ -13,6 +13,7 @@ namespace detail::gru {
 /// The scratch for one chunk of steps. With the states, a stack in one direction stays under 256 MB.
 inline constexpr index_t chunk_budget_bytes = index_t{216} << 20;
 inline constexpr index_t max_chunk_steps = 1 << 20;
+inline constexpr int max_step_batch = 64;
 
 /// Layers that go through the sequence together, chunk by chunk: a run of layers in one direction, or one
 /// bidirectional layer. The whole sequence is stored only between segments.
@@ -71,13 +72,28 @@ std::vector<segment> plan_segments(const stack_shape& stack, const kernel_menu& 
   return segments;
 }
 
-/// A chain has a ticket, and a count of steps for each tile of each team; the wide kernel one for each 16 samples.
-inline index_t counters_of(const segment& part, int hidden, int batch) {
+/// Whether a call takes the step kernel. That reads the weights once for each sample, which must cost less than the
+/// launches that it saves.
+template <class T>
+bool is_single_step(const stack_shape& stack, const kernel_menu& menu, index_t steps, index_t batch,
+                    const device_facts& device) {
+  constexpr index_t most_read_bytes = index_t{16} << 20;
+  index_t inputs = 0;
+  for (const layer_shape& layer : stack.layers) inputs = greatest(inputs, row_pitch<T>(layer.inputs));
+  const index_t padded = padded_hidden(stack.hidden);
+  const index_t bytes = gates * padded * (padded * menu.parts * half_bytes + inputs * static_cast<index_t>(sizeof(T)));
+  return menu.step && steps == 1 && batch >= 1 &&
+         batch <= clamped<index_t>(most_read_bytes / bytes, 1, max_step_batch) &&
+         step_shared_bytes(stack.hidden, inputs) <= device.shared_bytes;
+}
+
+/// The grid kernel has one counter, and the wide kernel one for each group.
+inline index_t counters_of(const segment& part, int batch) {
   if (part.choice.kind == kernel_kind::wide) {
-    return index_t{part.directions} * round_up(batch, wide_samples) / wide_warp_samples * wide_counter_spacing;
+    return index_t{part.directions} * part.choice.wide.groups * wide_counter_spacing;
   }
   if (!part.choice.chained) return 1;
-  return 1 + index_t{ceil_div(batch, part.choice.samples)} * part.layers * tile_count(hidden);
+  return (1 + index_t{ceil_div(batch, part.choice.samples)} * part.layers * part.choice.team.blocks) * block_counters;
 }
 
 /// One routine both sizes and carves the workspace.
@@ -87,15 +103,15 @@ struct scratch {
   T* projections;
   T* inputs;
   sum_t<T>* carried;  // every cell's state between chunks
+  T* step_outputs;    // every cell's, in a single step
   sum_t<T>* states;
   float* state_scales;
-  uint4* operands;
+  unsigned char* operands;
   unsigned* counters;
   index_t sequence_pitch = 0;
   std::size_t bytes;
 
-  scratch(void* base, const stack_shape& stack, const std::vector<segment>& segments, index_t steps, int batch,
-          int parts) {
+  scratch(void* base, const stack_shape& stack, const std::vector<segment>& segments, index_t steps, int batch) {
     const index_t padded = padded_hidden(stack.hidden);
     index_t projection_size = 0;
     index_t input_size = 0;
@@ -109,24 +125,24 @@ struct scratch {
       projection_size = greatest(projection_size, rows * sizes.projections);
       input_size = greatest(input_size, rows * sizes.inputs());
       state_rows = greatest(state_rows, copies * part.pass_cells() * batch);
-      counter_count = greatest(counter_count, counters_of(part, stack.hidden, batch));
-      if (part.choice.kind == kernel_kind::wide) {
-        const index_t halves = 2 * part.directions * parts * padded * round_up(batch, wide_samples);
-        operand_size = greatest(operand_size, halves * half_bytes / static_cast<index_t>(sizeof(uint4)));
-      }
+      counter_count = greatest(counter_count, counters_of(part, batch));
+      const wide_shape& wide = part.choice.wide;
+      operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
       if (&part != &segments.back())
         sequence_pitch = greatest(sequence_pitch, row_pitch<T>(part.directions * stack.hidden));
     }
 
+    const index_t step_rows = index_t{stack.cells} * least(batch, max_step_batch);
     arena memory(base);
     for (std::size_t i = 0; i < 2; ++i)
       sequences[i] = memory.take<T>(i + 1 < segments.size() ? steps * batch * sequence_pitch : 0);
     projections = memory.take<T>(projection_size);
     inputs = memory.take<T>(input_size);
     carried = memory.take<sum_t<T>>(index_t{stack.cells} * batch * stack.hidden);
+    step_outputs = memory.take<T>(step_rows * stack.hidden);
     states = memory.take<sum_t<T>>(state_rows * padded);
     state_scales = memory.take<float>(state_rows);
-    operands = memory.take<uint4>(operand_size);
+    operands = memory.take<unsigned char>(operand_size);
     counters = memory.take<unsigned>(counter_count);
     bytes = memory.bytes();
   }
@@ -134,13 +150,18 @@ struct scratch {
 
 inline std::string text_of(const segment& part) {
   const kernel_choice& choice = part.choice;
-  if (choice.kind != kernel_kind::resident)
-    return choice.kind == kernel_kind::wide ? "wide wgmma kernel" : "grid kernel";
-  const team_shape& team = choice.team;
-  return (choice.chained ? "wavefront of " + std::to_string(part.layers) + " layers, " : "") + "resident " +
-         std::to_string(team.shape.width()) + "/" + std::to_string(team.shape.splits) + " on " +
-         std::to_string(team.blocks) + (team.blocks == 1 ? " block" : " blocks") + " for " +
-         std::to_string(choice.samples) + (choice.samples == 1 ? " sample" : " samples");
+  const auto counted = [](int count, const char* noun) {
+    return std::to_string(count) + noun + (count == 1 ? "" : "s");
+  };
+  if (choice.kind == kernel_kind::grid) return "grid kernel";
+  if (choice.kind == kernel_kind::wide) {
+    return "wide kernel on " + counted(choice.wide.blocks, " block") + " for " + counted(choice.wide.rows, " sample");
+  }
+  const resident_shape& shape = choice.team.shape;
+  return (choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "") +
+         (shape.clustered() ? "cluster " : "resident ") + std::to_string(shape.width()) + "/" +
+         std::to_string(shape.splits) + " on " + counted(choice.team.blocks, " block") + " for " +
+         counted(choice.samples, " sample");
 }
 
 }  // namespace detail::gru

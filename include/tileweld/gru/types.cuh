@@ -66,15 +66,16 @@ struct gru_args {
   view<const int, 1> lengths;       ///< [batch]; optional, clamped to [0, steps]
 };
 
-/// Fixes the kernel that keeps the recurrent weights in registers. Derive from it and hide the fields to change:
+/// Fixes a kernel that keeps the recurrent weights in registers. Derive from it and hide the fields to change:
 ///
 ///     struct my_tiles : tileweld::gru_resident_tiles { static constexpr int max_hidden = 512; };
 ///
 /// A call that this kernel cannot serve takes the grid kernel, and `describe` says why.
 struct gru_resident_tiles {
-  /// The width that the kernel is built for: 32 to 512, a multiple of 32 `splits`.
+  /// The width that the kernel is built for: a multiple of 32 `splits`, up to 128 for one split and 768 for more.
   static constexpr int max_hidden = 256;
-  /// The warps that share one product along its depth. 1 keeps a layer in one block; 2 and 4 take a Hopper cluster.
+  /// The warps that share one product along its depth. 1 keeps a layer in one block; 2 and 4 take a Hopper cluster,
+  /// which can run the layers as a wavefront.
   static constexpr int splits = 4;
 };
 
