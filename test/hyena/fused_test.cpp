@@ -11,7 +11,7 @@ TEMPLATE_TEST_CASE("hyena filters and gates in its in-projection", "[gpu]", floa
   // Weights that fill part of the registers, all of them, and shared memory too.
   const auto [form, order, taps, channels, features, length] = GENERATE(
       std::tuple{base, 2, 3, 96, 512, 384}, std::tuple{base, 4, 2, 21, 24, 323}, std::tuple{base, 3, 0, 40, 760, 383},
-      std::tuple{causal, 2, 3, 21, 600, 513}, std::tuple{causal, 3, 2, 72, 200, 256});
+      std::tuple{causal, 2, 3, 21, 600, 516}, std::tuple{causal, 3, 2, 72, 200, 256});
   CAPTURE(form, order, taps, channels, features, length);
   model shape{form, order, channels, length, taps};
   shape.extra_features = features - channels;
@@ -23,7 +23,7 @@ TEMPLATE_TEST_CASE("hyena filters and gates in its in-projection", "[gpu]", floa
 TEMPLATE_TEST_CASE("a block of the gating projection takes several tiles", "[gpu][sanitize]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   model shape{causal, 2, 8, 357};
-  shape.extra_features = GENERATE(0, 192, 568);
+  shape.extra_features = GENERATE(0, 256, 568);
   fixture<TestType>(shape, {shape.extra_features == 0 ? 50 : 1, shape.max_length, false, tf32}).run_and_check();
 }
 

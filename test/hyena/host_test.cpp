@@ -82,8 +82,9 @@ TEST_CASE("Hyena's streams are gapless where that pays, in a size that the shape
   const auto sample_stride = [](index_t length, bool joinable) {
     tw::detail::arena one;
     tw::detail::arena other;
-    const auto streams = tw::detail::hyenas::carve_streams<__half>(one, 5, 3, length, joinable);
-    tw::detail::hyenas::carve_streams<__half>(other, 5, 3, length, !joinable);
+    const bool gapless = tw::detail::hyenas::prefers_gapless<__half>(length, joinable);
+    const auto streams = tw::detail::hyenas::carve_streams<__half>(one, 5, 3, length, gapless);
+    tw::detail::hyenas::carve_streams<__half>(other, 5, 3, length, !gapless);
     CHECK(one.bytes() == other.bytes());
     CHECK(tw::detail::footprint::of(streams).elements_are_distinct());
     CHECK(tw::detail::footprint::of(streams).span() <= static_cast<index_t>(one.bytes()));

@@ -16,12 +16,20 @@ inline constexpr int cluster_rows = cluster_blocks * block_rows;
 inline constexpr int warp_rows = 16;
 inline constexpr int strip_rows = warp_rows / 2;
 inline constexpr int tile_tokens = 128;
-/// With the filters' halo, rounded up to the tensor cores' step.
-inline constexpr int loaded_tokens = tile_tokens + 8;
+inline constexpr int tile_runs = 4;  // the lanes that share a row of sums
+inline constexpr int run_tokens = tile_tokens / tile_runs;
+inline constexpr int loaded_run_tokens = run_tokens + window - 1;
+inline constexpr int loaded_tokens = tile_runs * loaded_run_tokens;  // with the filters' halo
 /// Weights stay on the chip, in stages that are `line_bytes` deep: these many in registers, and the rest in shared
 /// memory.
 inline constexpr int register_stages = 8;
 inline constexpr int max_stages = 12;
+
+/// A tile's sample and its first token there.
+struct tile_place {
+  int sample;
+  int token;
+};
 
 /// Eight neighbouring channels of one stream.
 struct strip {
@@ -61,7 +69,7 @@ struct alignas(16) row_filter {
   float outside;  // the sum that stands for the zeros around a sample: the projection's bias, negated
 };
 
-/// The operands' type. Floats are scaled to __half beforehand, token by token and row by row.
+/// The operands' type. Floats are scaled to __half beforehand, run by run and row by row.
 template <class T>
 using operand_t = std::conditional_t<is_16_bit<T>, T, __half>;
 inline constexpr int stage_depth = line_bytes / 2;

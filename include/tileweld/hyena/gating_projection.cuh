@@ -2,9 +2,9 @@
 #pragma once
 
 #include <tileweld/core/launch.cuh>
+#include <tileweld/hyena/gating_copy.cuh>
 #include <tileweld/hyena/gating_sm90.cuh>
 #include <tileweld/hyena/pack.cuh>
-#include <tileweld/hyena/to_half.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas::gating {
@@ -56,7 +56,7 @@ __global__ void pack_stream(const stream_packing<T> job) {
   });
 }
 
-template <class T>
+template <class T, bool Wanted>
 class projection {
  public:
   /// Leaves it unused if the card, the arithmetic or the weights do not suit it.
@@ -68,10 +68,11 @@ class projection {
       TILEWELD_TRY(prepare_kernel(kernel_, device));
       TILEWELD_TRY(prepare_kernel(pack_, device));
       if constexpr (!is_16_bit<T>) {
-        static_assert(max_stages * stage_depth <= warp_size * lane_inputs);
-        const int lanes = lanes_for(size.inputs);
-        to_half_ = lanes == 8 ? tokens_to_half<8> : lanes == 16 ? tokens_to_half<16> : tokens_to_half<warp_size>;
-        TILEWELD_TRY(prepare_kernel(to_half_, device));
+        constexpr int step = copy_inputs_step;
+        copy_ = size.inputs <= step       ? copy_to_half<step>
+                : size.inputs <= 2 * step ? copy_to_half<2 * step>
+                                          : copy_to_half<3 * step>;
+        TILEWELD_TRY(prepare_kernel(copy_, device));
       }
       const result<int> blocks = resident_blocks(kernel_, shape_of(1), device);
       TILEWELD_TRY(blocks);
@@ -106,24 +107,24 @@ class projection {
     }
   }
 
-  /// For floats, the scaled copy of x.
-  half_tokens carve_scratch(arena& workspace, const view<const T, 3>& x) const {
+  half_copy carve_copy(arena& workspace, const view<const T, 3>& x) const {
     if (is_16_bit<T> || !takes(x)) return {};
+    const index_t batch = x.extent(0);
+    const index_t tiles = ceil_div(x.extent(1), tile_tokens);
     const index_t pitch = aligned_pitch<__half>(x.extent(2));
-    const index_t units = round_up(x.extent(1), tile_tokens) + loaded_tokens - tile_tokens;
-    return {{workspace.take<__half>(x.extent(0) * x.extent(1) * pitch),
-             {x.extent(0), x.extent(1), x.extent(2)},
-             {x.extent(1) * pitch, pitch, 1}},
-            {workspace.take<float>(x.extent(0) * units), x.extent(0), units}};
+    const index_t rows = tiles * loaded_tokens;
+    return {{workspace.take<__half>(batch * rows * pitch), {batch, rows, x.extent(2)}, {rows * pitch, pitch, 1}},
+            {workspace.take<float>(batch * tiles * tile_runs), batch, tiles * tile_runs}};
   }
 
-  /// Writes the filtered streams, with the product of two in the place of the first. Their rows are padded to 16 bytes.
-  status run(const sizes& size, const view<const T, 3>& x, const half_tokens& scratch, const view<T, 3>& streams,
+  /// Writes the filtered streams, with the product of two in the place of the first. Their rows are padded to 16 bytes,
+  /// or for floats to 128.
+  status run(const sizes& size, const view<const T, 3>& x, const half_copy& copy, const view<T, 3>& streams,
              const device_facts& device, cudaStream_t stream) const {
     constexpr int spare_stages = 3;  // of the ring, which the producer can fill while the consumers are a lead apart
     params call{};
     call.filters = filters_;
-    call.token_units = scratch.units.data();
+    call.units = copy.units;
     call.order = order_;
     call.batch = static_cast<int>(x.extent(0));
     call.length = static_cast<int>(x.extent(1));
@@ -136,25 +137,33 @@ class projection {
     call.step = call.place_of(copies);
     call.lead = least(call.stages, call.ring_size - spare_stages);
 
-    const view<T, 4> by_stream(streams.data(), {x.extent(0), size.streams(), size.channels, x.extent(1)},
-                               {streams.stride(0), size.channels * streams.stride(1), streams.stride(1), 1});
-    TILEWELD_TRY(make_tensor_map(call.streams, device, by_stream,
-                                 {1, 1, strip_rows, line_bytes / static_cast<int>(sizeof(T))}, line_bytes));
+    [[maybe_unused]] const index_t stream_stride = size.channels * streams.stride(1);
+    [[maybe_unused]] const auto map_x = [&](const view<const operand, 3>& tokens) {
+      return make_tensor_map(call.x, device, tokens, {1, loaded_tokens, stage_depth}, line_bytes, false,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+    };
     TILEWELD_TRY(make_tensor_map(call.weights, device, weights_, {block_rows, stage_depth}, line_bytes));
-    const int box[] = {1, loaded_tokens, stage_depth};
-    if constexpr (std::is_same_v<T, float>) {
-      TILEWELD_TRY(
-          make_tensor_map(call.x, device, scratch.values, box, line_bytes, false, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
-      TILEWELD_TRY(launch(to_half_, to_half_shape(scratch), device, stream, x, scratch, call.left));
-    } else {
-      TILEWELD_TRY(make_tensor_map(call.x, device, x, box, line_bytes, false, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
+    if constexpr (is_16_bit<T>) {
+      const view<T, 4> to(streams.data(), {x.extent(0), size.streams(), size.channels, x.extent(1)},
+                          {streams.stride(0), stream_stride, streams.stride(1), 1});
+      TILEWELD_TRY(make_tensor_map(call.streams, device, to, {1, 1, strip_rows, stage_depth}, line_bytes));
+      TILEWELD_TRY(map_x(x));
+    } else if constexpr (std::is_same_v<T, float>) {
+      const view<T, 5> to(streams.data(),
+                          {x.extent(0), size.streams(), size.channels, ceil_div(x.extent(1), run_tokens), run_tokens},
+                          {streams.stride(0), stream_stride, streams.stride(1), run_tokens, 1});
+      TILEWELD_TRY(make_tensor_map(call.streams, device, to, {1, 1, strip_rows, tile_runs, run_tokens}, line_bytes));
+      TILEWELD_TRY(map_x(copy.values));
+      launch_shape runs{dim3(static_cast<unsigned>(copy.units.size())), copy_threads};
+      runs.overlap_previous = true;
+      TILEWELD_TRY(launch(copy_, runs, device, stream, x, copy, call.left));
     }
     return launch(kernel_, shape_of(copies * order_.clusters), device, stream, call);
   }
 
  private:
   using operand = operand_t<T>;
-  static constexpr bool has_kernel = sizeof(T) <= sizeof(float);
+  static constexpr bool has_kernel = Wanted && sizeof(T) <= sizeof(float);
 
   static launch_shape shape_of(int clusters) {
     launch_shape shape{dim3(static_cast<unsigned>(clusters * cluster_blocks)), threads, sizeof(storage),
@@ -164,7 +173,7 @@ class projection {
   }
 
   void (*kernel_)(params) = nullptr;
-  void (*to_half_)(view<const float, 3>, half_tokens, int) = nullptr;
+  void (*copy_)(view<const float, 3>, half_copy, int) = nullptr;
   void (*pack_)(stream_packing<T>) = nullptr;
   row_order order_;
   int most_copies_ = 0;  // of the weights, resident at once

@@ -10,15 +10,9 @@
 
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/arch/mma.cuh>
-#include <tileweld/arch/prefetch.cuh>
-#include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/hyena/gating.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/hyena/gating_epilogue.cuh>
 #include <tileweld/tile/pipeline.cuh>
-#include <tileweld/tile/swizzle.cuh>
-#include <tileweld/tile/vector.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas::gating {
@@ -32,10 +26,8 @@ inline constexpr int slices = 4;  // the wgmmas of a stage
 inline constexpr int weight_stage_bytes = block_rows * line_bytes;
 inline constexpr int token_stage_bytes = loaded_tokens * line_bytes;
 inline constexpr int pool_bytes = 194 * 1024;
-inline constexpr int slot_bytes = strip_rows * tile_tokens * static_cast<int>(sizeof(float));
 
 using line_tile = tile::swizzled_tile<unsigned char, block_rows, line_bytes>;
-using tile_sums = float[loaded_tokens / 2];
 
 struct storage {
   unsigned char pool[pool_bytes];  // the weights that registers have no room for, then the ring
@@ -45,18 +37,12 @@ struct storage {
 };
 static_assert(sizeof(storage) <= hopper_shared_bytes);
 
-/// A tile's sample and its first token there.
-struct tile_place {
-  int sample;
-  int token;
-};
-
 struct params {
   CUtensorMap weights;
   CUtensorMap x;
-  CUtensorMap streams;  // [batch, streams, channels, length]
+  CUtensorMap streams;  // [batch, streams, channels, length]; for floats, the last in runs
   const row_filter* filters;
-  const float* token_units;  // for floats: what 1 in x stands for, at [sample, left + token], in rows of `unit_pitch`
+  view<const float, 2> units;  // of a float x's copy
   row_order order;
   int batch;
   int length;
@@ -68,7 +54,6 @@ struct params {
   tile_place step;  // between a block's tiles: one tile for each copy of the weights in the grid
   int lead;         // the stages by which a consumer's tile starts ahead of the other's
 
-  TILEWELD_HOST_DEVICE int unit_pitch() const { return padded_length + loaded_tokens - tile_tokens; }
   TILEWELD_HOST_DEVICE tile_place place_of(int tile) const {
     return {tile * tile_tokens / padded_length, tile * tile_tokens % padded_length};
   }
@@ -90,6 +75,7 @@ struct params {
   }
 };
 
+template <class T>
 TILEWELD_DEVICE void produce(const params& call, storage& shared) {
   constexpr std::uint16_t both_blocks = 0b11;
   tile::ring_position at;
@@ -109,12 +95,13 @@ TILEWELD_DEVICE void produce(const params& call, storage& shared) {
 
   bool own_turn = arch::cluster_rank() == 0;
   call.for_each_tile([&](tile_place tile) {
+    const int first = is_16_bit<T> ? tile.token - call.left : tile.token / tile_tokens * loaded_tokens;
 #pragma unroll 1
     for (int stage = 0; stage < call.stages; ++stage, at.advance(call.ring_size), own_turn = !own_turn) {
       arch::mbarrier& full = shared.ring.acquire(at, token_stage_bytes);
-      if (own_turn)
-        arch::tma_load_multicast(call.stage_address(shared, at), call.x,
-                                 {tile.sample, tile.token - call.left, stage * stage_depth}, full, both_blocks);
+      if (!own_turn) continue;
+      arch::tma_load_multicast(call.stage_address(shared, at), call.x, {tile.sample, first, stage * stage_depth}, full,
+                               both_blocks);
     }
   });
   // The other block's consumers arrive at this block's barriers, so it stays until they have.
@@ -207,99 +194,6 @@ class multiplier {
   std::uint32_t weights_[register_stages][slices][4];
 };
 
-/// Takes each token's scale out of its sums.
-TILEWELD_DEVICE void unscale(tile_sums& sum, const float* units) {
-#pragma unroll
-  for (int i = 0; i < loaded_tokens / 2; i += 4) {
-    const float2 pair = __ldg(reinterpret_cast<const float2*>(units + tile::sum_column(arch::lane_index(), i)));
-#pragma unroll
-    for (int k = 0; k < 4; ++k) sum[i + k] *= k % 2 == 0 ? pair.x : pair.y;
-  }
-}
-
-/// Filters the row that the thread has in strip `half`, whose first column is token `first`. Result c takes the place
-/// of sum c, the first of its window.
-template <class T>
-TILEWELD_DEVICE void filter_row(tile_sums& sum, int half, const row_filter& filter, int first, int length) {
-  const int lane = arch::lane_index();
-  if (first < 0 || first + tile_tokens + window - 1 > length) {
-#pragma unroll
-    for (int n = 0; n < loaded_tokens / 4; ++n) {
-      const int i = n / 2 * 4 + 2 * half + n % 2;
-      if (static_cast<unsigned>(first + tile::sum_column(lane, i)) >= static_cast<unsigned>(length))
-        sum[i] = filter.outside;
-    }
-  }
-  // The next two columns are the next lane's, but for the last of a row's four lanes: its first lane's next pair.
-  // Shuffles compete with the tensor cores for shared memory, so 16-bit streams pass them rounded, as one word.
-  const int next_lane = lane / 4 * 4 + (lane + 1) % 4;
-  const auto pass = [&](auto own, auto following) {
-    return __shfl_sync(all_lanes, lane % 4 == 0 ? following : own, next_lane);
-  };
-#pragma unroll
-  for (int i = 2 * half; i < tile_tokens / 2; i += 4) {
-    float2 next;
-    if constexpr (is_16_bit<T>) {
-      next = arch::unpack<T>(pass(arch::pack<T>(sum[i], sum[i + 1]), arch::pack<T>(sum[i + 4], sum[i + 5])));
-    } else {
-      next = {pass(sum[i], sum[i + 4]), pass(sum[i + 1], sum[i + 5])};
-    }
-    const float columns[] = {sum[i], sum[i + 1], next.x, next.y};
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      sum[i + c] = filter.offset;
-#pragma unroll
-      for (int k = 0; k < window; ++k) sum[i + c] = fmaf(filter.taps[k], columns[c + k], sum[i + c]);
-    }
-  }
-}
-
-/// A warp's way out. Its slot holds one strip of floats, or two of 16 bits.
-template <class T>
-class strip_writer {
- public:
-  using layout = tile::swizzled_tile<T, strip_rows, tile_tokens>;
-
-  TILEWELD_DEVICE strip_writer(const CUtensorMap& map, unsigned char* slot) : map_(map), slot_(slot) {}
-
-  TILEWELD_DEVICE void write(const tile_sums& sum, int half, tile_place tile, strip place) {
-    constexpr int strips = slot_bytes / layout::bytes;
-    const int lane = arch::lane_index();
-    unsigned char* to = slot_ + next_;
-    next_ = (next_ + layout::bytes) % slot_bytes;
-    arch::wait_for_store_reads<strips - 1>();
-    __syncwarp();
-    const auto pair = [&](int column) { return float2{sum[column / 2 + 2 * half], sum[column / 2 + 2 * half + 1]}; };
-    if constexpr (is_16_bit<T>) {
-      const auto packed = [&](int column) { return arch::pack<T>(pair(column).x, pair(column).y); };
-#pragma unroll
-      for (int c = 0; c < tile_tokens; c += 32) {
-        arch::store_matrices(arch::shared_address(to) + layout::offset(lane % 8, c + lane / 8 * 8),
-                             {packed(c), packed(c + 8), packed(c + 16), packed(c + 24)});
-      }
-    } else {
-#pragma unroll
-      for (int c = 0; c < tile_tokens; c += 8)
-        *reinterpret_cast<float2*>(to + layout::offset(lane / 4, c + lane % 4 * 2)) = pair(c);
-    }
-    arch::fence_async_shared();
-    __syncwarp();
-    if (arch::elect_one()) {
-#pragma unroll
-      for (int c = 0; c < tile_tokens; c += layout::panel_columns) {
-        arch::tma_store(map_, {tile.sample, place.stream, place.first_channel, tile.token + c},
-                        arch::shared_address(to) + layout::plain_offset(0, c));
-      }
-      arch::commit_stores();
-    }
-  }
-
- private:
-  const CUtensorMap& map_;
-  unsigned char* slot_;
-  unsigned next_ = 0;
-};
-
 template <class T>
 TILEWELD_DEVICE void consume(const params& call, storage& shared, int warp) {
   const int warp_of_all = call.first_row() / warp_rows + warp;
@@ -312,21 +206,16 @@ TILEWELD_DEVICE void consume(const params& call, storage& shared, int warp) {
   strip_writer<T> out(call.streams, shared.slots[warp]);
   tile_sums sum;
   call.for_each_tile([&](tile_place tile) {
-    [[maybe_unused]] const float* units = nullptr;
-    if constexpr (!is_16_bit<T>) {
-      constexpr int sector_floats = 8;
-      units = call.token_units + tile.sample * call.unit_pitch() + tile.token;
-      arch::prefetch_to_l1(units + least(arch::lane_index() * sector_floats, loaded_tokens - 1));
-    }
+    const float unit =
+        is_16_bit<T> ? 1 : call.units(tile.sample, tile.token / run_tokens + arch::lane_index() % tile_runs);
     product.multiply(sum);
-    if constexpr (!is_16_bit<T>) unscale(sum, units);
     // The first of two strips leaves the slot while the second is filtered.
-    filter_row<T>(sum, 1, filter[1], tile.token - call.left, call.length);
+    filter_row<T>(sum, 1, filter[1], unit, tile.token - call.left, call.length);
     if (!multiplies) out.write(sum, 1, tile, {place.stream, place.first_channel + strip_rows});
-    filter_row<T>(sum, 0, filter[0], tile.token - call.left, call.length);
+    filter_row<T>(sum, 0, filter[0], unit, tile.token - call.left, call.length);
     if (multiplies) {
 #pragma unroll
-      for (int i = 0; i < tile_tokens / 4; ++i) sum[i / 2 * 4 + i % 2] *= sum[i / 2 * 4 + i % 2 + 2];
+      for (int n = 0; n < run_tokens; ++n) sum[sum_index(0, n)] *= sum[sum_index(1, n)];
     }
     out.write(sum, 0, tile, place);
   });
@@ -350,7 +239,7 @@ __global__ void __launch_bounds__(threads, 1) gating_projection_sm90(const __gri
 
     if (const int warp = arch::warp_index() - warpgroup_size / warp_size; warp < 0) {
       arch::release_registers<producer_registers>();
-      if (warp == -1 && arch::elect_one()) produce(call, shared);
+      if (warp == -1 && arch::elect_one()) produce<T>(call, shared);
     } else {
       arch::claim_registers<consumer_registers>();
       consume<T>(call, shared, warp);

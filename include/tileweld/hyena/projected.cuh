@@ -3,6 +3,9 @@
 //     streams[channel, token] = in_proj[channel, :] . x[token, :]        the weights on the side of the rows
 //     mixed = mixer(streams)
 //     y[token, output] = mixed[:, token] . out_proj[output, :]           mixed is read along its tokens, as it lies
+//
+// Where they apply, the gating projection takes the first line and part of the second, and the Toeplitz product the
+// rest.
 #pragma once
 
 #include <tileweld/hyena/gating_projection.cuh>
@@ -90,9 +93,9 @@ class hyena_core {
 
   status run(const hyena_args<T>& args, void* memory, cudaStream_t stream) const {
     arena workspace(memory);
-    const auto [streams, mixed, halves] = carve_intermediates(workspace, args);
+    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
     const bool gated = project_and_gate_.takes(args.x);
-    TILEWELD_TRY(gated ? project_and_gate_.run(size(), args.x, halves, streams, device(), stream)
+    TILEWELD_TRY(gated ? project_and_gate_.run(size(), args.x, copy, streams, device(), stream)
                        : project_in_.run(in_product(args.x, streams), in_proj_.bias.data(), stream));
     const mixer_call<T> rest = mixing(streams, mixed, gated);
     const toeplitz::schedule sheets = toeplitz_plan(args.x);
@@ -104,7 +107,7 @@ class hyena_core {
 
   description describe(const hyena_args<T>& args) const {
     arena workspace(memory_.data());  // any aligned address will do: nothing is read
-    const auto [streams, mixed, halves] = carve_intermediates(workspace, args);
+    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
     const product_plan in = project_in_.plan(in_product(args.x, streams));
     const product_plan out = project_out_.plan(out_product(mixed, args.y));
     const bool gated = project_and_gate_.takes(args.x);
@@ -119,10 +122,12 @@ class hyena_core {
   }
 
  private:
+  using wanted = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, hyena_tiles, Tiles>;
+
   struct intermediates {
     view<T, 3> streams;
     view<T, 3> mixed;
-    half_tokens halves;
+    gating::half_copy copy;
   };
 
   std::size_t carve(void* base) {
@@ -135,12 +140,16 @@ class hyena_core {
   }
 
   intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
-    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y) && !project_and_gate_.takes(args.x);
+    const index_t length = args.x.extent(1);
+    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y);
+    // The gating projection takes no joined samples, and writes floats in whole lines.
+    const bool gapless = project_and_gate_.takes(args.x) ? is_16_bit<T> && prefers_gapless<T>(length, false)
+                                                         : prefers_gapless<T>(length, joinable);
     const auto carve_channels = [&](index_t channels) {
-      return carve_streams<T>(workspace, args.x.extent(0), channels, args.x.extent(1), joinable);
+      return carve_streams<T>(workspace, args.x.extent(0), channels, length, gapless);
     };
     return {carve_channels(size().streams() * size().channels), carve_channels(size().channels),
-            project_and_gate_.carve_scratch(workspace, args.x)};
+            project_and_gate_.carve_copy(workspace, args.x)};
   }
 
   status pack_projections(const hyena_weights& weights, cudaStream_t stream) const {
@@ -196,8 +205,8 @@ class hyena_core {
   }
 
   mixer_core<T, Tiles> mixer_;
-  gating::projection<T> project_and_gate_;
-  toeplitz::convolution<T> toeplitz_;
+  gating::projection<T, wanted::gating_projection> project_and_gate_;
+  toeplitz::convolution<T, wanted::gating_projection && wanted::toeplitz_product> toeplitz_;
   projection<T, Tiles, add_row_bias<sum_t<T>>, major::k> project_in_;
   projection<T, Tiles, add_column_bias<sum_t<T>>, major::mn> project_out_;
   buffer memory_;

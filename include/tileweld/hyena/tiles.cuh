@@ -35,20 +35,23 @@ view<T, 3> join_samples(const view<T, 3>& tensor) {
           {0, tensor.stride(1), tensor.stride(2)}};
 }
 
-/// Carves [batch, channels, length] streams. Their size does not depend on `joinable`, which tells whether the tensors
-/// on the far side of the projections can join their samples.
-///
 /// Samples with no gap between them save the projections each one's last, ragged tile. At an odd length that also
-/// leaves their rows unaligned, so it must then save a tenth of the work.
+/// leaves their rows unaligned, so it must then save a tenth of the work. `joinable` tells whether the tensors on the
+/// far side of the projections can join their samples.
 template <class T>
-view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t length, bool joinable) {
+constexpr bool prefers_gapless(index_t length, bool joinable) {
+  return length < short_length || length * static_cast<index_t>(sizeof(T)) % tma_alignment == 0 ||
+         (joinable && 10 * round_up(length, product_tokens) > 11 * length);
+}
+
+/// Carves [batch, channels, length] streams, in a size that does not depend on `gapless`. Short samples always are.
+template <class T>
+view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t length, bool gapless) {
   const bool is_short = length < short_length;
-  const bool is_aligned_row = length * static_cast<index_t>(sizeof(T)) % tma_alignment == 0;
-  const bool gapless = is_short || is_aligned_row || (joinable && 10 * round_up(length, product_tokens) > 11 * length);
   const index_t channel_stride = is_short ? aligned_pitch<T>(batch * length) : batch * aligned_pitch<T>(length);
   return {memory.take<T>(channels * channel_stride),
           {batch, channels, length},
-          {gapless ? length : aligned_pitch<T>(length), channel_stride, 1}};
+          {gapless || is_short ? length : aligned_pitch<T>(length), channel_stride, 1}};
 }
 
 template <class Tiles>

@@ -27,6 +27,9 @@ struct schedule {
   int diagonals = 0;  // the T_d that are not zero
 
   TILEWELD_HOST_DEVICE int columns() const { return spans * samples; }
+  TILEWELD_HOST_DEVICE int tasks() const { return ceil_div(columns(), task_columns); }
+  /// Tasks are counted off from the last column, so the first may start before the sheet does.
+  TILEWELD_HOST_DEVICE int end_of(int task) const { return columns() - (tasks() - 1 - task) * task_columns; }
 
   /// The products that a chunk needs: those that reach back no further than the start of the row.
   TILEWELD_HOST_DEVICE int diagonals_of(int chunk_end) const {
@@ -47,6 +50,7 @@ constexpr int diagonals_for(index_t taps, index_t length) {
 }
 
 inline schedule choose_schedule(index_t batch, index_t length, index_t taps, index_t channels, int multiprocessors) {
+  // The FFT's cost, in the time of a cycle of `sheet_cycles`: the two kernels were measured to tie at 3001 points.
   constexpr double fft_cycles_per_point = 0.75;
   constexpr int fft_points_step = 256;
   constexpr double fft_extra_latency = 4000;

@@ -36,12 +36,12 @@ __global__ void make_tables(const view<std::int32_t, 2> tables, float* units, co
 }
 
 /// y = gate conv(value), for one long filter.
-template <class T>
+template <class T, bool Wanted>
 class convolution {
  public:
   /// Without this call, or for wider types, it takes no shape.
   status initialize(const sizes& size, const device_facts& device) {
-    if constexpr (is_16_bit<T>) {
+    if constexpr (Wanted && is_16_bit<T>) {
       static_assert(sizeof(storage) <= hopper_shared_bytes);
       kernel_ = toeplitz_sm90<T>;
       pack_ = make_tables<T>;

@@ -1,8 +1,8 @@
 // y = gate conv(value) as Toeplitz products: persistent blocks of three consumer warpgroups and four helping warps.
 //
 //     producer     one thread loads a sheet of the value and its channel's table, one sheet ahead.
-//     consumers    share the sheets' tasks of 128 columns, from the last column down. A task's sums stay in
-//                  registers while the T_d pass through as A operands, read from the table; B is the sheet, shifted.
+//     consumers    share the sheets' tasks of 128 columns. A task's sums stay in registers while the T_d pass through
+//                  as A operands, read from the table; B is the sheet, shifted.
 //     servers      one thread for each consumer loads a task's gate into that consumer's tile. It is multiplied
 //                  there, and the server stores it as y.
 #pragma once
@@ -20,7 +20,6 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas::toeplitz {
 
 inline constexpr int consumers = 3;
-inline constexpr int consumer_warps = consumers * warpgroup_size / warp_size;
 inline constexpr int threads = (consumers + 1) * warpgroup_size;
 inline constexpr int ring_size = 2;
 inline constexpr int column_bytes = span * 2;
@@ -39,7 +38,9 @@ struct storage {
   sheet sheets[ring_size];
   unsigned char gates[consumers][column_tile::bytes];
   std::uint32_t tables[ring_size][table_words(max_length / span + 1)];  // consumers read one diagonal ahead
+  // A stage is full once its table is in. Its columns arrive task by task.
   tile::ring<ring_size> ring;
+  arch::mbarrier columns_arrived[ring_size][sheet_columns / task_columns];
   arch::mbarrier gate_arrived[consumers];
   arch::mbarrier result_ready[consumers];
 };
@@ -57,19 +58,36 @@ struct params {
 
   TILEWELD_DEVICE int channel_of(int sheet) const { return sheet / channel_sheets; }
 
-  /// Calls `body(sheet)` for each of the block's sheets.
+  /// Calls `body(sheet, is_first)` for each of the block's sheets.
   template <class Body>
   TILEWELD_DEVICE void for_each_sheet(const Body& body) const {
-    for (auto sheet = static_cast<int>(blockIdx.x); sheet < sheets; sheet += static_cast<int>(gridDim.x)) body(sheet);
+    for (unsigned sheet = blockIdx.x; sheet < static_cast<unsigned>(sheets); sheet += gridDim.x) {
+      body(static_cast<int>(sheet), sheet == blockIdx.x);
+    }
   }
 
-  /// Calls `body(offset, at)` for each box of `count` columns from `first` on, with its distance in bytes from `first`.
+  /// Calls `body(address, at)` for each box of a task's columns, which start at the shared address `start`.
   template <class Body>
-  TILEWELD_DEVICE void for_each_box(int sheet, int first, int count, const Body& body) const {
+  TILEWELD_DEVICE void for_each_box(int sheet, int task, std::uint32_t start, const Body& body) const {
+    const int first = plan.end_of(task) - task_columns;
     int at[] = {sheet % channel_sheets * plan.samples, channel_of(sheet), greatest(first, 0) / plan.samples * span};
 #pragma unroll 1
-    for (int column = greatest(-first, 0); column < count; column += plan.samples, at[2] += span)
-      body(column * column_bytes, at);
+    for (int column = greatest(-first, 0); column < task_columns; column += plan.samples, at[2] += span) {
+      body(start + column * column_bytes, at);
+    }
+  }
+
+  /// Inputs are read once, so they give way in L2 to the result, which the next kernel reads.
+  TILEWELD_DEVICE void load(const CUtensorMap& map, int sheet, int task, std::uint32_t start,
+                            arch::mbarrier& arrived) const {
+    arrived.arrive_expecting(least(plan.end_of(task), int{task_columns}) * column_bytes);
+    for_each_box(sheet, task, start, [&](std::uint32_t to, const int (&at)[3]) {
+      arch::tma_load(to, map, at, arrived, arch::cache_policy::evict_first);
+    });
+  }
+
+  TILEWELD_DEVICE std::uint32_t columns_of(const storage& shared, int stage, int task) const {
+    return arch::shared_address(shared.sheets[stage].columns) + (plan.end_of(task) - task_columns) * column_bytes;
   }
 };
 
@@ -78,16 +96,18 @@ class dealer {
  public:
   TILEWELD_DEVICE explicit dealer(int consumer) : consumer_(consumer) {}
 
-  /// Calls `body(end)` for this consumer's tasks of the next sheet. A task's columns may start before the sheet's.
+  /// Calls `body(task)` for this consumer's tasks of the next sheet. The long, late ones go first, which evens out the
+  /// end; but a block's first sheet starts with the columns that arrive first.
   template <class Body>
-  TILEWELD_DEVICE void deal(const schedule& plan, const Body& body) {
-    for (int end = plan.columns(); end > 0; end -= task_columns) {
+  TILEWELD_DEVICE void deal(const schedule& plan, bool is_first, const Body& body) {
+    for (int turn = 0; turn < plan.tasks(); ++turn) {
+      const int task = is_first ? turn : plan.tasks() - 1 - turn;
+      const int cost = least(plan.end_of(task), plan.diagonals * plan.samples);
       const int fewest = least(work_[0], least(work_[1], work_[2]));
       const int chosen = work_[0] == fewest ? 0 : work_[1] == fewest ? 1 : 2;
 #pragma unroll
-      for (int i = 0; i < consumers; ++i)
-        work_[i] += (i == chosen ? least(end, plan.diagonals * plan.samples) : 0) - fewest;
-      if (chosen == consumer_) body(end);
+      for (int i = 0; i < consumers; ++i) work_[i] += (i == chosen ? cost : 0) - fewest;
+      if (chosen == consumer_) body(task);
     }
   }
 
@@ -100,16 +120,16 @@ class dealer {
 TILEWELD_DEVICE void produce(const params& call, storage& shared) {
   const int table_bytes = table_words(call.plan.diagonals) * static_cast<int>(sizeof(std::uint32_t));
   tile::ring_position at;
-  call.for_each_sheet([&](int sheet) {
-    arch::mbarrier& full = shared.ring.acquire(at, call.plan.columns() * column_bytes + table_bytes);
+  call.for_each_sheet([&](int sheet, bool is_first) {
     arch::bulk_load(arch::shared_address(shared.tables[at.stage]),
-                    call.tables + index_t{call.channel_of(sheet)} * call.table_pitch, table_bytes, full);
-    call.for_each_box(sheet, 0, call.plan.columns(), [&](int offset, const int (&box)[3]) {
-      arch::tma_load(arch::shared_address(shared.sheets[at.stage].columns) + offset, call.value, box, full,
-                     arch::cache_policy::evict_first);
-    });
+                    call.tables + index_t{call.channel_of(sheet)} * call.table_pitch, table_bytes,
+                    shared.ring.acquire(at, table_bytes));
+    for (int task = 0; task < call.plan.tasks(); ++task) {
+      call.load(call.value, sheet, task, call.columns_of(shared, at.stage, task),
+                shared.columns_arrived[at.stage][task]);
+    }
     // The first sheet must not share the memory's bandwidth with the second.
-    if (sheet == static_cast<int>(blockIdx.x)) shared.ring.wait(at);
+    if (is_first) shared.columns_arrived[0][call.plan.tasks() - 1].wait(0);
     at.advance(ring_size);
   });
 }
@@ -119,15 +139,13 @@ TILEWELD_DEVICE void serve(const params& call, storage& shared, int consumer) {
   const std::uint32_t tile = arch::shared_address(shared.gates[consumer]);
   dealer tasks(consumer);
   int parity = 0;
-  call.for_each_sheet([&](int sheet) {
-    tasks.deal(call.plan, [&](int end) {
-      shared.gate_arrived[consumer].arrive_expecting(least(end, int{task_columns}) * column_bytes);
-      call.for_each_box(sheet, end - task_columns, task_columns, [&](int offset, const int (&box)[3]) {
-        arch::tma_load(tile + offset, call.gate, box, shared.gate_arrived[consumer], arch::cache_policy::evict_first);
-      });
+  call.for_each_sheet([&](int sheet, bool is_first) {
+    tasks.deal(call.plan, is_first, [&](int task) {
+      if (is_first) shared.columns_arrived[0][task].wait(0);  // the gate is needed later
+      call.load(call.gate, sheet, task, tile, shared.gate_arrived[consumer]);
       shared.result_ready[consumer].wait(parity);
-      call.for_each_box(sheet, end - task_columns, task_columns,
-                        [&](int offset, const int (&box)[3]) { arch::tma_store(call.y, box, tile + offset); });
+      call.for_each_box(sheet, task, tile,
+                        [&](std::uint32_t from, const int (&at)[3]) { arch::tma_store(call.y, at, from); });
       arch::commit_stores();
       arch::wait_for_store_reads();
       parity ^= 1;
@@ -202,22 +220,22 @@ TILEWELD_DEVICE void consume(const params& call, storage& shared, int consumer, 
   dealer tasks(consumer);
   int gate_parity = 0;
   tile::ring_position at;
-  call.for_each_sheet([&](int sheet) {
+  call.for_each_sheet([&](int sheet, bool is_first) {
     const float unit = call.units[call.channel_of(sheet)];
+    const std::uint32_t* table = shared.tables[at.stage];
     shared.ring.wait(at);
-    tasks.deal(plan, [&](int end) {
+    tasks.deal(plan, is_first, [&](int task) {
+      for (int earlier = 0; earlier <= task; ++earlier) shared.columns_arrived[at.stage][earlier].wait(at.parity);
       // The task's second chunk is later in time, so more diagonals reach it.
-      const std::uint32_t* table = shared.tables[at.stage];
-      const auto column = [&](int i) {
-        return arch::shared_address(shared.sheets[at.stage].columns) + i * column_bytes;
-      };
-      const int for_both = plan.diagonals_of(end - chunk_columns);
+      const std::uint32_t columns = call.columns_of(shared, at.stage, task);
+      const int for_both = plan.diagonals_of(plan.end_of(task) - chunk_columns);
       float second[chunk_columns / 2] = {};
-      add_diagonals<T>(second, table, column(end - chunk_columns), plan.samples, for_both, plan.diagonals_of(end));
-      task_sums sums = {};
+      add_diagonals<T>(second, table, columns + chunk_columns * column_bytes, plan.samples, for_both,
+                       plan.diagonals_of(plan.end_of(task)));
+      task_sums sums = {};  // added to, since ptxas would merge a copy's registers and serialise the wgmmas
 #pragma unroll
       for (int i = 0; i < chunk_columns / 2; ++i) sums[chunk_columns / 2 + i] += second[i];
-      add_diagonals<T>(sums, table, column(end - task_columns), plan.samples, 0, for_both);
+      add_diagonals<T>(sums, table, columns, plan.samples, 0, for_both);
 
       shared.gate_arrived[consumer].wait(gate_parity);
       gate_parity ^= 1;
@@ -238,6 +256,9 @@ __global__ void __launch_bounds__(threads, 1) toeplitz_sm90(const __grid_constan
       arch::prefetch_tensor_map(call.value);
       arch::prefetch_tensor_map(call.gate);
       arch::prefetch_tensor_map(call.y);
+      for (auto& stage : shared.columns_arrived) {
+        for (arch::mbarrier& each : stage) each.init(1);
+      }
       for (arch::mbarrier& each : shared.gate_arrived) each.init(1);
       for (arch::mbarrier& each : shared.result_ready) each.init(warpgroup_size);
       shared.ring.init(1, consumers * warpgroup_size);
@@ -251,7 +272,7 @@ __global__ void __launch_bounds__(threads, 1) toeplitz_sm90(const __grid_constan
     arch::wait_for_previous_grid();
 
     constexpr int warps = warpgroup_size / warp_size;
-    if (const int warp = arch::warp_index(); warp < consumer_warps) {
+    if (const int warp = arch::warp_index(); warp < consumers * warps) {
       consume<T>(call, shared, warp / warps, warp % warps);
     } else if (arch::elect_one()) {
       warp % warps == consumers ? produce(call, shared) : serve(call, shared, warp % warps);

@@ -90,8 +90,12 @@ struct hyena_mixer_args {
 
 /// Fixed tiles for `hyena` and `hyena_mixer`. Derive from it and redeclare what should differ.
 struct hyena_tiles : fft_conv_tiles {
-  /// The width of the projections' tiles on the Hopper path: 64, 128 or 256.
+  /// The width of the plain projections' tiles on the Hopper path: 64, 128 or 256.
   static constexpr int projection_columns = 256;
+  /// Whether to compile the Hopper kernel that filters and gates in the in-projection.
+  static constexpr bool gating_projection = true;
+  /// Whether to compile the Hopper kernel that may follow it in place of the FFT.
+  static constexpr bool toeplitz_product = true;
 };
 
 TILEWELD_END_NAMESPACE
