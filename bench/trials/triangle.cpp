@@ -44,7 +44,7 @@ bench::trial make(const bench::workload& row) {
       restore_z();
       example::check(run(nullptr));
     }
-    return triangle_support::sampled_error(weights, options, apart);
+    return triangle_support::sampled_reference(weights, options, apart).error(apart.out);
   };
   return made;
 }

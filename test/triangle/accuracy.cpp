@@ -4,72 +4,92 @@
 
 using namespace triangle_support;  // NOLINT(google-build-using-namespace): the names of the forms title the tests.
 
-TEMPLATE_TEST_CASE("triangle kernels", "[gpu][sanitize]", fp32, tf32, fp16, bf16, fp64) {
-  REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
-  const sizes size = GENERATE(sizes{2, 13, 64, 40}, sizes{1, 9, 384, 64}, sizes{1, 3, 264, 1500});
-  CAPTURE(portable, size.channels);
-  fixture<TestType> call(size, portable);
+namespace {
+
+bool names(const std::string& kernels, const char* part) { return kernels.find(part) != std::string::npos; }
+
+template <class Form>
+std::string check_adding_z(const sizes& size) {
+  fixture<Form> call(size);
   call.args.residual = call.args.z;
-  call.check();
+  return call.check();
+}
+
+}  // namespace
+
+TEST_CASE("each triangle kernel", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  const std::string resident = check_adding_z<bf16>({1, 41, 72, 40});
+  CHECK(names(resident, "resident") == names(resident, "wgmma"));
+  const std::string clusters = check_adding_z<tf32>({1, 39, 264, 48});
+  CHECK(names(clusters, "clusters") == names(clusters, "wgmma"));
+  check_adding_z<fp16>({2, 5, 64, 40});
+  CHECK(names(check_adding_z<fp32>({1, 9, 64, 40}), "split"));
+  CHECK(names(check_adding_z<fp64>({1, 5, 16, 8}), "plain"));
 }
 
 TEMPLATE_TEST_CASE("triangle shapes", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
-  const bool incoming = GENERATE(false, true);
-  const sizes size = GENERATE(sizes{3, 1, 128, 128}, sizes{2, 7, 128, 128}, sizes{1, 33, 64, 128},
-                              sizes{1, 17, 256, 256}, sizes{1, 12, 384, 384}, sizes{2, 21, 37, 19}, sizes{2, 5, 1, 1});
-  CAPTURE(portable, incoming, size.length, size.channels, size.hidden);
-  const tw::description told = fixture<TestType>(size, portable, incoming).check();
-  CHECK((told.kernel.find("plain") != std::string::npos) == std::is_same_v<TestType, fp64>);
-  if (portable) CHECK(told.path == tw::path::portable);
+  const auto [size, incoming] =
+      GENERATE(std::pair(sizes{3, 1, 128, 128}, false), std::pair(sizes{2, 7, 128, 128}, true),
+               std::pair(sizes{1, 43, 64, 128}, true), std::pair(sizes{2, 45, 128, 24}, false),
+               std::pair(sizes{1, 39, 136, 200}, false), std::pair(sizes{1, 17, 256, 256}, false),
+               std::pair(sizes{1, 12, 384, 384}, true), std::pair(sizes{1, 6, 200, 72}, true),
+               std::pair(sizes{1, 5, 456, 32}, false), std::pair(sizes{2, 21, 37, 19}, true),
+               std::pair(sizes{2, 5, 1, 1}, false));
+  CAPTURE(size.length, size.channels, size.hidden);
+  CHECK(names(fixture<TestType>(size, incoming).check(), "plain") == std::is_same_v<TestType, fp64>);
+}
+
+TEMPLATE_TEST_CASE("triangle at widths beyond the tuned ones", "[gpu]", fp32, bf16) {
+  REQUIRE_GPU();
+  const sizes size = GENERATE(sizes{1, 4, 640, 64}, sizes{1, 3, 1088, 16}, sizes{1, 3, 264, 1500});
+  CAPTURE(size.channels, size.hidden);
+  check_adding_z<TestType>(size);
 }
 
 TEMPLATE_TEST_CASE("triangle at lengths off the tiles", "[gpu]", fp32, tf32, bf16) {
   REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
   const bool incoming = GENERATE(false, true);
-  CAPTURE(portable, incoming);
-  fixture<TestType>({1, 257, 16, 16}, portable, incoming).check();
-  fixture<TestType>({1, 1001, 128, 128}, portable, incoming).check_sample();
+  CAPTURE(incoming);
+  fixture<TestType>({1, 257, 16, 16}, incoming).check();
+  fixture<TestType>({1, 1001, 128, 128}, incoming).check_sample();
+  fixture<TestType> wide({2, 203, incoming ? 256 : 384, incoming ? 256 : 128}, incoming);
+  wide.args.residual = wide.args.z;
+  wide.options.gate_reads_raw = true;
+  wide.check_sample();
 }
 
 TEST_CASE("triangle where 32-bit offsets overflow", "[gpu][large]") {
   REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
-  fixture<fp32>({1, 2897, 128, 128}, portable, true).check_sample();
-  fixture<bf16>({1, 5120, 128, 128}, portable, portable).check_sample();
+  fixture<fp32>({1, 2897, 128, 128}, true).check_sample();
+  fixture<bf16>({1, 5120, 128, 128}).check_sample();
 }
 
 TEST_CASE("triangle matches OpenFold and Boltz", "[gpu]") {
   REQUIRE_GPU();
   const example::safetensors file = support::data_file(GENERATE("triangle_openfold", "triangle_boltz"));
-  const bool portable = GENERATE(false, true);
   const bool incoming = GENERATE(false, true);
   const tw::any_view<4> z = file.tensor<4>("z");
-  fixture<fp32> call({z.extent(0), z.extent(1), z.extent(3), 1}, portable, incoming);
+  fixture<fp32> call({z.extent(0), z.extent(1), z.extent(3), 1}, incoming);
   call.weights = example::triangle_weights_in(file, "", [&](const auto& host) { return call.gpu.upload<float>(host); });
   call.options.precision = GENERATE(tw::precision::fp32, tw::precision::bf16);
   support::write(call.z, z);
   call.args.mask = call.gpu.upload<float>(file.tensor<3>("mask"));
-  call.run();
-  CHECK(support::relative_error(call.cpu.copy(call.args.out), file.tensor<4>(incoming ? "incoming" : "outgoing")) <=
-        support::tolerance<float>(call.options.precision));
+  call.check(file.tensor<4>(incoming ? "incoming" : "outgoing"));
 }
 
-TEMPLATE_TEST_CASE("triangle options and layouts", "[gpu]", fp32, tf32, bf16, fp64) {
+TEMPLATE_TEST_CASE("triangle options and layouts", "[gpu]", fp32, bf16, fp64) {
   REQUIRE_GPU();
   using T = typename TestType::type;
-  const bool portable = GENERATE(false, true);
-  fixture<TestType> call({2, 19, 64, 32}, portable, GENERATE(false, true));
+  fixture<TestType> call({2, 43, 64, 32}, GENERATE(false, true));
   SECTION("no mask and no biases") {
     call.args.mask = {};
     call.weights = random_weights<__nv_bfloat16>(call.gpu, 64, 32, false);
     call.weights.norm_in = {};
   }
   SECTION("a floating mask, broadcast over the batch and the rows") {
-    call.args.mask = call.gpu.template uniform<__half>({19}, 0, 1).broadcast(0, 19).broadcast(0, 2);
+    call.args.mask = call.gpu.template uniform<__half>({43}, 0, 1).broadcast(0, 43).broadcast(0, 2);
   }
   SECTION("the gate reads raw z") {
     call.options.gate_reads_raw = true;
@@ -92,24 +112,24 @@ TEMPLATE_TEST_CASE("triangle options and layouts", "[gpu]", fp32, tf32, bf16, fp
 
 TEMPLATE_TEST_CASE("triangle in place under a workspace limit", "[gpu]", fp32, tf32, bf16, fp64) {
   REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
   const bool incoming = GENERATE(false, true);
-  const auto [size, share] = GENERATE(std::pair(sizes{2, 70, 32, 24}, 0.3), std::pair(sizes{1, 270, 16, 16}, 0.7),
-                                      std::pair(sizes{5, 20, 32, 24}, 0.5));
-  CAPTURE(portable, incoming, size.length);
-  fixture<TestType> call(size, portable, incoming);
+  const auto [size, share, cut] =
+      GENERATE(std::tuple(sizes{2, 70, 32, 24}, 0.25, "strips"), std::tuple(sizes{1, 140, 16, 20}, 0.7, "strips"),
+               std::tuple(sizes{1, 40, 16, 20}, 0.8, "groups"), std::tuple(sizes{1, 48, 200, 72}, 0.55, "strips"),
+               std::tuple(sizes{5, 20, 32, 24}, 0.5, "product"));
+  CAPTURE(incoming, size.length);
+  fixture<TestType> call(size, incoming);
   call.args.residual = call.args.out = call.z;
   const auto update = call.create();
   call.args.workspace_limit = static_cast<std::size_t>(share * static_cast<double>(update.workspace_bytes(call.args)));
   CHECK(update.workspace_bytes(call.args) <= call.args.workspace_limit);
-  CHECK((call.check().kernel.find("strips") != std::string::npos) == (size.batch < 5));
+  CHECK(names(call.check(), cut));
 }
 
 TEMPLATE_TEST_CASE("triangle on hard inputs", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   using T = typename TestType::type;
-  const bool portable = GENERATE(false, true);
-  fixture<TestType> call({1, 40, 128, 64}, portable);
+  fixture<TestType> call({1, 40, 128, 64});
   SECTION("a mean a hundred times the spread") { call.args.z = call.gpu.template normal<T>(call.shape, 1, 100); }
   SECTION("the same, misaligned") { call.args.z = call.gpu.template normal<T>(call.shape, 1, 100, {{}, 1, 1}); }
   SECTION("heavy tails") {
@@ -140,24 +160,26 @@ TEMPLATE_TEST_CASE("triangle on random shapes, strides and options", "[gpu][prop
     const auto between = [&](index_t low, index_t high) { return std::uniform_int_distribution(low, high)(random); };
     const auto coin = [&] { return between(0, 1) == 1; };
     // A norm over a handful of channels is ill-conditioned in any arithmetic.
-    const auto width = [&] { return coin() ? 8 * between(2, 20) : between(16, 140); };
-    const sizes size{between(1, 3), between(2, 24), width(), width()};
+    const auto width = [&] { return between(0, 2) > 0 ? 8 * between(2, 18) : between(16, 140); };
+    const bool long_rows = between(0, 2) == 0;  // which the resident kernels need
+    const sizes size{long_rows ? 1 : between(1, 3), long_rows ? between(40, 46) : between(2, 18), width(), width()};
     CAPTURE(seed, size.batch, size.length, size.channels, size.hidden);
-    for (const bool portable : {false, true}) {
-      fixture<TestType> call(size, portable, coin(), random());
-      const auto tensor = [&] {
-        return call.gpu.template normal<T>(call.shape, 1, 0, support::random_placement(random, 4));
-      };
-      call.options.gate_reads_raw = coin();
-      call.args.z = call.z = tensor();
-      call.args.out = coin() ? call.z : call.gpu.template poisoned<T>(call.shape, support::random_placement(random, 4));
-      if (coin()) call.args.residual = coin() ? call.z : tensor();
-      if (coin()) {
-        call.args.mask = call.gpu.template uniform<T>({size.batch, size.length, size.length}, 0, 1,
-                                                      support::random_placement(random, 3));
-      }
-      if (size.length > 16 && coin()) call.args.workspace_limit = call.create().workspace_bytes(call.args) - 1;
-      call.check();
+    fixture<TestType> call(size, coin(), random());
+    const auto tensor = [&] {
+      return call.gpu.template normal<T>(call.shape, 1, 0, support::random_placement(random, 4));
+    };
+    call.options.gate_reads_raw = coin();
+    call.args.z = call.z = tensor();
+    call.args.out = coin() ? call.z : call.gpu.template poisoned<T>(call.shape, support::random_placement(random, 4));
+    if (coin()) call.args.residual = coin() ? call.z : tensor();
+    if (coin()) {
+      call.args.mask = call.gpu.template uniform<T>({size.batch, size.length, size.length}, 0, 1,
+                                                    support::random_placement(random, 3));
     }
+    if (size.length > 16 && coin()) {
+      call.args.workspace_limit =
+          call.create().workspace_bytes(call.args) * (size.length < 32 ? 95 : between(55, 95)) / 100;
+    }
+    call.check();
   }
 }

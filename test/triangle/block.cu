@@ -56,7 +56,7 @@ TEMPLATE_TEST_CASE("block_triangle makes up a whole update", "[gpu][sanitize]", 
   constexpr int channels = 50;
   constexpr int hidden = 40;
   using block = tw::block_triangle<float, channels, hidden, TestType::mode>;
-  fixture<TestType> call({1, length, channels, hidden}, false);
+  fixture<TestType> call({1, length, channels, hidden});
   call.options.gate_reads_raw = GENERATE(false, true);
   const auto update = call.create();
   const auto weights = block::weights_of(update);
@@ -75,7 +75,7 @@ TEMPLATE_TEST_CASE("block_triangle makes up a whole update", "[gpu][sanitize]", 
 
 TEST_CASE("block_triangle refuses an operator that it does not match", "[gpu]") {
   REQUIRE_GPU();
-  const auto update = fixture<tf32>({1, 1, 96, 32}, false).create();
+  const auto update = fixture<tf32>({1, 1, 96, 32}).create();
   using narrow = tw::block_triangle<float, 64, 32, tw::precision::tf32>;
   using exact = tw::block_triangle<float, 96, 32>;
   REQUIRE_ERROR(narrow::weights_of(update), "C = 96 and H = 32; expected at most 64 and 32");
@@ -84,9 +84,8 @@ TEST_CASE("block_triangle refuses an operator that it does not match", "[gpu]") 
 
 TEST_CASE("triangle with fixed tiles", "[gpu]") {
   REQUIRE_GPU();
-  const bool portable = GENERATE(false, true);
-  fixture<fp16, small_tiles> call({2, 23, 96, 72}, portable);
-  CHECK(call.check().kernel.find("32 positions x 256 threads") != std::string::npos);
+  fixture<fp16, small_tiles> call({2, 23, 96, 72});
+  CHECK(call.check().find("32 positions x 256 threads") != std::string::npos);
 }
 
 }  // namespace triangle_support

@@ -5,7 +5,7 @@ using namespace triangle_support;  // NOLINT(google-build-using-namespace): the 
 
 TEST_CASE("a failed triangle call writes nothing and leaves the operator usable", "[gpu]") {
   REQUIRE_GPU();
-  fixture<fp32> call({1, 20, 32, 16}, false);
+  fixture<fp32> call({1, 20, 32, 16});
   const auto update = call.create();
   const tw::device_span workspace = call.gpu.workspace(update.workspace_bytes(call.args) + tw::memory_alignment);
   const std::size_t needed = update.workspace_bytes(call.args);
@@ -36,7 +36,7 @@ TEST_CASE("a failed triangle call writes nothing and leaves the operator usable"
 
 TEST_CASE("an empty triangle call succeeds", "[gpu]") {
   REQUIRE_GPU();
-  const auto update = fixture<bf16>({1, 1, 32, 16}, false).create();
+  const auto update = fixture<bf16>({1, 1, 32, 16}).create();
   const auto [batch, length] = GENERATE(std::pair(0, 5), std::pair(2, 0));
   tw::triangle_args<__nv_bfloat16> args;
   args.z = args.out = tw::view(static_cast<__nv_bfloat16*>(nullptr), batch, length, length, 32);
@@ -46,7 +46,7 @@ TEST_CASE("an empty triangle call succeeds", "[gpu]") {
 
 TEST_CASE("triangle::create survives running out of memory", "[gpu]") {
   REQUIRE_GPU();
-  fixture<fp32> call({1, 1, 32, 16}, false);
+  fixture<fp32> call({1, 1, 32, 16});
   support::require_clean_allocation([&](const tw::allocator& source) {
     call.options.allocator = source;
     return tw::triangle<float>::create(call.weights, call.options).error();
@@ -56,7 +56,8 @@ TEST_CASE("triangle::create survives running out of memory", "[gpu]") {
 TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu]", fp32, bf16) {
   REQUIRE_GPU();
   const bool portable = GENERATE(false, true);
-  const fixture<TestType> call({2, 150, 128, 128}, portable);
+  fixture<TestType> call({2, 150, GENERATE(128, 384), 128});
+  call.choose_path(portable);
   const auto update = call.create();
   support::require_repeatable([&](support::device_pool& gpu) {
     auto args = call.args;
@@ -70,7 +71,7 @@ TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu]", fp32, bf1
 
 TEST_CASE("a captured triangle call follows set_weights", "[gpu]") {
   REQUIRE_GPU();
-  fixture<fp16> call({1, 30, 64, 32}, false);
+  fixture<fp16> call({1, 30, 64, 32});
   auto update = call.create();
   const tw::device_span workspace = call.gpu.workspace(update.workspace_bytes(call.args));
   const support::unique_stream stream = support::make_stream();

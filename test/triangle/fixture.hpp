@@ -27,22 +27,25 @@ struct sizes {
   index_t hidden;
 };
 
-/// Change any field, then call `run` or `check`.
+/// Change any field, then call `check`, which takes both paths.
 template <class Form, class Tiles = tw::automatic_tiles>
 struct fixture {
   using T = typename Form::type;
 
-  fixture(const sizes& size, bool portable, bool incoming = false, std::uint64_t seed = 1)
+  explicit fixture(const sizes& size, bool incoming = false, std::uint64_t seed = 1)
       : gpu(seed),
         shape{size.batch, size.length, size.length, size.channels},
         weights(random_weights<float>(gpu, size.channels, size.hidden, true)) {
     options.precision = Form::mode;
-    options.force_portable = portable;
-    if (portable) options.shared_memory_limit = tw::detail::portable_shared_bytes;
     if (incoming) options.direction = tw::triangle_direction::incoming;
     args.z = z = gpu.normal<T>(shape);
     args.mask = random_mask(gpu, size.batch, size.length);
     args.out = gpu.poisoned<T>(shape);
+  }
+
+  void choose_path(bool portable) {
+    options.force_portable = portable;
+    options.shared_memory_limit = portable ? tw::detail::portable_shared_bytes : 0;
   }
 
   tw::triangle<T, Tiles> create() const {
@@ -51,12 +54,14 @@ struct fixture {
     return *std::move(update);
   }
 
-  tw::description run() {
+  /// Returns the text of `describe`.
+  std::string run() {
     const auto update = create();
     REQUIRE_OK(update.run(args, gpu.workspace(update.workspace_bytes(args))));
     REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
-    REQUIRE(gpu.guards_intact());
-    return update.describe(args);
+    const tw::description told = update.describe(args);
+    if (options.force_portable) CHECK(told.path == tw::path::portable);
+    return told.kernel;
   }
 
   /// What the reference makes of the inputs as they are now.
@@ -70,17 +75,39 @@ struct fixture {
     return host.out;
   }
 
-  tw::description check() {
-    const tw::view<double, 4> want = expected();
-    tw::description told = run();
-    INFO(told.kernel);
-    REQUIRE(support::relative_error(cpu.copy(args.out), want) <= tolerance);
-    return told;
+  /// Returns the kernels of the faster path.
+  std::string check() { return check(expected()); }
+
+  template <class Want>
+  std::string check(const Want& want) {
+    const tw::view<double, 4> before = cpu.copy(args.out);
+    std::string kernels;
+    for (const bool portable : {true, false}) {
+      choose_path(portable);
+      kernels = run();
+      INFO(kernels);
+      REQUIRE(support::relative_error(cpu.copy(args.out), want) <= support::tolerance<T>(options.precision));
+      if (portable) support::write(args.out, before);
+    }
+    REQUIRE(gpu.guards_intact());
+    return kernels;
   }
 
+  /// For large calls that are not in place.
   void check_sample() {
-    INFO(run().kernel);
-    REQUIRE(sampled_error(weights, options, args) <= tolerance);
+    const sampled_reference want(weights, options, args);
+    const tw::device_span workspace = gpu.workspace(create().workspace_bytes(args));
+    for (const bool portable : {true, false}) {
+      choose_path(portable);
+      const auto update = create();
+      INFO(update.describe(args).kernel);
+      REQUIRE_OK(update.run(args, workspace));
+      REQUIRE(want.error(args.out) <= tolerance);
+      support::check_cuda(
+          cudaMemset(args.out.data(), support::poison, static_cast<std::size_t>(args.out.size()) * sizeof(T)));
+      support::check_cuda(cudaMemset(workspace.data, support::poison, workspace.bytes));
+    }
+    REQUIRE(gpu.guards_intact());
   }
 
   static constexpr double tolerance = support::tolerance<T>(Form::mode);

@@ -47,9 +47,9 @@ TEST_CASE("the triangle reference matches PyTorch") {
 }
 
 TEST_CASE("the triangle reference matches OpenFold and Boltz") {
-  const std::string name = GENERATE("triangle_openfold", "triangle_boltz");
+  const example::safetensors file = support::data_file(GENERATE("triangle_openfold", "triangle_boltz"));
   const bool incoming = GENERATE(false, true);
-  CHECK(reference_error(support::data_file(name), incoming, false) < 1e-6);
+  CHECK(reference_error(file, incoming, false) < 1e-6);
 }
 
 TEST_CASE("triangle::create names a wrong weight or option") {
@@ -150,6 +150,27 @@ TEST_CASE("triangle tiles fit their card, for every width that models use") {
   }
 }
 
+TEST_CASE("the resident triangle kernels take each band once, within a cluster") {
+  const auto [has_a, has_b] = GENERATE(std::pair(true, true), std::pair(true, false), std::pair(false, true));
+  for (const int channels : {8, 128, 136, 256, 384}) {
+    for (int hidden = 1; trimul::resident_span({channels, hidden}) != 0; hidden += 31) {
+      const trimul::widths width{channels, hidden};
+      const int span = trimul::resident_span(width);
+      const trimul::band_division division(width, span, has_a, has_b);
+      CHECK(division.multipliers <= trimul::multipliers * (span == trimul::block_span ? 1 : trimul::max_cluster));
+      int taken[2] = {};
+      for (int multiplier = 0; multiplier < division.multipliers; ++multiplier) {
+        const trimul::band_share share = division.share_of(multiplier, width);
+        CHECK(share.first_band == taken[share.side]);
+        CHECK((share.bands >= 1 && share.bands <= trimul::held_bands(span)));
+        taken[share.side] += share.bands;
+      }
+      CHECK(taken[0] == (has_a ? trimul::side_bands(width) : 0));
+      CHECK(taken[1] == (has_b ? trimul::side_bands(width) : 0));
+    }
+  }
+}
+
 TEST_CASE("a triangle schedule keeps to its memory") {
   constexpr int hidden = 128;
   constexpr int element_bytes = 2;
@@ -168,6 +189,7 @@ TEST_CASE("a triangle schedule keeps to its memory") {
     }
     if (length > 128) CHECK(bytes(3, length, 1.3 * unit(length)) <= 1.3 * unit(length));
   }
+  CHECK(bytes(1, 2048, 1.3 * unit(2048)) == (1 + 1.125 * 512 / 2048) * unit(2048));
   CHECK(bytes(5, 64, 7 * unit(64)) == 6 * unit(64));
-  REQUIRE_ERROR(trimul::choose_schedule(1, 64, hidden, element_bytes, 1000), "N = 64 needs at least 1572864");
+  REQUIRE_ERROR(trimul::choose_schedule(1, 64, hidden, element_bytes, 1000), "N = 64 needs at least 1343488");
 }

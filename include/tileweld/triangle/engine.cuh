@@ -4,6 +4,7 @@
 #include <tileweld/product/product.cuh>
 #include <tileweld/triangle/kernels_plain.cuh>
 #include <tileweld/triangle/pack.cuh>
+#include <tileweld/triangle/resident.cuh>
 
 #include <memory>
 #include <string>
@@ -34,6 +35,7 @@ template <class T>
 struct stage_kernels {
   stage_kernel<first_params<T>> first;
   stage_kernel<last_params<T>> last;
+  resident_stages<T> resident;  // preferred, for the calls that they take
 };
 
 /// The part of an operator that does not depend on its arithmetic.
@@ -48,7 +50,7 @@ class engine {
   /// For checked arguments that are not empty.
   virtual status run(const triangle_args<T>& args, const schedule& plan, void* workspace,
                      cudaStream_t stream) const = 0;
-  virtual description describe(const schedule& plan) const = 0;
+  virtual description describe(const triangle_args<T>& args, const schedule& plan) const = 0;
 
   result<schedule> plan_for(const triangle_args<T>& args) const {
     return choose_schedule(args.z.extent(0), static_cast<int>(args.z.extent(1)), packed.width.hidden, element_bytes,
@@ -92,6 +94,7 @@ class engine_for final : public engine<T> {
     made->element_bytes = sizeof(typename traits::contracted);
     made->packed.width = width;
     made->packed.epsilon = static_cast<sum_t<T>>(options.epsilon);
+    made->packed.channel_share = 1 / static_cast<sum_t<T>>(width.channels);
     made->packed.gate_reads_raw = options.gate_reads_raw;
 
     arena counter;
@@ -119,8 +122,9 @@ class engine_for final : public engine<T> {
     return {};
   }
 
-  description describe(const schedule& plan) const override {
-    const auto tile_text = [](const stage_tile& tile) {
+  description describe(const triangle_args<T>& args, const schedule& plan) const override {
+    const auto tile_text = [&](stage which, const stage_tile& tile) {
+      if (kernels_.resident.takes(which, args)) return kernels_.resident.text();
       return std::to_string(tile.positions) + " positions x " + std::to_string(tile.warpgroups * warpgroup_size) +
              " threads";
     };
@@ -129,8 +133,12 @@ class engine_for final : public engine<T> {
     told.path = hopper ? path::hopper : path::portable;
     told.kernel = Math == arithmetic::plain ? "plain" : hopper ? "wgmma" : "mma";
     told.kernel += Math == arithmetic::split ? " split stages: " : " stages: ";
-    told.kernel += tile_text(kernels_.first.tile) + ", " + tile_text(kernels_.last.tile) + "; ";
-    told.kernel += product_.plan(product_arguments(plan, plan.entries, plan.strip_rows, {})).text();
+    told.kernel +=
+        tile_text(stage::first, kernels_.first.tile) + ", " + tile_text(stage::last, kernels_.last.tile) + "; ";
+    told.kernel +=
+        product_.plan(product_arguments(plan, plan.strip_rows, {}, 0, plan.group_planes(this->packed.width.hidden)))
+            .text();
+    if (plan.groups > 1) told.kernel += ", in " + std::to_string(plan.groups) + " groups";
     if (plan.has_strips()) told.kernel += "; strips of " + std::to_string(plan.strip_rows) + " rows";
     told.note = Math != arithmetic::plain   ? this->device.why_portable
                 : std::is_same_v<T, double> ? "double has only the plain kernels"
@@ -181,8 +189,13 @@ class engine_for final : public engine<T> {
   }
 
   template <class Params>
-  status launch_stage(const stage_kernel<Params>& kernel, const Params& params, cudaStream_t stream) const {
-    const dim3 grid(static_cast<unsigned>(ceil_div(params.shape.positions(), kernel.tile.positions)), static_cast<unsigned>(params.z.extent(0)));
+  status launch_stage(const stage_kernel<Params>& kernel, bool resident, const Params& params,
+                      cudaStream_t stream) const {
+    if constexpr (Math == arithmetic::native) {
+      if (resident) return kernels_.resident.run(params, this->device, stream);
+    }
+    const dim3 grid(static_cast<unsigned>(ceil_div(params.shape.positions(), kernel.tile.positions)),
+                    static_cast<unsigned>(params.z.extent(0)));
     launch_shape shape{grid, kernel.tile.warpgroups * warpgroup_size, kernel.tile.shared_bytes};
     shape.overlap_previous = this->device.hopper && Math != arithmetic::plain;
     return launch(kernel.function, shape, this->device, stream, params);
@@ -190,22 +203,19 @@ class engine_for final : public engine<T> {
 
   status run_first(const triangle_args<T>& part, const schedule& plan, void* a, void* b, cudaStream_t stream) const {
     const plane_shape shape = shape_of(part, plan);
-    return launch_stage(kernels_.first,
-                        {this->packed,
-                         part.z,
-                         part.mask,
-                         shape,
-                         {{a, shape.stride()}, {b, shape.stride()}},
-                         in_vectors(part.z)},
-                        stream);
+    return launch_stage(
+        kernels_.first, kernels_.resident.takes(stage::first, part),
+        {this->packed, part.z, part.mask, shape, {{a, shape.stride()}, {b, shape.stride()}}, in_vectors(part.z)},
+        stream);
   }
 
-  typename contraction::args_type product_arguments(const schedule& plan, index_t entries, int rows,
-                                                    const workspace_planes& planes) const {
-    const index_t count = entries * this->packed.width.hidden;
+  /// For `count` planes from `first` on.
+  typename contraction::args_type product_arguments(const schedule& plan, int rows, const workspace_planes& planes,
+                                                    index_t first, index_t count) const {
     const auto planes_of = [&](auto* data, int height, int parts) {
-      return view(data, {count, index_t{height}, index_t{plan.length}},
-                  {parts * plan.plane(height).stride(), index_t{plan.pitch}, index_t{1}});
+      const view all(data, {first + count, index_t{height}, index_t{plan.length}},
+                     {parts * plan.plane(height).stride(), index_t{plan.pitch}, index_t{1}});
+      return all.slice(0, first, count);
     };
     typename contraction::args_type args;
     args.a = planes_of(static_cast<const operand*>(planes.streamed), rows, traits::parts);
@@ -220,17 +230,23 @@ class engine_for final : public engine<T> {
 
   status run_product(const schedule& plan, const triangle_args<T>& part, const workspace_planes& planes,
                      cudaStream_t stream) const {
-    const auto args = product_arguments(plan, part.z.extent(0), shape_of(part, plan).rows, planes);
-    if constexpr (Math == arithmetic::plain) {
-      return product_.run(args, keep_sum(), stream);
-    } else {
-      return product_.run(args, scale_sum(1 / sum_unit(plan.length)), stream);
+    const int hidden = this->packed.width.hidden;
+    const index_t count = part.z.extent(0) * hidden;
+    const index_t group = plan.group_planes(hidden);
+    for (index_t first = 0; first < count; first += group) {
+      const auto args = product_arguments(plan, shape_of(part, plan).rows, planes, first, least(group, count - first));
+      if constexpr (Math == arithmetic::plain) {
+        TILEWELD_TRY(product_.run(args, keep_sum(), stream));
+      } else {
+        TILEWELD_TRY(product_.run(args, scale_sum(1 / sum_unit(plan.length)), stream));
+      }
     }
+    return {};
   }
 
   status run_last(const triangle_args<T>& part, const schedule& plan, const void* t, cudaStream_t stream) const {
     const bool in_pairs = has_vectors(part.out, 2) && has_vectors(part.residual, 2);
-    return launch_stage(kernels_.last,
+    return launch_stage(kernels_.last, kernels_.resident.takes(stage::last, part),
                         {this->packed, part.z, part.residual, part.out, shape_of(part, plan), t, sum_unit(plan.length),
                          in_vectors(part.z), in_pairs},
                         stream);

@@ -1,8 +1,9 @@
-// The two LayerNorms, without their scales and offsets, which are in the weights. The whole block calls each function.
+// The two LayerNorms, without their scales and offsets, which are in the weights.
 #pragma once
 
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/triangle/operand.cuh>
+#include <tileweld/triangle/tiles.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::trimul {
@@ -13,20 +14,17 @@ struct moments {
   float spread;
 };
 
-inline constexpr int lane_channels = 32;
-inline constexpr int max_vector_width = lane_channels * warp_size;
-
 /// Normalises the rows that `load(position, channel)` gives, of any layout, into the tile's column
 /// `column_of(position)`. It reads each element three times. `found` is optional.
 template <class Traits, class Load, class Column>
 TILEWELD_DEVICE void normalise_elements(const operand_tile<Traits, contiguous::k>& x, float epsilon, const Load& load,
                                         const Column& column_of, moments* found) {
   constexpr int lanes = 8;
-  const int lane = static_cast<int>(threadIdx.x % lanes);
-  const float share = 1.0F / static_cast<float>(x.width);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int lane = thread % lanes;
+  const float share = arch::reciprocal_approx(static_cast<float>(x.width));
 #pragma unroll 1
-  for (int position = static_cast<int>(threadIdx.x / lanes); position < Traits::positions;
-       position += static_cast<int>(blockDim.x / lanes)) {
+  for (int position = thread / lanes; position < Traits::positions; position += static_cast<int>(blockDim.x / lanes)) {
     // Measuring from the first element keeps the mean's rounding error small beside the spread.
     const float origin = load(position, 0);
     float mean = 0;
@@ -48,109 +46,101 @@ TILEWELD_DEVICE void normalise_elements(const operand_tile<Traits, contiguous::k
   }
 }
 
-/// One row in the registers of `lanes` neighbouring lanes, a power of two: each holds every `lanes`-th vector.
-template <class T>
+/// One row of whole, aligned vectors, in the registers of neighbouring lanes: each holds every `lanes`-th vector.
+/// `Span` is `row_span` of the row's width.
+template <class T, int Span>
 class held_row {
  public:
   static constexpr int length = tile::vector_length<T>;
-  static constexpr int vectors = lane_channels / length;
+  static constexpr int lanes = row_lanes(Span);
+  static constexpr int vectors = Span / (lanes * length);
 
-  TILEWELD_DEVICE void fetch(const T* row, int width, int lanes) {
+  TILEWELD_DEVICE explicit held_row(int thread) : lane_(thread % lanes) {}
+
+  /// `locate(channel)` gives the address of the vector that starts there.
+  template <class Locate>
+  TILEWELD_DEVICE void read(int width, const Locate& locate) {
 #pragma unroll
     for (int v = 0; v < vectors; ++v) {
-      if (channel_of(v, lanes) < width) arch::load_once(words_[v], row + channel_of(v, lanes));
+      if (exists(v, width)) words_[v] = *reinterpret_cast<const words*>(locate(channel_of(v)));
     }
   }
 
   template <class Traits>
-  TILEWELD_DEVICE moments normalise(const operand_tile<Traits, contiguous::k>& x, int column, float epsilon,
-                                    int lanes) const {
-    const float share = 1.0F / static_cast<float>(x.width);
-    // As in `normalise_elements`. Sums of 16-bit values are exact enough as they are.
-    const float origin = is_16_bit<T> ? 0 : __shfl_sync(all_lanes, __uint_as_float(words_[0][0]), 0, lanes);
+  TILEWELD_DEVICE moments normalise(const packed_weights<float>& packed, const operand_tile<Traits, contiguous::k>& x,
+                                    int column) const {
     float values[vectors][length];
-    float sums[2] = {};
 #pragma unroll
-    for (int v = 0; v < vectors; ++v) {
-      widen(values[v], v, channel_of(v, lanes) < x.width ? origin : 0);
-#pragma unroll
-      for (int i = 0; i < length; ++i) sums[i % 2] += values[v][i];
-    }
-    const float mean = total(sums[0] + sums[1], lanes) * share;
+    for (int v = 0; v < vectors; ++v) widen(values[v], words_[v]);
 
-    float squares[2] = {};
+    float mean = 0;
+    // Float accuracy takes a second pass, which removes the rounding error of the first mean.
 #pragma unroll
-    for (int v = 0; v < vectors; ++v) {
-      const float shift = channel_of(v, lanes) < x.width ? mean : 0;
+    for (int pass = 0; pass < Traits::parts; ++pass) {
+      const float offset = total(values, [](float sum, float value) { return sum + value; }) * packed.channel_share;
+      mean = pass == 0 ? offset : mean + offset;
 #pragma unroll
-      for (int i = 0; i < length; ++i) {
-        values[v][i] -= shift;
-        squares[i % 2] = fmaf(values[v][i], values[v][i], squares[i % 2]);
+      for (int v = 0; v < vectors; ++v) {
+        const float shift = exists(v, x.width) ? offset : 0;
+#pragma unroll
+        for (int i = 0; i < length; ++i) values[v][i] -= shift;
       }
     }
-    const float variance = total(squares[0] + squares[1], lanes) * share + epsilon;
+    const float squares = total(values, [](float sum, float value) { return fmaf(value, value, sum); });
+    const float variance = squares * packed.channel_share + packed.epsilon;
     const float inverse = rsqrtf(variance);
 
 #pragma unroll
     for (int v = 0; v < vectors; ++v) {
 #pragma unroll
       for (int i = 0; i < length; ++i) values[v][i] *= inverse * operand_scale;
-      if (channel_of(v, lanes) < x.depth()) x.write(column, channel_of(v, lanes), values[v]);
+      if (end_of(v) <= padded_depth(least_width) || channel_of(v) < x.depth())
+        x.write(column, channel_of(v), values[v]);
     }
-    return {origin + mean, variance * inverse};
+    return {mean, variance * inverse};
   }
 
  private:
-  TILEWELD_DEVICE static int channel_of(int vector, int lanes) {
-    return (vector * lanes + (static_cast<int>(threadIdx.x) & (lanes - 1))) * length;
-  }
+  using words = tile::vector<std::uint32_t, tile::vector_bytes / 4>;
+  static constexpr int least_width = narrower_span(Span) + 1;
 
-  TILEWELD_DEVICE static float total(float x, int lanes) {
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) x += __shfl_xor_sync(all_lanes, x, distance);
-    return x;
-  }
+  TILEWELD_DEVICE int channel_of(int v) const { return (v * lanes + lane_) * length; }
+  TILEWELD_DEVICE static constexpr int end_of(int v) { return (v + 1) * lanes * length; }
+  TILEWELD_DEVICE bool exists(int v, int width) const { return end_of(v) < least_width || channel_of(v) < width; }
 
-  TILEWELD_DEVICE void widen(float (&to)[length], int vector, float origin) const {
+  TILEWELD_DEVICE static void widen(float (&to)[length], const words& from) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (is_16_bit<T>) {
-        const float2 pair = arch::unpack<T>(words_[vector][i]);
+        const float2 pair = arch::unpack<T>(from.items[i]);
         to[2 * i] = pair.x;
         to[2 * i + 1] = pair.y;
       } else {
-        to[i] = __uint_as_float(words_[vector][i]) - origin;
+        to[i] = __uint_as_float(from.items[i]);
       }
     }
   }
 
-  std::uint32_t words_[vectors][4] = {};
+  template <class Add>
+  TILEWELD_DEVICE static float total(const float (&values)[vectors][length], const Add& add) {
+    float sums[4] = {-0.0F, -0.0F, -0.0F, -0.0F};  // adding to -0 costs no instruction
+#pragma unroll
+    for (int i = 0; i < vectors * length; ++i) sums[i % 4] = add(sums[i % 4], values[i / length][i % length]);
+    return tile::sum_over_lanes<lanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  int lane_;
+  words words_[vectors] = {};
 };
 
-/// `normalise_elements` in one reading, for rows of whole, aligned vectors up to `max_vector_width`.
-template <class Traits, class Column>
-TILEWELD_DEVICE void normalise_vectors(const operand_tile<Traits, contiguous::k>& x, float epsilon,
-                                       const typename Traits::element* const* rows, const Column& column_of,
-                                       moments* found) {
-  constexpr int in_flight = 2;
-  const int lane_bits = warp_size - __clz(x.depth() / lane_channels - 1);
-  const int lanes = 1 << lane_bits;
-  const int round = static_cast<int>(blockDim.x) >> lane_bits;
-#pragma unroll 1
-  for (int first = static_cast<int>(threadIdx.x) >> lane_bits; first < Traits::positions; first += in_flight * round) {
-    held_row<typename Traits::element> held[in_flight];
-#pragma unroll
-    for (int i = 0; i < in_flight; ++i) {
-      if (first + i * round < Traits::positions) held[i].fetch(rows[first + i * round], x.width, lanes);
-    }
-#pragma unroll
-    for (int i = 0; i < in_flight; ++i) {
-      const int position = first + i * round;
-      if (position >= Traits::positions) break;
-      const moments row = held[i].normalise(x, column_of(position), epsilon, lanes);
-      if (found != nullptr && (threadIdx.x & (lanes - 1)) == 0) found[position] = row;
-    }
+/// Calls `body` with `row_span(width)` as a `std::integral_constant`, for widths up to `Span`.
+template <int Span = max_vector_width, class Body>
+TILEWELD_DEVICE void with_row_span(int width, const Body& body) {
+  constexpr int narrower = narrower_span(Span);
+  if constexpr (narrower > 0) {
+    if (width <= narrower) return with_row_span<narrower>(width, body);
   }
+  body(std::integral_constant<int, Span>());
 }
 
 /// Calls `found(position, variance)` for 8 positions of split t. One pass loses less to cancellation than t lost to
@@ -202,8 +192,9 @@ TILEWELD_DEVICE void measure(const operand_tile<Traits, contiguous::mn>& t, int 
       arch::mma<operand>(squares[1], a, b[2], b[3]);
     }
   }
-  const int row = arch::lane_index() / 4;
-  if (arch::lane_index() % 4 != row / 2) return;
+  const int lane = arch::lane_index();
+  const int row = lane / 4;
+  if (lane % 4 != row / 2) return;
   const float share = arch::reciprocal_approx(static_cast<float>(t.width));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -214,17 +205,16 @@ TILEWELD_DEVICE void measure(const operand_tile<Traits, contiguous::mn>& t, int 
 }
 
 /// The second norm leaves t as it is stored, in multiples of `unit`: its projection's rows are centred, so the mean
-/// drops out, and what remains is one factor for each position.
+/// drops out, and what remains is one factor for each position. `warps` warps share the work.
 template <class Traits>
 TILEWELD_DEVICE void find_norm_factors(const operand_tile<Traits, contiguous::mn>& t, float unit, float epsilon,
-                                       float* factors) {
+                                       float* factors, int warp, int warps) {
   constexpr int warp_positions = Traits::split ? 8 : 16;
   const auto found = [&](int position, float variance) {
     factors[position] = operand_scale * unit * rsqrtf(fmaxf(variance, 0) * unit * unit + epsilon);
   };
-  const int step = static_cast<int>(blockDim.x / warp_size) * warp_positions;
 #pragma unroll 1
-  for (int first = arch::warp_index() * warp_positions; first < Traits::positions; first += step) {
+  for (int first = warp * warp_positions; first < Traits::positions; first += warps * warp_positions) {
     if constexpr (Traits::split) {
       measure_split(t, first, found);
     } else {

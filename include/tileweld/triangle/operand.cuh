@@ -52,8 +52,7 @@ struct operand_words {
 };
 
 /// All channels of a tile of positions, as [slab of 64 channels][part]. Within a slab either the channels are
-/// contiguous
-/// (`k`, as z comes) or the positions are (`mn`, as t comes). It starts on a 1024-byte boundary.
+/// contiguous (`k`, as z comes) or the positions are (`mn`, as t comes). It starts on a 1024-byte boundary.
 template <class Traits, contiguous Major>
 struct operand_tile {
   static constexpr bool k_major = Major == contiguous::k;
@@ -68,6 +67,14 @@ struct operand_tile {
 
   TILEWELD_DEVICE static unsigned slab_start(unsigned channel) {
     return channel / slab_depth * Traits::parts * slab::bytes;
+  }
+
+  /// The bytes between rows of a slab that are a multiple of 8 apart, and so swizzled alike.
+  TILEWELD_DEVICE static unsigned row_distance(unsigned rows) { return slab::plain_offset(rows, 0); }
+
+  /// The bytes that a wgmma operand moves by for `channels` within a slab.
+  TILEWELD_DEVICE static unsigned depth_distance(unsigned channels) {
+    return k_major ? slab::plain_offset(0, channels) : slab::plain_offset(channels, 0);
   }
 
   TILEWELD_DEVICE unsigned char* at(unsigned position, unsigned channel, int part = 0) const {
@@ -92,10 +99,11 @@ struct operand_tile {
   TILEWELD_DEVICE std::uint64_t descriptor(unsigned channel, unsigned ahead, int part) const {
     const std::uint32_t start = arch::shared_address(data) + slab_start(channel);
     const unsigned k = Traits::split ? channel % slab_depth : 0;
+    const std::uint32_t further = part * slab::bytes + depth_distance(ahead);
     if constexpr (k_major) {
-      return tile::advance(slab::k_major(start, 0, k), part * slab::bytes + slab::plain_offset(0, ahead));
+      return tile::advance(slab::k_major(start, 0, k), further);
     } else {
-      return tile::advance(slab::mn_major(start, k), part * slab::bytes + slab::plain_offset(ahead, 0));
+      return tile::advance(slab::mn_major(start, k), further);
     }
   }
 
@@ -115,41 +123,45 @@ TILEWELD_DEVICE void publish_tiles() {
   __syncthreads();
 }
 
-/// One warpgroup's share of the bands, which are consecutive in memory. It holds one step's fragments.
+/// One warpgroup's share of the bands, which are consecutive in memory. It holds one step's fragments,
+/// while those of the next are on their way.
 template <class Traits>
 class weight_stream {
  public:
   static constexpr int step_fragments = 4;
   static constexpr int step_depth = step_fragments * fragment_depth / Traits::parts;
+  using step = std::uint32_t[step_fragments][4];
 
   /// Divides the bands from `first` up to `last`, each `depth` deep, among the block's warpgroups.
-  TILEWELD_DEVICE weight_stream(const void* weights, int depth, int first, int last) {
+  TILEWELD_DEVICE weight_stream(const void* weights, int depth, int first, int last)
+      : weights_(static_cast<const uint4*>(weights)), band_steps_(depth / step_depth) {
     const int share = ceil_div(last - first, static_cast<int>(blockDim.x / warpgroup_size));
     first_band = first + arch::warpgroup_index() * share;
     last_band = least(first_band + share, last);
-    const int band_steps = depth / step_depth;
-    next_ = static_cast<const uint4*>(weights) + first_band * band_steps * step_vectors + threadIdx.x % warpgroup_size;
-    steps_left_ = (last_band - first_band) * band_steps;
-    fetch();
+    next_ = first_band * band_steps_;
+    if (first_band < last_band) fetch();
   }
 
-  /// Replaces the fragments with the next step's. After a band's last step, that overlaps its gates and stores.
-  TILEWELD_DEVICE void fetch() {
-    if (steps_left_-- <= 0) return;
+  TILEWELD_DEVICE void take(step& fragments) {
 #pragma unroll
-    for (int i = 0; i < step_fragments; ++i) arch::load_and_keep(fragments[i], next_ + i * warpgroup_size);
-    next_ += step_vectors;
+    for (int i = 0; i < 4 * step_fragments; ++i) fragments[i / 4][i % 4] = coming_[i / 4][i % 4];
+    if (++next_ < last_band * band_steps_) fetch();
   }
 
   int first_band;
   int last_band;
-  std::uint32_t fragments[step_fragments][4] = {};
 
  private:
-  static constexpr int step_vectors = step_fragments * warpgroup_size;
+  TILEWELD_DEVICE void fetch() {
+    const uint4* mine = weights_ + (next_ * step_fragments * warpgroup_size + threadIdx.x % warpgroup_size);
+#pragma unroll
+    for (int i = 0; i < step_fragments; ++i) arch::load_and_keep(coming_[i], mine + i * warpgroup_size);
+  }
 
-  const uint4* next_;
-  int steps_left_;
+  const uint4* weights_;
+  int band_steps_;
+  int next_;
+  step coming_ = {};
 };
 
 /// Calls `product(weight part, tile part)` for each term of one product, the small ones first.
@@ -170,10 +182,11 @@ TILEWELD_DEVICE void multiply(float (&sum)[Traits::sums], weight_stream<Traits>&
   constexpr int step_depth = weight_stream<Traits>::step_depth;
 #pragma unroll
   for (int i = 0; i < Traits::sums; ++i) sum[i] = 0;
-  auto& a = weights.fragments;
   int start = 0;
 #pragma unroll 1
   do {
+    typename weight_stream<Traits>::step a;
+    weights.take(a);
     if constexpr (Traits::hopper) arch::wgmma_fence(sum, a);
 #pragma unroll
     for (int k = 0; k < step_depth; k += fragment_depth) {
@@ -200,7 +213,6 @@ TILEWELD_DEVICE void multiply(float (&sum)[Traits::sums], weight_stream<Traits>&
       arch::wgmma_commit();
       arch::wgmma_wait<0>(sum, a);
     }
-    weights.fetch();
     start += step_depth;
   } while (start < x.depth());
 }

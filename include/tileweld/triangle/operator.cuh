@@ -17,7 +17,8 @@ engine_result<T> make_plain_engine(widths width, const triangle_options& options
   constexpr int channel_bytes = plain_positions * sizeof(sum_t<T>);
   const stage_kernels<T> kernels{
       {first_portable<T>, {plain_positions, 1, width.channels * channel_bytes}},
-      {last_portable<T>, {plain_positions, 1, (width.channels + width.hidden) * channel_bytes}}};
+      {last_portable<T>, {plain_positions, 1, (width.channels + width.hidden) * channel_bytes}},
+      {}};
   return engine_for<T, arithmetic::plain>::create(width, kernels, options, device, stream);
 }
 
@@ -48,7 +49,11 @@ engine_result<T> make_tensor_core_engine(widths width, const triangle_options& o
     kernels.last.tile = choose_tile(stage::last, width, Split, device);
     if (device.hopper) {
       offer_kernels<Split, narrow_positions(true, Split), true>(kernels);
-      if constexpr (!Split) offer_kernels<Split, wide_positions, true>(kernels);
+      if constexpr (!Split) {
+        if (kernels.first.tile.positions == wide_positions)
+          kernels.first.function = first_sm90<T, Split, wide_positions>;
+        TILEWELD_TRY(kernels.resident.prepare(width, device));
+      }
     } else {
       offer_kernels<Split, narrow_positions(false, Split), false>(kernels);
     }
@@ -152,7 +157,7 @@ description triangle<T, Tiles>::describe(const triangle_args<T>& args) const {
   } else if (args.z.size() == 0) {
     told.kernel = "none: z is empty";
   } else if (const auto plan = engine_->plan_for(args)) {
-    told = engine_->describe(*plan);
+    told = engine_->describe(args, *plan);
   } else {
     told.note = plan.error().message();
   }

@@ -73,6 +73,7 @@ template <class Real>
 struct packed_weights {
   widths width;
   Real epsilon = 0;
+  Real channel_share = 0;  // 1 / C
   bool gate_reads_raw = false;
   void* first = nullptr;
   void* last = nullptr;

@@ -5,11 +5,18 @@
 // contiguous. The incoming direction reads z transposed, and is then the outgoing one. A pass holds one operand whole,
 // and takes the other and t in strips of rows; a strip of the output depends on no other strip of z, so it may
 // overwrite its own.
+//
+// Where memory is short, the planes go through the product in groups, and each group of t takes the place of the
+// streamed group before it:
+//
+//     streamed   |     |  0  |  1  |  2  |  3  |
+//     t          |  0  |  1  |  2  |  3  |     |
 #pragma once
 
 #include <tileweld/triangle/packed.cuh>
 
 #include <initializer_list>
+#include <limits>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::trimul {
@@ -33,7 +40,9 @@ struct schedule {
   int length = 0;
   int pitch = 0;
   int strip_rows = 0;
+  int groups = 1;
 
+  index_t group_planes(int hidden) const { return ceil_div(entries * hidden, groups); }
   bool has_strips() const { return strip_rows < length; }
   plane_shape plane(int rows) const { return {rows, length, pitch}; }
 };
@@ -45,10 +54,12 @@ struct workspace_planes {
 
   /// `element_bytes` counts both parts of a split operand.
   static workspace_planes carve(arena& memory, const schedule& plan, int hidden, int element_bytes) {
-    const auto take = [&](int rows) {
-      return memory.take<char>(plan.entries * hidden * plan.plane(rows).stride() * element_bytes);
-    };
-    return {take(plan.length), take(plan.strip_rows), take(plan.strip_rows)};
+    const index_t planes = plan.entries * hidden;
+    const index_t strip_bytes = plan.plane(plan.strip_rows).stride() * element_bytes;
+    char* held = memory.take<char>(planes * plan.plane(plan.length).stride() * element_bytes);
+    // Planes are whole multiples of the arena's alignment, so these two adjoin.
+    char* contracted = memory.take<char>(plan.group_planes(hidden) * strip_bytes);
+    return {held, memory.take<char>(planes * strip_bytes), contracted};
   }
 };
 
@@ -60,25 +71,33 @@ inline std::size_t workspace_size(const schedule& plan, int hidden, int element_
 
 /// The fewest passes within `limit` bytes, where 0 is no limit. The batch and the length are at least 1.
 inline result<schedule> choose_schedule(index_t batch, int length, int hidden, int element_bytes, std::size_t limit) {
-  constexpr index_t max_entries = 65535;  // they lie along the grid's y
   constexpr int product_rows = 128;
+  constexpr int max_groups = 8;  // more would save under a sixteenth of a strip
   schedule plan{1, length, round_up(length, row_alignment), length};
   const std::size_t one_entry = workspace_size(plan, hidden, element_bytes);
   if (limit == 0 || limit >= one_entry) {
+    // Entries lie along a grid's y, and their positions are counted in an int.
+    const index_t max_entries = least<index_t>(65535, std::numeric_limits<int>::max() / plan.plane(length).stride());
     const index_t fitting = limit == 0 ? batch : static_cast<index_t>(limit / one_entry);
     plan.entries = ceil_div(batch, ceil_div(batch, least(fitting, max_entries)));
     return plan;
   }
+  const auto fits = [&](int rows, int groups) {
+    plan.strip_rows = rows;
+    plan.groups = groups;
+    return workspace_size(plan, hidden, element_bytes) <= limit;
+  };
   for (const int step : {product_rows, row_alignment}) {
-    for (int rows = (length - 1) / step * step; rows > 0; rows -= step) {
-      plan.strip_rows = rows;
-      if (workspace_size(plan, hidden, element_bytes) > limit) continue;
-      plan.strip_rows = round_up(ceil_div(length, ceil_div(length, rows)), step);
+    for (int rows = length; rows > 0; rows = (rows - 1) / step * step) {
+      if (!fits(rows, max_groups)) continue;
+      const int even_rows = least(length, round_up(ceil_div(length, ceil_div(length, rows)), step));
+      int groups = 1;
+      while (!fits(even_rows, groups)) groups *= 2;
       return plan;
     }
   }
   return fail(errc::invalid_argument, "workspace_limit is %zu bytes; N = %d needs at least %zu", limit, length,
-              least(one_entry, workspace_size(plan, hidden, element_bytes)));
+              workspace_size(plan, hidden, element_bytes));
 }
 
 /// The planes of a or b for one pass. A split operand's low part follows its high part, plane by plane.

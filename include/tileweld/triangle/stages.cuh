@@ -28,6 +28,7 @@ struct natural_order {
 template <tile::accuracy Level>
 class gated_value {
  public:
+  gated_value() = default;
   TILEWELD_DEVICE explicit gated_value(const channel_terms<float>& terms)
       : terms_{terms.value_scale * value_factor, terms.value_bias * value_factor, terms.gate_scale * logit_factor,
                terms.gate_bias * logit_factor} {}
@@ -48,7 +49,7 @@ class gated_value {
   static constexpr float value_factor = fast ? 0.5F : 1;
   static constexpr float logit_factor = fast ? 0.5F : -tile::log2_e;
 
-  channel_terms<float> terms_;
+  channel_terms<float> terms_{};
 };
 
 /// Computes a (side 0), b (side 1) or both, in the planes' units, from x in `run_order`.
@@ -86,11 +87,11 @@ TILEWELD_DEVICE void project(const packed_weights<float>& packed, weight_stream<
 }
 
 /// A thread's output gates, kept while the projection runs. Where registers are short they are pairs of __half.
-template <class Traits>
+template <class Traits, bool Narrow>
 class held_gates {
  public:
   TILEWELD_DEVICE void set(int pair, float first, float second) {
-    if constexpr (narrow) {
+    if constexpr (Narrow) {
       pairs_[pair] = arch::pack<__half>(first, second);
     } else {
       pairs_[pair] = {first, second};
@@ -98,7 +99,7 @@ class held_gates {
   }
 
   TILEWELD_DEVICE float2 get(int pair) const {
-    if constexpr (narrow) {
+    if constexpr (Narrow) {
       return arch::unpack<__half>(pairs_[pair]);
     } else {
       return pairs_[pair];
@@ -106,12 +107,62 @@ class held_gates {
   }
 
  private:
-  static constexpr bool narrow = !Traits::split && Traits::positions == 128;
-  std::conditional_t<narrow, std::uint32_t, float2> pairs_[Traits::sums / 2];
+  std::conditional_t<Narrow, std::uint32_t, float2> pairs_[Traits::sums / 2];
 };
 
 /// The position of a thread's i-th sum in the last stage. Its channel is the thread's first, plus i / 2 % 2.
 TILEWELD_DEVICE int sum_position(int i) { return tile::sum_column(arch::lane_index(), i); }
+
+/// A thread's two neighbouring channels in one band of the last stage.
+template <class Traits>
+class output_channels {
+ public:
+  TILEWELD_DEVICE output_channels(const packed_weights<float>& packed, int band)
+      : first(band * band_rows + static_cast<int>(threadIdx.x % warpgroup_size) / 4 * 2),
+        packed_(packed),
+        gated_{gated(packed.last_terms[first]), gated(packed.last_terms[first + 1])} {}
+
+  /// From the sums over x, whose rows had the moments `found`.
+  template <bool Narrow>
+  TILEWELD_DEVICE held_gates<Traits, Narrow> open_gates(float (&sum)[Traits::sums], const moments* found) const {
+    if (packed_.gate_reads_raw) {
+      // w z = spread (w x) + mean (the sum of w), here in the sums' units
+      const float row_sums[2] = {packed_.gate_sums[first], packed_.gate_sums[first + 1]};
+#pragma unroll
+      for (int i = 0; i < Traits::sums; ++i) {
+        const moments row = found[sum_position(i)];
+        sum[i] = fmaf(sum[i], row.spread, row.mean * row_sums[i / 2 % 2]);
+      }
+    }
+    held_gates<Traits, Narrow> gates;
+#pragma unroll
+    for (int pair = 0; pair < Traits::sums / 2; ++pair) {
+      gates.set(pair, gated_[pair % 2].gate(sum[2 * pair]), gated_[pair % 2].gate(sum[2 * pair + 1]));
+    }
+    return gates;
+  }
+
+  /// Turns the sums over t, whose norm has these `factors`, into updates.
+  template <bool Narrow>
+  TILEWELD_DEVICE void apply(float (&sum)[Traits::sums], const held_gates<Traits, Narrow>& gates,
+                             const float* factors) const {
+#pragma unroll
+    for (int pair = 0; pair < Traits::sums / 2; ++pair) {
+      const float2 gate = gates.get(pair);
+      const float2 factor = *reinterpret_cast<const float2*>(factors + sum_position(2 * pair));
+      sum[2 * pair] = gated_[pair % 2](sum[2 * pair] * factor.x, gate.x);
+      sum[2 * pair + 1] = gated_[pair % 2](sum[2 * pair + 1] * factor.y, gate.y);
+    }
+  }
+
+  int first;
+
+ private:
+  using gated = gated_value<Traits::level>;
+
+  const packed_weights<float>& packed_;
+  gated gated_[2];
+};
 
 /// Computes the update from x, its `found` moments, t and t's norm `factors`.
 /// `store(first channel, float[Traits::sums])` is given two neighbouring channels, of which the first exists.
@@ -121,36 +172,13 @@ TILEWELD_DEVICE void finish(const packed_weights<float>& packed, weight_stream<T
                             const operand_tile<Traits, Major>& t, const float* factors, const Store& store) {
 #pragma unroll 1
   for (int band = weights.first_band; band < weights.last_band; ++band) {
-    const int channel = band * band_rows + static_cast<int>(threadIdx.x % warpgroup_size) / 4 * 2;
-    const channel_terms<float> terms[2] = {packed.last_terms[channel], packed.last_terms[channel + 1]};
+    const output_channels<Traits> mine(packed, band);
     float sum[Traits::sums];
     multiply(sum, weights, x);
-
-    if (packed.gate_reads_raw) {
-      // w z = spread (w x) + mean (the sum of w), here in the sums' units
-      const float row_sums[2] = {packed.gate_sums[channel], packed.gate_sums[channel + 1]};
-#pragma unroll
-      for (int i = 0; i < Traits::sums; ++i) {
-        const moments row = found[sum_position(i)];
-        sum[i] = fmaf(sum[i], row.spread, row.mean * row_sums[i / 2 % 2]);
-      }
-    }
-    const gated_value<Traits::level> gated[2] = {gated_value<Traits::level>(terms[0]), gated_value<Traits::level>(terms[1])};
-    held_gates<Traits> gates;
-#pragma unroll
-    for (int pair = 0; pair < Traits::sums / 2; ++pair) {
-      gates.set(pair, gated[pair % 2].gate(sum[2 * pair]), gated[pair % 2].gate(sum[2 * pair + 1]));
-    }
-
+    const auto gates = mine.template open_gates<false>(sum, found);
     multiply(sum, weights, t);
-#pragma unroll
-    for (int pair = 0; pair < Traits::sums / 2; ++pair) {
-      const float2 gate = gates.get(pair);
-      const float2 factor = *reinterpret_cast<const float2*>(factors + sum_position(2 * pair));
-      sum[2 * pair] = gated[pair % 2](sum[2 * pair] * factor.x, gate.x);
-      sum[2 * pair + 1] = gated[pair % 2](sum[2 * pair + 1] * factor.y, gate.y);
-    }
-    if (channel < packed.width.channels) store(channel, sum);
+    mine.apply(sum, gates, factors);
+    if (mine.first < packed.width.channels) store(mine.first, sum);
   }
 }
 

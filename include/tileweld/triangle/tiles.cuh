@@ -8,7 +8,94 @@ namespace detail::trimul {
 
 enum class stage { first, last };
 
-inline constexpr int table_bytes_per_position = 36;
+// Rows of z in whole vectors are normalised by code for one of a few spans: the narrowest that covers them.
+
+inline constexpr int max_vector_width = 1024;
+
+TILEWELD_HOST_DEVICE constexpr int narrower_span(int span) {
+  return span > 512 ? 512 : span > 128 ? span - 128 : span - 64;
+}
+
+/// The lanes that share a row.
+TILEWELD_HOST_DEVICE constexpr int row_lanes(int span) { return span <= 128 ? 4 : span <= 384 ? 8 : span / 32; }
+
+// The resident kernels.
+
+inline constexpr int piece_positions = 64;
+inline constexpr int multipliers = 2;   // warpgroups of a block
+inline constexpr int held_depth = 512;  // the columns of weights that a multiplier holds, in 128 registers a thread
+inline constexpr int max_cluster = 4;
+inline constexpr int block_span = 128;  // needs no cluster
+inline constexpr int middle_span = 256;
+inline constexpr int wide_span = 384;
+
+/// Of the first stage, in one multiplier.
+TILEWELD_HOST_DEVICE constexpr int held_bands(int span) { return held_depth / span; }
+
+TILEWELD_HOST_DEVICE constexpr int max_resident_hidden(int span) { return least(span, held_depth - span); }
+
+/// The span of the resident kernels for these widths; 0 if there are none.
+constexpr int resident_span(widths width) {
+  const int span = round_up(width.channels, block_span);
+  return span <= wide_span && width.hidden <= max_resident_hidden(span) ? span : 0;
+}
+
+/// Rows that leave more of their pieces empty are faster in tiles, which run on from one row into the next.
+constexpr bool fills_pieces(index_t columns) { return 5 * columns >= 3 * round_up(columns, piece_positions); }
+
+struct piece_place {
+  int entry;
+  int row;
+  int column;
+};
+
+/// Numbers the pieces, row by row.
+struct piece_order {
+  piece_order(index_t entries, index_t row_count, index_t columns)
+      : across(static_cast<unsigned>(ceil_div(columns, piece_positions))),
+        rows(static_cast<unsigned>(row_count)),
+        count(static_cast<unsigned>(entries) * rows * across) {}
+
+  TILEWELD_HOST_DEVICE piece_place locate(unsigned piece) const {
+    const unsigned row = piece / across;
+    return {static_cast<int>(row / rows), static_cast<int>(row % rows),
+            static_cast<int>(piece % across) * piece_positions};
+  }
+
+  unsigned across;
+  unsigned rows;
+  unsigned count;
+};
+
+/// A multiplier's part of the first stage.
+struct band_share {
+  int side;
+  int first_band;
+  int bands;
+};
+
+/// Divides the bands of a, of b or of both among multipliers.
+struct band_division {
+  band_division(widths width, int span, bool has_a, bool has_b) : first_side(has_a ? 0 : 1) {
+    const int sides = has_a && has_b ? 2 : 1;
+    bands_each = least(held_bands(span), ceil_div(sides * side_bands(width), trimul::multipliers));
+    per_side = ceil_div(side_bands(width), bands_each);
+    multipliers = sides * per_side;
+  }
+
+  TILEWELD_HOST_DEVICE band_share share_of(int multiplier, widths width) const {
+    const int later_side = multiplier >= per_side ? 1 : 0;
+    const int first = (multiplier - later_side * per_side) * bands_each;
+    return {first_side + later_side, first, least(bands_each, side_bands(width) - first)};
+  }
+
+  int first_side;
+  int bands_each;
+  int per_side;
+  int multipliers;
+};
+
+// The tile kernels.
 
 struct stage_tile {
   int positions = 0;
@@ -18,20 +105,18 @@ struct stage_tile {
 
 /// The warpgroups that a multiprocessor's registers hold, which is a kernel's launch bound too.
 TILEWELD_HOST_DEVICE constexpr int max_warpgroups(stage which, int positions, bool split) {
-  if (which == stage::first || positions < 128) return 4;
-  return split ? 2 : 3;
+  return positions == 128 && (split || which == stage::last) ? 2 : 4;
 }
 
-/// The automatic tiles: every path has the narrow one, and Hopper the wide one too where operands are not split.
+/// The automatic tiles. On Hopper the first stage has a wide one too, unless operands are split.
 constexpr int narrow_positions(bool hopper, bool split) { return split && !hopper ? 32 : 64; }
 inline constexpr int wide_positions = 128;
 
-constexpr int tile_depth(stage which, widths width) {
-  return which == stage::first ? padded_depth(width.channels) : output_depth(width);
-}
+TILEWELD_HOST_DEVICE constexpr int table_bytes_per_position(stage which) { return which == stage::first ? 4 : 28; }
 
 constexpr int shared_bytes(stage which, widths width, int positions, bool split) {
-  return positions * (tile_depth(which, width) * (split ? 4 : 2) + table_bytes_per_position);
+  const int depth = which == stage::first ? padded_depth(width.channels) : output_depth(width);
+  return positions * (depth * (split ? 4 : 2) + table_bytes_per_position(which));
 }
 
 constexpr bool fits(widths width, int positions, bool split, const device_facts& device) {
@@ -40,18 +125,15 @@ constexpr bool fits(widths width, int positions, bool split, const device_facts&
 
 /// For widths that fit the narrow tile.
 inline stage_tile choose_tile(stage which, widths width, bool split, const device_facts& device) {
-  constexpr int l1_weight_bytes = 80 * 1024;  // what L1 keeps beside four blocks' tiles
-  const int rows = which == stage::first ? 4 * side_channels(width) : output_bands(width) * band_rows;
-  const bool weights_fit_l1 = rows * tile_depth(which, width) * (split ? 4 : 2) <= l1_weight_bytes;
-  // A wide tile halves the traffic in weights. The last stage pays for it in registers.
-  const bool wide = device.hopper && !split && (which == stage::first || !weights_fit_l1) &&
+  // A wide tile halves the traffic in weights. The last stage would pay more for it in registers.
+  const bool wide = device.hopper && !split && which == stage::first &&
                     shared_bytes(which, width, wide_positions, split) <= device.shared_bytes;
   const int positions = wide ? wide_positions : narrow_positions(device.hopper, split);
   const int bytes = shared_bytes(which, width, positions, split);
-  // Small blocks overlap each other best, but fewer, larger ones leave L1 more room.
-  const int most = max_warpgroups(which, positions, split);
-  const int blocks = least(device.shared_bytes / bytes, weights_fit_l1 || most % 2 == 1 ? most : 2);
-  return {positions, most % blocks == 0 ? most / blocks : most, bytes};
+  // Two blocks overlap each other's loads, as long as they leave L1 room for those in flight.
+  constexpr int most_for_two = 140 * 1024;
+  const int blocks = 2 * bytes <= least(most_for_two, device.shared_bytes) ? 2 : 1;
+  return {positions, max_warpgroups(which, positions, split) / blocks, bytes};
 }
 
 }  // namespace detail::trimul

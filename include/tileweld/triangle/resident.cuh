@@ -1,0 +1,133 @@
+// Which calls the resident kernels can take, and their launches.
+#pragma once
+
+#include <tileweld/core/launch.cuh>
+#include <tileweld/core/tensor_map.cuh>
+#include <tileweld/triangle/kernels_cluster.cuh>
+#include <tileweld/triangle/kernels_resident.cuh>
+
+#include <string>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::trimul {
+
+/// Until `prepare` finds it kernels, it takes no call.
+template <class T>
+class resident_stages {
+ public:
+  status prepare(widths width, const device_facts& device) {
+    span_ = resident_span(width);
+    if (span_ == 0) return {};
+    if (span_ == block_span) {
+      first_ = {first_resident<T>, sizeof(block_first_storage<T>)};
+      last_ = {last_resident<T>, sizeof(block_last_storage<T>)};
+    } else if (span_ == middle_span) {
+      choose_cluster_kernels<middle_span>();
+    } else {
+      choose_cluster_kernels<wide_span>();
+    }
+    TILEWELD_TRY(prepare_kernel(first_.function, device));
+    TILEWELD_TRY(prepare_kernel(last_.function, device));
+    // Each kernel takes a whole multiprocessor, so one count serves both.
+    for (int cluster = 1; cluster <= (span_ == block_span ? 1 : max_cluster); ++cluster) {
+      const result<int> blocks =
+          resident_blocks(last_.function, {{}, resident_threads, last_.shared_bytes, cluster}, device);
+      TILEWELD_TRY(blocks);
+      clusters_[cluster - 1] = static_cast<unsigned>(*blocks / cluster);
+      if (*blocks == 0) span_ = 0;
+    }
+    return {};
+  }
+
+  bool takes(stage which, const triangle_args<T>& args) const {
+    if (span_ == 0 || !fills_pieces(args.z.extent(2)) || args.z.extent(3) % tile::vector_length<T> != 0) return false;
+    if (which == stage::first) return fits_tma(args.z);
+    const bool takes_residual =
+        span_ == block_span ? coincide(footprint::of(args.residual), footprint::of(args.z)) : fits_tma(args.residual);
+    return fits_tma(args.z) && fits_tma(args.out) && (!args.residual.present() || takes_residual);
+  }
+
+  std::string text() const { return span_ == block_span ? "resident" : "resident in clusters"; }
+
+  status run(const first_params<T>& params, const device_facts& device, cudaStream_t stream) const {
+    const band_division division(params.weights.width, span_, params.sides[0].data != nullptr,
+                                 params.sides[1].data != nullptr);
+    resident_first_params told{{}, {}, params.weights, params.mask, order_of(params.z), division};
+    TILEWELD_TRY(map_z(told.z, params.z, device));
+    for (int side = 0; side < 2; ++side) {
+      if (params.sides[side].data == nullptr) continue;
+      // The padding is written too, which leaves no sector of memory partly written.
+      TILEWELD_TRY(map_planes(told.sides[side], params.sides[side].data, params, params.shape.pitch,
+                              division.bands_each * band_hidden, device));
+    }
+    return start(first_, told, division.multipliers, device, stream);
+  }
+
+  status run(const last_params<T>& params, const device_facts& device, cudaStream_t stream) const {
+    const widths width = params.weights.width;
+    resident_last_params told{
+        {}, {}, {}, {}, params.weights, order_of(params.z), params.sum_unit, params.residual.present()};
+    TILEWELD_TRY(map_z(told.z, params.z, device));
+    TILEWELD_TRY(map_planes(told.t, params.t, params, params.shape.columns, padded_depth(width.hidden), device));
+    if (told.has_residual) TILEWELD_TRY(map_pairs(told.residual, params.residual, device));
+    TILEWELD_TRY(map_pairs(told.out, params.out, device));
+    return start(last_, told, output_bands(width), device, stream);
+  }
+
+ private:
+  template <class Params>
+  struct kernel {
+    void (*function)(Params) = nullptr;
+    int shared_bytes = 0;
+  };
+
+  template <int Span>
+  void choose_cluster_kernels() {
+    first_ = {first_in_cluster<T, Span>, sizeof(cluster_first_storage<T, Span>)};
+    last_ = {last_in_cluster<T, Span>, sizeof(cluster_last_storage<T, Span>)};
+  }
+
+  static piece_order order_of(const view<const T, 4>& z) { return {z.extent(0), z.extent(1), z.extent(2)}; }
+
+  static status map_pairs(CUtensorMap& map, const view<const T, 4>& pairs, const device_facts& device) {
+    using layout = pair_piece<T, band_rows>;
+    return make_tensor_map(map, device, pairs, {1, 1, piece_positions, layout::panel_columns}, layout::swizzle_bytes);
+  }
+
+  status map_z(CUtensorMap& map, const view<const T, 4>& z, const device_facts& device) const {
+    constexpr int unswizzled = 16;
+    if (span_ == block_span) return map_pairs(map, z, device);
+    return make_tensor_map(map, device, z, {1, 1, quarter_rows, quarter_box_channels}, unswizzled);
+  }
+
+  template <class Params>
+  static status map_planes(CUtensorMap& map, const void* data, const Params& params, int columns, int box_planes,
+                           const device_facts& device) {
+    const plane_shape& shape = params.shape;
+    const index_t hidden = params.weights.width.hidden;
+    const view planes(static_cast<const operand_t<T>*>(data),
+                      {params.z.extent(0), hidden, index_t{shape.rows}, index_t{columns}},
+                      {hidden * shape.stride(), shape.stride(), index_t{shape.pitch}, index_t{1}});
+    return make_tensor_map(map, device, planes, {1, box_planes, 1, piece_positions},
+                           plane_piece<T, band_hidden>::swizzle_bytes);
+  }
+
+  /// A cluster lies along the grid's x.
+  template <class Params>
+  status start(const kernel<Params>& chosen, const Params& params, int busy_multipliers, const device_facts& device,
+               cudaStream_t stream) const {
+    const int cluster = ceil_div(busy_multipliers, multipliers);
+    const dim3 grid(static_cast<unsigned>(cluster), least(params.order.count, clusters_[cluster - 1]));
+    launch_shape shape{grid, resident_threads, chosen.shared_bytes, cluster};
+    shape.overlap_previous = true;
+    return launch(chosen.function, shape, device, stream, params);
+  }
+
+  int span_ = 0;
+  kernel<resident_first_params> first_;
+  kernel<resident_last_params> last_;
+  unsigned clusters_[max_cluster] = {};  // of each size, that the card holds at once
+};
+
+}  // namespace detail::trimul
+TILEWELD_END_NAMESPACE
