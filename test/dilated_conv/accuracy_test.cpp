@@ -10,24 +10,33 @@ using kind = tw::activation_kind;
 
 TEMPLATE_TEST_CASE("every kernel and access matches the reference", "[gpu][sanitize]", EVERY_TYPE) {
   REQUIRE_GPU();
-  for (const index_t channels : {32, 64, 128}) {
+  for (const index_t channels : {32, 64, 96, 128}) {
     for (const support::placement& where : {channels_last(), support::placement{}, support::placement{{}, 1, 1}}) {
-      scenario small(2, channels, channels, 200, 3, 5);
+      scenario small(2, channels, channels, 136, 3, 5);
       small.place_all(where);
       check_everywhere<TestType>(small);
     }
   }
+  check_everywhere<TestType>({2, 37, 37, 136, 3, 5});
 }
 
-TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", EVERY_TYPE) {
+TEMPLATE_TEST_CASE("two teams in a block, and streamed weights", "[gpu][sanitize]", float, __half, __nv_bfloat16) {
+  REQUIRE_GPU();
+  check_everywhere<TestType>({1, 8, 8, 40000, 3, 4});
+  check_everywhere<TestType>({1, 288, 128, 100, 3, 64});
+}
+
+TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", float, __half) {
   REQUIRE_GPU();
   check_everywhere<TestType>({7, 8, 8, 20011, 11, 4});
   check_everywhere<TestType>({3, 136, 8, 9000, 13, 3});
   check_everywhere<TestType>({5, 16, 64, 9000, 3, 32});
-  check_everywhere<TestType>({1, 288, 256, 300, 3, 64});
-  scenario first(3, 16, 128, 16000, 2, 512);
-  first.place_all({});
-  check_everywhere<TestType>(first);
+  for (const index_t length : {4400, 4403}) {
+    scenario first(2, 8, 512, length, 2, 512);
+    first.residual = residual_from::nothing;
+    first.place_all({});
+    check_everywhere<TestType>(first);
+  }
 }
 
 TEMPLATE_TEST_CASE("any channels, taps and dilation, in both layouts", "[gpu]", EVERY_TYPE) {

@@ -1,5 +1,5 @@
 // What needs no GPU: the reference against PyTorch, the checks, the index maps and the choice of tiles.
-#include <tileweld/dilated_conv/tiles.cuh>
+#include <tileweld/dilated_conv/plan.cuh>
 
 #include <set>
 
@@ -80,7 +80,7 @@ std::vector<int> count_writes(const conv::plan& chosen, const conv::call_shape& 
   std::vector<int> writes(static_cast<std::size_t>(call.length));
   bool taps_line_up = true;
   for (int index = 0; index < order.tiles_per_sample.value(); ++index) {
-    const conv::tile_place place = order.place(index, tile.rows());
+    const conv::row_mark place = order.place(index, tile.rows()).first;
     for (int row = 0; row < tile.rows(); ++row) {
       const int time = order.time(place, row);
       taps_line_up = taps_line_up && order.time(place, row + order.shift_rows) == time + tile.pairing * call.dilation;

@@ -3,6 +3,7 @@
 
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "dilated_conv/copies.hpp"
 #include "support/testing.hpp"
@@ -30,8 +31,7 @@ struct scenario {
     std::ostringstream out;
     out << "B=" << batch << " in=" << inputs << " out=" << outputs << " L=" << length << " K=" << taps
         << " dilation=" << options.dilation << " padding=" << static_cast<int>(options.padding)
-        << " residual=" << static_cast<int>(residual) << " lengths=" << lengths.size() << ' '
-        << name_of(options.precision);
+        << " residual=" << static_cast<int>(residual) << " lengths=" << lengths.size();
     return out.str();
   }
 
@@ -118,30 +118,51 @@ struct fixture {
     return *std::move(made);
   }
 
-  /// Runs `conv`, which holds `weights`, and checks all that it writes.
-  template <class Operator>
-  void check(const Operator& conv) {
-    support::host_pool cpu;
-    tw::dilated_conv_args<double> host;
-    host.x = cpu.copy(args.x);
-    host.residual = cpu.copy(args.residual);
-    host.lengths = cpu.copy<int>(args.lengths);
-    host.y = cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
-    const tw::view<double, 2> statistics = cpu.poisoned({2, args.x.extent(1)});
+  /// Computes what a call should give, from the tensors as they are now.
+  void expect() {
+    expected.x = cpu.copy(args.x);
+    expected.residual = cpu.copy(args.residual);
+    expected.lengths = cpu.copy<int>(args.lengths);
+    expected.y = cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
     if (options.batch_statistics) {
-      host.mean = statistics.select(0, 0);
-      host.variance = statistics.select(0, 1);
+      statistics = cpu.poisoned({2, args.x.extent(1)});
+      expected.mean = statistics.select(0, 0);
+      expected.variance = statistics.select(0, 1);
     }
-    REQUIRE_OK(tw::reference::dilated_conv(on_host(cpu, weights), options, host));
+    REQUIRE_OK(tw::reference::dilated_conv(on_host(cpu, weights), options, expected));
+  }
 
+  /// Runs `conv`, which holds `weights`, and compares all that it writes with what `expect` computed.
+  template <class Operator>
+  void compare(const Operator& conv) {
     INFO(conv.describe(args).kernel);
     REQUIRE_OK(conv.run(args, gpu.workspace(conv.workspace_bytes(args))));
-    CHECK(support::relative_error(cpu.copy(args.y), host.y) <= support::tolerance<T>(options.precision));
+    support::host_pool got;
+    CHECK(support::relative_error(got.copy(args.y), expected.y) <= support::tolerance<T>(options.precision));
     if (options.batch_statistics) {
-      CHECK(support::relative_error(cpu.copy(args.mean), statistics.select(0, 0)) <= 1e-10);
-      CHECK(support::relative_error(cpu.copy(args.variance), statistics.select(0, 1)) <= 1e-10);
+      CHECK(support::relative_error(got.copy(args.mean), statistics.select(0, 0)) <= 1e-10);
+      CHECK(support::relative_error(got.copy(args.variance), statistics.select(0, 1)) <= 1e-10);
     }
+  }
+
+  template <class Operator>
+  void check(const Operator& conv) {
+    expect();
+    compare(conv);
     CHECK(gpu.guards_intact());
+  }
+
+  /// Gives the next call fresh outputs.
+  void renew_outputs(const scenario& given) {
+    if (given.residual == residual_from::output) {
+      support::write(args.y, expected.residual);
+    } else {
+      args.y = gpu.poisoned<T>({given.batch, given.outputs, given.output_length()}, given.y_place);
+    }
+    if (options.batch_statistics) {
+      args.mean = gpu.poisoned<double>({given.inputs});
+      args.variance = gpu.poisoned<double>({given.inputs});
+    }
   }
 
   support::device_pool gpu;
@@ -149,18 +170,26 @@ struct fixture {
   tw::dilated_conv_weights weights;
   tw::view<T, 3> x;
   tw::dilated_conv_args<T> args;
+  support::host_pool cpu;
+  tw::dilated_conv_args<double> expected;
+  tw::view<double, 2> statistics;
 };
 
 /// `prepare` may change the fixture's tensors before the operator is created.
 template <class T, class Prepare>
-void check_everywhere(scenario given, const Prepare& prepare) {
+void check_everywhere(const scenario& given, const Prepare& prepare) {
+  INFO(given.text());
+  fixture<T> made(given);
+  prepare(made);
+  made.expect();
+  bool used = false;
   for (const tw::common_options& variant : variants<T>()) {
-    static_cast<tw::common_options&>(given.options) = variant;
-    INFO(given.text());
-    fixture<T> made(given);
-    prepare(made);
-    made.check(made.create());
+    if (std::exchange(used, true)) made.renew_outputs(given);
+    static_cast<tw::common_options&>(made.options) = variant;
+    INFO(name_of(variant.precision));
+    made.compare(made.create());
   }
+  CHECK(made.gpu.guards_intact());
 }
 
 template <class T>

@@ -19,22 +19,24 @@ tw::dilated_conv_stack<T> create_stack(const std::vector<stage>& stages, const t
 template <class T>
 void check_stack(support::device_pool& gpu, const std::vector<stage>& stages,
                  const tw::dilated_conv_stack_args<T>& args, int depth) {
-  for (const tw::common_options& variant : variants<T>()) {
-    support::host_pool cpu;
-    tw::dilated_conv_stack_args<double> host{cpu.copy(args.x), {}, cpu.copy<int>(args.lengths)};
-    for (const tw::view<T, 3>& output : args.outputs) host.outputs.push_back(cpu.copy(output));
-    const std::vector<tw::view<double, 3>> before = {cpu.copy(args.outputs[0]), cpu.copy(args.outputs.back())};
-    REQUIRE_OK(tw::reference::dilated_conv_stack(on_host(cpu, stages), {}, host));
+  support::host_pool cpu;
+  tw::dilated_conv_stack_args<double> host{cpu.copy(args.x), {}, cpu.copy<int>(args.lengths)};
+  std::vector<tw::view<double, 3>> before;
+  for (const tw::view<T, 3>& output : args.outputs) {
+    host.outputs.push_back(cpu.copy(output));
+    before.push_back(cpu.copy(output));
+  }
+  REQUIRE_OK(tw::reference::dilated_conv_stack(on_host(cpu, stages), {}, host));
 
+  for (const tw::common_options& variant : variants<T>()) {
     const tw::dilated_conv_stack<T> stack = create_stack<T>(stages, variant);
     INFO(stack.describe(args).kernel);
     REQUIRE_OK(stack.run(args, gpu.workspace(stack.workspace_bytes(args))));
     for (std::size_t index = 0; index < args.outputs.size(); ++index) {
       CHECK(support::relative_error(cpu.copy(args.outputs[index]), host.outputs[index]) <=
             std::sqrt(depth) * support::tolerance<T>(variant.precision));
+      support::write(args.outputs[index], before[index]);
     }
-    support::write(args.outputs[0], before[0]);
-    support::write(args.outputs.back(), before[1]);
   }
   CHECK(gpu.guards_intact());
 }
@@ -96,8 +98,8 @@ std::vector<stage> spliceai(const example::safetensors& file, support::device_po
 
 /// The error of the logits of a gene with `flank` unknown bases on each side, which are then cropped.
 template <class T>
-double logit_error(const tw::common_options& variant, const example::safetensors& gene, const char* logits,
-                   index_t flank) {
+double logit_error(const std::vector<stage>& model, const tw::common_options& variant, const example::safetensors& gene,
+                   const char* logits, index_t flank) {
   support::device_pool gpu;
   support::host_pool cpu;
   const tw::any_view<1> bases = gene.tensor<1>("sequence");
@@ -106,7 +108,7 @@ double logit_error(const tw::common_options& variant, const example::safetensors
   for (index_t t = 0; t < bases.extent(0); ++t) {
     for (int base = 0; base < 4; ++base) one_hot(0, base, flank + t) = bases.load<int>(t) == "ACGT"[base] ? 1 : 0;
   }
-  const tw::dilated_conv_stack<T> stack = create_stack<T>(spliceai(support::data_file("spliceai_10k"), gpu), variant);
+  const tw::dilated_conv_stack<T> stack = create_stack<T>(model, variant);
   const tw::dilated_conv_stack_args<T> args{gpu.upload<T>(one_hot), {gpu.poisoned<T>({1, 3, length})}, {}};
   REQUIRE_OK(stack.run(args, gpu.workspace(stack.workspace_bytes(args))));
   return support::relative_error(cpu.copy(args.outputs[0].select(0, 0).slice(1, flank, bases.extent(0)).transposed()),
@@ -118,13 +120,15 @@ double logit_error(const tw::common_options& variant, const example::safetensors
 TEST_CASE("SpliceAI gives the logits of HBB, with and without flanks", "[gpu][data]") {
   REQUIRE_GPU();
   const example::safetensors hbb = support::data_file("splice_hbb");
+  support::device_pool gpu;
+  const std::vector<stage> model = spliceai(support::data_file("spliceai_10k"), gpu);
   for (const tw::common_options& variant : variants<float>()) {
     const double tolerance = support::tolerance<float>(variant.precision);
-    CHECK(logit_error<float>(variant, hbb, "logits_noflank", 0) <= tolerance);
-    CHECK(logit_error<float>(variant, hbb, "logits", 5000) <= tolerance);
+    CHECK(logit_error<float>(model, variant, hbb, "logits_noflank", 0) <= tolerance);
+    CHECK(logit_error<float>(model, variant, hbb, "logits", 5000) <= tolerance);
   }
   for (const tw::common_options& variant : variants<__half>()) {
-    CHECK(logit_error<__half>(variant, hbb, "logits_noflank", 0) <= support::tolerance<__half>());
+    CHECK(logit_error<__half>(model, variant, hbb, "logits_noflank", 0) <= support::tolerance<__half>());
   }
 }
 

@@ -64,8 +64,9 @@ class block_dilated_conv {
       for (int i = 0; i < Tile::vector_length; ++i) {
         x[i] = channel + i < filter_.layout.inputs ? load(channel + i, first_offset + row) : 0.0F;
       }
-      detail::conv::store_operand<Tile>(shared_.slab_ + detail::conv::vector_offset(row, vector), storage::part_bytes,
-                                        x, true);
+      detail::conv::store_operand<Tile>(
+          detail::arch::shared_address(shared_.slab_) + detail::conv::vector_offset(row, vector), storage::part_bytes,
+          x, true);
     }
   }
 

@@ -5,6 +5,7 @@
 #include <tileweld/dilated_conv/kernel_double.cuh>
 #include <tileweld/dilated_conv/kernel_sm80.cuh>
 #include <tileweld/dilated_conv/kernel_sm90.cuh>
+#include <tileweld/dilated_conv/plan.cuh>
 #include <tileweld/dilated_conv/statistics.cuh>
 
 #include <algorithm>
@@ -67,8 +68,8 @@ class engine {
       return 0;
     } else {
       static_assert(std::is_base_of_v<dilated_conv_tiles, Tiles>, "Tiles must derive from dilated_conv_tiles");
-      static_assert(Tiles::channels == 32 || Tiles::channels == 64 || Tiles::channels == 128,
-                    "a tile has 32, 64 or 128 output channels");
+      static_assert(Tiles::channels >= 32 && Tiles::channels <= 128 && Tiles::channels % 32 == 0,
+                    "a tile has 32, 64, 96 or 128 output channels");
       return Tiles::channels;
     }
   }
@@ -157,8 +158,7 @@ class engine {
         (chosen.order.load == access::elements || chosen.order.store == access::elements)) {
       about.note =
           "some elements move one by one: wide accesses need 16-byte aligned rows, only ReLU after the convolution, "
-          "and "
-          "a single unscaled output";
+          "and a single unscaled output";
     }
   }
 

@@ -4,7 +4,8 @@
 // several blocks fit on a multiprocessor, and cover each other's waits.
 #pragma once
 
-#include <tileweld/dilated_conv/store.cuh>
+#include <tileweld/dilated_conv/load.cuh>
+#include <tileweld/dilated_conv/store_elements.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::conv {
@@ -67,6 +68,18 @@ TILEWELD_DEVICE void multiply_taps(typename Tile::sums& sums, const unsigned cha
   }
 }
 
+template <class Tile, access Mode>
+TILEWELD_DEVICE void fill_slab(const layer_call<typename Tile::element>& call, const schedule& order,
+                               const tile_place& place, std::uint32_t slab, int chunk, int first_shift) {
+  slab_loader<Tile, Mode> loader(call, order);
+  loader.start_tile(place);
+  const std::uint32_t live = loader.copy(slab, chunk, first_shift).live;
+  arch::commit_copies();
+  const auto norm = loader.load_norm(chunk);
+  arch::wait_for_copies();
+  loader.activate(slab, norm, live);
+}
+
 template <class T, int Index>
 __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
     convolve_sm80(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
@@ -75,40 +88,36 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
     unsigned char* slab = arch::dynamic_shared();
     unsigned char* piece = slab + order.slab_bytes;
     const int first_channel = static_cast<int>(blockIdx.y) * Tile::channels;
-    slab_source from{};
-    from.place = order.place(static_cast<int>(blockIdx.x), Tile::rows);
-    from.length = call.input_lengths.of(from.place.sample);
+    const tile_place place = order.place(static_cast<int>(blockIdx.x), Tile::rows);
 
     typename Tile::sums sums;
     sum_map<Tile>::start(sums, static_cast<const float*>(call.filter.bias) + first_channel);
-    for (; from.chunk < order.chunks; ++from.chunk) {
+    for (int chunk = 0; chunk < order.chunks; ++chunk) {
       for (int tap = 0; tap < order.shifts; tap += order.piece_shifts) {
         const int count = least(order.piece_shifts, order.shifts - tap);
-        copy_piece<Tile>(piece, call.filter, first_channel, from.chunk, tap, count);
-        if (tap == 0 || order.slab_shifts == order.piece_shifts) {
-          const slab_loader<Tile> loader(call, order);
-          from.first_shift = tap;
-          const std::uint32_t live = loader.copy(slab, from);
+        const int first_shift = order.slab_shifts == order.piece_shifts ? tap : 0;
+        copy_piece<Tile>(piece, call.filter, first_channel, chunk, tap, count);
+        if (tap != first_shift) {
           arch::commit_copies();
-          const auto norm = loader.load_norm(from.chunk);
           arch::wait_for_copies();
-          if (loader.needs_team_barrier()) __syncthreads();
-          loader.activate(slab, norm, live);
         } else {
-          arch::commit_copies();
-          arch::wait_for_copies();
+          with_access<Tile>(order.load, [&](auto mode) {
+            fill_slab<Tile, decltype(mode)::value>(call, order, place, arch::shared_address(slab), chunk, tap);
+          });
         }
         __syncthreads();
-        const int first_row = lead_rows(call, order, from.first_shift) + (tap - from.first_shift) * order.shift_rows;
+        const int first_row = lead_rows(call, order, first_shift) + (tap - first_shift) * order.shift_rows;
         multiply_taps<Tile>(sums, slab, order.part_bytes(), first_row, order.shift_rows, piece, count);
         __syncthreads();
       }
     }
 
     const int warp = arch::warp_index();
-    tile_writer<Tile> writer(call, order, from.place, first_channel, warp);
-    writer.prefetch();
-    writer.write(sums, reinterpret_cast<float*>(piece + order.piece_bytes) + warp * warp_scratch_floats);
+    with_access<Tile>(order.store, [&](auto mode) {
+      constexpr access store = decltype(mode)::value;
+      tile_writer<Tile, store>(call, order, place, first_channel, warp)
+          .write(sums, reinterpret_cast<float*>(piece + order.piece_bytes) + warp * scratch_floats(store));
+    });
   }
 }
 

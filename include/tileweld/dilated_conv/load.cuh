@@ -1,151 +1,71 @@
 // Fills a slab: a team of 128 threads copies the raw input into it, and later activates it in place.
 //
-// Thread i activates vector i % 4 of rows i / 4, i / 4 + 32, and so on. With `access::rows` it has copied those
-// itself; otherwise the team must synchronise in between.
+// Every warp activates what it has copied itself, so the team need not synchronise in between.
+//
+//   rows       The team covers 32 rows in a pass, and a thread has the same vector of one row in every pass.
+//   columns    A warp takes every fourth pass alone. It copies [channel][32 steps], and turns that round.
+//   elements   The same passes, gathered through registers.
+//
+// Beside the tensor cores a warp gets through an instruction only every four or five cycles, so a loader's speed is its
+// instruction count. Hence the batches of vectors without a branch, and the one word that marks a slab's padding.
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/mma.cuh>
-#include <tileweld/arch/thread.cuh>
-#include <tileweld/dilated_conv/pack.cuh>
-#include <tileweld/dilated_conv/tiles.cuh>
-#include <tileweld/tile/activation.cuh>
+#include <tileweld/dilated_conv/sums.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::conv {
-
-/// `tile_at(Index)` and T as constants that device code can use.
-template <class T, int Index>
-struct tile_traits {
-  using element = T;
-  static constexpr bool split = tile_at(Index).split;
-  static constexpr int channels = tile_at(Index).channels;
-  static constexpr int products = tile_at(Index).products;
-  static constexpr int pairing = tile_at(Index).pairing;
-  static constexpr int teams = tile_at(Index).teams;
-  static constexpr int slab_slots = tile_at(Index).slab_slots;
-  static constexpr int rows = tile_at(Index).rows();
-  static constexpr int columns = tile_at(Index).columns();
-  static constexpr int vector_length = tile::vector_length<T>;
-  static constexpr int chunk_channels = vectors_per_row * vector_length;
-  static constexpr int tap_bytes = (split ? 2 : 1) * channels * row_bytes;
-  /// The sums take 64 registers, where they may take 128.
-  static constexpr bool has_spare_registers = !split && products * columns <= 128;
-  // tanh.approx is as coarse as the rounding of fp16 and tf32, and GELU and the sigmoid magnify its error near zero.
-  static constexpr tile::accuracy level =
-      std::is_same_v<T, __nv_bfloat16> ? tile::accuracy::fast : tile::accuracy::full;
-
-  /// A thread's sums. Product m holds the team's groups of 8 rows m, m + products, ..., so that a warp's rows adjoin.
-  using sums = float[products][columns / 2];
-};
 
 inline constexpr int pass_rows = warpgroup_size / vectors_per_row;
 inline constexpr int pass_bytes = pass_rows * row_bytes;
 inline constexpr int group_bytes = 8 * row_bytes;
 
-template <class T>
-TILEWELD_DEVICE void widen(float (&to)[tile::vector_length<T>], const uint4& bits) {
-  const std::uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (is_16_bit<T>) {
-      const float2 pair = arch::unpack<T>(words[i]);
-      to[2 * i] = pair.x;
-      to[2 * i + 1] = pair.y;
-    } else {
-      to[i] = __uint_as_float(words[i]);
-    }
-  }
-}
-
-template <class T>
-TILEWELD_DEVICE uint4 narrow(const float (&x)[tile::vector_length<T>]) {
-  if constexpr (is_16_bit<T>) {
-    return {arch::pack<T>(x[0], x[1]), arch::pack<T>(x[2], x[3]), arch::pack<T>(x[4], x[5]), arch::pack<T>(x[6], x[7])};
-  } else {
-    return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
-  }
-}
-
-TILEWELD_DEVICE void store_or_zero(void* to, const uint4& bits, bool keep) {
-  *static_cast<uint4*>(to) = keep ? bits : uint4{};
-}
-
-/// `narrow` of the ReLUs, which the 16-bit types get for nothing.
-template <class T>
-TILEWELD_DEVICE uint4 narrow_relu(const float (&x)[tile::vector_length<T>]) {
-  if constexpr (is_16_bit<T>) {
-    return {arch::pack_relu<T>(x[0], x[1]), arch::pack_relu<T>(x[2], x[3]), arch::pack_relu<T>(x[4], x[5]),
-            arch::pack_relu<T>(x[6], x[7])};
-  } else {
-    float positive[] = {x[0], x[1], x[2], x[3]};
-    tile::activate_each<activation_kind::relu, tile::accuracy::full>(positive);
-    return narrow<T>(positive);
-  }
-}
-
-/// Step `time` from `start` on, in a tensor that `access::rows` suits: one multiplication of 32-bit numbers.
-template <class T>
-TILEWELD_DEVICE T* row_at(T* start, const view<T, 3>& tensor, int time) {
-  using byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-  const auto pitch = static_cast<std::uint32_t>(tensor.stride(2)) * static_cast<std::uint32_t>(sizeof(T));
-  return reinterpret_cast<T*>(reinterpret_cast<byte*>(start) + std::uint64_t{static_cast<std::uint32_t>(time)} * pitch);
-}
-
-/// Writes a vector of a slab in the form that the tensor cores take, or zeros.
+/// Writes a vector of a slab in the form that the tensor cores take, or zeros. The ReLU is part of the rounding.
 template <class Tile, bool Relu = false>
-TILEWELD_DEVICE void store_operand(unsigned char* to, int part_bytes, float (&x)[Tile::vector_length], bool keep) {
+TILEWELD_DEVICE void store_operand(std::uint32_t to, int part_bytes, float (&x)[Tile::vector_length], bool keep) {
   using T = typename Tile::element;
-  if constexpr (is_16_bit<T>) {
-    store_or_zero(to, Relu ? narrow_relu<T>(x) : narrow<T>(x), keep);
-  } else {
+  if constexpr (Tile::split) {
     if constexpr (Relu) tile::activate_each<activation_kind::relu, Tile::level>(x);
     const float_operands operands = split_vector<false>(x);
-    store_or_zero(to, operands.high, keep);
-    if constexpr (Tile::split) store_or_zero(to + part_bytes, operands.correction, keep);
+    arch::store_shared_or_zero(to, operands.high, keep);
+    arch::store_shared_or_zero(to + part_bytes, operands.correction, keep);
+  } else {
+    const auto word = [&](int i) {
+      if constexpr (is_16_bit<T>) {
+        return Relu ? arch::pack_relu<T>(x[2 * i], x[2 * i + 1]) : arch::pack<T>(x[2 * i], x[2 * i + 1]);
+      } else {
+        return arch::pack_tf32<Relu>(x[i]);
+      }
+    };
+    arch::store_shared_or_zero(to, {word(0), word(1), word(2), word(3)}, keep);
   }
 }
 
-/// Which slab: a tile's rows, one chunk of channels, and the shifts from `first_shift` on.
-struct slab_source {
-  tile_place place;
-  int length;  // of the sample
-  int chunk;
-  int first_shift;
-};
-
-/// The rows by which a slab starts early.
+/// The rows by which the slab for the shifts from `first_shift` on starts early.
 template <class T>
 TILEWELD_DEVICE int lead_rows(const layer_call<T>& call, const schedule& order, int first_shift) {
   return (first_shift * call.filter.dilation - call.left) & order.lead_mask;
 }
 
-template <class Tile>
+template <class Tile, access Mode>
 class slab_loader {
   using T = typename Tile::element;
+  static constexpr bool by_rows = Mode == access::rows;
+  static constexpr bool by_columns = Mode == access::columns;
   static constexpr int length = Tile::vector_length;
-  static constexpr int part_bits = 32 / Tile::pairing;
+  static constexpr int parts = Tile::pairing;
+  // A thread's rows in a batch, and the distance between them.
+  static constexpr int batch_size = least(Tile::rows / pass_rows, 4);
+  static constexpr int row_step = by_rows ? pass_rows : 8;
+  static constexpr int batch_rows = batch_size * pass_rows;
 
  public:
-  TILEWELD_DEVICE slab_loader(const layer_call<T>& call, const schedule& order)
-      : call_(call), order_(order), thread_(arch::fresh_thread_index() % warpgroup_size) {}
-
-  TILEWELD_DEVICE bool needs_team_barrier() const { return Tile::pairing == 1 && order_.load != access::rows; }
-
-  /// Starts the copies. Returns a bit for each of the thread's rows: whether it is input, rather than padding.
-  TILEWELD_DEVICE std::uint32_t copy(unsigned char* slab, const slab_source& from) const {
-    const int offset =
-        from.first_shift * call_.filter.dilation - call_.left - lead_rows(call_, order_, from.first_shift);
-    const T* chunk = call_.x.data() + call_.x.offset(from.place.sample, from.chunk * Tile::chunk_channels, 0);
-    const int channels = call_.filter.layout.inputs - from.chunk * Tile::chunk_channels;
-    if (!needs_team_barrier()) return visit_rows<true>(slab, from, chunk, channels, offset);
-    if (order_.load == access::columns) {
-      copy_columns(slab, from, chunk, channels, offset);
-    } else {
-      copy_elements(slab, from, chunk, channels, offset);
-    }
-    return visit_rows<false>(slab, from, chunk, Tile::chunk_channels, offset);
-  }
+  /// A slab whose copies have started.
+  struct raw_slab {
+    int chunk;
+    std::uint32_t live;  // a bit for each of the thread's vectors: input, rather than padding
+  };
 
   struct vector_norm {
     float centre[length];
@@ -153,8 +73,50 @@ class slab_loader {
     float shift[length];
   };
 
+  TILEWELD_DEVICE slab_loader(const layer_call<T>& call, const schedule& order) : call_(call), order_(order) {
+    const int warp = arch::warp_index() % 4;
+    const int lane = arch::lane_index();
+    first_row_ = by_rows ? 0 : warp * pass_rows;
+    row_ = (by_rows ? warp * 8 : 0) + lane / vectors_per_row;
+    channel_ = lane % vectors_per_row * length;
+    offset_ = vector_offset(row_, lane % vectors_per_row);
+  }
+
+  TILEWELD_DEVICE void start_tile(const tile_place& place) {
+    first_ = place.first;
+    sample_ = call_.x.data() + place.sample * call_.x.stride(0);
+    end_ = call_.input_lengths.of(place.sample);
+  }
+
+  /// Starts the copies of one chunk of channels, for the shifts from `first_shift` on.
+  TILEWELD_DEVICE raw_slab copy(std::uint32_t slab, int chunk, int first_shift) const {
+    row_mark first = first_;
+    first.time += first_shift * call_.filter.dilation - call_.left;
+    if constexpr (by_columns) first.time -= lead_rows(call_, order_, first_shift);
+    const int channel = chunk * Tile::chunk_channels + channel_;
+    const int end = channel < call_.filter.layout.inputs ? end_ : 0;
+    std::uint32_t live = 0;
+    for_each_batch([&](auto size, int start) {
+      if constexpr (by_columns) copy_columns(slab, first, chunk, start);
+      if constexpr (Mode == access::elements) copy_elements(slab, first, chunk, start);
+      const row_mark mark = order_.after(first, start + row_);
+      std::uint32_t bits = 0;
+#pragma unroll
+      for (int i = 0; i < decltype(size)::value * parts; ++i) {
+        const int t = order_.time(mark, i / parts * row_step) + i % parts * call_.filter.dilation;
+        if (is_inside(t, end)) bits |= 1U << i;
+        if constexpr (by_rows) {
+          arch::copy_async_if(is_inside(t, end), place_of(slab + offset_, start, i),
+                              stepped(sample_ + channel, call_.x.stride(2), t));
+        }
+      }
+      live |= bits << first_bit(start);
+    });
+    return {chunk, live};
+  }
+
   TILEWELD_DEVICE vector_norm load_norm(int chunk) const {
-    const int channel = chunk * Tile::chunk_channels + vector() * length;
+    const auto channel = static_cast<unsigned>(chunk * Tile::chunk_channels + channel_);
     vector_norm norm{};
     if constexpr (!is_16_bit<T>) tile::load_vector(norm.centre, call_.norm.centre + channel);
     tile::load_vector(norm.scale, call_.norm.scale + channel);
@@ -163,171 +125,205 @@ class slab_loader {
   }
 
   /// Applies the norm and the activation to what `copy` brought, and zeroes the padding.
-  TILEWELD_DEVICE void activate(unsigned char* slab, const vector_norm& norm, std::uint32_t live) const {
-#pragma unroll 1
-    for (int part = 0; part < Tile::pairing; ++part) {
-      activate_from<activation_kind::relu>(slab + part * order_.part_bytes(), norm, live >> part * part_bits);
+  TILEWELD_DEVICE void activate(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
+    const activation& function = call_.before;
+    if constexpr (!by_rows) __syncwarp();
+    if (function.kind == activation_kind::relu) {
+      activate_batches<true>(slab, norm, live, [](auto& /*x*/) {});
+    } else if (function.kind == activation_kind::none || function.kind == activation_kind::leaky_relu) {
+      const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
+      activate_batches<false>(
+          slab, norm, live, [&](auto& x) { tile::activate_each<activation_kind::leaky_relu, Tile::level>(x, slope); });
+    } else {
+      activate_one_by_one(slab, norm, live);
     }
   }
 
  private:
-  TILEWELD_DEVICE int vector() const { return thread_ % vectors_per_row; }
-  TILEWELD_DEVICE int first_row() const { return thread_ / vectors_per_row; }
-
-  TILEWELD_DEVICE static bool is_inside(int t, int end) {
-    return static_cast<unsigned>(t) < static_cast<unsigned>(end);
+  /// Where vector i of the batch from row `start` on lies, given where the slab's first does.
+  TILEWELD_DEVICE std::uint32_t place_of(std::uint32_t first, int start, int i) const {
+    return first + (start + i / parts * row_step) * row_bytes + i % parts * order_.part_bytes();
   }
 
-  template <bool Copy>
-  TILEWELD_DEVICE std::uint32_t visit_rows(unsigned char* slab, const slab_source& from, const T* chunk, int channels,
-                                           int offset) const {
-    const int end = vector() * length < channels ? from.length : 0;
-    const T* source = chunk + vector() * length;
-    std::uint32_t to = arch::shared_address(slab) + vector_offset(first_row(), vector());
-    std::uint32_t live = 0;
+  /// Of that batch, in `live`.
+  TILEWELD_DEVICE int first_bit(int start) const {
+    return static_cast<int>(static_cast<unsigned>(start - first_row_) / (pass_rows / parts));
+  }
+
+  /// Calls `body(size, first row)` for the thread's whole batches, and then for each of its rows that remain.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_batch(const Body& body) const {
+    constexpr bool single = by_rows && Tile::rows == batch_rows;
+    int start = first_row_;
 #pragma unroll 1
-    for (int pass = 0; pass * pass_rows < order_.slab_rows; ++pass, to += pass_bytes) {
-      const int row = pass * pass_rows + first_row();
-#pragma unroll
-      for (int part = 0; part < Tile::pairing; ++part) {
-        const int t = order_.time(from.place, row) + offset + part * call_.filter.dilation;
-        const bool inside = row < order_.slab_rows && is_inside(t, end);
-        if (inside) live |= 1U << (part * part_bits + pass);
-        if (Copy && inside) arch::copy_async(to + part * order_.part_bytes(), row_at(source, call_.x, t));
-      }
+    do {
+      body(std::integral_constant<int, batch_size>(), start);
+      start += batch_rows;
+    } while (!single && start + (by_rows ? batch_rows : pass_rows) <= order_.slab_rows);
+    if constexpr (by_rows) {
+#pragma unroll 1
+      for (; start + row_ < order_.slab_rows; start += pass_rows) body(std::integral_constant<int, 1>(), start);
     }
-    return live;
   }
 
-  /// With `access::columns` a group of 8 rows first holds [channel][8 steps]. This is a channel's place in it, chosen
-  /// so that neither the copies nor `read_vector` meet a bank conflict.
-  TILEWELD_DEVICE static int column_offset(int channel, int group) {
-    if constexpr (is_16_bit<T>) {
-      return (channel % 8 / 2 * 8 + ((channel / 8 * 2 + channel % 2) ^ group % 4 * 2)) * vector_bytes;
+  /// Copies a pass as [channel][32 steps]. The 8 steps of group g lie at g ^ (channel / length), which spares
+  /// `read_vector` bank conflicts. A copy is slow unless what adjoins in global memory shares a row of banks.
+  TILEWELD_DEVICE void copy_columns(std::uint32_t slab, const row_mark& first, int chunk, int start) const {
+    constexpr int channel_lanes = pass_rows / length;
+    const int lane = arch::lane_index();
+    const int channel = chunk * Tile::chunk_channels + lane / channel_lanes;
+    const int row = start + lane % channel_lanes * length;
+    const int t = order_.time(first, row);
+    // The tensor's length is whole vectors, so a vector may pass the sample's end.
+    const bool wanted = is_inside(t, end_) && row < order_.read_rows;
+    const T* source = stepped(sample_ + t, call_.x.stride(1), channel);
+#pragma unroll
+    for (int i = 0; i < vectors_per_row; ++i) {
+      const std::uint32_t to = place_of(slab + (lane * vector_bytes ^ i * 8 * sizeof(T)), start, i);
+      if (channel + i * length >= call_.filter.layout.inputs) *arch::shared_pointer<uint4>(to) = {};
+      arch::copy_async_if(wanted && channel + i * length < call_.filter.layout.inputs, to,
+                          stepped(source, call_.x.stride(1), i * length));
+    }
+  }
+
+  /// Gathers a pass. Padding repeats the sample's nearest step, which `live` undoes. Dense tensors whose rows are
+  /// merely not aligned take one round trip, with the lanes along their finer axis.
+  TILEWELD_DEVICE void copy_elements(std::uint32_t slab, const row_mark& first, int chunk, int start) const {
+    using vector = tile::vector<T, length>;
+    if (end_ == 0) return;
+    const int lane = arch::fresh_thread_index() % warp_size;
+    const index_t stride = call_.x.stride(1);
+    const int first_channel = chunk * Tile::chunk_channels;
+    const int channels = call_.filter.layout.inputs - first_channel;
+    const auto source = [&](int row, int channel) {
+      return sample_ +
+             call_.x.offset(0, first_channel + channel, clamped(order_.time(first, start + row), 0, end_ - 1));
+    };
+    const auto place = [&](int row, int which) {
+      return arch::shared_pointer<vector>(slab + start * row_bytes + vector_offset(row, which));
+    };
+
+    if (stride == 1) {
+      const int which = lane % vectors_per_row;
+      vector values[vectors_per_row];
+#pragma unroll
+      for (int i = 0; i < vectors_per_row; ++i) {
+        values[i] = gather(source(8 * i + lane / vectors_per_row, which * length), 1, channels - which * length);
+      }
+#pragma unroll
+      for (int i = 0; i < vectors_per_row; ++i) *place(8 * i + lane / vectors_per_row, which) = values[i];
+    } else if (channels >= Tile::chunk_channels && is_small_stride<T>(stride)) {
+      const T* from = source(lane, 0);
+      vector values[vectors_per_row];
+#pragma unroll
+      for (int c = 0; c < Tile::chunk_channels; ++c) values[c / length].items[c % length] = *stepped(from, stride, c);
+#pragma unroll
+      for (int i = 0; i < vectors_per_row; ++i) *place(lane, i) = values[i];
     } else {
-      return (channel % 4 * 4 + (channel / 4 ^ group % 4)) * 2 * vector_bytes;
-    }
-  }
-
-  TILEWELD_DEVICE void copy_columns(unsigned char* slab, const slab_source& from, const T* chunk, int channels,
-                                    int offset) const {
-    constexpr int threads_per_channel = pass_rows / length;
-    const int channel = thread_ / threads_per_channel;
-    const int first = thread_ % threads_per_channel * length;
-    const int end = channel < channels ? from.length : 0;
-    const T* source = chunk + channel * call_.x.stride(1);
-    std::uint32_t to = arch::shared_address(slab) + first / 8 * group_bytes + column_offset(channel, first / 8) +
-                       first % 8 * static_cast<int>(sizeof(T));
 #pragma unroll 1
-    for (int row = 0; row < order_.slab_rows; row += pass_rows, to += pass_bytes) {
-      const int t = order_.time(from.place, row + first) + offset;
-      const int count = is_inside(t, end) ? least(end - t, length) : 0;
-      if (row + first < order_.slab_rows) {
-        arch::copy_async(to, count > 0 ? source + t : chunk, count * static_cast<int>(sizeof(T)));
-      }
+      for (int i = 0; i < vectors_per_row; ++i)
+        *place(lane, i) = gather(source(lane, i * length), stride, channels - i * length);
     }
   }
 
-  TILEWELD_DEVICE void copy_elements(unsigned char* slab, const slab_source& from, const T* chunk, int channels,
-                                     int offset) const {
-    constexpr int batch = Tile::has_spare_registers ? 4 : 16 / length;
-    const index_t channel_stride = call_.x.stride(1);
-    const bool along_time = llabs(call_.x.stride(2)) < llabs(channel_stride);
-    const int first = along_time ? thread_ % pass_rows : first_row();
-    const int which = along_time ? thread_ / pass_rows : vector();
-    const T* source = chunk + which * length * channel_stride;
-    unsigned char* to = slab + vector_offset(first, which);
-#pragma unroll 1
-    for (int start = 0; start < order_.slab_rows; start += batch * pass_rows, to += batch * pass_bytes) {
-      const int row = start + first;
-      tile::vector<T, length> values[batch] = {};
+  /// The first `count` elements of a vector, and then zeros.
+  TILEWELD_DEVICE static tile::vector<T, length> gather(const T* from, index_t stride, int count) {
+    tile::vector<T, length> values = {};
 #pragma unroll
-      for (int pass = 0; pass < batch; ++pass) {
-        const int t = order_.time(from.place, row + pass * pass_rows) + offset;
-        const bool inside = row + pass * pass_rows < order_.slab_rows && is_inside(t, from.length);
-        const int count = inside ? channels - which * length : 0;
-        const T* element = source + t * call_.x.stride(2);
-#pragma unroll
-        for (int i = 0; i < length; ++i, element += channel_stride) {
-          if (i < count) values[pass].items[i] = *element;
-        }
-      }
-#pragma unroll
-      for (int pass = 0; pass < batch; ++pass) {
-        if (row + pass * pass_rows >= order_.slab_rows) break;
-        *reinterpret_cast<tile::vector<T, length>*>(to + pass * pass_bytes) = values[pass];
-      }
+    for (int i = 0; i < length; ++i) {
+      if (i < count) values.items[i] = from[i * stride];
     }
+    return values;
   }
 
-  /// The thread's raw vector in the pass that starts at `pass`.
-  TILEWELD_DEVICE uint4 read_vector(const unsigned char* pass, bool transposed) const {
-    if (!transposed) return *reinterpret_cast<const uint4*>(pass + vector_offset(first_row(), vector()));
-    const int warp = thread_ / warp_size;
-    const int lane = thread_ % warp_size;
-    const unsigned char* group = pass + warp * group_bytes;
-    std::uint32_t words[4];
-    if constexpr (is_16_bit<T>) {
-      const int channel = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
-      arch::load_matrices<true>(words, arch::shared_address(group) + column_offset(channel, warp));
+  TILEWELD_DEVICE uint4 read_vector(std::uint32_t slab, int start, int i) const {
+    if constexpr (by_columns) {
+      constexpr int channel_bytes = pass_rows * sizeof(T);
+      const int lane = arch::lane_index();
+      const std::uint32_t pass = slab + start * row_bytes;
+      std::uint32_t words[4];
+      if constexpr (is_16_bit<T>) {
+        const int channel = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
+        arch::load_matrices<true>(words, pass + channel * channel_bytes + (i ^ channel / length) * vector_bytes);
+      } else {
+        const auto* steps = arch::shared_pointer<const std::uint32_t>(pass + channel_ * channel_bytes);
+#pragma unroll
+        for (int c = 0; c < length; ++c) words[c] = steps[c * pass_rows + (i ^ lane % 4) * 8 + row_];
+      }
+      return {words[0], words[1], words[2], words[3]};
     } else {
-#pragma unroll
-      for (int i = 0; i < length; ++i) {
-        words[i] = reinterpret_cast<const std::uint32_t*>(group + column_offset(vector() * length + i, warp))[lane / 4];
-      }
-    }
-    return {words[0], words[1], words[2], words[3]};
-  }
-
-  /// Branches once, to the loop of the call's activation. `none` is a leaky ReLU of slope 1.
-  template <activation_kind Kind>
-  TILEWELD_DEVICE void activate_from(unsigned char* rows, const vector_norm& norm, std::uint32_t live) const {
-    const activation_kind kind = call_.before.kind;
-    if (kind == Kind || (Kind == activation_kind::leaky_relu && kind == activation_kind::none)) {
-      activate_rows<Kind>(rows, norm, live, kind == activation_kind::none ? 1 : call_.before.negative_slope);
-    } else if constexpr (Kind != activation_kind::selu) {
-      activate_from<static_cast<activation_kind>(static_cast<int>(Kind) + 1)>(rows, norm, live);
+      return *arch::shared_pointer<const uint4>(place_of(slab + offset_, start, i));
     }
   }
 
-  template <activation_kind Kind>
-  TILEWELD_DEVICE void activate_rows(unsigned char* rows, const vector_norm& norm, std::uint32_t live,
-                                     float slope) const {
-    // Five passes cover 128 rows and a short halo. Only the cheap functions gain from having their loads overlap.
-    constexpr bool is_relu = Kind == activation_kind::relu;
-    constexpr int batch = is_relu && Tile::rows > 64 ? 5 : Kind <= activation_kind::leaky_relu ? 3 : 1;
-    const bool transposed = Tile::pairing == 1 && order_.load == access::columns;
-    const int warp_row = thread_ / warp_size * 8;
-#pragma unroll 1
-    for (int start = 0; start < order_.slab_rows; start += batch * pass_rows) {
-      const int left = order_.slab_rows - start - warp_row;
-      uint4 raw[batch] = {};
+  template <int Count>
+  TILEWELD_DEVICE void read_batch(uint4 (&raw)[Count], std::uint32_t slab, int start) const {
 #pragma unroll
-      for (int pass = 0; pass < batch; ++pass) {
-        if (pass * pass_rows < left) raw[pass] = read_vector(rows + pass * pass_bytes, transposed);
-      }
-      if (transposed) __syncwarp();
+    for (int i = 0; i < Count; ++i) raw[i] = read_vector(slab, start, i);
+    if constexpr (by_columns) __syncwarp();
+  }
+
+  TILEWELD_DEVICE static void normalise(float (&x)[length], const uint4& raw, const vector_norm& norm) {
+    widen<T>(x, raw);
 #pragma unroll
-      for (int pass = 0; pass < batch; ++pass) {
-        if (pass * pass_rows >= left) break;
+    for (int i = 0; i < length; ++i) {
+      x[i] = fmaf(is_16_bit<T> ? x[i] : x[i] - norm.centre[i], norm.scale[i], norm.shift[i]);
+    }
+  }
+
+  template <bool Relu, class Function>
+  TILEWELD_DEVICE void activate_batches(std::uint32_t slab, const vector_norm& norm, std::uint32_t live,
+                                        const Function& function) const {
+    for_each_batch([&](auto size, int start) {
+      uint4 raw[decltype(size)::value * parts];
+      read_batch(raw, slab, start);
+      const std::uint32_t bits = live >> first_bit(start);
+#pragma unroll
+      for (int i = 0; i < decltype(size)::value * parts; ++i) {
         float x[length];
-        widen<T>(x, raw[pass]);
-#pragma unroll
-        for (int i = 0; i < length; ++i) {
-          x[i] = fmaf(is_16_bit<T> ? x[i] : x[i] - norm.centre[i], norm.scale[i], norm.shift[i]);
-        }
-        if constexpr (!is_relu) tile::activate_each<Kind, Tile::level>(x, slope);
-        store_operand<Tile, is_relu>(rows + pass * pass_bytes + vector_offset(first_row(), vector()),
-                                     order_.part_bytes(), x, (live >> pass & 1) != 0);
+        normalise(x, raw[i], norm);
+        function(x);
+        store_operand<Tile, Relu>(place_of(slab + offset_, start, i), order_.part_bytes(), x, (bits >> i & 1) != 0);
       }
-      rows += batch * pass_bytes;
-      live >>= batch;
+    });
+  }
+
+  /// The long functions are compiled once, for four values.
+  TILEWELD_DEVICE void activate_one_by_one(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
+#pragma unroll 1
+    for (int start = first_row_; start + row_ < order_.slab_rows; start += by_rows ? pass_rows : batch_rows) {
+      if constexpr (by_columns) {
+        uint4 raw[batch_size];
+        read_batch(raw, slab, start);
+#pragma unroll
+        for (int i = 0; i < batch_size; ++i) *arch::shared_pointer<uint4>(place_of(slab + offset_, start, i)) = raw[i];
+      }
+#pragma unroll 1
+      for (int i = 0; i < (by_rows ? parts : batch_size); ++i, live >>= 1) {
+        const std::uint32_t place = place_of(slab + offset_, start, i);
+        float x[length];
+        normalise(x, *arch::shared_pointer<const uint4>(place), norm);
+#pragma unroll 1
+        for (int done = 0; done < length; done += 4) {
+          float four[] = {x[0], x[1], x[2], x[3]};
+          tile::activate_each<Tile::level>(call_.before, four);
+#pragma unroll
+          for (int j = 0; j < length; ++j) x[j] = j + 4 < length ? x[(j + 4) % length] : four[j % 4];
+        }
+        store_operand<Tile>(place, order_.part_bytes(), x, (live & 1) != 0);
+      }
     }
   }
 
   const layer_call<T>& call_;
   const schedule& order_;
-  int thread_;
+  int first_row_;         // of the warp's first batch
+  int row_;               // the thread's first, in a batch
+  int channel_;           // its first, in a chunk
+  std::uint32_t offset_;  // of that vector, in a batch
+  row_mark first_{};      // the tile's first row
+  const T* sample_ = nullptr;
+  int end_ = 0;  // the sample's length
 };
 
 }  // namespace detail::conv

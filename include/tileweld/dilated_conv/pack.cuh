@@ -1,7 +1,7 @@
 // Packs a block's weights into the layout of layout.cuh, and turns its norms into scales and shifts.
 #pragma once
 
-#include <tileweld/arch/math.cuh>
+#include <tileweld/arch/staging.cuh>
 #include <tileweld/core/launch.cuh>
 #include <tileweld/dilated_conv/layout.cuh>
 #include <tileweld/dilated_conv/types.cuh>
@@ -49,7 +49,7 @@ template <bool IsWeight>
 TILEWELD_DEVICE float_operands split_vector(const float (&x)[4]) {
   float high[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) high[i] = __uint_as_float(arch::round_to_tf32(x[i]));
+  for (int i = 0; i < 4; ++i) high[i] = __uint_as_float(arch::pack_tf32<false>(x[i]));
   const uint2 highs{arch::pack<__nv_bfloat16>(high[0], high[1]), arch::pack<__nv_bfloat16>(high[2], high[3])};
   const uint2 lows{arch::pack<__nv_bfloat16>(x[0] - high[0], x[1] - high[1]),
                    arch::pack<__nv_bfloat16>(x[2] - high[2], x[3] - high[3])};

@@ -48,21 +48,36 @@ enum class access {
   elements,  // one by one: any strides, and in the epilogue any activation
 };
 
+/// Whether a stride, in bytes, is a factor for a multiplication of 32-bit numbers.
+template <class T>
+TILEWELD_HOST_DEVICE constexpr bool is_small_stride(index_t stride) {
+  return stride >= 0 && stride < (index_t{1} << 31) / static_cast<index_t>(sizeof(T));
+}
+
+/// A row of a strip, from which a schedule tells the next 1024 rows' times in a few instructions.
+struct row_mark {
+  int time;      // as if the run that holds the row went on for ever
+  int phase;     // likewise
+  int position;  // in that run, as a fixed-point fraction of it
+};
+
 struct tile_place {
   int sample;
-  int first_row;    // in its strip
-  int first_phase;  // the time of the strip's row 0
+  row_mark first;
 };
 
 struct schedule {
+  static constexpr int fraction_bits = 20;
+
   int tiles = 0;  // for each tile of output channels
   bool backwards = false;
   divisor tiles_per_sample;
   divisor strips;  // of a sample
   divisor run;
-  int phases = 1;      // that have outputs
-  int gap = 0;         // the steps that a strip skips after each run
-  int shift_rows = 1;  // between neighbouring taps, or pairs of them
+  int row_fraction = 0;  // 1 / run in fixed point, rounded up
+  int phases = 1;        // that have outputs
+  int gap = 0;           // the steps that a strip skips after each run
+  int shift_rows = 1;    // between neighbouring taps, or pairs of them
 
   // A chunk's shifts are cut into pieces, each one copy of weights. A slab serves all of them, or one piece.
   int chunks = 0;
@@ -70,21 +85,26 @@ struct schedule {
   int piece_shifts = 0;
   int slab_shifts = 0;
   divisor pieces_per_chunk;
+  int pieces = 0;     // of a tile
+  int slabs = 0;      // likewise
   int slab_rows = 0;  // of each part; a multiple of 8
+  int read_rows = 0;  // those that the products read
   int lead_mask = 0;  // with `access::columns` a slab starts up to this many steps early, on a 16-byte boundary
   access load = access::elements;
   access store = access::elements;
+  bool output_is_time_major = false;
+  bool output_is_regular = false;  // see `tensor_form`
 
   // Shared memory: the slabs, the slots for pieces, and the epilogue's scratch.
   int slab_bytes = 0;
   int slab_slots = 0;
+  int first_slot_bytes = 0;  // from the start
   int piece_bytes = 0;
   int piece_slots = 0;
-  int scratch_bytes = 0;
   int head_start = 0;  // the pieces by which the first of two teams leads
 
+  TILEWELD_HOST_DEVICE bool is_streaming() const { return piece_slots < pieces; }
   TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
-  TILEWELD_HOST_DEVICE int pieces() const { return chunks * pieces_per_chunk.value(); }
 
   /// Neighbouring tiles take neighbouring strips, so that together they read whole pages of memory.
   TILEWELD_HOST_DEVICE tile_place place(int tile, int tile_rows) const {
@@ -92,16 +112,28 @@ struct schedule {
     const int sample = tiles_per_sample.quotient(index);
     const int in_sample = index - sample * tiles_per_sample.value();
     const int in_strip = strips.quotient(in_sample);
-    return {sample, in_strip * tile_rows, (in_sample - in_strip * strips.value()) * run.value()};
+    const int first_phase = (in_sample - in_strip * strips.value()) * run.value();
+    const int row = in_strip * tile_rows;
+    const int runs = run.quotient(row);
+    const int in_run = row - runs * run.value();
+    return {sample, {first_phase + row + runs * gap, first_phase + in_run, in_run * row_fraction}};
   }
 
-  TILEWELD_HOST_DEVICE int time(const tile_place& at, int row) const {
-    return at.first_phase + at.first_row + row + run.quotient(at.first_row + row) * gap;
+  TILEWELD_HOST_DEVICE row_mark after(const row_mark& mark, int rows) const {
+    return {mark.time + rows, mark.phase + rows, mark.position + rows * row_fraction};
+  }
+
+  TILEWELD_HOST_DEVICE int runs_to(const row_mark& mark, int row) const {
+    return (mark.position + row * row_fraction) >> fraction_bits;
+  }
+
+  TILEWELD_HOST_DEVICE int time(const row_mark& mark, int row) const {
+    return mark.time + row + runs_to(mark, row) * gap;
   }
 
   /// False in the last strip for the phases past the dilation, whose steps belong to the first.
-  TILEWELD_HOST_DEVICE bool owns(const tile_place& at, int row) const {
-    return at.first_phase + at.first_row + row - run.quotient(at.first_row + row) * run.value() < phases;
+  TILEWELD_HOST_DEVICE bool owns(const row_mark& mark, int row) const {
+    return mark.phase + row - runs_to(mark, row) * run.value() < phases;
   }
 };
 

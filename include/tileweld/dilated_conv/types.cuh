@@ -85,7 +85,7 @@ struct dilated_conv_stack_args {
 
 /// Derive from this and hide a field to fix the tiles, which also compiles fewer kernels.
 struct dilated_conv_tiles {
-  /// The output channels of one tile: 32, 64 or 128. The portable path and the fp32 mode use at most 64.
+  /// The output channels of one tile: 32, 64, 96 or 128. The portable path and the fp32 mode use at most 64.
   static constexpr int channels = 32;
 };
 

@@ -1,0 +1,252 @@
+// The choice of a kernel and a schedule for a call. It runs without a GPU.
+//
+// What changes the order of a sum, the packed layout and the pieces of the fp32 mode, is fixed by the weights' shape.
+// The choices made here therefore never change a bit of a result.
+#pragma once
+
+#include <tileweld/dilated_conv/tiles.cuh>
+
+#include <cstdlib>
+#include <limits>
+#include <string>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::conv {
+
+/// Which wide accesses a tensor's strides allow.
+struct tensor_form {
+  bool rows = true;
+  bool columns = true;
+  bool time_major = false;  // neighbouring steps are closer than neighbouring channels
+  bool regular = true;      // the other stride is small
+};
+
+template <class T>
+tensor_form form_of(const view<T, 3>& tensor) {
+  if (tensor.data() == nullptr) return {};
+  constexpr auto length = static_cast<index_t>(vector_bytes / sizeof(T));
+  const auto whole = [&](int axis) { return tensor.extent(axis) == 1 || tensor.stride(axis) % length == 0; };
+  const auto is_small = [&](int axis) { return is_small_stride<T>(tensor.stride(axis)); };
+  const auto vectors_along = [&](int fine, int coarse) {
+    return is_aligned(tensor.data(), vector_bytes) && whole(0) && whole(coarse) && is_small(coarse) &&
+           tensor.stride(fine) == 1 && tensor.extent(fine) % length == 0;
+  };
+  const bool time_major = std::llabs(tensor.stride(2)) < std::llabs(tensor.stride(1));
+  return {vectors_along(1, 2), vectors_along(2, 1), time_major, is_small(time_major ? 1 : 2)};
+}
+
+/// What the choice depends on.
+struct call_shape {
+  filter_layout layout;
+  int dilation = 1;
+  int left = 0;
+  index_t batch = 0;
+  int length = 0;  // of the output
+  tensor_form input;
+  tensor_form output;  // of the whole epilogue
+};
+
+template <class T>
+call_shape shape_of(const layer_call<T>& call) {
+  const auto is_clamp = [](const activation& f) {
+    return f.kind == activation_kind::none || f.kind == activation_kind::relu;
+  };
+  const output_step<T>& own = call.steps[0];
+  const bool simple = call.step_count == 1 && is_clamp(own.first) && is_clamp(own.last);
+  const tensor_form to = form_of(call.steps[call.step_count - 1].to);
+  const tensor_form addend = form_of(own.addend);
+  const bool alike = own.addend.data() == nullptr || addend.time_major == to.time_major;
+  return {call.filter.layout,
+          call.filter.dilation,
+          call.left,
+          call.x.extent(0),
+          call.output_length,
+          form_of(call.x),
+          {simple && to.rows && addend.rows, simple && to.columns && addend.columns, to.time_major,
+           simple && alike && to.regular && addend.regular}};
+}
+
+struct plan {
+  int tile = 0;  // for `tile_at`
+  schedule order;
+  int blocks = 0;  // for each tile of output channels
+  int shared_bytes = 0;
+  double cost = std::numeric_limits<double>::infinity();  // roughly, in cycles; infinite if it does not fit
+};
+
+/// One way to cut a call. A run of 0 takes the steps in their own order, with a halo as long as the reach.
+struct cut {
+  int run;
+  int piece_shifts;
+  bool slab_for_each_piece;
+};
+
+/// Fills in the tiles and the accesses; false if there are too many tiles.
+inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& tile, int run) {
+  const bool in_order = run == 0;
+  const int period = in_order ? 1 : tile.pairing * call.dilation;
+  const int width = in_order ? 1 : run;
+  order.run = divisor(width);
+  order.row_fraction = ceil_div(1 << schedule::fraction_bits, width);
+  order.phases = in_order ? 1 : least(call.dilation, call.length);
+  order.gap = period - width;
+  order.shift_rows = in_order ? call.dilation : run;
+  order.strips = divisor(ceil_div(order.phases, width));
+  const int strip_rows = call.length / period * width + least(call.length % period, width);
+  const index_t tiles_per_sample = index_t{ceil_div(strip_rows, tile.rows())} * order.strips.value();
+  if (tiles_per_sample * call.batch > max_tiles) return false;
+  order.tiles_per_sample = divisor(static_cast<int>(tiles_per_sample));
+  order.tiles = static_cast<int>(tiles_per_sample * call.batch);
+
+  const int vector_length = vector_bytes / call.layout.element_bytes;
+  const bool aligned_runs = in_order || (run % 8 == 0 && call.dilation % 8 == 0);
+  const auto best = [](const tensor_form& form, bool columns) {
+    return form.rows ? access::rows : form.columns && columns ? access::columns : access::elements;
+  };
+  order.load = best(call.input, aligned_runs && (in_order || call.left % vector_length == 0));
+  order.store = best(call.output, aligned_runs);
+  const bool aligned_taps = call.left % vector_length == 0 && call.dilation % vector_length == 0;
+  order.output_is_time_major = call.output.time_major;
+  order.output_is_regular = call.output.regular;
+  order.lead_mask = order.load == access::columns && in_order && !aligned_taps ? vector_length - 1 : 0;
+  return true;
+}
+
+/// The cycles that a multiprocessor spends on moving 64 bytes. Short runs waste parts of the cache's lines and sectors.
+inline double row_cost(access mode, const tensor_form& form, int run, const filter_layout& layout) {
+  if (mode == access::rows) return layout.chunks() == 1 && run != 1 ? 2.5 : 3;
+  const double cost = mode == access::columns ? 4 : 6;
+  if (!form.time_major || run == 0) return cost;
+  const int bytes = run * layout.element_bytes;
+  return cost * (1 + (bytes % 32 == 0 ? 16.0 : 48.0) / bytes);
+}
+
+/// Fills in the pieces and the slabs; false if a slab is too long.
+inline bool cut_taps(schedule& order, const filter_layout& layout, const tile_shape& tile, const cut& how) {
+  order.chunks = layout.chunks();
+  order.shifts = layout.taps + tile.pairing - 1;
+  order.piece_shifts = how.piece_shifts;
+  order.slab_shifts = how.slab_for_each_piece ? how.piece_shifts : order.shifts;
+  order.pieces_per_chunk = divisor(ceil_div(order.shifts, how.piece_shifts));
+  order.pieces = order.chunks * order.pieces_per_chunk.value();
+  order.slabs = order.chunks * ceil_div(order.shifts, order.slab_shifts);
+  order.piece_bytes = (how.piece_shifts + tile.pairing - 1) * layout.tap_bytes();
+  order.read_rows = tile.rows() + (order.slab_shifts - 1) / tile.pairing * order.shift_rows + order.lead_mask;
+  order.slab_rows = round_up(order.read_rows, order.load == access::rows ? 8 : warp_size);
+  if (round_up(order.slab_rows, warp_size) * tile.pairing > max_slab_rows) return false;
+  order.slab_bytes = tile.parts() * order.part_bytes();
+  return true;
+}
+
+/// Shares out shared memory, for a block that takes `rounds` tiles. Returns its bytes, or 0 if the slots do not fit.
+inline int fill_shared_memory(schedule& order, const filter_layout& layout, const tile_shape& tile, int rounds) {
+  const int scratch_bytes = tile.teams * 4 * scratch_floats(order.store) * static_cast<int>(sizeof(float));
+  const int limit = (tile.hopper ? hopper_shared_bytes : portable_shared_bytes) - scratch_bytes;
+  const index_t team_slabs = index_t{order.slabs} * ceil_div(rounds, tile.teams);
+  const auto fit = [&](int slab_slots) {
+    order.slab_slots = static_cast<int>(least<index_t>(slab_slots, team_slabs));
+    order.first_slot_bytes = (tile.hopper ? header_bytes : 0) + tile.teams * order.slab_slots * order.slab_bytes;
+    const int room = (limit - order.first_slot_bytes) / order.piece_bytes;
+    order.piece_slots = least(least(room, order.pieces), tile.hopper ? max_piece_slots : 1);
+    return order.piece_slots;
+  };
+  // A slab more than the copies and the products need lets the loader work on during an epilogue.
+  constexpr int ample_piece_slots = 5;
+  const int in_flight = slabs_in_flight(tile, order.load, layout.element_bytes);
+  if (!tile.hopper) {
+    fit(1);
+  } else if (order.slabs == 1 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
+    fit(in_flight + 1);
+  }
+  if (order.piece_slots < (tile.hopper ? least(order.pieces, 2) : 1)) return 0;
+  return order.first_slot_bytes + order.piece_slots * order.piece_bytes + scratch_bytes;
+}
+
+/// A product of n columns takes n / 2 cycles, but the port of shared memory is mostly busier than the tensor cores: it
+/// moves 128 bytes a cycle for the products' operands and for the rows on their way in and out.
+inline double tile_cost(const schedule& order, const call_shape& call, const tile_shape& tile, int run) {
+  constexpr double tile_cycles = 200;
+  constexpr double piece_cycles = 30;
+  const filter_layout& layout = call.layout;
+  const double products = 2.0 * order.chunks * order.shifts * layout.parts * tile.products;
+  const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
+  const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
+  const double port = products * (16 + tile.columns() / 4.0) + rows_in * row_cost(order.load, call.input, run, layout) +
+                      rows_out * row_cost(order.store, call.output, run, layout);
+  const double cycles = greatest(port, products * tile.columns() / 2) + tile_cycles + order.pieces * piece_cycles;
+  // Streamed weights tie the teams together, the more so the fewer slots they have.
+  return tile.hopper && order.is_streaming() ? cycles * (1 + 0.3 / order.piece_slots) : cycles;
+}
+
+inline plan evaluate(const call_shape& call, const device_facts& device, int tile_index, const cut& how) {
+  const tile_shape tile = tile_at(tile_index);
+  plan made;
+  made.tile = tile_index;
+  schedule& order = made.order;
+  if (!cut_time(order, call, tile, how.run) || !cut_taps(order, call.layout, tile, how)) return made;
+  const int multiprocessors = greatest(device.multiprocessors / call.layout.channel_tiles(), 1);
+  const int rounds = ceil_div(order.tiles, multiprocessors);
+  made.shared_bytes = fill_shared_memory(order, call.layout, tile, rounds);
+  if (made.shared_bytes == 0) return made;
+
+  made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
+  if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
+  made.cost = rounds * tile_cost(order, call, tile, how.run);
+  // A team alone has nobody to fill its waits.
+  if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1.5;
+  return made;
+}
+
+inline void try_cuts(plan& best, const call_shape& call, const device_facts& device, int tile_index) {
+  constexpr int longest_run = 64;
+  const tile_shape tile = tile_at(tile_index);
+  const int shifts = call.layout.taps + tile.pairing - 1;
+  const int largest_piece = ceil_div(shifts, ceil_div(shifts, max_piece_bytes / call.layout.tap_bytes()));
+  const auto consider = [&](const cut& how) {
+    const plan candidate = evaluate(call, device, tile_index, how);
+    if (candidate.cost < best.cost) best = candidate;
+  };
+
+  // Only runs that divide the phases almost evenly are worth trying, and those that keep vectors of steps whole.
+  const int phases = least(call.dilation, call.length);
+  for (int run = tile.pairing > 1 ? 1 : 0; run <= least(phases, longest_run); ++run) {
+    if (run % 8 != 0 && run != ceil_div(phases, ceil_div(phases, run))) continue;
+    consider({run, largest_piece, false});
+    if (largest_piece < shifts) consider({run, largest_piece, true});
+  }
+  // Shorter pieces have shorter halos, which lets channels-first tensors keep their order at any dilation.
+  if (tile.pairing > 1 || tile.split || !(call.input.time_major || call.output.time_major)) return;
+  for (int piece = largest_piece; piece > 1;) {
+    piece = ceil_div(piece, 2);
+    consider({0, piece, true});
+  }
+}
+
+inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const device_facts& device) {
+  return tile.hopper == device.hopper && tile.split == (layout.parts == 2) && tile.channels == layout.tile_channels;
+}
+
+/// For a call with at least one output. The plan has no blocks if it needs too many tiles.
+inline plan choose_plan(const call_shape& call, const device_facts& device) {
+  plan best;
+  for (int index = 0; index < tile_count; ++index) {
+    const tile_shape tile = tile_at(index);
+    if (can_serve(tile, call.layout, device) && (tile.pairing == 1 || (call.input.rows && call.output.rows))) {
+      try_cuts(best, call, device, index);
+    }
+  }
+  return best;
+}
+
+inline std::string name_of(const plan& chosen) {
+  constexpr const char* accesses[] = {"rows", "columns", "elements"};
+  const tile_shape tile = tile_at(chosen.tile);
+  const schedule& order = chosen.order;
+  return std::string(tile.hopper ? "wgmma " : "mma ") + std::to_string(tile.rows() * tile.pairing) + 'x' +
+         std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") + ", " +
+         accesses[static_cast<int>(order.load)] + " to " + accesses[static_cast<int>(order.store)] + ", shift " +
+         std::to_string(order.shift_rows) + (order.is_streaming() ? ", streamed weights" : "");
+}
+
+}  // namespace detail::conv
+TILEWELD_END_NAMESPACE
