@@ -1,5 +1,5 @@
-// The activations as functors. A kernel branches on the kind once for a whole layer, and its code holds that layer once
-// for each functor, so related kinds share one.
+// The activations as functors, and the choices among them. A kernel branches on the kind once for many values, and
+// holds their code once for each functor, so related kinds share one.
 #pragma once
 
 #include <tileweld/ode/network.cuh>

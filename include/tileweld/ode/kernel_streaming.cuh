@@ -5,9 +5,7 @@
 // of the velocity, whose part of the state it keeps in registers. A producer thread streams the block's weights from
 // L2, and runs ahead into the next layer while the consumers activate.
 //
-//     inputs [64, all]  x  this block's rows of W  -->  two slices  --activate, round-->  over the inputs, in place
-//                                                                                         and copied to the other
-//                                                                                         blocks
+//     inputs [64, all] x own rows of W --> two slices --activate, round--> over the inputs, and to the other blocks
 //
 // A block starts each layer with the inputs that it made itself, so the copies arrive behind its products.
 #pragma once
@@ -112,8 +110,9 @@ class streaming_mlp {
 
   /// Float slices say this with their peaks instead.
   TILEWELD_DEVICE void free_inputs() const {
-    if (!Arithmetic::scaled && arch::lane_index() < cluster_)
-      shared().inputs_are_free.arrive_in_block(arch::lane_index());
+    if (const int lane = arch::lane_index(); !Arithmetic::scaled && lane < cluster_) {
+      shared().inputs_are_free.arrive_in_block(lane);
+    }
   }
 
   /// Waits until the inputs are free, and gives the scales of this thread's two samples over the whole layer.
@@ -271,8 +270,9 @@ __global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
 #pragma unroll 1
           for (int left = p.grid.steps * p.method.stages(); left > 0; --left) {
 #pragma unroll 1
-            for (int layer = 0; layer < last; ++layer)
+            for (int layer = 0; layer < last; ++layer) {
               stream_layer<Arithmetic::planes, Width, Width>(ring, at, maps, p.network, layer, rank);
+            }
             stream_layer<Arithmetic::planes, Width, mlp_type::state_slice>(ring, at, maps, p.network, last, rank);
           }
         });

@@ -10,37 +10,26 @@
 // of several warps meet, warp w takes samples 2w and 2w + 1, a pair of features in each lane; the state lies so too.
 #pragma once
 
-#include <tileweld/ode/warp_tiles.cuh>
+#include <tileweld/ode/resident_weights.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
 template <class Arithmetic, int Samples, int State, int Hidden, int Cluster>
 class resident_mlp {
-  using weights = half_unit<Arithmetic>;
+  using weights = resident_weights<Arithmetic, Samples, State, Hidden, Cluster>;
   using block = operand_block<Arithmetic>;
   static constexpr int groups = Samples / mma_samples;
   static constexpr int group_pairs = mma_samples / 2;
   static constexpr int pair_warps = Samples / 2;
-  static constexpr int state_blocks = State / unit_width;
-  static constexpr int hidden_blocks = Hidden / unit_width;
-  static constexpr int own_blocks = hidden_blocks / Cluster;
+  static constexpr int state_blocks = weights::state_blocks;
+  static constexpr int state_halves = weights::state_halves;
+  static constexpr int own_blocks = weights::own_blocks;
   static constexpr int own_width = Hidden / Cluster;
   static constexpr int bias_width = greatest(own_width, State);
-  // A warp computes `first_jobs` blocks of the first layer's outputs, and one of `parts` parts of a block of the
-  // others.
-  static constexpr int first_jobs = hidden_blocks / block_warps;
-  static constexpr int parts = block_warps / own_blocks;
-  static constexpr int middle_depth = hidden_blocks / parts;
-  // Alone, a warp multiplies its own activations into all of the velocity. In a cluster, it computes 16 features of it.
-  static constexpr int state_halves = 2 * state_blocks;
-  static constexpr int last_halves = Cluster == 1 ? state_halves : 1;
-  static constexpr int last_depth = Cluster == 1 ? 1 : own_blocks;
-  static constexpr int last_parts = Cluster == 1 ? block_warps : Cluster;
-  static constexpr resident_layout layout{Arithmetic::planes, Arithmetic::scaled, groups, State, Hidden, Cluster};
-  static constexpr bool keeps_outer_layers = layout.keeps_outer_layers();
-  static constexpr int first_vectors = layout.first_bytes() / sizeof(uint4);
-  static_assert(state_blocks <= 2 && pair_warps <= block_warps && (Cluster > 1 || (parts == 1 && groups == 1)));
+  static constexpr int first_jobs = weights::first_jobs;
+  static_assert(state_blocks <= 2 && pair_warps <= block_warps &&
+                (Cluster > 1 || (weights::parts == 1 && groups == 1)));
 
   struct storage {
     arch::mbarrier barriers[2];
@@ -48,13 +37,12 @@ class resident_mlp {
     alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
     float4 first_terms[Hidden / 2];                        // of two features: their biases, then their time weights
     block state[state_blocks][groups];
-    block hidden[2][hidden_blocks][groups];
+    block hidden[2][Hidden / unit_width][groups];
     block own[own_blocks][groups];  // of the last hidden layer
-    partial_sums<own_width> middle_sums[groups][Cluster == 1 ? 1 : parts];
-    partial_sums<State> velocities[Cluster == 1 ? 1 : 2][groups][last_parts];
+    partial_sums<own_width> middle_sums[groups][Cluster == 1 ? 1 : weights::parts];
+    partial_sums<State> velocities[Cluster == 1 ? 1 : 2][groups][Cluster == 1 ? block_warps : Cluster];
   };
-  static_assert(sizeof(storage) + (keeps_outer_layers ? 0 : layout.first_bytes() + layout.last_bytes()) ==
-                layout.shared_bytes());
+  static_assert(sizeof(storage) + weights::parked_bytes == weights::layout.shared_bytes());
 
  public:
   static constexpr bool takes_activation = true;
@@ -67,18 +55,6 @@ class resident_mlp {
 
   /// The whole cluster calls it.
   TILEWELD_DEVICE resident_mlp(const packed_network& network, int rank) : network_(network), rank_(rank) {
-    if constexpr (Cluster > 1) exchanges_.start(shared().barriers);
-    load(first_, 0, 2 * first_jobs * warp_, 0);
-    load(last_, last(), Cluster == 1 ? 0 : warp_ % state_halves, Cluster == 1 ? warp_ : rank * own_blocks);
-    if constexpr (!keeps_outer_layers) {
-      const auto park = [](uint4& held, uint4& parked) { parked = held; };
-#pragma unroll
-      for (int k = 0; k < state_blocks; ++k) for_each_parked(first_, k, 0, warp_, park);
-#pragma unroll
-      for (int k = 0; k < last_depth && warp_ == last_owner(); ++k)
-        for_each_parked(last_, k, first_vectors, warp_, park);
-    }
-    load_middle(1);
     // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
     static_assert(max_layers - 1 == block_warps && Hidden <= least_bias_width);
     if (const int layer = warp_ + 1; layer <= last()) {
@@ -97,13 +73,13 @@ class resident_mlp {
   }
 
   template <class Activation>
-  TILEWELD_DEVICE void operator()(Activation function, const quad& x, float t, const first_layer_terms<float>& terms,
+  TILEWELD_DEVICE void operator()(Activation activation, const quad& x, float t, const first_layer_terms<float>& terms,
                                   int live, quad& velocity) {
     if (holds_pairs()) publish_pairs<state_blocks>(x, shared().state);
-    first_layer(function, t, terms, live);
+    first_layer(activation, t, terms, live);
 #pragma unroll 1
     for (int layer = 1; layer < last(); ++layer) {
-      if (!middle_layer(function, layer, live)) break;
+      if (!middle_layer(activation, layer, live)) break;
     }
     last_layer(last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
   }
@@ -111,6 +87,7 @@ class resident_mlp {
  private:
   using group_blocks = block[groups];
 
+  /// By way of `shared_address_`, which the compiler keeps in a register.
   TILEWELD_DEVICE storage& shared() const {
     unsigned char* start = arch::dynamic_shared();
     const auto zero = static_cast<int>(shared_address_ - arch::shared_address(start));
@@ -131,57 +108,6 @@ class resident_mlp {
   /// Of two features, counted from this block's first.
   TILEWELD_DEVICE float2 biases_of(int layer, int feature) const {
     return *reinterpret_cast<const float2*>(&shared().biases[layer - 1][feature]);
-  }
-
-  /// Loads a rectangle of half units. Several halves start at an even one.
-  template <bool Cached = true, int Depth, int Halves>
-  TILEWELD_DEVICE void load(weights (&to)[Depth][Halves], int layer, int first_half, int first_input) const {
-    const padded_layer units(network_, layer);
-#pragma unroll
-    for (int k = 0; k < Depth; ++k) {
-#pragma unroll
-      for (int i = 0; i < Halves; ++i) {
-        const int unit = units.unit(first_half / 2 + i / 2, first_input + k);
-        to[k][i].template load<Cached>(lane_of_unit<typename Arithmetic::element>(network_, unit),
-                                       Halves == 1 ? first_half % 2 : i % 2);
-      }
-    }
-  }
-
-  /// The first warp that multiplies the same part of the last layer as this one.
-  TILEWELD_DEVICE int last_owner() const { return Cluster == 1 ? warp_ : warp_ % state_halves; }
-
-  /// Pairs each of this lane's vectors of an outer layer's block of inputs `k` with its place in shared memory, after
-  /// the storage.
-  template <int Depth, int Halves, class Body>
-  TILEWELD_DEVICE void for_each_parked(weights (&layer)[Depth][Halves], int k, int start, int owner,
-                                       const Body& body) const {
-    constexpr int each = sizeof(weights) / sizeof(uint4);
-    uint4* parked =
-        reinterpret_cast<uint4*>(&shared() + 1) + start + owner * (Depth * Halves * each * warp_size) + lane_;
-#pragma unroll
-    for (int i = k * Halves * each; i < (k + 1) * Halves * each; ++i) {
-      body(layer[i / each / Halves][i / each % Halves].fragments[i % each / 2][i % 2], parked[i * warp_size]);
-    }
-  }
-
-  template <class Layer>
-  TILEWELD_DEVICE void fetch(Layer& layer, int k, int start, int owner) const {
-    if constexpr (!keeps_outer_layers)
-      for_each_parked(layer, k, start, owner, [](uint4& held, uint4& parked) { held = parked; });
-  }
-
-  template <bool Cached = true>
-  TILEWELD_DEVICE void load_middle(int layer) {
-    const int warp = arch::fresh_thread_index() / warp_size;
-    load<Cached>(middle_, layer, 2 * (rank_ * own_blocks + warp % own_blocks), warp / own_blocks * middle_depth);
-  }
-
-  /// Layer 1 has the longest time to arrive. Where L1 cannot hold all middle layers, it leaves that to the others.
-  TILEWELD_DEVICE void reload_second_layer() {
-    constexpr int cached_layers = resident_cache_bytes / (static_cast<int>(sizeof(middle_)) * block_threads);
-    if (__builtin_expect(last() <= 2, true)) return;
-    last() - 1 <= cached_layers ? load_middle(1) : load_middle<false>(1);
   }
 
   /// Adds up this thread's quad of several partial sums, from feature `first` on.
@@ -217,7 +143,7 @@ class resident_mlp {
   }
 
   template <class Activation>
-  TILEWELD_DEVICE void first_layer(Activation function, float t, const first_layer_terms<float>& terms, int live) {
+  TILEWELD_DEVICE void first_layer(Activation activation, float t, const first_layer_terms<float>& terms, int live) {
     constexpr int halves = 2 * first_jobs;
     // Units of the padding take any real unit's terms: the next layer's weights for them are zero.
     const auto feature_of = [&](int thread, int i) {
@@ -240,14 +166,15 @@ class resident_mlp {
 
     float sums[groups][4 * halves] = {};
 #pragma unroll
-    for (int i = 0; i < state_blocks * groups; ++i) {
-      if (i % groups == 0) fetch(first_, i / groups, 0, warp_);
-      multiply(sums[i % groups], first_[i / groups], shared().state[i / groups][i % groups], lane_);
+    for (int k = 0; k < state_blocks; ++k) {
+      const auto& units = weights_.first(k);
+#pragma unroll
+      for (int group = 0; group < groups; ++group) multiply(sums[group], units, shared().state[k][group], lane_);
     }
 #pragma unroll
     for (int i = 0; i < groups * halves; ++i) {
       const float4 term = own_terms[i % halves * 8];
-      add_bias(sums[i / halves] + i % halves * 4, factor_of(0, function.input_scale),
+      add_bias(sums[i / halves] + i % halves * 4, factor_of(0, activation.input_scale),
                {fmaf(t, term.z, term.x), fmaf(t, term.w, term.y)});
     }
     if (__builtin_expect(terms.sample_rows != nullptr, false)) {
@@ -255,13 +182,13 @@ class resident_mlp {
 #pragma unroll
       for (int i = 0; i < groups * halves; ++i) {
         add_sample_rows(sums[i / halves] + i % halves * 4, terms, thread % 4 * 2 + i / halves * mma_samples, live,
-                        feature_of(thread, i % halves), function.input_scale);
+                        feature_of(thread, i % halves), activation.input_scale);
       }
     }
 #pragma unroll
     for (int i = 0; i < groups * first_jobs; ++i) {
       float* job = sums[i / first_jobs] + i % first_jobs * 8;
-      activate<8>(function, job);
+      activate<8>(activation, job);
       shared().hidden[0][warp_ * first_jobs + i % first_jobs][i / first_jobs].publish(job, lane_);
     }
     __syncthreads();
@@ -269,15 +196,15 @@ class resident_mlp {
 
   /// Returns whether another middle layer follows.
   template <class Activation>
-  TILEWELD_DEVICE bool middle_layer(Activation function, int layer, int live) {
+  TILEWELD_DEVICE bool middle_layer(Activation activation, int layer, int live) {
     const bool more = layer < last() - 1;
-    const group_blocks* inputs = shared().hidden[(layer - 1) & 1] + warp_ / own_blocks * middle_depth;
+    const group_blocks* inputs = shared().hidden[(layer - 1) & 1] + warp_ / own_blocks * weights::middle_depth;
     group_blocks* outputs = more ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
-    const float factor = factor_of(layer, function.input_scale);
+    const float factor = factor_of(layer, activation.input_scale);
 
     const auto multiply_group = [&](float (&sums)[8], int group) {
 #pragma unroll
-      for (int k = 0; k < middle_depth; ++k) multiply(sums, middle_[k], inputs[k][group], lane_);
+      for (int k = 0; k < weights::middle_depth; ++k) multiply(sums, weights_.middle(k), inputs[k][group], lane_);
     };
     if constexpr (Cluster == 1) {
       float sums[8] = {};
@@ -286,11 +213,11 @@ class resident_mlp {
       for (int i = 0; i < 2; ++i) {
         add_bias(sums + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
       }
-      activate<8>(function, sums);
+      activate<8>(activation, sums);
       outputs[warp_][0].publish(sums, lane_);
       __syncwarp();
       if (__builtin_expect(!more, true)) return false;
-      load_middle(layer + 1);
+      weights_.load_middle(layer + 1);
       __syncthreads();
     } else {
 #pragma unroll 1
@@ -302,7 +229,7 @@ class resident_mlp {
         for (int i = 0; i < 2; ++i) partial.of_lane(warp_ % own_blocks * 2 + i, lane_) = as_vector(sums + 4 * i);
       }
       __syncthreads();
-      if (holds_pairs()) finish_own_outputs(function, layer, factor, outputs);
+      if (holds_pairs()) finish_own_outputs(activation, layer, factor, outputs);
       __syncthreads();
       if (__builtin_expect(!more, true)) return false;
 
@@ -310,14 +237,14 @@ class resident_mlp {
       const int vectors = (groups == 1 ? live : mma_samples) * block::row_vectors;
       exchanges_.template broadcast<Cluster, items, mma_samples * block::row_vectors>(outputs[0], vectors, rank_, warp_,
                                                                                       lane_);
-      load_middle(layer + 1);
+      weights_.load_middle(layer + 1);
       exchanges_.finish((Cluster - 1) * items * vectors);
     }
     return true;
   }
 
   template <class Activation>
-  TILEWELD_DEVICE void finish_own_outputs(Activation function, int layer, float factor, group_blocks* outputs) const {
+  TILEWELD_DEVICE void finish_own_outputs(Activation activation, int layer, float factor, group_blocks* outputs) const {
     constexpr int blocks = least(own_blocks, 2);  // that the pairs of one warp cover
     quad totals[own_blocks / blocks];
 #pragma unroll
@@ -325,7 +252,7 @@ class resident_mlp {
       const int first = i * blocks * unit_width;
       add_up(totals[i], shared().middle_sums, first);
       add_bias(totals[i], factor, biases_of(layer, first + 2 * lane_ % own_width));
-      activate<4>(function, totals[i]);
+      activate<4>(activation, totals[i]);
     }
 #pragma unroll
     for (int i = 0; i < own_blocks / blocks; ++i) publish_pairs<blocks>(totals[i], outputs + i * blocks);
@@ -334,11 +261,12 @@ class resident_mlp {
   TILEWELD_DEVICE void last_layer(const group_blocks* own, int live, quad& velocity) {
     // In a cluster, the warps that have no group of their own compute the same sums as another, and share the sending.
     const int group = groups == 1 ? 0 : warp_ / state_halves % groups;
+    constexpr int last_halves = weights::last_halves;
+    constexpr int last_depth = weights::last_depth;
     float sums[4 * last_halves] = {};
 #pragma unroll
     for (int k = 0; k < last_depth; ++k) {
-      fetch(last_, k, first_vectors, last_owner());
-      multiply<last_depth * last_halves <= 2>(sums, last_[k], own[Cluster == 1 ? warp_ : k][group], lane_);
+      multiply<last_depth * last_halves <= 2>(sums, weights_.last(k), own[Cluster == 1 ? warp_ : k][group], lane_);
     }
 
     auto& gathered = shared().velocities[Cluster == 1 ? 0 : exchanges_.parity()];
@@ -347,7 +275,7 @@ class resident_mlp {
     if constexpr (Cluster == 1) {
 #pragma unroll
       for (int i = 0; i < last_halves; ++i) gathered[0][warp_].of_lane(i, lane_) = as_vector(sums + 4 * i);
-      reload_second_layer();
+      weights_.rewind_middle();
       __syncthreads();
     } else {
       constexpr int senders = block_warps / state_halves / groups;
@@ -362,7 +290,7 @@ class resident_mlp {
                           peer + warp_ / (state_halves * groups));
         }
       }
-      reload_second_layer();
+      weights_.rewind_middle();
       exchanges_.finish(Cluster * live_pairs * State / 2);
     }
 
@@ -380,10 +308,8 @@ class resident_mlp {
   std::uint32_t shared_address_ = __shfl_sync(all_lanes, arch::shared_address(arch::dynamic_shared()), 0);
   int lane_ = static_cast<int>(computed_here(threadIdx.x) % warp_size);
   bool has_first_terms_ = false;
-  exchange_sequence exchanges_;
-  weights first_[state_blocks][2 * first_jobs];
-  weights middle_[middle_depth][2];
-  weights last_[last_depth][last_halves];
+  exchange_sequence exchanges_{shared().barriers, Cluster};
+  weights weights_{network_, rank_, warp_, reinterpret_cast<uint4*>(&shared() + 1) + lane_};
 };
 
 }  // namespace detail::flow

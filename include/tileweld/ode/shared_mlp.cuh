@@ -52,7 +52,7 @@ class shared_mlp {
       if (thread % block_warps == 0) shared().own_outputs[layer] = share.outputs;
     }
     if constexpr (arch::has_sm90a) {
-      if (cluster > 1) exchanges_.start(shared().barriers), arch::cluster_wait();
+      if (cluster > 1) arch::cluster_wait();
     }
     __syncthreads();
     fetch(shared().tasks[0][warp_].unit, shared().tasks[0][warp_].depth);
@@ -217,7 +217,7 @@ class shared_mlp {
   int rank_;
   int cluster_;
   int warp_ = arch::warp_index();
-  exchange_sequence exchanges_;
+  exchange_sequence exchanges_{shared().barriers, cluster_};
   half_unit<Arithmetic> units_[prefetched_units][2] = {};
 };
 

@@ -119,8 +119,9 @@ struct state_tile {
   bool writes = true;  // false where another block holds the same
 };
 
-/// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and
-/// `feature`, and evaluates the network on them. The state stays in registers from the load to the store.
+/// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and `feature`, and evaluates
+/// the network on them; if it `takes_activation`, the solve is compiled for each choice of `with_choice`. The state
+/// stays in registers from the load to the store.
 template <int Threads, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;

@@ -165,11 +165,13 @@ class exchange_sequence {
  public:
   /// The whole cluster calls it, and `cluster_wait` before the first exchange. A block may exit after its last
   /// exchange: nothing more is sent to it.
-  TILEWELD_DEVICE void start(arch::mbarrier* two_barriers) {
-    barriers_ = two_barriers;
-    if (threadIdx.x == 0) barriers_[0].init(1), barriers_[1].init(1);
-    arch::fence_barrier_init();
-    arch::cluster_arrive();
+  TILEWELD_DEVICE exchange_sequence(arch::mbarrier* two_barriers, int cluster) : barriers_(two_barriers) {
+    if constexpr (arch::has_sm90a) {
+      if (cluster == 1) return;
+      if (threadIdx.x == 0) barriers_[0].init(1), barriers_[1].init(1);
+      arch::fence_barrier_init();
+      arch::cluster_arrive();
+    }
   }
 
   TILEWELD_DEVICE int parity() const { return static_cast<int>(count_ % 2); }
@@ -216,7 +218,7 @@ class exchange_sequence {
   }
 
  private:
-  arch::mbarrier* barriers_ = nullptr;
+  arch::mbarrier* barriers_;
   unsigned count_ = 0;
 };
 
