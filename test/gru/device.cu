@@ -98,6 +98,7 @@ TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[
   check_kernel<__half, narrow_tiles>("resident 96/1", {10, 2, 6, 90, "f"});
   check_kernel<__half, narrow_tiles>("grid", {2, 2, 6, 97, "f"});
   check_kernel<__half, paired_tiles>("wavefront of 2 layers, cluster 64/2", {10, 2, 8, 20, "rr"});
+  check_kernel<__half, tw::gru_grid_tiles>("grid", {1, 2, 8, 20, "f"});
   check_kernel<__half, tw::gru_wide_tiles>("wide", {3, 9, 8, 20, "f"});
 }
 

@@ -22,7 +22,8 @@ std::vector<tw::gru_layer> stored_layers(const example::safetensors& file, const
             place(file.tensor<1>(prefix + "bias_ih" + suffix)), place(file.tensor<1>(prefix + "bias_hh" + suffix))};
   };
   std::vector<tw::gru_layer> layers;
-  for (std::string suffix = "_l0"; file.has(prefix + "weight_ih" + suffix); ++suffix.back()) {
+  const auto has_layer = [&](const std::string& suffix) { return file.has(prefix + "weight_ih" + suffix); };
+  for (std::string suffix = "_l0"; has_layer(suffix); ++suffix.back()) {
     layers.push_back({cell(suffix), cell(suffix + "_reverse")});
   }
   return layers;

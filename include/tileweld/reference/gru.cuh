@@ -60,6 +60,7 @@ inline std::vector<double> gru_layer_outputs(const gru_layer& layer, const tilew
   const index_t hidden = names::cell_of(layer, 0).w_hh.extent(1);
   const index_t directions = shape.directions;
   std::vector<gru_cell> cells;
+  cells.reserve(static_cast<std::size_t>(directions));
   for (int direction = 0; direction < directions; ++direction)
     cells.emplace_back(names::cell_of(layer, direction), options);
 
