@@ -1,7 +1,7 @@
 // The resident kernels for C and H up to 128, whose weights fit one block. pieces.cuh describes the roles.
 //
 // The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
-// there.
+// there. Its normaliser finds the factors too.
 #pragma once
 
 #include <tileweld/triangle/roles.cuh>
@@ -32,7 +32,8 @@ struct block_rings {
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
         arch::tma_load(to + panel * z_layout::panel_bytes, params.z,
-                       {place.entry, place.row, place.column, panel * z_layout::panel_columns}, full);
+                       {place.entry, place.row, place.column, panel * z_layout::panel_columns}, full,
+                       params.read_policy);
       }
       at.advance(stages);
     });
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(resident_threads, 1)
       if (loader != 0) return;
       arch::wait_for_previous_grid();
       rings.load(params, t_piece_bytes<T>(width), [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
-        arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full);
+        arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full, params.read_policy);
       });
     };
     // Two warps cannot measure t at this kernel's pace, and the normaliser has time to spare.

@@ -47,7 +47,7 @@ TILEWELD_DEVICE void normalise_elements(const operand_tile<Traits, contiguous::k
 }
 
 /// One row of whole, aligned vectors, in the registers of neighbouring lanes: each holds every `lanes`-th vector.
-/// `Span` is `row_span` of the row's width.
+/// `Span` is the narrowest span that covers it.
 template <class T, int Span>
 class held_row {
  public:
@@ -133,7 +133,7 @@ class held_row {
   words words_[vectors] = {};
 };
 
-/// Calls `body` with `row_span(width)` as a `std::integral_constant`, for widths up to `Span`.
+/// Calls `body` with the narrowest span that covers `width`, up to `Span`, as a `std::integral_constant`.
 template <int Span = max_vector_width, class Body>
 TILEWELD_DEVICE void with_row_span(int width, const Body& body) {
   constexpr int narrower = narrower_span(Span);

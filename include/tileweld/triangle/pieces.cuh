@@ -34,6 +34,7 @@ struct resident_first_params {
   any_view<3> mask;
   piece_order order;
   band_division division;
+  arch::cache_policy read_policy = arch::cache_policy::normal;
 };
 
 struct resident_last_params {
@@ -45,6 +46,7 @@ struct resident_last_params {
   piece_order order;
   float sum_unit;
   bool has_residual;
+  arch::cache_policy read_policy = arch::cache_policy::normal;
 };
 
 template <class T>

@@ -53,6 +53,7 @@ class resident_stages {
     const band_division division(params.weights.width, span_, params.sides[0].data != nullptr,
                                  params.sides[1].data != nullptr);
     resident_first_params told{{}, {}, params.weights, params.mask, order_of(params.z), division};
+    told.read_policy = read_policy(params, device);
     TILEWELD_TRY(map_z(told.z, params.z, device));
     for (int side = 0; side < 2; ++side) {
       if (params.sides[side].data == nullptr) continue;
@@ -67,6 +68,7 @@ class resident_stages {
     const widths width = params.weights.width;
     resident_last_params told{
         {}, {}, {}, {}, params.weights, order_of(params.z), params.sum_unit, params.residual.present()};
+    told.read_policy = read_policy(params, device);
     TILEWELD_TRY(map_z(told.z, params.z, device));
     TILEWELD_TRY(map_planes(told.t, params.t, params, params.shape.columns, padded_depth(width.hidden), device));
     if (told.has_residual) TILEWELD_TRY(map_pairs(told.residual, params.residual, device));
@@ -88,6 +90,15 @@ class resident_stages {
   }
 
   static piece_order order_of(const view<const T, 4>& z) { return {z.extent(0), z.extent(1), z.extent(2)}; }
+
+  /// For the kernels of one block. Where L2 can hold a and b, what is read once should make way for them: that gains 3%
+  /// at N = 256, and would lose 1% at N = 1024.
+  template <class Params>
+  static arch::cache_policy read_policy(const Params& params, const device_facts& device) {
+    const index_t elements = 2 * params.z.extent(0) * params.weights.width.hidden * params.shape.stride();
+    const bool fits_l2 = elements * static_cast<index_t>(sizeof(operand_t<T>)) <= device.l2_bytes;
+    return fits_l2 ? arch::cache_policy::evict_first : arch::cache_policy::normal;
+  }
 
   static status map_pairs(CUtensorMap& map, const view<const T, 4>& pairs, const device_facts& device) {
     using layout = pair_piece<T, band_rows>;
