@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(block::threads)
   __shared__ block::storage storage;
   const int first = static_cast<int>(blockIdx.x) * block::steps;
   const auto one_hot = [&](int base, int offset) {
-    return first + offset < length && letters[first + offset] == "ACGT"[base] ? 1.0F : 0.0F;
+    return first + offset < length && letters[first + offset] == static_cast<std::uint8_t>("ACGT"[base]) ? 1.0F : 0.0F;
   };
   const auto keep_best = [&](int motif, int step, float matches) {
     const unsigned long long entry =

@@ -49,16 +49,19 @@ class hopper_block {
   TILEWELD_DEVICE void start() const {
     const auto thread = static_cast<int>(threadIdx.x);
     const int slot = thread - warpgroup_size - warp_size;
+    const bool has_slot = is_inside(slot, order_.piece_slots);
     if (thread == warpgroup_size) {
       for (auto& ring : shared().slabs) ring.init(team_warps, team_warps);
-    } else if (is_inside(slot, order_.piece_slots)) {
+    } else if (has_slot) {
       shared().piece_readers[slot] = 0;
       shared().piece_full[slot].init(1);
       arch::fence_barrier_init();
-      load_piece(slot, slot);
     } else if (thread < Tile::channels) {
       shared().bias[thread] = static_cast<const float*>(call_.filter.bias)[first_channel() + thread];
     }
+    // The hardware initialises a barrier for the warp rather than for a lane.
+    __syncwarp();
+    if (has_slot) load_piece(slot, slot);
     __syncthreads();
   }
 

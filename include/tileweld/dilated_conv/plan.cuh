@@ -150,12 +150,13 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
     order.piece_slots = least(least(room, order.pieces), tile.hopper ? max_piece_slots : 1);
     return order.piece_slots;
   };
-  // A slab more than the copies and the products need lets the loader work on during an epilogue.
+  // A slab more than the copies and the products need lets the loader work on during an epilogue. Where a tile has few
+  // slabs, it would take the loader too far ahead of the residual.
   constexpr int ample_piece_slots = 5;
   const int in_flight = slabs_in_flight(tile, order.load, layout.element_bytes);
   if (!tile.hopper) {
     fit(1);
-  } else if (order.slabs == 1 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
+  } else if (order.slabs <= 2 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
     fit(in_flight + 1);
   }
   if (order.piece_slots < (tile.hopper ? least(order.pieces, 2) : 1)) return 0;
