@@ -30,7 +30,8 @@ struct fft_conv_trial {
     options.channels = row.size("D");
     options.max_length = row.size("L");
     const index_t taps = row.size("K", options.max_length);
-    weights.filter = gpu.normal<float>({row.size("G", options.channels), taps}, 1 / std::sqrt(static_cast<double>(taps)));
+    weights.filter =
+        gpu.normal<float>({row.size("G", options.channels), taps}, 1 / std::sqrt(static_cast<double>(taps)));
     return example::unwrap(tw::fft_conv<T>::create(weights, options));
   }
 
@@ -46,10 +47,13 @@ struct fft_conv_trial {
     for (index_t i = 0; i < std::clamp<index_t>(sampled_elements / options.max_length, 1, 32); ++i) {
       const index_t row = i == 0 ? rows - 1 : static_cast<index_t>(random()) % rows;
       support::host_pool cpu;
-      const auto row_of = [&](auto tensor) { return cpu.copy(tensor.slice(0, row / channels, 1).slice(1, row % channels, 1)); };
+      const auto row_of = [&](auto tensor) {
+        return cpu.copy(tensor.slice(0, row / channels, 1).slice(1, row % channels, 1));
+      };
       const auto want = cpu.poisoned({1, 1, options.max_length});
       const auto filter = cpu.copy(weights.filter.slice(0, row % channels / (channels / weights.filter.extent(0)), 1));
-      example::check(tw::reference::fft_conv({filter, {}}, options, {row_of(args.u), row_of(args.pre_gate), row_of(args.post_gate), want, {}}));
+      example::check(tw::reference::fft_conv(
+          {filter, {}}, options, {row_of(args.u), row_of(args.pre_gate), row_of(args.post_gate), want, {}}));
       sum.add(row_of(args.y), want);
     }
     return sum.relative();

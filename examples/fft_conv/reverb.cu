@@ -34,7 +34,8 @@ int run() {
   std::vector<float> response(samples, 1);
   for (int k = 1; k < samples; ++k) response[k] = 0.05F * noise(random) * std::exp(static_cast<float>(-k) / 800);
   std::vector<std::int16_t> dry(std::size_t{clips} * samples);
-  for (std::int16_t& sample : dry) sample = static_cast<std::int16_t>(std::clamp(8000 * noise(random), -loudest, loudest));
+  for (std::int16_t& sample : dry)
+    sample = static_cast<std::int16_t>(std::clamp(8000 * noise(random), -loudest, loudest));
 
   example::device_memory gpu;
   const std::size_t bytes = dry.size() * sizeof(std::int16_t);

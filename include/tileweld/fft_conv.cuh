@@ -8,14 +8,16 @@
 
 TILEWELD_BEGIN_NAMESPACE
 
-/// T is float, __half, __nv_bfloat16 or double; the first three are computed in float. `Tiles` may derive from
+/// T is float, __half, __nv_bfloat16 or double; the first three are summed in float. `Tiles` may derive from
 /// `fft_conv_tiles`. `fft_conv_weights`, `fft_conv_options` and `fft_conv_args` are in fft_conv/problem.cuh, and the
 /// device function, `block_fft_conv`, is in fft_conv/block.cuh.
 template <class T, class Tiles = automatic_tiles>
 class fft_conv {
  public:
-  /// Prepares the filters in `stream`. The weights may be freed, and other streams may run, once it has passed this call.
-  static result<fft_conv> create(const fft_conv_weights& weights, const fft_conv_options& options, cudaStream_t stream = nullptr);
+  /// Prepares the filters in `stream`. The weights may be freed, and other streams may run, once it has passed this
+  /// call.
+  static result<fft_conv> create(const fft_conv_weights& weights, const fft_conv_options& options,
+                                 cudaStream_t stream = nullptr);
 
   /// Replaces the weights with others of the same shapes, in `stream`, without allocating. Captured graphs stay valid.
   status set_weights(const fft_conv_weights& weights, cudaStream_t stream = nullptr);

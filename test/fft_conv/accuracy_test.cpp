@@ -7,22 +7,30 @@
 
 using namespace fft_conv_test;
 
-TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu][sanitize]", float, __half, __nv_bfloat16, double) {
+TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu]", float, __half, __nv_bfloat16, double) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
-    for (const bool portable : {false, true}) {
-      s.portable = portable;
-      check<TestType>(s);
-    }
+    check_both_paths<TestType>(s);
+    s.precision = tw::precision::tf32;
+    if (std::is_same_v<TestType, float>) check_both_paths<TestType>(s);
   }
 }
 
-TEST_CASE("fft_conv: float with 11-bit operands", "[fft_conv][gpu][sanitize]") {
+TEMPLATE_TEST_CASE("fft_conv: the smallest case of every kernel", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  for (scenario s : one_for_each_kernel()) {
-    s.precision = tw::precision::tf32;
-    check<float>(s);
+  for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{5001}, scenario{22601}}) {
+    s.channels = s.groups = 1;
+    s.portable = s.length > 10000;  // so that the row is a long one
+    s.lengths = {static_cast<int>(s.length), 501};
+    check<TestType>(s);
+    s.placements[0] = {{}, 2, 1};
+    if (!s.portable) check<TestType>(s);
   }
+}
+
+TEST_CASE("fft_conv: the smallest case in double", "[fft_conv][gpu][sanitize]") {
+  REQUIRE_GPU();
+  check<double>(scenario{700, 0, 0, 2, 1, 1});
 }
 
 TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv][gpu]", float, __half) {
@@ -57,15 +65,12 @@ TEMPLATE_TEST_CASE("fft_conv: lengths in the millions", "[fft_conv][gpu][large]"
 TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   for (const index_t length : {1, 2, 7, 127, 255, 258, 1023, 1026, 2050, 4093, 14113, 16386, 32770}) {
-    for (const bool portable : {false, true}) {
-      scenario s{length};
-      s.portable = portable;
-      check<TestType>(s);
-    }
+    check_both_paths<TestType>(scenario{length});
   }
 }
 
-TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal and two-sided", "[fft_conv][gpu]", float, __half, double) {
+TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal and two-sided", "[fft_conv][gpu]",
+                   float, __half, double) {
   REQUIRE_GPU();
   for (const index_t length : {50, 1024, 2500, std::is_same_v<TestType, __half> ? 57344 : 20480}) {
     for (const index_t taps : {index_t{1}, index_t{7}, index_t{128}, index_t{129}, 2 * length + 3}) {
@@ -78,7 +83,7 @@ TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal 
   }
 }
 
-TEMPLATE_TEST_CASE("fft_conv: strided and unaligned rows", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
+TEMPLATE_TEST_CASE("fft_conv: strided and unaligned rows", "[fft_conv][gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
     for (support::placement& each : s.placements) each = {{}, 3, 5};
@@ -133,7 +138,8 @@ TEMPLATE_TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]", float,
     made.run(made.create());
     CHECK(std::isnan(cpu.copy(made.args.y)(1, 0, 0)));
     const auto others = [](auto tensor) { return tensor.slice(0, 0, 2, 2); };
-    const tw::fft_conv_args<TestType> rest{others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
+    const tw::fft_conv_args<TestType> rest{
+        others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
     CHECK(error_of(made.weights, made.options, rest) <= support::tolerance<TestType>());
   }
 }
@@ -187,14 +193,16 @@ TEST_CASE("fft_conv: one operator serves every shorter length", "[fft_conv][gpu]
   made.run(conv);
   for (const index_t length : {1, 100, 101, 3001, 3002, 19999}) {
     const auto prefix = [&](auto tensor) { return tensor.slice(2, 0, length); };
-    made.args = {prefix(full.u), prefix(full.pre_gate), prefix(full.post_gate), made.gpu.poisoned<float>({2, 3, length}), {}};
+    made.args = {
+        prefix(full.u), prefix(full.pre_gate), prefix(full.post_gate), made.gpu.poisoned<float>({2, 3, length}), {}};
     made.check(conv);
     support::host_pool cpu;
     CHECK(support::relative_error(cpu.copy(made.args.y), cpu.copy(prefix(full.y))) <= support::tolerance<float>());
     if (length != 100 && length != 3001) continue;
     tw::fft_conv_options alone;
     alone.max_length = length;
-    CHECK(conv.describe(made.args).kernel == tw::fft_conv<float>::create(made.weights, alone)->describe(made.args).kernel);
+    CHECK(conv.describe(made.args).kernel ==
+          tw::fft_conv<float>::create(made.weights, alone)->describe(made.args).kernel);
   }
 }
 
@@ -258,10 +266,8 @@ TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][prope
     if (below(3) == 0) {
       for (index_t i = 0; i < s.batch; ++i) s.lengths.push_back(static_cast<int>(below(s.length + 2)));
     }
-    const auto check_type = std::array{check<float>, check<__half>, check<__nv_bfloat16>, check<double>}[random() % 4];
-    for (const bool portable : {false, true}) {
-      s.portable = portable;
-      check_type(s, static_cast<std::uint64_t>(seed));
-    }
+    const std::array checks{check_both_paths<float>, check_both_paths<__half>, check_both_paths<__nv_bfloat16>,
+                            check_both_paths<double>};
+    checks[random() % checks.size()](s, static_cast<std::uint64_t>(seed));
   }
 }

@@ -8,7 +8,8 @@ namespace {
 /// Block c prepares filter c, then convolves channel c of every sample.
 template <class Conv>
 __global__ void __launch_bounds__(Conv::threads)
-    convolve_channels(tw::view<const float, 2> filter, typename Conv::spectrum* spectra, tw::fft_conv_args<float> args) {
+    convolve_channels(tw::view<const float, 2> filter, typename Conv::spectrum* spectra,
+                      tw::fft_conv_args<float> args) {
   __shared__ typename Conv::storage storage;
   const Conv conv(storage);
   const unsigned channel = blockIdx.x;

@@ -40,7 +40,8 @@ void check_units(const fft::half_tile_shape& tile, const fft::half_pass& pass) {
   std::multiset<int> reached;
   for (int line = 0; line < tile.points / fft::half_line_points; ++line) lines.insert(tile.line_offset(line));
   for (int unit = 0; unit < pass.units; ++unit) {
-    for (int line = 0; line < pass.radix << pass.group_bits; ++line) reached.insert(pass.unit_offset(unit) + pass.line_offset(line));
+    for (int line = 0; line < pass.radix << pass.group_bits; ++line)
+      reached.insert(pass.unit_offset(unit) + pass.line_offset(line));
   }
   CHECK(reached == lines);
   CHECK(*lines.rbegin() + fft::half_line_bytes <= tile.bytes);
@@ -68,7 +69,8 @@ TEST_CASE("fft_conv: the reference agrees with PyTorch", "[fft_conv]") {
   options.channels = shape[1];
   options.max_length = shape[2];
   options.lead = file.tensor<1>(name + "lead").load<index_t>(0);
-  const tw::fft_conv_args<double> args{widened("u"), widened("pre_gate"), widened("post_gate"), cpu.poisoned(shape), {}};
+  const tw::fft_conv_args<double> args{
+      widened("u"), widened("pre_gate"), widened("post_gate"), cpu.poisoned(shape), {}};
   REQUIRE_OK(tw::reference::fft_conv({file.tensor<2>(name + "filter"), file.tensor<1>(name + "skip")}, options, args));
   CHECK(support::relative_error(args.y, y) < 1e-13);
 }
@@ -84,7 +86,8 @@ TEST_CASE("fft_conv: every length has a transform close above it, in bounded mem
     if (shape.is_long()) {
       const int bits = shape.outer_column_bits();
       CHECK(shape.pieces() << bits <= fft::outer_tile_points);
-      check_schedule(shape.piece_points() >> bits, tw::detail::ceil_div(shape.points(), fft::long_tile_points), 2 * sizeof(float) * shape.points());
+      check_schedule(shape.piece_points() >> bits, tw::detail::ceil_div(shape.points(), fft::long_tile_points),
+                     2 * sizeof(float) * shape.points());
     } else {
       const int points = fft::rows_per_block(shape) * shape.points();
       CHECK(points % fft::warp_points == 0);
@@ -107,14 +110,15 @@ TEST_CASE("fft_conv: every length has a transform in fp16, whose tiles fit and a
     REQUIRE(shape.points() >= length);
     CHECK(shape.points() <= length / 3 * 4 + fft::square_points);
     if (shape.is_long()) {
-      const fft::half_tile_shape outer = shape.outer_tile(8192);
-      const fft::half_tile_shape inner = shape.inner_tile(8192);
+      const fft::half_tile_shape outer = shape.outer_tile();
+      const fft::half_tile_shape inner = shape.inner_tile();
       check_tile(outer, true);
       check_tile(inner, shape.has_pass(2));
       CHECK(shape.points() % outer.points == 0);
       CHECK(shape.points() % inner.points == 0);
       CHECK(shape.points() / outer.points <= fft::max_half_outer_tiles);
-      check_schedule(shape.points() / outer.points, shape.points() / inner.points, std::size_t{fft::half_point_bytes} * shape.points());
+      check_schedule(shape.points() / outer.points, shape.points() / inner.points,
+                     std::size_t{fft::half_point_bytes} * shape.points());
     } else {
       check_tile(shape.block_tile(), true);
     }
@@ -136,9 +140,12 @@ TEST_CASE("fft_conv: create names what is wrong", "[fft_conv]") {
     return call.create();
   };
   REQUIRE_ERROR(spoiled([](host_call& c) { c.weights.filter = {}; }), "filter is [0, 0]");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.weights.filter = tw::view<float, 2>(static_cast<float*>(nullptr), 2, 5); }), "filter is a null pointer");
+  REQUIRE_ERROR(
+      spoiled([](host_call& c) { c.weights.filter = tw::view<float, 2>(static_cast<float*>(nullptr), 2, 5); }),
+      "filter is a null pointer");
   REQUIRE_ERROR(spoiled([](host_call& c) { c.weights.skip = c.cpu.normal({2}); }), "skip is [2]; expected [4]");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.channels = 5; }), "channels is 5; expected a multiple of the 2 filters");
+  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.channels = 5; }),
+                "channels is 5; expected a multiple of the 2 filters");
   REQUIRE_ERROR(spoiled([](host_call& c) { c.options.channels = -2; }), "channels is -2");
   REQUIRE_ERROR(spoiled([](host_call& c) { c.options.max_length = 0; }), "max_length is 0");
   REQUIRE_ERROR(spoiled([](host_call& c) { c.options.max_length = (1 << 22) + 1; }), "expected 1 to 4194304");
@@ -169,20 +176,26 @@ TEST_CASE("fft_conv: a bad call writes nothing and leaves the operator usable", 
     return conv.run(args, workspace);
   };
   std::vector<float> host(static_cast<std::size_t>(made.args.u.size()));
-  const tw::fft_conv_args<float> too_long{made.gpu.normal<float>({1, 3, 20001}), {}, {}, made.gpu.poisoned<float>({1, 3, 20001}), {}};
+  const tw::fft_conv_args<float> too_long{
+      made.gpu.normal<float>({1, 3, 20001}), {}, {}, made.gpu.poisoned<float>({1, 3, 20001}), {}};
 
   REQUIRE_ERROR(conv.run(too_long, workspace), "u has length 20001; the operator was created with max_length 20000");
   CHECK(conv.workspace_bytes(too_long) == 0);
   CHECK(conv.describe(too_long).kernel.empty());
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = args.u.slice(1, 0, 2); }), "u is [2, 2, 20000]; expected [any, 3, any]");
+  REQUIRE_ERROR(spoiled([](auto& args) { args.u = args.u.slice(1, 0, 2); }),
+                "u is [2, 2, 20000]; expected [any, 3, any]");
   REQUIRE_ERROR(spoiled([](auto& args) { args.u = {args.u.data(), -1, 3, 20000}; }), "an extent is negative");
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = {args.u.data(), {index_t{1} << 30, 3, 1}, {0, 0, 0}}; }), "at most 2^30 rows");
+  REQUIRE_ERROR(spoiled([](auto& args) { args.u = {args.u.data(), {index_t{1} << 30, 3, 1}, {0, 0, 0}}; }),
+                "at most 2^30 rows");
   REQUIRE_ERROR(spoiled([](auto& args) { args.y = {}; }), "y is missing");
   REQUIRE_ERROR(spoiled([](auto& args) { args.u = args.y; }), "y overlaps u");
-  REQUIRE_ERROR(spoiled([&](auto& args) { args.pre_gate = {host.data(), 2, 3, 20000}; }), "pre_gate points to host memory");
-  REQUIRE_ERROR(spoiled([&](auto& args) { args.lengths = made.gpu.upload(std::vector<int>{1}); }), "lengths is [1]; expected [2]");
+  REQUIRE_ERROR(spoiled([&](auto& args) { args.pre_gate = {host.data(), 2, 3, 20000}; }),
+                "pre_gate points to host memory");
+  REQUIRE_ERROR(spoiled([&](auto& args) { args.lengths = made.gpu.upload(std::vector<int>{1}); }),
+                "lengths is [1]; expected [2]");
   REQUIRE_ERROR(conv.run(made.args, {workspace.data, workspace.bytes - 1}), "workspace is");
-  REQUIRE_ERROR(conv.run(made.args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}), "expected a multiple of 256");
+  REQUIRE_ERROR(conv.run(made.args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}),
+                "expected a multiple of 256");
   REQUIRE_ERROR(conv.set_weights({made.weights.filter, {}}), "skip is missing");
   REQUIRE_ERROR(conv.set_weights({made.weights.filter.slice(1, 0, 9), made.weights.skip}), "filter is [3, 9]");
   for (const int axis : {0, 2}) {
@@ -212,7 +225,8 @@ TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "
       tw::fft_conv_args<TestType> args = made.args;
       args.y = gpu.poisoned<TestType>({s.batch, s.channels, s.length});
       const tw::device_span workspace = gpu.workspace(conv.workspace_bytes(args));
-      return {[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); }, {support::footprint::of(args.y)}};
+      return {[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); },
+              {support::footprint::of(args.y)}};
     });
   }
 }
@@ -224,8 +238,10 @@ TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv]
     auto conv = made.create();
     const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
     const support::unique_stream stream = support::make_stream();
-    const support::unique_graph graph = support::capture([&](cudaStream_t on) { return conv.run(made.args, workspace, on); }, stream.get());
-    made.weights = {made.gpu.template normal<__half>({s.groups, made.weights.filter.extent(1)}), made.gpu.template normal<double>({s.channels})};
+    const support::unique_graph graph =
+        support::capture([&](cudaStream_t on) { return conv.run(made.args, workspace, on); }, stream.get());
+    made.weights = {made.gpu.template normal<__half>({s.groups, made.weights.filter.extent(1)}),
+                    made.gpu.template normal<double>({s.channels})};
     REQUIRE_OK(conv.set_weights(made.weights, stream.get()));
     support::check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
     support::check_cuda(cudaStreamSynchronize(stream.get()));

@@ -23,19 +23,27 @@ struct scenario {
   bool skip = true;
   bool portable = false;  // with the shared memory of the smallest card
   tw::precision precision = tw::precision::fp32;
-  double scale = 1;       // of u and pre_gate
+  double scale = 1;  // of u and pre_gate
   double filter_mean = 0;
-  std::vector<int> lengths = {};         // NOLINT(readability-redundant-member-init): lets callers leave it out.
+  std::vector<int> lengths = {};  // NOLINT(readability-redundant-member-init): lets callers leave it out.
   std::vector<support::placement> placements = std::vector<support::placement>(4);  // u, pre_gate, post_gate, y
 };
 
 template <class T>
-double error_of(const tw::fft_conv_weights& weights, const tw::fft_conv_options& options, const tw::fft_conv_args<T>& args) {
-  support::host_pool cpu;
+tw::view<double, 3> reference_of(support::host_pool& cpu, const tw::fft_conv_weights& weights,
+                                 const tw::fft_conv_options& options, const tw::fft_conv_args<T>& args) {
   const auto want = cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
-  REQUIRE_OK(tw::reference::fft_conv({cpu.copy(weights.filter), cpu.copy(weights.skip)}, options,
-                                     {cpu.copy(args.u), cpu.copy(args.pre_gate), cpu.copy(args.post_gate), want, cpu.copy<int>(args.lengths)}));
-  return support::relative_error(cpu.copy(args.y), want);
+  REQUIRE_OK(tw::reference::fft_conv(
+      {cpu.copy(weights.filter), cpu.copy(weights.skip)}, options,
+      {cpu.copy(args.u), cpu.copy(args.pre_gate), cpu.copy(args.post_gate), want, cpu.copy<int>(args.lengths)}));
+  return want;
+}
+
+template <class T>
+double error_of(const tw::fft_conv_weights& weights, const tw::fft_conv_options& options,
+                const tw::fft_conv_args<T>& args) {
+  support::host_pool cpu;
+  return support::relative_error(cpu.copy(args.y), reference_of(cpu, weights, options, args));
 }
 
 template <class T>
@@ -53,14 +61,18 @@ struct setup {
     options.channels = s.channels;
     options.lead = s.lead;
     options.precision = s.precision;
-    options.force_portable = s.portable;
-    if (s.portable) options.shared_memory_limit = tw::detail::portable_shared_bytes;
+    if (s.portable) keep_to_smallest_card();
     const index_t shape[] = {s.batch, s.channels, s.length};
     args.u = gpu.normal<T>(shape, s.scale, 0, s.placements[0]);
     if (s.pre_gate) args.pre_gate = gpu.normal<T>(shape, s.scale, 0, s.placements[1]);
     if (s.post_gate) args.post_gate = gpu.normal<T>(shape, 1, 0, s.placements[2]);
     args.y = gpu.poisoned<T>(shape, s.placements[3]);
     if (!s.lengths.empty()) args.lengths = gpu.upload(s.lengths);
+  }
+
+  void keep_to_smallest_card() {
+    options.force_portable = true;
+    options.shared_memory_limit = tw::detail::portable_shared_bytes;
   }
 
   tw::fft_conv<T> create() const {
@@ -72,12 +84,19 @@ struct setup {
   void run(const tw::fft_conv<T>& conv) { REQUIRE_OK(conv.run(args, gpu.workspace(conv.workspace_bytes(args)))); }
 
   void check(const tw::fft_conv<T>& conv) {
+    support::host_pool cpu;
+    compare(conv, reference_of(cpu, weights, options, args));
+    CHECK(gpu.guards_intact());
+  }
+
+  void compare(const tw::fft_conv<T>& conv, const tw::view<double, 3>& want) {
     const tw::description account = conv.describe(args);
     INFO(account.kernel << "; " << account.note);
-    CAPTURE(args.u.extent(0), args.u.extent(1), args.u.extent(2), weights.filter.extent(1), options.lead, options.force_portable);
+    CAPTURE(args.u.extent(0), args.u.extent(1), args.u.extent(2), weights.filter.extent(1), options.lead,
+            options.force_portable);
     run(conv);
-    CHECK(error_of(weights, options, args) <= support::tolerance<T>(options.precision));
-    CHECK(gpu.guards_intact());
+    support::host_pool cpu;
+    CHECK(support::relative_error(cpu.copy(args.y), want) <= support::tolerance<T>(options.precision));
   }
 };
 
@@ -85,6 +104,18 @@ template <class T>
 void check(const scenario& s, std::uint64_t seed = 1) {
   setup<T> made(s, seed);
   made.check(made.create());
+}
+
+template <class T>
+void check_both_paths(const scenario& s, std::uint64_t seed = 1) {
+  setup<T> made(s, seed);
+  support::host_pool cpu;
+  const auto want = reference_of(cpu, made.weights, made.options, made.args);
+  made.compare(made.create(), want);
+  made.keep_to_smallest_card();
+  made.args.y = made.gpu.template poisoned<T>({s.batch, s.channels, s.length}, s.placements[3]);
+  made.compare(made.create(), want);
+  CHECK(made.gpu.guards_intact());
 }
 
 /// A small scenario for each kernel. In float: direct, short segments, a row for each warp, a block, and long. In fp16

@@ -26,36 +26,37 @@ class block_rows {
         segment_(row_per_warp ? 0 : rank_in_row / Lines),
         warp_(own_, row_per_warp ? row_angle : child_angle(row_angle, segment_, radix)) {}
 
-  /// Brings the segments into registers. It starts with a barrier.
-  TILEWELD_DEVICE void split() {
-    synchronize();
-    if constexpr (row_per_warp) {
-      warp_.read(real_lines{own_});
-    } else {
-      real_pass<forward, Radices>(tile_, rows_, radix_, Lines);
-      synchronize();
-      warp_.read(own_);
-    }
-  }
-
-  /// A skip connection is an impulse, whose spectrum is a constant.
-  TILEWELD_DEVICE void convolve(const complex* spectrum, float constant) { warp_.convolve(spectrum + segment_start(), constant); }
-  TILEWELD_DEVICE void write_spectrum(complex* spectrum, float scale) { warp_.write_spectrum(spectrum + segment_start(), scale); }
-  TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }
-
-  /// Leaves the rows as reals, times their length. It ends with a barrier.
-  TILEWELD_DEVICE void merge() {
-    if constexpr (row_per_warp) {
-      warp_.write(real_lines{own_});
-    } else {
-      warp_.write(own_);
+  /// Leaves the rows as reals, times their length, between two barriers. A skip connection is an impulse, whose
+  /// spectrum is `constant`.
+  TILEWELD_DEVICE void convolve(const complex* spectrum, float constant) {
+    split();
+    warp_.convolve(columns{own_}, spectrum + segment_start(), constant);
+    if constexpr (!row_per_warp) {
       synchronize();
       real_pass<backward, Radices>(tile_, rows_, radix_, Lines);
     }
     synchronize();
   }
 
+  /// It starts with a barrier.
+  TILEWELD_DEVICE void write_spectrum(complex* spectrum, float scale) {
+    split();
+    warp_.write_spectrum(columns{own_}, spectrum + segment_start(), scale);
+  }
+
+  TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }
+
  private:
+  using columns = columns_of<std::conditional_t<row_per_warp, real_lines, lines>>;
+
+  TILEWELD_DEVICE void split() const {
+    synchronize();
+    if constexpr (!row_per_warp) {
+      real_pass<forward, Radices>(tile_, rows_, radix_, Lines);
+      synchronize();
+    }
+  }
+
   TILEWELD_DEVICE static void synchronize() { row_per_warp ? __syncwarp() : __syncthreads(); }
 
   lines tile_;
@@ -78,7 +79,8 @@ constexpr bool is_one_of(int radix, radices<Radices...> /*choices*/) {
 template <int Points>
 class block_fft_conv {
   static constexpr int radix = Points / detail::fft::warp_points;
-  static_assert(Points % detail::fft::warp_points == 0 && (radix == 1 || detail::fft::is_one_of(radix, detail::fft::first_radices{})),
+  static_assert(Points % detail::fft::warp_points == 0 &&
+                    (radix == 1 || detail::fft::is_one_of(radix, detail::fft::first_radices{})),
                 "Points must be 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16");
 
  public:
@@ -104,7 +106,6 @@ class block_fft_conv {
   TILEWELD_DEVICE void prepare(spectrum& filter, int taps, const Tap& tap) const {
     rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
     fill(taps, tap);
-    row.split();
     row.write_spectrum(filter.points_, 1.0F / Points);
     __syncthreads();
   }
@@ -115,9 +116,7 @@ class block_fft_conv {
   TILEWELD_DEVICE void convolve(const spectrum& filter, int length, const Load& load, const Store& store) const {
     rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
     fill(length, load);
-    row.split();
     row.convolve(filter.points_, 0.0F);
-    row.merge();
     for_each_position([&](int t) {
       if (t < length) store(t, *tile_.real(t));
     });

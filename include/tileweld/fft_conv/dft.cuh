@@ -12,8 +12,12 @@ template <class Real>
 struct alignas(2 * sizeof(Real)) basic_complex {
   Real re, im;
 
-  TILEWELD_HOST_DEVICE friend basic_complex operator+(basic_complex a, basic_complex b) { return {a.re + b.re, a.im + b.im}; }
-  TILEWELD_HOST_DEVICE friend basic_complex operator-(basic_complex a, basic_complex b) { return {a.re - b.re, a.im - b.im}; }
+  TILEWELD_HOST_DEVICE friend basic_complex operator+(basic_complex a, basic_complex b) {
+    return {a.re + b.re, a.im + b.im};
+  }
+  TILEWELD_HOST_DEVICE friend basic_complex operator-(basic_complex a, basic_complex b) {
+    return {a.re - b.re, a.im - b.im};
+  }
   TILEWELD_HOST_DEVICE friend basic_complex operator*(basic_complex a, basic_complex b) {
     return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
   }
@@ -148,7 +152,8 @@ TILEWELD_DEVICE void twist(complex* v, float start, float step) {
 // its remainder modulo x^(M / Radix) - cis((angle + k) / Radix) is transform<forward, Radix>(pieces, angle)[k].
 // Splitting on down to M = 1 gives the spectrum, in an order that nothing ever needs to undo.
 
-/// A real row starts modulo x^N - i, where the real part of a product holds its first N coefficients, free of wrap-around.
+/// A real row starts modulo x^N - i, where the real part of a product holds its first N coefficients, free of
+/// wrap-around.
 inline constexpr float row_angle = 0.25F;
 
 TILEWELD_DEVICE float child_angle(float angle, int child, int radix) {

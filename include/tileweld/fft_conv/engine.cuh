@@ -2,8 +2,8 @@
 #pragma once
 
 #include <tileweld/core/inspect.cuh>
+#include <tileweld/fft_conv/float_methods.cuh>
 #include <tileweld/fft_conv/half_methods.cuh>
-#include <tileweld/fft_conv/methods.cuh>
 
 #include <algorithm>
 #include <memory>
@@ -18,7 +18,8 @@ class engine {
   using limits = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, fft_conv_tiles, Tiles>;
 
   static_assert(is_real<T>, "fft_conv takes float, __half, __nv_bfloat16 or double");
-  static_assert(std::is_base_of_v<fft_conv_tiles, limits>, "Tiles must be automatic_tiles or derive from fft_conv_tiles");
+  static_assert(std::is_base_of_v<fft_conv_tiles, limits>,
+                "Tiles must be automatic_tiles or derive from fft_conv_tiles");
   static_assert(limits::block_points >= long_tile_points, "block_points must be at least 8192");
   static_assert(limits::direct_taps >= 0 && limits::direct_taps <= max_direct_taps, "direct_taps must be 0 to 128");
 
@@ -64,11 +65,13 @@ class engine {
 
   description describe(const call<T>& x) const {
     const plan& chosen = plan_for(x.length());
+    const auto alone = is_direct(chosen.length) ? nullptr : transform_for(x.length());
     description account{path::portable, chosen.how->name(), "", held_bytes()};
     if (std::is_same_v<T, double>) {
       account.note = "double has no fused kernels";
-    } else if (!is_direct(chosen.length) && transform_for(x.length())->points() < chosen.how->points()) {
-      account.note = "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
+    } else if (alone && alone->points() < chosen.how->points()) {
+      account.note =
+          "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
     } else if (!moves_as_vectors(x, chosen.how->points() - x.length())) {
       account.note = "rows move element by element: they are strided, or differ in their alignment to 16 bytes";
     }
@@ -81,7 +84,8 @@ class engine {
     std::unique_ptr<method<T>> how;
   };
 
-  engine(const sizes& size, const device_facts& device, precision mode) : state_(std::make_unique<shared_state<T>>()), mode_(mode) {
+  engine(const sizes& size, const device_facts& device, precision mode)
+      : state_(std::make_unique<shared_state<T>>()), mode_(mode) {
     state_->size = size;
     state_->device = device;
   }
@@ -103,17 +107,23 @@ class engine {
       if constexpr (std::is_same_v<T, float>) {
         if (mode_ == precision::fp32) return float_transform_for(length);
       }
-      const half_shape shape = choose_half_shape(room_for(length), knob("BP", limits::block_points), device().shared_bytes);
-      if (shape.is_long()) return std::make_unique<half_long_method<T>>(*state_, length, shape);
-      return std::make_unique<half_block_method<T>>(*state_, length, shape);
+      const half_shape shape = choose_half_shape(room_for(length), limits::block_points, device().shared_bytes);
+      return block_or_long<half_block_method<T>, half_long_method<T>>(length, shape);
     }
   }
 
   std::unique_ptr<method<T>> float_transform_for(int length) const {
     const int fitting = least(max_block_points, device().shared_bytes / line_bytes * line_points);
-    const transform_shape shape = choose_shape(length, least(knob("BP", limits::block_points), fitting));
-    if (shape.is_long()) return std::make_unique<float_long_method<T>>(*state_, length, shape);
-    return std::make_unique<float_block_method<T>>(*state_, length, shape);
+    const transform_shape shape = choose_shape(length, least(limits::block_points, fitting));
+    return block_or_long<float_block_method<T>, float_long_method<T>>(length, shape);
+  }
+
+  /// Null for a long row, where the tiles leave its kernels out.
+  template <class Block, class Long, class Shape>
+  std::unique_ptr<method<T>> block_or_long(int length, const Shape& shape) const {
+    if (!shape.is_long()) return std::make_unique<Block>(*state_, length, shape);
+    if constexpr (limits::long_rows) return std::make_unique<Long>(*state_, length, shape);
+    return nullptr;
   }
 
   /// Dense rows of this length start anywhere within 16 bytes, and move as vectors if they have room to shift.
@@ -127,6 +137,10 @@ class engine {
     std::sort(lengths.begin(), lengths.end());
     for (const index_t length : lengths) {
       plan next{static_cast<int>(length), method_for(static_cast<int>(length))};
+      if (!next.how) {
+        return fail(errc::unsupported, "a length of %lld does not fit a block, and the tiles turn long_rows off",
+                    length);
+      }
       TILEWELD_TRY(next.how->prepare());
       if (!plans_.empty() && plans_.back().how->points() == next.how->points()) plans_.pop_back();
       plans_.push_back(std::move(next));

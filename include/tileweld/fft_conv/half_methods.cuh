@@ -5,6 +5,8 @@
 #include <tileweld/fft_conv/kernel_half.cuh>
 #include <tileweld/fft_conv/method.cuh>
 
+#include <cmath>
+
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
@@ -12,9 +14,12 @@ namespace detail::fft {
 template <class T>
 class half_method : public method<T> {
  public:
-  half_method(const shared_state<T>& state, int length, const half_shape& shape) : method<T>(state), length_(length), shape_(shape) {}
+  half_method(const shared_state<T>& state, int length, const half_shape& shape)
+      : method<T>(state), length_(length), shape_(shape) {}
 
-  status prepare() override { return this->prepare_kernels(pass_matrices_, square_tables_, spectrum_peaks_, round_spectra_); }
+  status prepare() override {
+    return this->prepare_kernels(pass_matrices_, square_tables_, spectrum_peaks_, round_spectra_);
+  }
 
   void carve(arena& memory) override {
     for (int pass = 0; pass < half_passes; ++pass) {
@@ -33,7 +38,8 @@ class half_method : public method<T> {
     const radix_list radices = shape_.list();
     for (int pass = 0; pass < half_passes; ++pass) {
       const int count = shape_.has_pass(pass) ? radices.product(pass) : 0;
-      TILEWELD_TRY(state.launch_each(count * warp_size, pass_matrices_, stream, tables_.passes[pass], radices, pass, shape_.radices[pass], count));
+      TILEWELD_TRY(state.launch_each(count * warp_size, pass_matrices_, stream, tables_.passes[pass], radices, pass,
+                                     shape_.radices[pass], count));
     }
     TILEWELD_TRY(state.launch_each(squares(), square_tables_, stream, tables_, radices, squares()));
 
@@ -44,7 +50,8 @@ class half_method : public method<T> {
       const index_t threads = count * squares() * warp_size;
       TILEWELD_TRY(state.make_spectra(scratch_, filter.slice(0, first, count), length_, radices, 0, 1, stream));
       TILEWELD_TRY(state.launch_each(threads, spectrum_peaks_, stream, peaks_ + first, scratch_, count, squares()));
-      TILEWELD_TRY(state.launch_each(threads, round_spectra_, stream, spectra_ + first * squares(), peaks_ + first, scratch_, count, squares()));
+      TILEWELD_TRY(state.launch_each(threads, round_spectra_, stream, spectra_ + first * squares(), peaks_ + first,
+                                     scratch_, count, squares()));
     }
     return {};
   }
@@ -80,19 +87,21 @@ class half_block_method final : public half_method<T> {
 
   status prepare() override {
     TILEWELD_TRY(half_method<T>::prepare());
-    const half_tile_shape tile = this->shape().block_tile();
-    blocks_ = {{}, knob("WARPS", warps_for(tile, this->device().shared_bytes)) * warp_size, shared_bytes_for(tile)};
+    const half_tile_shape row = this->shape().block_tile();
+    blocks_ = {{}, warps_for(row, this->device().shared_bytes) * warp_size, shared_bytes_for(row)};
     blocks_.overlap_previous = this->device().hopper;
-    int resident = 0;
-    TILEWELD_TRY(this->prepare_resident(kernel_, blocks_, resident));
-    work_ = {tile, std::sqrt(static_cast<float>(tile.points)), resident * knob("AHEAD", 2) / 4, knob("KNOB", tile.points > blocks_.threads * 32 ? 6 : 0)};
-    return {};
+    work_ = {row, std::sqrt(static_cast<float>(row.points)), false};
+    return this->prepare_kernels(kernel_);
   }
 
   status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
     launch_shape blocks = blocks_;
     blocks.grid.x = static_cast<unsigned>(x.rows());
-    return launch(kernel_, blocks, this->device(), stream, launched(x, this->points() - x.length()), this->filters(), work_);
+    const launched_call<T> rows = launched(x, this->points() - x.length());
+    half_block_work work = work_;
+    const int batch_points = blocks.threads * half_runs_in_flight * tile::vector_length<T>;
+    work.prefetches = work.tile.points > batch_points || !rows.vectors || !rows.plain_inputs || !rows.plain_gates;
+    return launch(kernel_, blocks, this->device(), stream, rows, this->filters(), work);
   }
 
   std::string name() const override { return "block FFT in fp16, " + name_of(this->shape().list()); }
@@ -111,13 +120,15 @@ class half_long_method final : public half_method<T> {
   status prepare() override {
     TILEWELD_TRY(half_method<T>::prepare());
     const half_shape& shape = this->shape();
-    work_.outer = shape.outer_tile(knob("OT", 16384));
-    work_.inner = shape.inner_tile(knob("IT", 8192));
+    work_.outer = shape.outer_tile();
+    work_.inner = shape.inner_tile();
     work_.inner_is_one_piece = shape.has_pass(2);
     work_.row_points = shape.points();
     work_.piece_points = shape.points() / shape.pieces();
     work_.root_of_outer_points = std::sqrt(static_cast<float>(work_.outer.points));
-    blocks_ = {{}, half_long_threads, greatest(work_.outer.bytes, work_.inner.bytes) + static_cast<int>(sizeof(half_long_scalars))};
+    blocks_ = {{},
+               half_long_threads,
+               greatest(work_.outer.bytes, work_.inner.bytes) + static_cast<int>(sizeof(half_long_scalars))};
     return this->prepare_resident(kernel_, blocks_, resident_);
   }
 
@@ -137,7 +148,8 @@ class half_long_method final : public half_method<T> {
  private:
   half_long_work work_for(index_t rows, arena& workspace) const {
     half_long_work work = work_;
-    work.office = open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, resident_, workspace);
+    work.office = open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, resident_,
+                              workspace);
     const index_t slots = work.office.schedule.slots;
     work.unscales = workspace.take<float>(slots * max_half_outer_tiles);
     work.slots = workspace.take<uint4>(slots * work.row_points * half_point_bytes / tile::vector_bytes);

@@ -9,7 +9,8 @@ namespace detail::fft {
 
 /// Both matrices of one pass, for each of its `count` polynomials. Rows and columns are the lines of a unit.
 template <class Operator>
-__global__ void pass_matrices_kernel(pass_matrices* matrices, const radix_list radices, int pass, int radix, int count) {
+__global__ void pass_matrices_kernel(pass_matrices* matrices, const radix_list radices, int pass, int radix,
+                                     int count) {
   const int group_bits = group_bits_for(radix);
   for_each_index(count * warp_size, [&](index_t i) {
     const auto polynomial = static_cast<int>(i / warp_size);
@@ -31,7 +32,8 @@ __global__ void pass_matrices_kernel(pass_matrices* matrices, const radix_list r
 template <class Operator>
 __global__ void square_tables_kernel(const half_tables tables, const radix_list radices, int squares) {
   for_each_index(squares, [&](index_t i) {
-    tables.steps[i] = static_cast<float>(full_turn / square_points * polynomial_angle(radices, half_passes, static_cast<int>(i)));
+    tables.steps[i] =
+        static_cast<float>(full_turn / square_points * polynomial_angle(radices, half_passes, static_cast<int>(i)));
   });
   for_each_index(2 * warp_size, [&](index_t i) {
     const bool is_roots = i < warp_size;
@@ -54,16 +56,20 @@ __global__ void spectrum_peaks_kernel(float* peaks, const complex* spectra, inde
       peak = fmaxf(peak, fabsf(point.re) + fabsf(point.im));
     }
     peak = warp_peak(peak);
-    if (arch::lane_index() == 0) atomicMax(reinterpret_cast<unsigned*>(peaks + i / warp_size / squares), __float_as_uint(peak));
+    if (arch::lane_index() == 0)
+      atomicMax(reinterpret_cast<unsigned*>(peaks + i / warp_size / squares), __float_as_uint(peak));
   });
 }
 
 template <class Operator>
-__global__ void round_spectra_kernel(stored_square* rounded, const float* peaks, const complex* spectra, index_t filters, int squares) {
+__global__ void round_spectra_kernel(stored_square* rounded, const float* peaks, const complex* spectra,
+                                     index_t filters, int squares) {
   for_each_index(filters * squares * warp_size, [&](index_t i) {
     const complex* points = spectra + i / warp_size * square_points;
     const float scale = scale_below_one(peaks[i / warp_size / squares]);
-    const auto entry = [&](int row, int column) { return points[index_at(row) * square_side + index_at(column)] * scale; };
+    const auto entry = [&](int row, int column) {
+      return points[index_at(row) * square_side + index_at(column)] * scale;
+    };
     rounded[i / warp_size].store(arch::lane_index(), square::of(arch::lane_index(), entry));
   });
 }

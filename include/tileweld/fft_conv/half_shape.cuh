@@ -24,13 +24,12 @@ TILEWELD_HOST_DEVICE constexpr int offset_in_line(unsigned offset) {
   return static_cast<int>(offset + offset / (half_line_points * half_point_bytes / 2) * bank_group_bytes);
 }
 
-#ifndef HALF_WARPS  // KNOB
-#define HALF_WARPS 24  // KNOB
-#endif  // KNOB
 /// What a multiprocessor holds at 80 registers a thread.
-inline constexpr int half_resident_warps = HALF_WARPS;
+inline constexpr int half_resident_warps = 24;
 inline constexpr int half_long_threads = 256;
-inline constexpr int max_half_tile_points = 16384;  // of a long row
+// Of a long row. At 131,072 points, outer tiles of 8192 take 9% longer, and inner tiles of 16,384 take 13% longer.
+inline constexpr int half_outer_points = 16384;
+inline constexpr int half_inner_points = 8192;
 inline constexpr int max_half_outer_tiles = 256;
 inline constexpr int half_passes = 4;
 
@@ -41,7 +40,7 @@ TILEWELD_HOST_DEVICE constexpr int group_bits_for(int radix) { return radix <= 4
 struct half_pass {
   int radix = 1;
   int group_bits = 0;
-  int pitch = 0;  // between the pieces
+  int pitch = 0;        // between the pieces
   int outer_pitch = 0;  // along the tile's other axis, where each index has 2^unit_bits units
   int unit_bits = 0;
   int units = 0;
@@ -80,7 +79,9 @@ struct half_tile_shape {
 
   constexpr half_tile_shape() = default;
   constexpr half_tile_shape(int coarse_radix, int fine_radix, int strip_line_bits)
-      : line_bits(strip_line_bits), fine_reciprocal(ceil_div(1U << reciprocal_bits, fine_radix)), points(coarse_radix * fine_radix * half_line_points << line_bits) {
+      : line_bits(strip_line_bits),
+        fine_reciprocal(ceil_div(1U << reciprocal_bits, fine_radix)),
+        points(coarse_radix * fine_radix * half_line_points << line_bits) {
     const int strip_pitch = padded(half_line_bytes << line_bits, fine_radix);
     const int piece_pitch = padded(strip_pitch * fine_radix, coarse_radix);
     coarse = pass(coarse_radix, piece_pitch, fine_radix, strip_pitch);
@@ -94,7 +95,8 @@ struct half_tile_shape {
 
   TILEWELD_HOST_DEVICE constexpr int line_offset(unsigned line) const {
     const unsigned strip = line >> line_bits;
-    return static_cast<int>(line * half_line_bytes + strip * strip_padding + (strip * fine_reciprocal >> reciprocal_bits) * piece_padding);
+    return static_cast<int>(line * half_line_bytes + strip * strip_padding +
+                            (strip * fine_reciprocal >> reciprocal_bits) * piece_padding);
   }
 
  private:
@@ -120,20 +122,22 @@ struct half_shape {
   /// The first pass turns reals into complex points, so it runs even for a radix of 1.
   constexpr bool has_pass(int pass) const { return pass == 0 || radices[pass] > 1; }
 
-  constexpr radix_list list() const { return {{radices[0], radices[1], radices[2], radices[3], square_side, square_side}}; }
+  constexpr radix_list list() const {
+    return {{radices[0], radices[1], radices[2], radices[3], square_side, square_side}};
+  }
 
   constexpr half_tile_shape block_tile() const { return {radices[0], radices[1], square_line_bits}; }
 
-  /// The first two passes of a long row, on as many columns as make up to `tile_points`, or as the passes need.
-  constexpr half_tile_shape outer_tile(int tile_points) const {
+  /// The first two passes of a long row, on as many columns as a tile holds, or as the passes need.
+  constexpr half_tile_shape outer_tile() const {
     int line_bits = greatest(group_bits_for(radices[0]), has_pass(1) ? group_bits_for(radices[1]) : 0);
-    while (2 * pieces() * half_line_points << line_bits <= tile_points) ++line_bits;
+    while (2 * pieces() * half_line_points << line_bits <= half_outer_points) ++line_bits;
     return {radices[0], radices[1], line_bits};
   }
 
   /// Its last two. Where there is only one, the tile holds several pieces.
-  constexpr half_tile_shape inner_tile(int tile_points) const {
-    int count = has_pass(2) ? radices[2] : tile_points / (radices[3] * square_points);
+  constexpr half_tile_shape inner_tile() const {
+    int count = has_pass(2) ? radices[2] : half_inner_points / (radices[3] * square_points);
     while (!has_pass(2) && pieces() % count != 0) --count;
     return {count, radices[3], square_line_bits};
   }
@@ -157,18 +161,22 @@ struct alignas(bank_group_bytes) half_scalars {
   unsigned ticket;
 };
 
-constexpr int shared_bytes_for(const half_tile_shape& tile) { return tile.bytes + static_cast<int>(sizeof(half_scalars)); }
+constexpr int shared_bytes_for(const half_tile_shape& tile) {
+  return tile.bytes + static_cast<int>(sizeof(half_scalars));
+}
 
 /// The cheapest transform for a length of up to `max_length`, in one block if it has at most `block_points` and fits.
 constexpr half_shape choose_half_shape(int length, int block_points, int shared_bytes) {
   half_shape best{{square_side, square_side, 8, 8}};
-  for (const half_shape inner : {half_shape{}, half_shape{{1, 1, 1, square_side}}, half_shape{{1, 1, 4, 8}}, half_shape{{1, 1, 8, 8}}}) {
+  for (const half_shape inner :
+       {half_shape{}, half_shape{{1, 1, 1, square_side}}, half_shape{{1, 1, 4, 8}}, half_shape{{1, 1, 8, 8}}}) {
     for (int i = 0; i < square_points; ++i) {
       const half_shape shape{{square_side - i / square_side, 1 + i % square_side, inner.radices[2], inner.radices[3]}};
       if (shape.points() < length || shape.cost() >= best.cost()) continue;
       // An even count of pieces lets inner tiles hold more than one.
-      const bool fits = shape.is_long() ? shape.pieces() % 2 == 0 && shape.outer_tile(0).points <= max_half_tile_points
-                                        : shape.points() <= block_points && shared_bytes_for(shape.block_tile()) <= shared_bytes;
+      const bool fits = shape.is_long()
+                            ? shape.pieces() % 2 == 0 && shape.outer_tile().points <= half_outer_points
+                            : shape.points() <= block_points && shared_bytes_for(shape.block_tile()) <= shared_bytes;
       if (fits) best = shape;
     }
     if (!best.is_long()) break;
@@ -179,7 +187,8 @@ constexpr half_shape choose_half_shape(int length, int block_points, int shared_
 /// The fewest warps with which the blocks that fit a multiprocessor's shared memory about fill its registers.
 constexpr int warps_for(const half_tile_shape& tile, int shared_bytes) {
   constexpr int reserved_bytes = 1024;  // for each block
-  const int blocks = clamped((shared_bytes + reserved_bytes) / (shared_bytes_for(tile) + reserved_bytes), 1, half_resident_warps);
+  const int blocks =
+      clamped((shared_bytes + reserved_bytes) / (shared_bytes_for(tile) + reserved_bytes), 1, half_resident_warps);
   int warps = half_resident_warps / blocks;
   while (least(blocks, half_resident_warps / warps) * warps < half_resident_warps * 5 / 6) ++warps;
   return warps;

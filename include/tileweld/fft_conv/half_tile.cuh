@@ -49,7 +49,8 @@ struct half_tables {
 class half_spectrum {
  public:
   /// The squares are scaled by `scale_below_one(peak)`.
-  TILEWELD_DEVICE half_spectrum(const stored_square* squares, float peak, float skip) : squares_(squares), peak_(peak), skip_(skip) {}
+  TILEWELD_DEVICE half_spectrum(const stored_square* squares, float peak, float skip)
+      : squares_(squares), peak_(peak), skip_(skip) {}
 
   TILEWELD_DEVICE float unscale() const { return inverse_of_scale(scale()); }
 
@@ -99,7 +100,8 @@ class half_tile {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const unsigned char* from = shared_ + start + lane / 4 * sizeof(float2);
-        const unsigned char* lines[] = {from + pass.line_offset(plane::column(lane, 2 * j, 0)), from + pass.line_offset(plane::column(lane, 2 * j, 1))};
+        const unsigned char* lines[] = {from + pass.line_offset(plane::column(lane, 2 * j, 0)),
+                                        from + pass.line_offset(plane::column(lane, 2 * j, 1))};
 #pragma unroll
         for (int row = 0; row < line_rows; ++row) {
           const float2 low = *reinterpret_cast<const float2*>(lines[0] + row_offset(row));
@@ -164,7 +166,8 @@ class half_tile {
     const square right = tables.roots[1].load(lane).with_quarters_transposed();
     const square twiddles = tables.twiddles->load(lane);
     const int row = index_at(lane % square_side);
-    const std::uint32_t operand = kept(arch::shared_address(shared_) + row / line_rows * half_line_bytes + row_offset(row % line_rows) + lane / square_side * bank_group_bytes);
+    const std::uint32_t operand = kept(arch::shared_address(shared_) + row / line_rows * half_line_bytes +
+                                       row_offset(row % line_rows) + lane / square_side * bank_group_bytes);
     const auto power_at = [](int k, int j) { return static_cast<float>(index_at(k) + square_side * index_at(j)); };
     const float lane_power = kept(power_at(plane::row(lane, 0), plane::column(lane, 0, 0)));
     float step = __ldg(tables.steps + (first + least(arch::warp_index(), squares() - 1)));
@@ -172,11 +175,14 @@ class half_tile {
     for (int index = arch::warp_index(); index < squares(); index += block_warps()) {
       const std::uint32_t address = operand + shape_.line_offset(index << square_line_bits);
       const square h = spectrum.load(first + index, lane);
-      const square twist = square::of(0, [&](int k, int j) { return cis_radians(k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power)); });
+      const square twist = square::of(0, [&](int k, int j) {
+        return cis_radians(k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power));
+      });
       step = __ldg(tables.steps + (first + least(index + block_warps(), squares() - 1)));
       // A product from the left transposes its square, and so do the load and the store.
       square x = square::load<true>(address).times<forward>(twist);
-      x = product_from_right<forward>(product_from_left<forward>(left, x).times<forward>(twiddles), right).times<forward>(h);
+      x = product_from_right<forward>(product_from_left<forward>(left, x).times<forward>(twiddles), right)
+              .times<forward>(h);
       x = product_from_right<backward>(product_from_left<backward>(left, x).times<backward>(twiddles), right);
       __syncwarp();
       x.times<backward>(twist).store<true>(address);
@@ -196,7 +202,8 @@ class half_tile {
   TILEWELD_DEVICE static int row_offset(int row) { return offset_in_line(row * square_side * half_point_bytes); }
 
   TILEWELD_DEVICE std::uint32_t operand_address(const half_pass& pass, int lane) const {
-    return kept(arch::shared_address(shared_) + pass.line_offset(lane % square_side) + lane / square_side * bank_group_bytes);
+    return kept(arch::shared_address(shared_) + pass.line_offset(lane % square_side) +
+                lane / square_side * bank_group_bytes);
   }
 
   /// Calls f(offset, unit) for each of the warp's units.
@@ -213,7 +220,8 @@ class half_tile {
   TILEWELD_DEVICE static void for_each_square(std::uint32_t address, const F& f) {
 #pragma unroll
     for (int row = 0; row < line_rows; row += 2) {
-      const square x[] = {square::load<true>(address + row_offset(row)), square::load<true>(address + row_offset(row + 1))};
+      const square x[] = {square::load<true>(address + row_offset(row)),
+                          square::load<true>(address + row_offset(row + 1))};
       __syncwarp();
       f(x[0], row_offset(row));
       f(x[1], row_offset(row + 1));
@@ -224,12 +232,14 @@ class half_tile {
   TILEWELD_DEVICE static plane interleaved(const plane_sums& sums) {
     plane result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) result.words[i] = arch::pack<__half>(sums.columns[0][i % 2 * 2 + i / 2], sums.columns[1][i % 2 * 2 + i / 2]);
+    for (int i = 0; i < 4; ++i)
+      result.words[i] = arch::pack<__half>(sums.columns[0][i % 2 * 2 + i / 2], sums.columns[1][i % 2 * 2 + i / 2]);
     return result;
   }
 
   template <direction Way, class Weight>
-  TILEWELD_DEVICE void complex_pass(const half_pass& pass, const pass_matrices* matrices, int matrix_step, const Weight& weight) const {
+  TILEWELD_DEVICE void complex_pass(const half_pass& pass, const pass_matrices* matrices, int matrix_step,
+                                    const Weight& weight) const {
     const int lane = fresh_lane();
     const std::uint32_t operand = operand_address(pass, lane);
     for_each_unit(pass, [&](int start, int unit) {
@@ -244,7 +254,9 @@ class half_tile {
           f.im.words[i] = as_word(__hmul2(as_halves(f.im.words[i]), weights));
         }
       }
-      for_each_square(operand + start, [&](const square& x, int offset) { product_from_left<forward>(f, x).store<false>(operand + start + offset); });
+      for_each_square(operand + start, [&](const square& x, int offset) {
+        product_from_left<forward>(f, x).store<false>(operand + start + offset);
+      });
     });
   }
 
@@ -252,14 +264,17 @@ class half_tile {
   const half_tile_shape& shape_;
 };
 
-/// The scale for a tile of `points`, from each thread's largest magnitude. It holds a barrier.
+/// The scale for a tile of `points`, from each thread's largest magnitude. It holds a barrier, and thread 0
+/// keeps the inverse in `shared`.
 TILEWELD_DEVICE float scale_for_tile(half_scalars& shared, float peak, float root_of_points) {
   const int lane = arch::lane_index();
   peak = warp_peak(peak);
   if (lane == 0) shared.warp_peaks[threadIdx.x / warp_size] = peak;
   __syncthreads();
   peak = warp_peak(lane < block_warps() ? shared.warp_peaks[lane] : 0.0F);
-  return tile::scale_to_exponent(peak * root_of_points, norm_exponent);
+  const float scale = tile::scale_to_exponent(peak * root_of_points, norm_exponent);
+  if (threadIdx.x == 0) shared.unscale = inverse_of_scale(scale);
+  return scale;
 }
 
 }  // namespace detail::fft

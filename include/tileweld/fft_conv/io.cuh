@@ -1,23 +1,22 @@
 // The two ends of every fused kernel: from a row to floats in shared memory, and back.
 #pragma once
 
+#include <tileweld/arch/store_policy.cuh>
 #include <tileweld/fft_conv/maps.cuh>
 #include <tileweld/fft_conv/runs.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// A team of threads moving one row's tile, whose float `i` is at `shared.real(i)`, in aligned runs of 8. The team
-/// has at least a thread for each element of two vectors.
+/// A team of at least two vectors' worth of threads moving one row's tile, whose float `i` is at `shared.real(i)`.
 ///
 /// Thread `rank` takes every `team`-th run, with `Runs` of them in flight. Where rows move as vectors, the tile starts
 /// at the 16-byte boundary before the row, and the ragged runs at the row's ends are left to a thread for each element.
 template <class T, int Runs, class Layout, class Map>
 class row_mover {
   static constexpr int vector = tile::vector_length<T>;
-  static constexpr int filtered_runs = 2;
   static constexpr int element_runs = 8;
-  static constexpr int filtered_element_runs = 4;
+  static constexpr int filtered_runs = Runs / 4;  // each brings its neighbours, and the taps take registers too
 
  public:
   TILEWELD_DEVICE row_mover(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team)
@@ -28,8 +27,7 @@ class row_mover {
   /// Fills the tile with value times pre_gate. Returns the largest magnitude that this thread saw.
   TILEWELD_DEVICE float load() const {
     float peak = 0;
-    const bool plain = x_.value.filter.taps == nullptr && x_.pre_gate.filter.taps == nullptr;
-    for_each_run<true>(x_.value, x_.pre_gate, plain, [&](const auto& runs, int index, int t, const auto& raw) {
+    const auto load_run = [&](const auto& runs, int index, int t, const auto& raw) {
       constexpr int width = std::decay_t<decltype(runs)>::width;
       float w[width] = {};
       if (runs.is_whole(t)) {
@@ -41,7 +39,8 @@ class row_mover {
       } else if (t <= -width || t >= row_.length) {
         tile::store_vector(shared_.real(index), w);
       }
-    });
+    };
+    for_each_run<true>(x_.value, x_.pre_gate, x_.plain_inputs, load_run);
     return peak;
   }
 
@@ -49,8 +48,7 @@ class row_mover {
   template <bool Streaming = false>
   TILEWELD_DEVICE void store() const {
     T* start = row_.start(x_.y);
-    const bool plain = x_.post_gate.filter.taps == nullptr && !x_.second_post_gate.present();
-    for_each_run<false>(x_.post_gate, x_.second_post_gate, plain, [&](const auto& runs, int index, int t, const auto& raw) {
+    const auto store_run = [&](const auto& runs, int index, int t, const auto& raw) {
       constexpr int width = std::decay_t<decltype(runs)>::width;
       float y[width] = {};
       if (runs.is_whole(t)) {
@@ -61,7 +59,8 @@ class row_mover {
       } else if (t >= row_.length && t + width <= row_.extent) {
         write<Streaming>(start, t, y);
       }
-    });
+    };
+    for_each_run<false>(x_.post_gate, x_.second_post_gate, x_.plain_gates, store_run);
 
     // Past a sample's own length, the end of the row cuts one more run.
     if (x_.vectors && row_.length < row_.extent && rank_ < vector) {
@@ -88,16 +87,22 @@ class row_mover {
     using fetched = typename reader::fetched[2];
     reader a;
     reader b;
-    int starts;  // of whole runs
+    int starts;     // of whole runs
+    int limits[2];  // of those that are fetched
 
-    TILEWELD_DEVICE run_pair(const operand<T>& first, const operand<T>& second, const row_place& row)
-        : a(first, row), b(second, row), starts(greatest(row.length - (Width - 1), 0)) {}
+    /// Runs from position `end` on are not fetched.
+    TILEWELD_DEVICE run_pair(const operand<T>& first, const operand<T>& second, const row_place& row, int end)
+        : a(first, row), b(second, row), starts(greatest(row.length - (Width - 1), 0)) {
+      const int limit = least(starts, end);
+      limits[0] = a.present() ? limit : 0;
+      limits[1] = b.present() ? limit : 0;
+    }
 
     TILEWELD_DEVICE bool is_whole(int t) const { return is_inside(t, starts); }
 
-    TILEWELD_DEVICE void fetch(fetched& raw, int t, bool wanted) const {
-      a.fetch(raw[0], t, wanted & is_whole(t) & a.present());
-      if constexpr (UsesB) b.fetch(raw[1], t, wanted & is_whole(t) & b.present());
+    TILEWELD_DEVICE void fetch(fetched& raw, int t) const {
+      a.fetch(raw[0], t, is_inside(t, limits[0]));
+      if constexpr (UsesB) b.fetch(raw[1], t, is_inside(t, limits[1]));
     }
 
     TILEWELD_DEVICE void multiply_by_b(float (&values)[Width], const typename reader::fetched& raw, int t) const {
@@ -111,16 +116,25 @@ class row_mover {
   /// among them only with `PlainB`.
   template <bool PlainB, class F>
   TILEWELD_DEVICE void for_each_run(const operand<T>& a, const operand<T>& b, bool plain, const F& f) const {
-    using elements = run_pair<1, true, true>;
-    if (!x_.vectors) {
-      return plain ? in_batches<element_runs>(run_pair<1, false, PlainB>(a, b, row_), f) : in_batches<filtered_element_runs>(elements(a, b, row_), f);
+    plain ? for_each_run_of<false, PlainB>(a, b, f) : for_each_run_of<true, true>(a, b, f);
+  }
+
+  template <bool Filtered, bool UsesB, class F>
+  TILEWELD_DEVICE void for_each_run_of(const operand<T>& a, const operand<T>& b, const F& f) const {
+    using elements = run_pair<1, Filtered, UsesB>;
+    using vectors = run_pair<vector, Filtered, UsesB>;
+    if (x_.vectors) {
+      const bool has_ragged = static_cast<unsigned>(shift_ | row_.length) % vector != 0 && rank_ < 2 * vector;
+      in_batches<Filtered ? filtered_runs : Runs>(vectors(a, b, row_, position(map_.points)), f);
+      const int index = has_ragged ? ragged_index() : -1;
+      if (index < 0) return;
+      const elements ragged(a, b, row_, row_.length);
+      typename elements::fetched raw;
+      ragged.fetch(raw, position(index));
+      f(ragged, index, position(index), raw);
+    } else {
+      in_batches<Filtered ? 2 * filtered_runs : element_runs>(elements(a, b, row_, position(map_.points)), f);
     }
-    // Ragged elements are fetched first and used last, so that they add no round trip to memory.
-    const int ragged = (shift_ | row_.length) % vector != 0 && rank_ < 2 * vector ? ragged_index() : -1;
-    typename elements::fetched raw;
-    if (ragged >= 0) elements(a, b, row_).fetch(raw, position(ragged), true);
-    plain ? in_batches<Runs>(run_pair<vector, false, PlainB>(a, b, row_), f) : in_batches<filtered_runs>(run_pair<vector, true, true>(a, b, row_), f);
-    if (ragged >= 0) f(elements(a, b, row_), ragged, position(ragged), raw);
   }
 
   /// This thread's element of the run that the row's start cuts, or of the one that its end does. Negative for none.
@@ -139,7 +153,7 @@ class row_mover {
     for (int first = rank_ * Pair::width; first < map_.points; first += Count * step) {
       typename Pair::fetched raw[Count];
 #pragma unroll
-      for (int run = 0; run < Count; ++run) runs.fetch(raw[run], position(first + run * step), first + run * step < map_.points);
+      for (int run = 0; run < Count; ++run) runs.fetch(raw[run], position(first + run * step));
 #pragma unroll
       for (int run = 0; run < Count; ++run) {
         const int index = first + run * step;
@@ -156,13 +170,13 @@ class row_mover {
     } else {
       uint4 rounded;
       tile::store_vector(reinterpret_cast<T*>(&rounded), y);
-      auto* to = reinterpret_cast<uint4*>(start + t);
-      Streaming ? __stcs(to, rounded) : __stwb(to, rounded);
+      arch::store_global<Streaming>(start + t, rounded);
     }
   }
 
   TILEWELD_DEVICE void prefetch(const operand<T>& source) const {
-    if (source.present() && source.data.stride(2) == 1) map_.prefetch(row_.start(source.data), row_.length, rank_, team_);
+    if (!source.present() || source.data.stride(2) != 1) return;
+    map_.prefetch(row_.start(source.data), row_.length, rank_, team_);
   }
 
   const launched_call<T>& x_;
@@ -175,7 +189,8 @@ class row_mover {
 };
 
 template <int Runs, class T, class Layout, class Map>
-TILEWELD_DEVICE auto mover_for(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team) {
+TILEWELD_DEVICE auto mover_for(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank,
+                               int team) {
   return row_mover<T, Runs, Layout, Map>(x, row, shared, map, rank, team);
 }
 

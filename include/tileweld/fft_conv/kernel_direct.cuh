@@ -27,7 +27,9 @@ struct direct_storage {
 struct direct_layout {
   float* inputs;
 
-  TILEWELD_DEVICE float* real(unsigned i) const { return inputs + i / line_points * direct_storage::pitch + i % line_points; }
+  TILEWELD_DEVICE float* real(unsigned i) const {
+    return inputs + i / line_points * direct_storage::pitch + i % line_points;
+  }
 };
 
 struct direct_work {
@@ -75,7 +77,8 @@ TILEWELD_DEVICE void toeplitz_product(direct_storage& shared, int steps) {
         const auto& lower = band[2 * half + 1];
         const std::uint32_t a[] = {upper[0].high, lower[0].high, upper[1].high, lower[1].high};
         if constexpr (Split) {
-          arch::mma<float>(sums[half][group], {upper[0].low, lower[0].low, upper[1].low, lower[1].low}, high[0], high[1]);
+          arch::mma<float>(sums[half][group], {upper[0].low, lower[0].low, upper[1].low, lower[1].low}, high[0],
+                           high[1]);
           arch::mma<float>(sums[half][group], a, low[0], low[1]);
         }
         arch::mma<float>(sums[half][group], a, high[0], high[1]);

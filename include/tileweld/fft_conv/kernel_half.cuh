@@ -16,18 +16,15 @@ struct half_filters {
   const float* peaks;
   half_tables tables;
 
-  TILEWELD_DEVICE half_spectrum spectrum_of(const row_place& row) const { return {spectra.of(row), peaks[spectra.group_of(row)], spectra.skip_of(row)}; }
-
-  TILEWELD_DEVICE void prefetch(const row_place& row, int first_square, int points) const {
-    prefetch_bytes(spectra.of(row) + first_square, points * half_point_bytes, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x));
+  TILEWELD_DEVICE half_spectrum spectrum_of(const row_place& row) const {
+    return {spectra.of(row), peaks[spectra.group_of(row)], spectra.skip_of(row)};
   }
 };
 
 struct half_block_work {
   half_tile_shape tile;
   float root_of_points;
-  int rows_ahead;  // to one that will soon start
-  int knob;  // KNOB
+  bool prefetches;  // worth it where a thread moves its share of the row in several batches
 };
 
 /// A block owns one row, in shared memory, at 4 bytes a point.
@@ -36,7 +33,8 @@ struct half_block_work {
 ///                        <-- floats <--------------- fp16 <------------- squares <---------------------------------'
 template <class T>
 __global__ void __launch_bounds__(half_resident_warps* warp_size, 1)
-    half_block_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters, const __grid_constant__ half_block_work work) {
+    half_block_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters,
+                      const __grid_constant__ half_block_work work) {
   if constexpr (arch::has_sm80) {
     arch::let_next_grid_start();
     arch::wait_for_previous_grid();
@@ -45,32 +43,32 @@ __global__ void __launch_bounds__(half_resident_warps* warp_size, 1)
     const half_tables& tables = filters.tables;
     const bool has_fine_pass = work.tile.fine.radix > 1;
     // Between the passes nothing stays in registers: each step finds its row anew.
-    const auto row = [&](int ahead = 0) { return row_place(x, arch::fresh_block_index() + ahead); };
+    const auto row = [&] { return row_place(x, arch::fresh_block_index()); };
     const auto mover_of = [&](const row_place& which) {
-      return mover_for<is_16_bit<T> ? 5 : half_runs_in_flight>(x, which, tile, window_map{0, work.tile.points}, arch::fresh_thread_index(), block_warps() * warp_size);
+      return mover_for<half_runs_in_flight>(x, which, tile, window_map{0, work.tile.points}, arch::fresh_thread_index(),
+                                            block_warps() * warp_size);
     };
-    const auto prefetches = [] { return !arch::has_sm90a || arch::warp_index() == 0; };
+    const auto prefetches = [&] { return work.prefetches && (!arch::has_sm90a || arch::warp_index() == 0); };
 
     if (prefetches()) {
       const row_place own = row();
-      if (work.knob & 4) mover_of(own).prefetch_inputs();
-      if (own.sample == 0) filters.prefetch(own, 0, work.tile.points);
+      mover_of(own).prefetch_inputs();
+      if (own.sample == 0) {
+        prefetch_bytes(filters.spectra.of(own), work.tile.points * half_point_bytes, arch::fresh_thread_index(),
+                       block_warps() * warp_size);
+      }
     }
     const float scale = scale_for_tile(scalars, mover_of(row()).load(), work.root_of_points);
-    if (prefetches()) {
-      if (work.knob & 1) mover_of(row()).prefetch_post_gates();
-      if (work.knob & 16) mover_of(row(work.rows_ahead)).prefetch_inputs();
-    }
-    const half_spectrum spectrum = filters.spectrum_of(row());
     tile.split_reals(*tables.passes[0], scale);
     __syncthreads();
     if (has_fine_pass) {
       tile.fine_pass<forward>(tables.passes[1]);
       __syncthreads();
     }
-    if (threadIdx.x == 0) scalars.unscale = spectrum.unscale() * inverse_of_scale(scale);
+    const half_spectrum spectrum = filters.spectrum_of(row());
+    if (threadIdx.x == 0) scalars.unscale *= spectrum.unscale();
     tile.convolve(tables, spectrum, 0);
-    if (work.knob & 2 && prefetches()) mover_of(row()).prefetch_post_gates();
+    if (prefetches()) mover_of(row()).prefetch_post_gates();
     __syncthreads();
     if (has_fine_pass) {
       tile.fine_pass<backward>(tables.passes[1]);
@@ -104,12 +102,15 @@ template <class T>
 class half_long_tiles {
  public:
   TILEWELD_DEVICE half_long_tiles(const launched_call<T>& x, const half_filters& filters, const half_long_work& work)
-      : x_(x), filters_(filters), work_(work), outer_(arch::dynamic_shared() + sizeof(half_long_scalars), work.outer), inner_(arch::dynamic_shared() + sizeof(half_long_scalars), work.inner) {}
+      : x_(x),
+        filters_(filters),
+        work_(work),
+        outer_(arch::dynamic_shared() + sizeof(half_long_scalars), work.outer),
+        inner_(arch::dynamic_shared() + sizeof(half_long_scalars), work.inner) {}
 
   TILEWELD_DEVICE static half_long_scalars& scalars() { return *arch::dynamic_shared<half_long_scalars>(); }
 
   TILEWELD_DEVICE void split(const long_task& task) const {
-    if (work_.office.knob & 4) mover(task).prefetch_inputs();
     const float scale = scale_for_tile(scalars(), mover(task).load(), work_.root_of_outer_points);
     outer_.split_reals(*filters_.tables.passes[0], scale);
     if (work_.outer.fine.radix > 1) {
@@ -118,20 +119,19 @@ class half_long_tiles {
     }
     task.sync_and_claim_slot();
     write_slot(task, outer_, columns(task));
-    if (threadIdx.x == 0) unscales(task)[task.tile] = inverse_of_scale(scale);
+    if (threadIdx.x == 0) unscales(task)[task.tile] = scalars().unscale;
   }
 
   TILEWELD_DEVICE void convolve(const long_task& task) const {
     const half_tables& tables = filters_.tables;
-    const row_place row(x_, task.row);
     const window_map window{task.tile * work_.inner.points, work_.inner.points};
     const pass_matrices* fine_matrices = tables.passes[3] + task.tile * work_.inner.coarse.radix;
-    if (work_.office.knob & 2) filters_.prefetch(row, window.offset / square_points, window.points);
-    const half_spectrum spectrum = filters_.spectrum_of(row);
     read_slot(task, inner_, window);
     __syncthreads();
     const float scale = row_scale();
-    const auto to_row_scale = [&](int line) { return scalars().unscales[(line & (work_.piece_points / half_line_points - 1)) >> work_.outer.line_bits] * scale; };
+    const auto to_row_scale = [&](int line) {
+      return scalars().unscales[(line & (work_.piece_points / half_line_points - 1)) >> work_.outer.line_bits] * scale;
+    };
     if (work_.inner_is_one_piece) {
       inner_.coarse_pass<forward>(tables.passes[2] + task.tile, to_row_scale);
       __syncthreads();
@@ -140,7 +140,7 @@ class half_long_tiles {
       inner_.fine_pass<forward>(fine_matrices, to_row_scale);
     }
     __syncthreads();
-    inner_.convolve(tables, spectrum, window.offset / square_points);
+    inner_.convolve(tables, filters_.spectrum_of(row_place(x_, task.row)), window.offset / square_points);
     __syncthreads();
     inner_.fine_pass<backward>(fine_matrices);
     __syncthreads();
@@ -152,7 +152,6 @@ class half_long_tiles {
   }
 
   TILEWELD_DEVICE void merge(const long_task& task) const {
-    if (work_.office.knob & 1) mover(task).prefetch_post_gates();
     const half_spectrum spectrum = filters_.spectrum_of(row_place(x_, task.row));
     read_slot(task, outer_, columns(task));
     task.sync_and_leave_slot();
@@ -172,9 +171,12 @@ class half_long_tiles {
     return {task.tile << column_bits(), work_.outer.points, column_bits(), work_.piece_points};
   }
   TILEWELD_DEVICE auto mover(const long_task& task) const {
-    return mover_for<half_runs_in_flight>(x_, row_place(x_, task.row), outer_, columns(task), arch::fresh_thread_index(), half_long_threads);
+    return mover_for<half_runs_in_flight>(x_, row_place(x_, task.row), outer_, columns(task),
+                                          arch::fresh_thread_index(), half_long_threads);
   }
-  TILEWELD_DEVICE float* unscales(const long_task& task) const { return work_.unscales + task.slot * max_half_outer_tiles; }
+  TILEWELD_DEVICE float* unscales(const long_task& task) const {
+    return work_.unscales + task.slot * max_half_outer_tiles;
+  }
 
   /// The tiles' norms add as squares; the largest times their sum bounds that, and cannot underflow.
   TILEWELD_DEVICE float row_scale() const {
@@ -208,7 +210,8 @@ class half_long_tiles {
   template <class Map>
   TILEWELD_DEVICE void read_slot(const long_task& task, const half_tile& tile, const Map& map) const {
     static_assert(max_half_outer_tiles <= half_long_threads);
-    for_each_vector(task, tile, map, [](uint4* near, const uint4* far) { arch::copy_async(arch::shared_address(near), far); });
+    for_each_vector(task, tile, map,
+                    [](uint4* near, const uint4* far) { arch::copy_async(arch::shared_address(near), far); });
     arch::commit_copies();
     const int i = arch::fresh_thread_index();
     if (i < work_.office.schedule.outer_tiles) scalars().unscales[i] = __ldcg(unscales(task) + i);
@@ -230,7 +233,8 @@ class half_long_tiles {
 /// A block owns one tile at a time, in shared memory; between tiles a row waits in a slot, in fp16, which stays in L2.
 template <class T>
 __global__ void __launch_bounds__(half_long_threads, half_resident_warps* warp_size / half_long_threads)
-    half_long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters, const __grid_constant__ half_long_work work) {
+    half_long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters,
+                     const __grid_constant__ half_long_work work) {
   if constexpr (arch::has_sm80) {
     const half_long_tiles<T> tiles(x, filters, work);
     serve_tickets(work.office, tiles.scalars().ticket, tiles);

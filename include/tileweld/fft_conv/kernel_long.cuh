@@ -25,29 +25,46 @@ struct long_storage {
 /// A split or merge by Radix between a tile and a slot. The tile holds `groups` polynomials of Radix pieces of
 /// 2^column_bits points; in the slot, the pieces are `stride` apart.
 template <direction Way, bool FromSlot, int Radix, class Angle>
-TILEWELD_DEVICE void slot_pass(lines tile, complex* slot, int groups, int column_bits, int stride, const Angle& angle_of) {
-  constexpr int width = Radix < line_points ? 2 : 1;
+TILEWELD_DEVICE void slot_pass(lines tile, complex* slot, int groups, int column_bits, int stride,
+                               const Angle& angle_of) {
+  constexpr int width = Radix < (Way == forward ? 32 : 16) ? 2 : 1;  // the columns that registers have room for
 #pragma unroll 1
   for (int i = arch::fresh_thread_index() * width; i < groups << column_bits; i += long_threads * width) {
     const int group = i >> column_bits;
     const int column = i - (group << column_bits);
-    const slot_lines far{slot + group * Radix * stride + column, stride};
+    const slot_lines far{slot + group * Radix * stride + column, static_cast<unsigned>(stride)};
     // Two pieces make whole lines.
     const int point = (group * Radix << column_bits) + column;
     const lines near[] = {{&tile.point(point)->re}, {&tile.point(point + (1 << column_bits))->re}};
     const auto line_of = [&](int n) { return n / 2 * ((2 << column_bits) / line_points); };
     const float angle = angle_of(group);
-    column_pass<Radix, width>([&](int n) { return FromSlot ? far.read<width>(n, 0) : near[n % 2].template read<width>(line_of(n), 0); },
-                              [&](int n, complex_run<width> run) { FromSlot ? near[n % 2].write(line_of(n), 0, run) : far.write(n, 0, run); },
-                              [&](complex* v) { Way == forward ? transform<forward, Radix>(v, angle) : merge<Radix>(v, angle); });
+    column_pass<Radix, width>(
+        [&](int n) { return FromSlot ? far.read<width>(n, 0) : near[n % 2].template read<width>(line_of(n), 0); },
+        [&](int n, complex_run<width> run) { FromSlot ? near[n % 2].write(line_of(n), 0, run) : far.write(n, 0, run); },
+        [&](complex* v) { Way == forward ? transform<forward, Radix>(v, angle) : merge<Radix>(v, angle); });
   }
 }
+
+/// A warp's segment, which waits in the tile or in the slot.
+struct segment_columns {
+  columns_of<lines> near;
+  columns_of<slot_lines> far;
+  bool is_near;
+
+  TILEWELD_DEVICE void read_column(complex (&column)[line_points], int first, int index) const {
+    is_near ? near.read_column(column, first, index) : far.read_column(column, first, index);
+  }
+  TILEWELD_DEVICE void write_column(const complex (&column)[line_points], int first, int index) const {
+    is_near ? near.write_column(column, first, index) : far.write_column(column, first, index);
+  }
+};
 
 /// The three kinds of tile of a long row.
 template <class T>
 class long_tiles {
  public:
-  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const filter_bank<complex>& spectra, const long_work& work, lines tile)
+  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const filter_bank<complex>& spectra, const long_work& work,
+                             lines tile)
       : x_(x), spectra_(spectra), work_(work), tile_(tile) {}
 
   TILEWELD_DEVICE void split(const long_task& task) const {
@@ -68,36 +85,29 @@ class long_tiles {
     const int segment = task.tile * long_inner_radix + warp;
     const int piece = shared_piece ? task.tile : segment;
     if (piece >= shape.pieces()) return;
-    const float angle = child_angle(child_angle(row_angle, piece / shape.outer, shape.first), piece % shape.outer, shape.outer);
+    const float angle =
+        child_angle(child_angle(row_angle, piece / shape.outer, shape.first), piece % shape.outer, shape.outer);
     const auto piece_angle = [&](int /*group*/) { return angle; };
     complex* start = slot(task) + task.tile * long_tile_points;
     const lines near = tile_ + warp * warp_size;
-    const slot_lines far{start + warp * warp_points};
+    const segment_columns own{{near}, {{start + warp * warp_points}}, shared_piece};
     const row_place row(x_, task.row);
     const complex* spectrum = spectra_.of(row) + segment * warp_points;
     const float skip = spectra_.skip_of(row);
-    if (work_.office.knob & 2) prefetch_bytes(spectrum, warp_points * sizeof(complex), arch::lane_index(), warp_size);
 
-    float_warp<line_points, false> points(near, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
     if (shared_piece) {
       slot_pass<forward, true, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
       __syncthreads();
-      points.read(near);
-    } else {
-      points.read(far);
     }
-    points.convolve(spectrum, skip * work_.scale);
+    float_warp<line_points, false> points(near, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
+    points.convolve(own, spectrum, skip * work_.scale);
     if (shared_piece) {
-      points.write(near);
       __syncthreads();
       slot_pass<backward, false, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
-    } else {
-      points.write(far);
     }
   }
 
   TILEWELD_DEVICE void merge(const long_task& task) const {
-    if (work_.office.knob & 1) mover(task).prefetch_post_gates();
     second_pass<backward>(task);
     task.sync_and_leave_slot();
     first_pass<backward>();
@@ -114,7 +124,8 @@ class long_tiles {
   }
 
   TILEWELD_DEVICE auto mover(const long_task& task) const {
-    return mover_for<float_runs_in_flight>(x_, row_place(x_, task.row), tile_, columns(task), arch::fresh_thread_index(), long_threads);
+    return mover_for<float_runs_in_flight>(x_, row_place(x_, task.row), tile_, columns(task),
+                                           arch::fresh_thread_index(), long_threads);
   }
 
   template <direction Way>
@@ -127,8 +138,9 @@ class long_tiles {
     const int first = work_.shape.first;
     const column_map map = columns(task);
     with_radix(work_.shape.outer, outer_radices{}, [&](auto radix) {
-      slot_pass<Way, Way == backward, decltype(radix)::value>(tile_, slot(task) + map.offset, first, map.column_bits, map.stride,
-                                                              [&](int group) { return child_angle(row_angle, group, first); });
+      slot_pass<Way, Way == backward, decltype(radix)::value>(
+          tile_, slot(task) + map.offset, first, map.column_bits, map.stride,
+          [&](int group) { return child_angle(row_angle, group, first); });
     });
   }
 
@@ -141,7 +153,8 @@ class long_tiles {
 /// A block owns one tile at a time, in shared memory; between tiles a row waits in a slot, which stays in L2.
 template <class T>
 __global__ void __launch_bounds__(long_threads, 2)
-    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ filter_bank<complex> spectra, const __grid_constant__ long_work work) {
+    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ filter_bank<complex> spectra,
+                const __grid_constant__ long_work work) {
   if constexpr (arch::has_sm80) {
     auto& shared = *arch::dynamic_shared<long_storage>();
     serve_tickets(work.office, shared.ticket, long_tiles<T>(x, spectra, work, {shared.tile}));

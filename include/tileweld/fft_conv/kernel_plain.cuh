@@ -44,7 +44,8 @@ TILEWELD_DEVICE double polynomial_angle(const radix_list& radices, int pass, int
 
 /// A block owns 32 columns, in place; warp k brings in piece k and sums piece k of the result.
 template <class Real>
-__global__ void __launch_bounds__(line_points* warp_size) plain_pass_kernel(basic_complex<Real>* rows, const plain_pass step) {
+__global__ void __launch_bounds__(line_points* warp_size)
+    plain_pass_kernel(basic_complex<Real>* rows, const plain_pass step) {
   __shared__ basic_complex<Real> pieces[line_points][warp_size];
   __shared__ basic_complex<Real> roots[line_points];
   const int radix = static_cast<int>(blockDim.x) / warp_size;
@@ -76,7 +77,8 @@ __global__ void __launch_bounds__(line_points* warp_size) plain_pass_kernel(basi
 
 /// Tap `lead + j` goes to x^j. Modulo x^N - i, the taps of the future, with j below 0, go to -i x^(N + j).
 template <class Real>
-__global__ void wrap_filter_kernel(basic_complex<Real>* spectra, const any_view<2> filter, index_t lead, int length, int points, Real gain) {
+__global__ void wrap_filter_kernel(basic_complex<Real>* spectra, const any_view<2> filter, index_t lead, int length,
+                                   int points, Real gain) {
   for_each_index(filter.extent(0) * points, [&](index_t i) {
     const auto tap = [&](index_t j) {
       const bool used = j > -length && j < length && lead + j >= 0 && lead + j < filter.extent(1);
@@ -103,7 +105,8 @@ TILEWELD_DEVICE Real operand_at(const operand<Real>& source, const row_place& ro
   if (filter.taps == nullptr) return source.data(row.sample, row.channel, t);
   Real sum = filter.bias == nullptr ? 0 : filter.bias[row.channel];
   for (int k = greatest(filter.left - t, 0); k < least(filter.size, row.length + filter.left - t); ++k) {
-    sum += filter.taps[index_t{filter.size} * row.channel + k] * source.data(row.sample, row.channel, t + k - filter.left);
+    sum +=
+        filter.taps[index_t{filter.size} * row.channel + k] * source.data(row.sample, row.channel, t + k - filter.left);
   }
   return sum;
 }
@@ -112,8 +115,9 @@ enum class plain_step { load, multiply, store };
 
 /// What comes before, between and after the transforms of some rows, a point for each thread.
 template <class Real>
-__global__ void plain_step_kernel(plain_step step, const launched_call<Real> x, const filter_bank<basic_complex<Real>, Real> spectra,
-                                  basic_complex<Real>* scratch, index_t first_row, index_t rows) {
+__global__ void plain_step_kernel(plain_step step, const launched_call<Real> x,
+                                  const filter_bank<basic_complex<Real>, Real> spectra, basic_complex<Real>* scratch,
+                                  index_t first_row, index_t rows) {
   const int points = static_cast<int>(spectra.pitch);
   for_each_index(rows * points, [&](index_t i) {
     const row_place row(x, static_cast<unsigned>(first_row + i / points));

@@ -17,8 +17,8 @@ struct alignas(Width * sizeof(complex)) complex_run {
   complex points[Width];
 };
 
-/// Shared memory as lines of 32 points. A line holds reals, in its first half, or complex numbers. Its padding lets a warp
-/// go through one line or through the same 16 bytes of 32 lines, both without bank conflicts.
+/// Shared memory as lines of 32 points. A line holds reals, in its first half, or complex numbers. Its padding lets a
+/// warp go through one line or through the same 16 bytes of 32 lines, both without bank conflicts.
 struct lines {
   static constexpr int pitch = line_bytes / sizeof(float);
   float* base;
@@ -29,7 +29,9 @@ struct lines {
     return reinterpret_cast<Item*>(base + line * pitch)[index];
   }
   TILEWELD_DEVICE float* real(unsigned point) const { return &at<float>(point / line_points, point % line_points); }
-  TILEWELD_DEVICE complex* point(unsigned point) const { return &at<complex>(point / line_points, point % line_points); }
+  TILEWELD_DEVICE complex* point(unsigned point) const {
+    return &at<complex>(point / line_points, point % line_points);
+  }
 
   template <int Width>
   TILEWELD_DEVICE complex_run<Width> read(int line, int run) const {
@@ -70,7 +72,7 @@ struct real_lines {
 /// Lines in a slot of the workspace. Other multiprocessors rewrite it, so it is read past L1.
 struct slot_lines {
   complex* base;
-  int pitch = line_points;
+  unsigned pitch = line_points;
 
   template <int Width>
   TILEWELD_DEVICE complex_run<Width> read(int line, int run) const {

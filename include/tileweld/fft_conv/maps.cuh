@@ -51,15 +51,6 @@ struct column_map {
     const int column = position % stride - offset;
     return column >> column_bits == 0 ? (position / stride << column_bits) + column : -1;
   }
-
-  template <class T>
-  TILEWELD_DEVICE void prefetch(const T* row, int length, int rank, int team) const {
-    constexpr int sector = sector_bytes / sizeof(T);
-#pragma unroll 1
-    for (int index = rank * sector; position(index) < length; index += team * sector) {
-      arch::prefetch_to_l2(row + position(index));
-    }
-  }
 };
 
 }  // namespace detail::fft

@@ -5,13 +5,10 @@
 #include <tileweld/fft_conv/tickets.cuh>
 
 #include <climits>
-#include <cstdlib>  // KNOB
 #include <string>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
-
-inline int knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
 
 inline std::string name_of(const radix_list& radices) {
   std::string name;
@@ -49,12 +46,14 @@ class shared_state {
   }
 
   /// Transforms rows in place; the way back lacks a factor of their length. See `plain_pass` for `segment_lines`.
-  status transform(point* rows, index_t count, const radix_list& radices, int segment_lines, direction way, cudaStream_t stream) const {
+  status transform(point* rows, index_t count, const radix_list& radices, int segment_lines, direction way,
+                   cudaStream_t stream) const {
     for (int i = 0; i < radix_list::size; ++i) {
       const int pass = way == forward ? i : radix_list::size - 1 - i;
       const int radix = radices.items[pass];
       if (radix == 1) continue;
-      const plain_pass step{radices, pass, radices.points(), radices.points() / radices.product(pass + 1), segment_lines, way};
+      const plain_pass step{radices,       pass, radices.points(), radices.points() / radices.product(pass + 1),
+                            segment_lines, way};
       const dim3 grid(static_cast<unsigned>(count * ceil_div(step.points / radix, warp_size)));
       TILEWELD_TRY(launch(plain_pass_, {grid, radix * warp_size}, device, stream, rows, step));
     }
@@ -62,8 +61,10 @@ class shared_state {
   }
 
   /// The filters' spectra, times `gain`, for inputs of up to `length`.
-  status make_spectra(point* spectra, const any_view<2>& filter, int length, const radix_list& radices, int segment_lines, real gain, cudaStream_t stream) const {
-    TILEWELD_TRY(launch_each(filter.extent(0) * radices.points(), wrap_filter_, stream, spectra, filter, size.lead, length, radices.points(), gain));
+  status make_spectra(point* spectra, const any_view<2>& filter, int length, const radix_list& radices,
+                      int segment_lines, real gain, cudaStream_t stream) const {
+    TILEWELD_TRY(launch_each(filter.extent(0) * radices.points(), wrap_filter_, stream, spectra, filter, size.lead,
+                             length, radices.points(), gain));
     return transform(spectra, filter.extent(0), radices, segment_lines, forward, stream);
   }
 
@@ -74,11 +75,10 @@ class shared_state {
 };
 
 /// Schedules a long transform, and carves its counters.
-inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks, arena& workspace) {
+inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks,
+                                 arena& workspace) {
   ticket_office office;
-  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks * knob("LAG", 100) / 100);
-  office.schedule.slots += knob("SLOTS", 0);  // KNOB
-  office.knob = knob("KNOB", 3);  // KNOB
+  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks);
   office.tiles_per_step = divisor(office.schedule.tiles_per_step());
   office.slots = divisor(office.schedule.slots);
   office.rows = static_cast<unsigned>(rows);
@@ -87,7 +87,8 @@ inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows,
   return office;
 }
 
-/// One way to convolve rows of up to some length. `create` calls `prepare`, `carve` and `pack`, in that order.
+/// One way to convolve rows of up to some length, with its kernels and its form of the filters.
+/// `create` calls `prepare`, `carve` and `pack`, in that order.
 template <class T>
 class method {
  public:
@@ -128,14 +129,18 @@ class method {
 
   template <class Item>
   filter_bank<Item, real_t<T>> bank_of(const Item* items, int pitch) const {
-    return {items, state_.skip, static_cast<unsigned>(pitch), divisor(static_cast<int>(size().channels / size().groups))};
+    return {items, state_.skip, static_cast<unsigned>(pitch),
+            divisor(static_cast<int>(size().channels / size().groups))};
   }
 
   template <class Kernel, class Filters, class Work>
-  status launch_tickets(Kernel kernel, launch_shape blocks, int resident, const call<T>& x, const Filters& filters, const Work& work, cudaStream_t stream) const {
+  status launch_tickets(Kernel kernel, launch_shape blocks, int resident, const call<T>& x, const Filters& filters,
+                        const Work& work, cudaStream_t stream) const {
     const long_schedule& schedule = work.office.schedule;
     if (schedule.tickets(x.rows()) > INT_MAX) {
-      return fail(errc::unsupported, "%lld rows are too many for a transform of %d points; name their length, %d, in options.lengths", x.rows(), points(), x.length());
+      return fail(errc::unsupported,
+                  "%lld rows are too many for a transform of %d points; name their length, %d, in options.lengths",
+                  x.rows(), points(), x.length());
     }
     blocks.grid.x = static_cast<unsigned>(least<index_t>(resident, x.rows() * schedule.tiles_per_step()));
     const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * (1 + schedule.slots);

@@ -27,7 +27,8 @@ template <class T, class Tiles>
 fft_conv<T, Tiles>::~fft_conv() = default;
 
 template <class T, class Tiles>
-result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& weights, const fft_conv_options& options, cudaStream_t stream) {
+result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& weights, const fft_conv_options& options,
+                                                      cudaStream_t stream) {
   auto engine = detail::fft::engine<T, Tiles>::create(weights, options, stream);
   TILEWELD_TRY(engine);
   return fft_conv(std::make_unique<state>(state{*std::move(engine)}));

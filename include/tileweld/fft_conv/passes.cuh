@@ -45,12 +45,13 @@ TILEWELD_DEVICE void real_pass(lines tile, unsigned rows, unsigned piece) {
   for (unsigned line = thread / pairs; line < rows * piece; line += blockDim.x / pairs) {
     const lines points = tile + static_cast<int>(rows == 1 ? line : line / piece * Radix * piece + line % piece);
     const real_lines reals{points};
-    column_pass<Radix, 2>([&](int n) { return Way == forward ? reals.read<2>(n * piece, pair) : points.read<2>(n * piece, pair); },
-                          [&](int n, complex_run<2> run) {
-                            if (n == 0) __syncwarp();  // a lane's reals lie over other lanes' points
-                            Way == forward ? points.write(n * piece, pair, run) : reals.write(n * piece, pair, run);
-                          },
-                          [](complex(&v)[Radix]) { Way == forward ? split_real(v) : merge_real(v); });
+    column_pass<Radix, 2>(
+        [&](int n) { return Way == forward ? reals.read<2>(n * piece, pair) : points.read<2>(n * piece, pair); },
+        [&](int n, complex_run<2> run) {
+          if (n == 0) __syncwarp();  // a lane's reals lie over other lanes' points
+          Way == forward ? points.write(n * piece, pair, run) : reals.write(n * piece, pair, run);
+        },
+        [](complex(&v)[Radix]) { Way == forward ? split_real(v) : merge_real(v); });
   }
 }
 

@@ -24,7 +24,8 @@ struct fft_conv_options : common_options {
   std::vector<index_t> lengths;
 };
 
-/// y[t] = post_gate[t] (sum over k of filter[k] w[t + lead - k] + skip w[t]), with w = u pre_gate, zero outside the row.
+/// y[t] = post_gate[t] (sum over k of filter[k] w[t + lead - k] + skip w[t]), with w = u pre_gate, zero outside the
+/// row.
 template <class T>
 struct fft_conv_args {
   view<const T, 3> u;          ///< [batch, channels, length]
@@ -109,15 +110,16 @@ inline void check_creation(checker& check, const fft_conv_weights& weights, cons
   const sizes size = sizes_of(weights, options);
   check.require(size.groups >= 1 && size.taps >= 1, "filter is [%lld, %lld]; expected at least one filter of one tap",
                 size.groups, size.taps);
-  check.require(size.channels >= 1 && size.channels <= max_rows && size.channels % greatest<index_t>(size.groups, 1) == 0,
-                "channels is %lld; expected a multiple of the %lld filters, up to 2^30", size.channels, size.groups);
+  check.require(
+      size.channels >= 1 && size.channels <= max_rows && size.channels % greatest<index_t>(size.groups, 1) == 0,
+      "channels is %lld; expected a multiple of the %lld filters, up to 2^30", size.channels, size.groups);
   check.require(size.max_length >= 1 && size.max_length <= max_length, "max_length is %lld; expected 1 to %d",
                 size.max_length, max_length);
   check.require(size.lead >= 0 && size.lead < size.taps, "lead is %lld; expected 0 to %lld, one of the filter's taps",
                 size.lead, size.taps - 1);
   for (const index_t length : options.lengths) {
-    check.require(length >= 1 && length <= size.max_length, "lengths holds %lld; expected 1 to max_length, %lld", length,
-                  size.max_length);
+    check.require(length >= 1 && length <= size.max_length, "lengths holds %lld; expected 1 to max_length, %lld",
+                  length, size.max_length);
   }
   check_weights(check, weights, size);
 }

@@ -12,7 +12,9 @@ template <class T>
 struct launched_call : call<T> {
   unsigned row_count;
   divisor batch;
-  bool vectors;  // rows move 16 bytes at a time, or else element by element
+  bool vectors;       // rows move 16 bytes at a time, or else element by element
+  bool plain_inputs;  // without short filters
+  bool plain_gates;   // at most one, without a short filter
 };
 
 /// Convolution commutes with a shift, so rows that start off a 16-byte boundary are still moved as vectors, from the
@@ -22,7 +24,9 @@ bool moves_as_vectors(const call<T>& x, int slack) {
   constexpr int width = tile::vector_length<T>;
   const auto agrees = [](const view<const T, 3>& tensor, const view<const T, 3>& other) {
     const auto gap = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(other.data());
-    const auto in_step = [&](int axis) { return tensor.extent(axis) == 1 || (tensor.stride(axis) - other.stride(axis)) % width == 0; };
+    const auto in_step = [&](int axis) {
+      return tensor.extent(axis) == 1 || (tensor.stride(axis) - other.stride(axis)) % width == 0;
+    };
     return gap % tile::vector_bytes == 0 && tensor.stride(2) == 1 && in_step(0) && in_step(1);
   };
   const view<const T, 3> aligned;
@@ -35,7 +39,12 @@ bool moves_as_vectors(const call<T>& x, int slack) {
 
 template <class T>
 launched_call<T> launched(const call<T>& x, int slack) {
-  return {x, static_cast<unsigned>(x.rows()), divisor(static_cast<int>(x.y.extent(0))), moves_as_vectors(x, slack)};
+  return {x,
+          static_cast<unsigned>(x.rows()),
+          divisor(static_cast<int>(x.y.extent(0))),
+          moves_as_vectors(x, slack),
+          x.value.filter.taps == nullptr && x.pre_gate.filter.taps == nullptr,
+          x.post_gate.filter.taps == nullptr && !x.second_post_gate.present()};
 }
 
 struct row_place {

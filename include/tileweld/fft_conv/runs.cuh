@@ -8,7 +8,8 @@ namespace detail::fft {
 
 TILEWELD_DEVICE bool is_inside(int t, int length) { return static_cast<unsigned>(t) < static_cast<unsigned>(length); }
 
-/// A run is one element, or 16 aligned bytes, wholly inside the row. Only with `Filtered` may the operand have a filter.
+/// A run is one element, or 16 aligned bytes, wholly inside the row. Only with `Filtered` may the operand have a
+/// filter.
 template <class T, int Width, bool Filtered>
 class run_reader {
   using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
@@ -18,8 +19,6 @@ class run_reader {
   static constexpr int near_taps = near_before + 1 + near_after;
 
  public:
-  static constexpr int width = Width;
-
   /// A run as it was loaded. Nothing waits for it until it is evaluated.
   struct fetched {
     std::uint32_t run[Width == 1 ? 1 : 4] = {};
@@ -27,13 +26,14 @@ class run_reader {
   };
 
   TILEWELD_DEVICE run_reader(const operand<T>& source, const row_place& row)
-      : source_(source), start_(reinterpret_cast<const bits*>(row.start(source.data))), length_(row.length) {
+      : source_(source),
+        start_(reinterpret_cast<const bits*>(row.start(source.data))),
+        length_(row.length),
+        channel_(row.channel) {
     if (!is_filtered()) return;
-    const short_filter<float>& filter = source.filter;
-    centre_ = filter.taps + std::size_t{row.channel} * static_cast<unsigned>(filter.size) + filter.left;
-    if (filter.bias != nullptr) bias_ = filter.bias[row.channel];
+    if (source.filter.bias != nullptr) bias_ = source.filter.bias[channel_];
 #pragma unroll
-    for (int k = 0; k < near_taps; ++k) taps_[k] = has_tap(k - near_before) ? centre_[k - near_before] : 0.0F;
+    for (int k = 0; k < near_taps; ++k) taps_[k] = has_tap(k - near_before) ? tap(k - near_before) : 0.0F;
   }
 
   TILEWELD_DEVICE bool present() const { return source_.present(); }
@@ -49,7 +49,7 @@ class run_reader {
 #pragma unroll
       for (int k = -near_before; k <= near_after; ++k) {
         const int i = k < 0 ? k : Width - 1 + k;
-        if (k != 0) raw.near[near_before + k] = is_inside(t + i, wanted && has_tap(k) ? length_ : 0) ? from[i] : 0;
+        if (k != 0) raw.near[near_before + k] = wanted & is_filtered() & is_inside(t + i, length_) ? from[i] : 0;
       }
     }
   }
@@ -71,7 +71,14 @@ class run_reader {
  private:
   TILEWELD_DEVICE bool is_filtered() const { return Filtered && source_.filter.taps != nullptr; }
   TILEWELD_DEVICE bool has_tap(int k) const { return is_inside(source_.filter.left + k, source_.filter.size); }
-  TILEWELD_DEVICE const bits* address(int t) const { return start_ + (Width > 1 ? t : static_cast<unsigned>(t) * source_.data.stride(2)); }
+  TILEWELD_DEVICE float tap(int k) const {
+    const short_filter<float>& filter = source_.filter;
+    return filter
+        .taps[std::size_t{channel_} * static_cast<unsigned>(filter.size) + static_cast<unsigned>(filter.left + k)];
+  }
+  TILEWELD_DEVICE const bits* address(int t) const {
+    return start_ + (Width > 1 ? t : static_cast<unsigned>(t) * source_.data.stride(2));
+  }
   TILEWELD_DEVICE float element(int t) const { return widen(is_inside(t, length_) ? *address(t) : 0); }
 
   TILEWELD_DEVICE static float widen(std::uint32_t word, int half = 0) {
@@ -104,16 +111,16 @@ class run_reader {
 #pragma unroll 1
     for (int k = first; k <= last; ++k) {
       if (k >= -near_before && k <= near_after) continue;
-      const float tap = centre_[k];
+      const float weight = tap(k);
 #pragma unroll
-      for (int i = 0; i < Width; ++i) values[i] = fmaf(tap, element(t + k + i), values[i]);
+      for (int i = 0; i < Width; ++i) values[i] = fmaf(weight, element(t + k + i), values[i]);
     }
   }
 
   const operand<T>& source_;
   const bits* start_;
   int length_;
-  const float* centre_ = nullptr;
+  unsigned channel_;
   float taps_[near_taps] = {};
   float bias_ = 0;
 };

@@ -39,7 +39,8 @@ struct plane {
       const int lane = arch::lane_index();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        auto* to = static_cast<std::uint32_t*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, address, 8 * i + lane / 4)));
+        auto* to =
+            static_cast<std::uint32_t*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, address, 8 * i + lane / 4)));
         to[lane % 4] = Transpose ? arch::transpose_matrix(stored.words[i]) : stored.words[i];
       }
     }
@@ -56,7 +57,7 @@ struct plane {
 TILEWELD_HOST_DEVICE constexpr int index_at(int place) { return place % 8 / 2 * 4 + place / 8 * 2 + place % 2; }
 
 TILEWELD_DEVICE __half2 as_halves(std::uint32_t word) { return reinterpret_cast<const __half2&>(word); }
-TILEWELD_DEVICE std::uint32_t as_word(__half2 halves) { return reinterpret_cast<const std::uint32_t&>(halves); }
+TILEWELD_DEVICE std::uint32_t as_word(const __half2& halves) { return reinterpret_cast<const std::uint32_t&>(halves); }
 
 /// Float sums of a real 16 x 16 product: `columns[j]` is arch::mma's sum for columns 8 j to 8 j + 7.
 struct plane_sums {
@@ -72,7 +73,8 @@ struct plane_sums {
   TILEWELD_DEVICE plane rounded() const {
     plane result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) result.words[i] = arch::pack<__half>(columns[i / 2][i % 2 * 2], columns[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; ++i)
+      result.words[i] = arch::pack<__half>(columns[i / 2][i % 2 * 2], columns[i / 2][i % 2 * 2 + 1]);
     return result;
   }
 };

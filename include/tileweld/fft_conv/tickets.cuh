@@ -18,7 +18,6 @@ struct ticket_office {
   unsigned rows = 0;
   unsigned tickets = 0;
   unsigned* counters = nullptr;
-  int knob = 0;  // KNOB
 };
 
 enum class long_role { split, convolve, merge, none };

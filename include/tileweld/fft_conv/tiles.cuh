@@ -14,6 +14,8 @@ struct fft_conv_tiles {
   static constexpr int block_points = 65536;
   /// The longest filter that is applied directly, with no transform: 0 to 128.
   static constexpr int direct_taps = 128;
+  /// Whether to compile the kernels for rows that no block can hold. Without them, `create` refuses such a length.
+  static constexpr bool long_rows = true;
 };
 
 namespace detail::fft {
@@ -31,10 +33,7 @@ inline constexpr int min_points = short_segment_lines * line_points;
 
 inline constexpr int long_threads = 256;
 inline constexpr int long_tile_points = long_threads * line_points;
-#ifndef OUTER  // KNOB
-#define OUTER 10240  // KNOB
-#endif  // KNOB
-inline constexpr int outer_tile_points = OUTER;
+inline constexpr int outer_tile_points = 10240;  // so that a first radix of 5 or 10 fills it too
 inline constexpr int long_inner_radix = long_threads / warp_size;
 
 /// Divides numbers below 2^31 with one multiplication, where the instruction set would take twenty instructions.
@@ -157,7 +156,7 @@ struct long_schedule {
 /// The lag lets a tile's inputs be finished by the time it is taken, and no more, so that the slots stay in L2.
 constexpr long_schedule choose_schedule(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks) {
   long_schedule schedule{outer_tiles, inner_tiles};
-  schedule.lag = ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step());
+  schedule.lag = static_cast<int>(least<index_t>(ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step()), rows));
   schedule.slots = static_cast<int>(least<index_t>(2 * schedule.lag + 1, rows));
   return schedule;
 }
@@ -168,7 +167,9 @@ struct direct_reach {
   int before = 0;
   int after = 0;
 
-  static constexpr direct_reach of(int taps, int lead) { return {round_up(taps - 1 - lead, step), round_up(lead, step)}; }
+  static constexpr direct_reach of(int taps, int lead) {
+    return {round_up(taps - 1 - lead, step), round_up(lead, step)};
+  }
 };
 
 }  // namespace detail::fft

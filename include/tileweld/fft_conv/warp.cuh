@@ -6,6 +6,24 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
+/// Lines of any kind, moved by columns.
+template <class Store>
+struct columns_of {
+  Store store;
+
+  template <int Lines>
+  TILEWELD_DEVICE void read_column(complex (&column)[Lines], int first, int index) const {
+#pragma unroll
+    for (int n = 0; n < Lines; ++n) column[n] = store.template read<1>(first + n, index).points[0];
+  }
+
+  template <int Lines>
+  TILEWELD_DEVICE void write_column(const complex (&column)[Lines], int first, int index) const {
+#pragma unroll
+    for (int n = 0; n < Lines; ++n) store.template write<1>(first + n, index, {column[n]});
+  }
+};
+
 /// A warp's 32 lines form 32 / Lines segments, each a polynomial modulo x^(32 Lines) - cis(angle).
 ///
 ///   a lane holds a column --split by Lines--> transpose --> a lane holds a line --split by 32--> spectrum
@@ -15,51 +33,41 @@ namespace detail::fft {
 template <int Lines, bool Real>
 class float_warp {
  public:
-  TILEWELD_DEVICE float_warp(lines tile, float angle) : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
+  TILEWELD_DEVICE float_warp(lines tile, float angle)
+      : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
 
-  template <class Source>
-  TILEWELD_DEVICE void read(const Source& source) {
-#pragma unroll
-    for (int n = 0; n < line_points; ++n) v_[n] = source.template read<1>(n, lane_).points[0];
+  /// Multiplies the lines behind `columns` by the polynomial with the spectrum `spectrum` + `constant`, and by 32
+  /// Lines.
+  template <class Columns>
+  TILEWELD_DEVICE void convolve(const Columns& columns, const complex* spectrum, float constant) {
+    split(columns);
+    multiply(spectrum, constant);
+    merge(columns);
   }
 
-  template <class Sink>
-  TILEWELD_DEVICE void write(const Sink& sink) const {
-    if constexpr (!std::is_same_v<Sink, lines>) __syncwarp();  // a lane's reals lie over other lanes' points
+  template <class Columns>
+  TILEWELD_DEVICE void write_spectrum(const Columns& columns, complex* spectrum, float scale) {
+    split(columns);
 #pragma unroll
-    for (int n = 0; n < line_points; ++n) sink.template write<1>(n, lane_, {v_[n]});
-  }
-
-  /// Multiplies by the polynomial with the spectrum `spectrum` + `constant`, and by 32 Lines.
-  TILEWELD_DEVICE void convolve(const complex* spectrum, float constant) {
-    split();
-#pragma unroll
-    for (int k = 0; k < line_points; k += 2) {
-      const auto pair = *reinterpret_cast<const complex_run<2>*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
-      v_[k] = v_[k] * complex{pair.points[0].re + constant, pair.points[0].im};
-      v_[k + 1] = v_[k + 1] * complex{pair.points[1].re + constant, pair.points[1].im};
-    }
-    merge();
-  }
-
-  TILEWELD_DEVICE void write_spectrum(complex* spectrum, float scale) {
-    split();
-#pragma unroll
-    for (int k = 0; k < line_points; ++k) spectrum[spectrum_index(lane_ % Lines, k, Lines)] = {v_[k].re * scale, v_[k].im * scale};
+    for (int k = 0; k < line_points; ++k) spectrum[spectrum_index(lane_ % Lines, k, Lines)] = v_[k] * scale;
   }
 
  private:
-  TILEWELD_DEVICE float angle_of(int line) const { return Lines == line_points ? angle_ : __shfl_sync(all_lanes, angle_, line); }
-
-  TILEWELD_DEVICE void split() {
-    if constexpr (Real) {
-      split_real(v_);
-      __syncwarp();  // the complex points will lie over other lanes' reals
-    } else {
-#pragma unroll
-      for (int first = 0; first < line_points; first += Lines) transform<forward, Lines>(v_ + first, angle_of(first));
+  template <class Source>
+  TILEWELD_DEVICE void split(const Source& source) {
+    // Unrolled, short segments would overflow the instruction cache.
+#pragma unroll 1
+    for (int first = 0; first < line_points; first += Lines) {
+      complex column[Lines];
+      source.read_column(column, first, lane_);
+      if constexpr (Real) {
+        split_real(column);
+        __syncwarp();  // the complex points will lie over other lanes' reals
+      } else {
+        transform<forward, Lines>(column, angle_of(first));
+      }
+      columns_of<lines>{tile_}.write_column(column, first, lane_);
     }
-    write(tile_);
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < line_points; n += 2) {
@@ -70,21 +78,38 @@ class float_warp {
     transform<forward, line_points>(v_, child_angle(angle_, lane_ % Lines, Lines));
   }
 
-  /// A plain inverse transform and then one twist, rather than the splits undone in turn: a factor ahead of a butterfly
-  /// fuses into it, and a factor behind it does not.
-  TILEWELD_DEVICE void merge() {
+  TILEWELD_DEVICE void multiply(const complex* spectrum, float constant) {
+#pragma unroll
+    for (int k = 0; k < line_points; k += 2) {
+      const auto pair = *reinterpret_cast<const complex_run<2>*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
+      v_[k] = v_[k] * complex{pair.points[0].re + constant, pair.points[0].im};
+      v_[k + 1] = v_[k + 1] * complex{pair.points[1].re + constant, pair.points[1].im};
+    }
+  }
+
+  /// Undoes `split`, but for a factor of 32 Lines. It is a plain inverse transform and then one twist, rather than the
+  /// splits undone in turn: a factor ahead of a butterfly fuses into it, and a factor behind it does not.
+  template <class Sink>
+  TILEWELD_DEVICE void merge(const Sink& sink) {
     transform<backward, line_points>(v_);
 #pragma unroll
     for (int n = 0; n < line_points; n += 2) tile_.write<2>(lane_, n / 2, {v_[n], v_[n + 1]});
     __syncwarp();
-    read(tile_);
     const float offset = static_cast<float>(lane_) / line_points;
-#pragma unroll
+#pragma unroll 1
     for (int first = 0; first < line_points; first += Lines) {
       const float step = angle_of(first) / -Lines;
-      transform<backward, Lines>(v_ + first, offset);
-      twist<Lines>(v_ + first, step * offset, step);
+      complex column[Lines];
+      columns_of<lines>{tile_}.read_column(column, first, lane_);
+      transform<backward, Lines>(column, offset);
+      twist<Lines>(column, step * offset, step);
+      if constexpr (Real) __syncwarp();  // a lane's reals lie over other lanes' points
+      sink.write_column(column, first, lane_);
     }
+  }
+
+  TILEWELD_DEVICE float angle_of(int line) const {
+    return Lines == line_points ? angle_ : __shfl_sync(all_lanes, angle_, line);
   }
 
   lines tile_;

@@ -82,7 +82,8 @@ inline std::vector<double> full_convolution(const std::vector<double>& a, const 
 }  // namespace detail
 
 /// What `tileweld::fft_conv` computes, on views of host memory.
-inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& options, const fft_conv_args<double>& args) {
+inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& options,
+                       const fft_conv_args<double>& args) {
   namespace fft = tileweld::detail::fft;
   detail::checker check;
   fft::check_creation(check, weights, options);
@@ -99,14 +100,18 @@ inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& 
     for (index_t t = length; t < extent; ++t) args.y(sample, channel, t) = 0;
     if (length == 0) return;
 
-    const auto gate = [&](const view<const double, 3>& tensor, index_t t) { return tensor.present() ? tensor(sample, channel, t) : 1.0; };
+    const auto gate = [&](const view<const double, 3>& tensor, index_t t) {
+      return tensor.present() ? tensor(sample, channel, t) : 1.0;
+    };
     std::vector<double> w;
     for (index_t t = 0; t < length; ++t) w.push_back(args.u(sample, channel, t) * gate(args.pre_gate, t));
     const any_view<1> filter = weights.filter.select(0, channel / (size.channels / size.groups));
-    const std::vector<double> sums = detail::full_convolution(w, detail::values_or(filter, std::min(size.taps, size.lead + length), 0));
+    const std::vector<double> sums =
+        detail::full_convolution(w, detail::values_or(filter, std::min(size.taps, size.lead + length), 0));
     const double skip = size.has_skip ? weights.skip.load<double>(channel) : 0;
     for (index_t t = 0; t < length; ++t) {
-      args.y(sample, channel, t) = gate(args.post_gate, t) * (sums[static_cast<std::size_t>(t + size.lead)] + skip * w[static_cast<std::size_t>(t)]);
+      args.y(sample, channel, t) = gate(args.post_gate, t) * (sums[static_cast<std::size_t>(t + size.lead)] +
+                                                              skip * w[static_cast<std::size_t>(t)]);
     }
   });
   return {};

@@ -1,4 +1,4 @@
-// The ways to convolve rows of up to one length. Each holds its kernels and its form of the filters.
+// The ways to convolve with filters held in float or double: directly, or by a transform.
 #pragma once
 
 #include <tileweld/fft_conv/kernel_block.cuh>
@@ -13,7 +13,8 @@ template <class T>
 class direct_method final : public method<T> {
  public:
   explicit direct_method(const shared_state<T>& state)
-      : method<T>(state), reach_(direct_reach::of(static_cast<int>(state.size.taps), static_cast<int>(state.size.lead))) {}
+      : method<T>(state),
+        reach_(direct_reach::of(static_cast<int>(state.size.taps), static_cast<int>(state.size.lead))) {}
 
   status prepare() override { return this->prepare_kernels(kernel_); }
   void carve(arena& memory) override { tables_ = memory.take<float>(this->size().groups * direct_storage::table); }
@@ -29,7 +30,8 @@ class direct_method final : public method<T> {
     launch_shape blocks{{}, direct_warps * warp_size, direct_warps * sizeof(direct_storage)};
     blocks.grid.x = static_cast<unsigned>(ceil_div(x.rows() * work.tiles.value(), direct_warps));
     blocks.overlap_previous = this->device().hopper;
-    return launch(kernel_, blocks, this->device(), stream, launched(x, slack), this->bank_of(tables_, direct_storage::table), work);
+    return launch(kernel_, blocks, this->device(), stream, launched(x, slack),
+                  this->bank_of(tables_, direct_storage::table), work);
   }
 
   int points() const override { return 2 * max_length; }
@@ -48,11 +50,14 @@ class full_width_method : public method<T> {
   full_width_method(const shared_state<T>& state, int length, const transform_shape& shape)
       : method<T>(state), length_(length), shape_(shape) {}
 
-  void carve(arena& memory) override { spectra_ = memory.take<basic_complex<real_t<T>>>(this->size().groups * points()); }
+  void carve(arena& memory) override {
+    spectra_ = memory.take<basic_complex<real_t<T>>>(this->size().groups * points());
+  }
 
   status pack(const any_view<2>& filter, cudaStream_t stream) const override {
     const int segment_lines = std::is_same_v<T, double> ? 0 : shape_.lines;
-    return this->state().make_spectra(spectra_, filter, length_, shape_.list(), segment_lines, real_t<T>{1} / points(), stream);
+    return this->state().make_spectra(spectra_, filter, length_, shape_.list(), segment_lines, real_t<T>{1} / points(),
+                                      stream);
   }
 
   int points() const override { return shape_.points(); }
@@ -85,7 +90,9 @@ class float_block_method final : public full_width_method<T> {
   status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
     const int points = this->points();
     const int rows = rows_per_block(this->shape());
-    const block_work work{this->shape().first, divisor(points / line_points), rows, resident_ * rows * knob("AHEAD", 2) / 4, 1.0F / static_cast<float>(points), knob("KNOB", 19)};
+    const block_work work{
+        this->shape().first,  divisor(points / line_points),     rows,
+        resident_ * rows / 4, 1.0F / static_cast<float>(points), resident_ <= this->device().multiprocessors};
     launch_shape blocks = blocks_;
     blocks.grid.x = static_cast<unsigned>(ceil_div(x.rows(), rows));
     return launch(kernel_, blocks, this->device(), stream, launched(x, points - x.length()), this->spectra(), work);
@@ -125,8 +132,10 @@ class float_long_method final : public full_width_method<T> {
     const transform_shape& shape = this->shape();
     const int column_bits = shape.outer_column_bits();
     const int inner_tiles = ceil_div(shape.points(), long_tile_points);
-    const ticket_office office = open_office(shape.piece_points() >> column_bits, inner_tiles, rows, resident_, workspace);
-    return {office, shape, column_bits, workspace.take<complex>(index_t{office.schedule.slots} * shape.points()), 1.0F / static_cast<float>(shape.points())};
+    const ticket_office office =
+        open_office(shape.piece_points() >> column_bits, inner_tiles, rows, resident_, workspace);
+    return {office, shape, column_bits, workspace.take<complex>(index_t{office.schedule.slots} * shape.points()),
+            1.0F / static_cast<float>(shape.points())};
   }
 
   decltype(&long_kernel<T>) kernel_ = long_kernel<T>;
@@ -151,7 +160,8 @@ class plain_method final : public full_width_method<T> {
     for (index_t first = 0; first < x.rows(); first += rows_at_once(x.rows())) {
       const index_t rows = rows_at_once(x.rows() - first);
       const auto apply = [&](plain_step step) {
-        return this->state().launch_each(rows * this->points(), kernel_, stream, step, launched(x, 0), this->spectra(), scratch, first, rows);
+        return this->state().launch_each(rows * this->points(), kernel_, stream, step, launched(x, 0), this->spectra(),
+                                         scratch, first, rows);
       };
       TILEWELD_TRY(apply(plain_step::load));
       TILEWELD_TRY(this->state().transform(scratch, rows, this->shape().list(), 0, forward, stream));
@@ -165,7 +175,9 @@ class plain_method final : public full_width_method<T> {
   std::string name() const override { return "plain FFT, " + name_of(this->shape().list()); }
 
  private:
-  index_t rows_at_once(index_t rows) const { return least<index_t>(rows, max_workspace_bytes / sizeof(basic_complex<T>) / this->points()); }
+  index_t rows_at_once(index_t rows) const {
+    return least<index_t>(rows, max_workspace_bytes / sizeof(basic_complex<T>) / this->points());
+  }
 
   decltype(&plain_step_kernel<T>) kernel_ = plain_step_kernel<T>;
 };
