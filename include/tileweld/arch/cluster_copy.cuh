@@ -1,10 +1,13 @@
-// The copy engine between the blocks of a cluster. Hopper.
+// Copies between the blocks of a cluster, and the light barrier that may precede them. Hopper.
 #pragma once
 
 #include <tileweld/arch/cluster.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
+
+/// `cluster_arrive` that waits for no earlier access. After `fence_barrier_init`, it still publishes mbarriers.
+TILEWELD_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
 /// Copies a multiple of 16 bytes of this block's shared memory to the same place in block `rank`, and counts them at
 /// the same mbarrier there.

@@ -20,8 +20,18 @@ TILEWELD_DEVICE __nv_bfloat162 peaks_over_lanes(float peak, float other_peak) {
   return peaks;
 }
 
+/// The powers of two, up to 2^100, that bring two peaks to `peak_exponent`. They lie on every kernel's critical path,
+/// so this takes half the instructions of tile::scale_to_exponent.
 TILEWELD_DEVICE float2 scales_for(float2 peaks) {
-  return {tile::scale_to_exponent(peaks.x, peak_exponent), tile::scale_to_exponent(peaks.y, peak_exponent)};
+  constexpr int mantissa_bits = 23;
+  constexpr unsigned bias = 127;
+  constexpr unsigned exponent_mask = 0xffU << mantissa_bits;
+  constexpr unsigned least_peak = (bias + peak_exponent - 100) << mantissa_bits;
+  const auto scale = [](float peak) {
+    const unsigned exponent = greatest(__float_as_uint(peak) & exponent_mask, +least_peak);
+    return __uint_as_float(((2 * bias + peak_exponent) << mantissa_bits) - exponent);
+  };
+  return {scale(peaks.x), scale(peaks.y)};
 }
 
 /// `factor` over two powers of two.

@@ -78,9 +78,8 @@ class resident_mlp {
     if (holds_pairs()) publish_pairs<state_blocks>(x, shared().state);
     first_layer(activation, t, terms, live);
 #pragma unroll 1
-    for (int layer = 1; layer < last(); ++layer) {
-      if (!middle_layer(activation, layer, live)) break;
-    }
+    for (int layer = 1; layer < last() - 1; ++layer) middle_layer<true>(activation, layer, live);
+    if (last() > 1) middle_layer<false>(activation, last() - 1, live);
     last_layer(last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
   }
 
@@ -194,12 +193,11 @@ class resident_mlp {
     __syncthreads();
   }
 
-  /// Returns whether another middle layer follows.
-  template <class Activation>
-  TILEWELD_DEVICE bool middle_layer(Activation activation, int layer, int live) {
-    const bool more = layer < last() - 1;
+  /// `More` says whether another middle layer follows.
+  template <bool More, class Activation>
+  TILEWELD_DEVICE void middle_layer(Activation activation, int layer, int live) {
     const group_blocks* inputs = shared().hidden[(layer - 1) & 1] + warp_ / own_blocks * weights::middle_depth;
-    group_blocks* outputs = more ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
+    group_blocks* outputs = More ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
     const float factor = factor_of(layer, activation.input_scale);
 
     const auto multiply_group = [&](float (&sums)[8], int group) {
@@ -216,7 +214,7 @@ class resident_mlp {
       activate<8>(activation, sums);
       outputs[warp_][0].publish(sums, lane_);
       __syncwarp();
-      if (__builtin_expect(!more, true)) return false;
+      if (!More) return;
       weights_.load_middle(layer + 1);
       __syncthreads();
     } else {
@@ -231,7 +229,7 @@ class resident_mlp {
       __syncthreads();
       if (holds_pairs()) finish_own_outputs(activation, layer, factor, outputs);
       __syncthreads();
-      if (__builtin_expect(!more, true)) return false;
+      if (!More) return;
 
       constexpr int items = own_blocks * groups;
       const int vectors = (groups == 1 ? live : mma_samples) * block::row_vectors;
@@ -240,7 +238,6 @@ class resident_mlp {
       weights_.load_middle(layer + 1);
       exchanges_.finish((Cluster - 1) * items * vectors);
     }
-    return true;
   }
 
   template <class Activation>

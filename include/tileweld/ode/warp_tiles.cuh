@@ -7,7 +7,7 @@
 #pragma once
 
 #include <tileweld/arch/barrier.cuh>
-#include <tileweld/arch/cluster.cuh>
+#include <tileweld/arch/cluster_copy.cuh>
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/streaming.cuh>
 #include <tileweld/ode/activation.cuh>
@@ -170,7 +170,7 @@ class exchange_sequence {
       if (cluster == 1) return;
       if (threadIdx.x == 0) barriers_[0].init(1), barriers_[1].init(1);
       arch::fence_barrier_init();
-      arch::cluster_arrive();
+      arch::cluster_arrive_relaxed();
     }
   }
 
