@@ -96,7 +96,7 @@ struct variant {
     const device_facts device = example::unwrap(inspect_device<kernels>({}));
     const kernels multiply = example::unwrap(kernels::create(device));
     const auto run = [&](const product_plan& plan) {
-      INFO(plan.text() << ", sharing " << static_cast<int>(plan.sharing));
+      INFO(plan.text());
       const index_t written = plan.hopper ? round_up(size.n, tile::vector_length<Out>) : size.n;
       args.c = gpu.poisoned<Out>({size.batch, size.m, written}, place(2, written, skewed)).slice(2, 0, size.n);
       REQUIRE_OK(multiply.run(args, plan, {}, nullptr));
@@ -106,9 +106,8 @@ struct variant {
     const bool hopper = multiply.plan(args).hopper;
     CHECK(hopper == (device.hopper && traits::has_hopper_kernel && !skewed));
     for (int width = 64; hopper && width <= all_product_widths::widest(traits::split); width *= 2) {
-      run({true, width, product_sharing::none});
-      run({true, width, product_sharing::a});
-      if (width > 64) run({true, width, product_sharing::b});
+      run({true, width, false});
+      if (width > 64) run({true, width, true});
     }
     CHECK(gpu.guards_intact());
     args.keeps_padding = true;
@@ -155,7 +154,7 @@ TEMPLATE_LIST_TEST_CASE("the product is right on thin, deep and many tiles", "[g
 }
 
 TEST_CASE("a schedule visits every tile once") {
-  const product_plan plan{true, 128, GENERATE(product_sharing::none, product_sharing::a, product_sharing::b)};
+  const product_plan plan{true, 128, GENERATE(false, true)};
   constexpr int down = 19;
   constexpr int across = 5;
   const products::schedule order(3, down * 128 - 1, across * 128 - 127, plan, GENERATE(false, true));

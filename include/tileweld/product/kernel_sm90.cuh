@@ -1,7 +1,7 @@
 // The Hopper product: persistent blocks of one producer and two consumer warpgroups, on tiles of 128 x Width.
 //
 //     producer     one thread keeps a ring of stages full by TMA, running ahead into the next tile. In a pair of
-//                  blocks, each loads half of the operand that they share, for both.
+//                  blocks, each loads half of b, for both.
 //     splitters    for float accuracy from floats, the producer's other three warps add b's low plane to each stage.
 //     consumer w   owns rows 64w to 64w + 63 of the tile, in registers.
 //     its warps    each store their own 16 rows by TMA, in pieces 128 bytes wide, through two slots of shared memory.

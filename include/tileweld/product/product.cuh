@@ -40,7 +40,7 @@ class product {
     return args.c.size() == 0 ? status() : run(args, plan(args), epilogue, stream);
   }
 
-  /// With a plan that suits the arguments: `plan`'s own, or that with another tile or sharing.
+  /// With a plan that suits the arguments: `plan`'s own, or that with another tile or pairing.
   status run(const args_type& args, const product_plan& chosen, const Epilogue& epilogue, cudaStream_t stream) const {
     const products::schedule order(args.c.extent(0), args.c.extent(1), args.c.extent(2), chosen, args.backwards);
     if constexpr (traits::has_hopper_kernel) {

@@ -76,7 +76,7 @@ struct hopper_params {
   bool b_is_batched;
   typename Traits::epilogue epilogue;
 
-  TILEWELD_DEVICE int cluster() const { return order.sharing == product_sharing::none ? 1 : 2; }
+  TILEWELD_DEVICE int cluster() const { return order.cluster; }
 
   /// Calls `body(unit)` for each of this block's units of work.
   template <class Body>
@@ -118,11 +118,10 @@ TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage
 #pragma unroll
       for (int plane = 0; plane < Traits::planes; ++plane) {
         a_boxes::template load<tile_m>(arch::shared_address(to.a[plane]), params.a[plane],
-                                       params.a_is_batched ? place.batch : 0, place.row, stage, full,
-                                       params.order.sharing == product_sharing::a, rank);
+                                       params.a_is_batched ? place.batch : 0, place.row, stage, full, false, rank);
         b_boxes::template load<Width>(arch::shared_address(to.b[plane]), params.b[plane],
                                       params.b_is_batched ? place.batch : 0, place.column, stage, full,
-                                      params.order.sharing == product_sharing::b, rank);
+                                      params.cluster() > 1, rank);
       }
     }
   });

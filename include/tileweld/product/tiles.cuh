@@ -11,19 +11,15 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail {
 
-/// The operand that the two blocks of a cluster load half each and multicast.
-enum class product_sharing { none, a, b };
-
 struct product_plan {
   bool hopper = false;
   int tile_n = 128;
-  product_sharing sharing = product_sharing::none;
+  bool paired = false;      // two blocks, one above the other, load half of b each and multicast it
   const char* reason = "";  // why the kernel is the portable one
 
-  int cluster() const { return sharing == product_sharing::none ? 1 : 2; }
+  int cluster() const { return paired ? 2 : 1; }
   std::string text() const {
-    return (hopper ? "wgmma product 128x" : "mma product 128x") + std::to_string(tile_n) +
-           (cluster() > 1 ? " in pairs" : "");
+    return (hopper ? "wgmma product 128x" : "mma product 128x") + std::to_string(tile_n) + (paired ? " in pairs" : "");
   }
 };
 
@@ -51,10 +47,10 @@ struct schedule {
   static constexpr unsigned band_height = 8;
 
   schedule(index_t batch, index_t m, index_t n, const product_plan& plan, bool reversed)
-      : sharing(plan.sharing),
+      : cluster(plan.cluster()),
         tile_n(plan.tile_n),
-        down(static_cast<unsigned>(ceil_div(m, tile_m * (sharing == product_sharing::b ? 2 : 1)))),
-        across(static_cast<unsigned>(ceil_div(n, tile_n * (sharing == product_sharing::a ? 2 : 1)))),
+        down(static_cast<unsigned>(ceil_div(m, tile_m * cluster))),
+        across(static_cast<unsigned>(ceil_div(n, tile_n))),
         units(batch * down * across),
         backwards(reversed) {}
 
@@ -69,11 +65,10 @@ struct schedule {
     const unsigned in_band = in_batch - band_top * across;
     const auto i = static_cast<int>(band_top + in_band % height);
     const auto j = static_cast<int>(in_band / height);
-    return {static_cast<int>(unit / per_batch), (sharing == product_sharing::b ? 2 * i + rank : i) * tile_m,
-            (sharing == product_sharing::a ? 2 * j + rank : j) * tile_n};
+    return {static_cast<int>(unit / per_batch), (cluster * i + rank) * tile_m, j * tile_n};
   }
 
-  product_sharing sharing;
+  int cluster;
   int tile_n;
   unsigned down;
   unsigned across;
@@ -125,17 +120,13 @@ product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors
   const index_t down = ceil_div(sizes.m, tile_m);
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = sizes.tiles(best.tile_n) > 4 * index_t{multiprocessors};
-  if (can_pair && is_large && (sizes.batch == 1 || sizes.stages * sizes.planes >= deep_stages)) {
-    best.sharing = product_sharing::b;
-  }
+  best.paired = can_pair && is_large && (sizes.batch == 1 || sizes.stages * sizes.planes >= deep_stages);
   return best;
 }
 
 template <class Traits, class Widths>
 product_plan choose_plan(const typename Traits::args& args, const device_facts& device) {
-  const auto portable = [](const char* reason) {
-    return product_plan{false, portable_tile_n, product_sharing::none, reason};
-  };
+  const auto portable = [](const char* reason) { return product_plan{false, portable_tile_n, false, reason}; };
   if (!device.hopper) return portable(device.why_portable);
   if (!Traits::has_hopper_kernel) return portable("the wgmma product takes neither double nor transposed floats");
   if (!fits_tma(as_stored<Traits::a_major>(args.a, args.a.data())) || !is_aligned(args.a_low, tma_alignment) ||
