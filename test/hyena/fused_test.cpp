@@ -62,6 +62,7 @@ TEMPLATE_TEST_CASE("hyena convolves many short samples by Toeplitz products", "[
   check_toeplitz<TestType>(causal, 63, 132, 1026, 700);
   check_toeplitz<TestType>(causal, 8, 132, 3001, 100);
   check_toeplitz<TestType>(base, 130, 132, 256, 1);
+  check_toeplitz<TestType>(causal, 300, 132, 120, 120);
 }
 
 TEST_CASE("a block of the Toeplitz product takes several sheets", "[gpu][sanitize]") {

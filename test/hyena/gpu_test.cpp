@@ -59,7 +59,7 @@ TEMPLATE_TEST_CASE("hyena matches the reference at every order", "[gpu]", float,
 
 TEMPLATE_TEST_CASE("hyena takes any length up to its maximum", "[gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  const index_t length = GENERATE(1, 7, 255, 1023, 1026, 2048, 14113, 32770);
+  const index_t length = GENERATE(1, 7, 96, 200, 255, 257, 1023, 1026, 2048, 14113, 32770);
   CAPTURE(length);
   const auto [form, spare] = GENERATE(std::pair{base, 0}, std::pair{causal, 900});
   const model shape{form, 2, 16, length + spare, 3, taps_from::view};
@@ -221,10 +221,11 @@ void check_random_case(std::mt19937& random) {
   shape.group_size = pick(0, 1) == 0 ? 1 : pick(2, 4);
   shape.channels = shape.group_size * (pick(0, 1) == 0 ? 8 * pick(1, 4) : pick(8, 40));
   shape.extra_features = pick(0, 2) == 0 ? pick(-3, 8) : 0;
-  shape.max_length = pick(40, pick(0, 3) == 0 ? 3000 : 700);
+  shape.max_length = pick(40, pick(0, 7) == 0 ? 3000 : 500);
   shape.short_taps = pick(0, 1) == 0 ? pick(0, 3) : pick(0, 6);
   shape.source = static_cast<taps_from>(pick(0, 2));
   shape.long_taps = pick(1, 2 * shape.max_length);
+  shape.network_width = pick(1, 12);
   shape.biased = pick(0, 3) != 0;
   const call how{pick(1, 4),
                  pick(0, 1) == 0 ? shape.max_length : pick(40, shape.max_length),
@@ -244,14 +245,14 @@ void check_random_case(std::mt19937& random) {
   check_mixer(shape, args, gpu, how.portable);
 }
 
-TEST_CASE("hyena and its mixer match the reference on random cases", "[gpu][property]") {
+TEMPLATE_TEST_CASE("hyena and its mixer match the reference on random cases", "[gpu][property]", float, __half,
+                   __nv_bfloat16, double) {
   REQUIRE_GPU();
-  for (int seed = 0; seed < support::property_cases(60); ++seed) {
+  constexpr int types = 4;
+  for (int seed = static_cast<int>(tw::element_type_of<TestType>); seed < support::property_cases(60); seed += types) {
     CAPTURE(seed);
     std::mt19937 random(seed);
-    constexpr void (*by_type[])(std::mt19937&) = {check_random_case<float>, check_random_case<__half>,
-                                                  check_random_case<__nv_bfloat16>, check_random_case<double>};
-    by_type[seed % 4](random);
+    check_random_case<TestType>(random);
   }
 }
 

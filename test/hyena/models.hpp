@@ -24,6 +24,7 @@ struct model {
   index_t group_size = 1;
   index_t extra_features = 0;  // by which the inputs and outputs outnumber the channels
   bool biased = true;
+  index_t network_width = 70;
 
   index_t features() const { return channels + extra_features; }
 
@@ -38,13 +39,14 @@ struct model {
   }
 
   tw::hyena_filter long_filter(support::device_pool& gpu) const {
-    constexpr index_t width = 70;
+    const index_t width = network_width;
     constexpr index_t spare_positions = 5;
     const index_t groups = channels / group_size;
     const index_t taps = long_taps == 0 || source != taps_from::view ? max_length : long_taps;
     const double scale = 1 / std::sqrt(static_cast<double>(taps));
     const auto last_layer = [&] {
-      return tw::linear_weights{gpu.normal<float>({groups, width}, scale / 8), gpu.normal<float>({groups}, scale / 8)};
+      const double each = scale / std::sqrt(static_cast<double>(width + 1));
+      return tw::linear_weights{gpu.normal<float>({groups, width}, each), gpu.normal<float>({groups}, each)};
     };
     tw::hyena_filter filter;
     if (source == taps_from::view) {

@@ -83,12 +83,15 @@ inline bool takes_weights(const sizes& size, int clusters) {
   return takes;
 }
 
-/// Whether the input suits it. Each sample ends in a ragged tile, which may add a quarter to the work.
+/// Whether the input suits it. Each sample ends in a ragged tile, which may add half to the work. The streams of short
+/// samples have no gaps, so their rows must be whole units of a store.
 template <class T>
 bool takes_input(const view<const T, 3>& x) {
-  const index_t padded = round_up(x.extent(1), tile_tokens);
-  return (!is_16_bit<T> || fits_tma(x)) && x.extent(1) >= short_length && 4 * padded <= 5 * x.extent(1) &&
-         x.extent(0) * padded <= max_joined_tokens;
+  constexpr index_t stored_tokens = is_16_bit<T> ? tma_alignment / sizeof(T) : run_tokens;
+  const index_t length = x.extent(1);
+  const index_t padded = round_up(length, tile_tokens);
+  return (!is_16_bit<T> || fits_tma(x)) && (length >= short_length || length % stored_tokens == 0) && length > 0 &&
+         2 * padded <= 3 * length && x.extent(0) * padded <= max_joined_tokens;
 }
 
 }  // namespace detail::hyenas::gating

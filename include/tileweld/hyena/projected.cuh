@@ -116,8 +116,8 @@ class hyena_core {
         samples > 0 ? description{path::hopper, "wgmma Toeplitz product of " + std::to_string(samples) + " samples", ""}
                     : mixer_.describe(mixing(streams, mixed, gated));
     account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
-    account.path = in.hopper && out.hopper ? path::hopper : path::portable;
-    if (account.path == path::portable) account.note = in.hopper ? out.reason : in.reason;
+    account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
+    if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
     return account;
   }
 

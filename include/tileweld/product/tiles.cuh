@@ -93,8 +93,10 @@ inline double estimate_cycles(const product_sizes& sizes, int tile_n, int multip
   constexpr double loaded_bytes_per_cycle = 56;
   constexpr double epilogue_cycles_per_column = 4;
   constexpr double tile_cycles = 300;
+  constexpr double split_cycles = 100;  // a stage of split operands ends in a wait
 
-  const double stage = greatest(tensor_cycles_per_column * tile_n * (sizes.split ? 3 : 1),
+  const double tensor_cycles = tensor_cycles_per_column * tile_n;
+  const double stage = greatest(sizes.split ? 3 * tensor_cycles + split_cycles : tensor_cycles,
                                 (tile_m + tile_n) * line_bytes * sizes.planes / loaded_bytes_per_cycle);
   const index_t waves = ceil_div(sizes.tiles(tile_n), multiprocessors);
   return static_cast<double>(waves) *
