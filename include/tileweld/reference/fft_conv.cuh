@@ -104,6 +104,7 @@ inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& 
       return tensor.present() ? tensor(sample, channel, t) : 1.0;
     };
     std::vector<double> w;
+    w.reserve(static_cast<std::size_t>(length));
     for (index_t t = 0; t < length; ++t) w.push_back(args.u(sample, channel, t) * gate(args.pre_gate, t));
     const any_view<1> filter = weights.filter.select(0, channel / (size.channels / size.groups));
     const std::vector<double> sums =
