@@ -222,6 +222,7 @@ void check_extents(checker& check, const hyena_mixer_args<T>& args, const sizes&
 template <class T>
 void check_extents(checker& check, const hyena_args<T>& args, const sizes& size) {
   check_extents(check, "x", args.x.extent(0), args.x.extent(1), size);
+  check.require(args.x.extent(2) == size.inputs, "x has %lld features; expected %lld", args.x.extent(2), size.inputs);
 }
 
 template <class T>
