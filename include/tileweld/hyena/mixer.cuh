@@ -73,6 +73,8 @@ class mixer_core {
 
     fft_conv_options convolution;
     static_cast<common_options&>(convolution) = options;
+    // The errors of transforms in fp16 add up along a chain, and three pass the bound of tf32.
+    if (weights.long_filters.size() > 1) convolution.precision = precision::fp32;
     convolution.max_length = options.max_length;
     convolution.channels = size_.channels;
     convolution.lengths = options.lengths;
