@@ -74,11 +74,12 @@ struct cluster_rings {
         held.read(Span, [&](int channel) {
           return &data[from.stage][channel / quarter_box_channels][row][channel % quarter_box_channels];
         });
-        loaded.release(from);
         const int first = quarter * quarter_rows;
         const moments found = held.normalise(weights, ready.x(to, weights.width), first + row);
         if (Which == stage::last && thread % row_lanes(Span) == 0) ready.found[to.stage][first + row] = found;
+        // Only the fence keeps the reads ahead of TMA's next write: an arrival alone can overtake them.
         arch::fence_async_shared();
+        loaded.release(from);
         arch::sync_threads(normaliser_barrier, warpgroup_size);
         if (peer < cluster_blocks() && arch::elect_one()) send<Which>(to, first, peer, weights.width);
       }
