@@ -12,8 +12,9 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// Picks a method for each prepared length, and for each call the first that is long enough.
-template <class T, class Tiles = automatic_tiles>
+/// Picks a method for each prepared length, and for each call the first that is long enough. With
+/// `HasFloat`, the transform in float is compiled, and serves `precision::fp32`.
+template <class T, class Tiles = automatic_tiles, bool HasFloat = std::is_same_v<T, float>>
 class engine {
   using limits = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, fft_conv_tiles, Tiles>;
 
@@ -104,7 +105,7 @@ class engine {
     if constexpr (std::is_same_v<T, double>) {
       return std::make_unique<plain_method<T>>(*state_, length, choose_shape(length));
     } else {
-      if constexpr (std::is_same_v<T, float>) {
+      if constexpr (HasFloat) {
         if (mode_ == precision::fp32) return float_transform_for(length);
       }
       const half_shape shape = choose_half_shape(room_for(length), limits::block_points, device().shared_bytes);

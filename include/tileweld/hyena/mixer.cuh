@@ -50,6 +50,7 @@ using taps_reader = std::function<status(const fft_conv_weights&)>;
 template <class T, class Tiles>
 class mixer_core {
   using real = sum_t<T>;
+  using long_convolution = fft::engine<T, Tiles, std::is_same_v<T, float> || std::is_same_v<T, __half>>;
 
   static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<hyena_tiles, Tiles>,
                 "Tiles must be automatic_tiles or derive from hyena_tiles");
@@ -73,7 +74,8 @@ class mixer_core {
 
     fft_conv_options convolution;
     static_cast<common_options&>(convolution) = options;
-    // The errors of transforms in fp16 add up along a chain, and three pass the bound of tf32.
+    // The errors of transforms in fp16 add up along a chain, and three pass the bound of tf32 and __half.
+    if (is_16_bit<T>) convolution.precision = precision::tf32;
     if (weights.long_filters.size() > 1) convolution.precision = precision::fp32;
     convolution.max_length = options.max_length;
     convolution.channels = size_.channels;
@@ -82,7 +84,7 @@ class mixer_core {
       const result<fft_conv_weights> taps = make_taps(filter, stream);
       TILEWELD_TRY(taps);
       if (reader) TILEWELD_TRY(reader(*taps));
-      result<fft::engine<T, Tiles>> engine = fft::engine<T, Tiles>::create(*taps, convolution, stream);
+      result<long_convolution> engine = long_convolution::create(*taps, convolution, stream);
       TILEWELD_TRY(engine);
       engines_.push_back(*std::move(engine));
     }
@@ -226,7 +228,7 @@ class mixer_core {
   packed_layer<real> value_filter_;
   std::vector<packed_layer<real>> gate_filters_;
   real* generated_ = nullptr;  // the taps of one generated filter, on their way into its spectra
-  std::vector<fft::engine<T, Tiles>> engines_;
+  std::vector<long_convolution> engines_;
 };
 
 }  // namespace detail::hyenas
