@@ -29,8 +29,8 @@ struct sample {
 
 std::vector<double> values_of(const tw::any_view<3>& dense) {
   const tw::any_view<1> flat(dense.data(), dense.type(), {dense.size()}, {1});
-  std::vector<double> values;
-  for (tw::index_t i = 0; i < flat.size(); ++i) values.push_back(flat.load<double>(i));
+  std::vector<double> values(static_cast<std::size_t>(flat.size()));
+  for (tw::index_t i = 0; i < flat.size(); ++i) values[i] = flat.load<double>(i);
   return values;
 }
 

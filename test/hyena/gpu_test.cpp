@@ -66,6 +66,13 @@ TEMPLATE_TEST_CASE("hyena takes any length up to its maximum", "[gpu]", float, _
   fixture<TestType>(shape, {3, length, false, tw::precision::tf32}).run_and_check();
 }
 
+TEST_CASE("hyena transforms a chain of __half convolutions in float", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  fixture<__half> chain({causal, 3, 16, 320, 3, taps_from::sine}, {2, 300, false});
+  CHECK(chain.layer.describe(chain.args).kernel.find("FFT in float") != std::string::npos);
+  chain.run_and_check();
+}
+
 TEST_CASE("hyena takes the wgmma products where it can, and says why not", "[gpu][sanitize]") {
   REQUIRE_GPU();
   fixture<__half> portable({}, {2, 300, true});

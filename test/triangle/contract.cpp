@@ -56,7 +56,9 @@ TEST_CASE("triangle::create survives running out of memory", "[gpu]") {
 TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu]", fp32, bf16) {
   REQUIRE_GPU();
   const bool portable = GENERATE(false, true);
-  fixture<TestType> call({2, 150, GENERATE(128, 384), 128});
+  const int channels = GENERATE(128, 384);
+  CAPTURE(portable, channels);
+  fixture<TestType> call({2, 150, channels, 128});
   call.choose_path(portable);
   const auto update = call.create();
   support::require_repeatable([&](support::device_pool& gpu) {
