@@ -68,7 +68,9 @@ TEMPLATE_TEST_CASE("hyena takes any length up to its maximum", "[gpu]", float, _
 
 TEST_CASE("hyena transforms a chain of __half convolutions in float", "[gpu][sanitize]") {
   REQUIRE_GPU();
-  fixture<__half> chain({causal, 3, 16, 320, 3, taps_from::sine}, {2, 300, false});
+  const index_t length = GENERATE(109, 1024, 2001, 17'003);  // one for each kernel
+  CAPTURE(length);
+  fixture<__half> chain({causal, 3, 8, length, 3, taps_from::view, 200}, {2, length, false});
   CHECK(chain.layer.describe(chain.args).kernel.find("FFT in float") != std::string::npos);
   chain.run_and_check();
 }

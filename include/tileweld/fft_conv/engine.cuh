@@ -115,7 +115,9 @@ class engine {
 
   std::unique_ptr<method<T>> float_transform_for(int length) const {
     const int fitting = least(max_block_points, device().shared_bytes / line_bytes * line_points);
-    const transform_shape shape = choose_shape(length, least(limits::block_points, fitting));
+    // A row has a thread for each line, and `row_mover` needs two vectors' worth of them.
+    constexpr int fewest_points = 2 * tile::vector_length<T> * line_points;
+    const transform_shape shape = choose_shape(greatest(length, fewest_points), least(limits::block_points, fitting));
     return block_or_long<float_block_method<T>, float_long_method<T>>(length, shape);
   }
 
