@@ -90,6 +90,9 @@ if [ "${1:-}" = --step ]; then
   exit
 fi
 
+# The README's program is the one that these projects build.
+sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$root/README.md" | diff - <(sed -n '/^#include/,$p' "$here/program.cu")
+
 mkdir "$copy"
 cp -r "$root"/{CMakeLists.txt,LICENSE,cmake,include} "$copy"
 git -C "$copy" init --quiet --initial-branch=main
