@@ -11,39 +11,43 @@ namespace detail::fft {
 template <class Operator>
 __global__ void pass_matrices_kernel(pass_matrices* matrices, const radix_list radices, int pass, int radix,
                                      int count) {
-  const int group_bits = group_bits_for(radix);
-  for_each_index(count * warp_size, [&](index_t i) {
-    const auto polynomial = static_cast<int>(i / warp_size);
-    const double angle = polynomial_angle(radices, pass, polynomial);
-    for (const direction way : {forward, backward}) {
-      const square matrix = square::of(arch::lane_index(), [&](int row, int column) {
-        const int line = way == backward && pass == 0 ? merged_line(row) : row;
-        const int to = least(line >> group_bits, radix - 1);
-        const int from = column >> group_bits;
-        if (from >= radix || (line - column) % (1 << group_bits) != 0) return complex{};
-        const double turns = way == forward ? from * (to + angle) : -to * (from + angle);
-        return exact_cis<float>(turns / radix) * rsqrtf(static_cast<float>(radix));
-      });
-      (way == forward ? matrices[polynomial].split : matrices[polynomial].merge).store(arch::lane_index(), matrix);
-    }
-  });
+  if constexpr (arch::has_sm80) {
+    const int group_bits = group_bits_for(radix);
+    for_each_index(count * warp_size, [&](index_t i) {
+      const auto polynomial = static_cast<int>(i / warp_size);
+      const double angle = polynomial_angle(radices, pass, polynomial);
+      for (const direction way : {forward, backward}) {
+        const square matrix = square::of(arch::lane_index(), [&](int row, int column) {
+          const int line = way == backward && pass == 0 ? merged_line(row) : row;
+          const int to = least(line >> group_bits, radix - 1);
+          const int from = column >> group_bits;
+          if (from >= radix || (line - column) % (1 << group_bits) != 0) return complex{};
+          const double turns = way == forward ? from * (to + angle) : -to * (from + angle);
+          return exact_cis<float>(turns / radix) * rsqrtf(static_cast<float>(radix));
+        });
+        (way == forward ? matrices[polynomial].split : matrices[polynomial].merge).store(arch::lane_index(), matrix);
+      }
+    });
+  }
 }
 
 template <class Operator>
 __global__ void square_tables_kernel(const half_tables tables, const radix_list radices, int squares) {
-  for_each_index(squares, [&](index_t i) {
-    tables.steps[i] =
-        static_cast<float>(full_turn / square_points * polynomial_angle(radices, half_passes, static_cast<int>(i)));
-  });
-  for_each_index(2 * warp_size, [&](index_t i) {
-    const bool is_roots = i < warp_size;
-    const square matrix = square::of(arch::lane_index(), [&](int row, int column) {
-      const double product = index_at(row) * index_at(column);
-      return exact_cis<float>(product / (is_roots ? square_side : square_points)) * (is_roots ? 0.25F : 1.0F);
+  if constexpr (arch::has_sm80) {
+    for_each_index(squares, [&](index_t i) {
+      tables.steps[i] =
+          static_cast<float>(full_turn / square_points * polynomial_angle(radices, half_passes, static_cast<int>(i)));
     });
-    (is_roots ? tables.roots : tables.twiddles)->store(arch::lane_index(), matrix);
-    if (is_roots) tables.roots[1].store(arch::lane_index(), matrix.with_quarters_transposed());
-  });
+    for_each_index(2 * warp_size, [&](index_t i) {
+      const bool is_roots = i < warp_size;
+      const square matrix = square::of(arch::lane_index(), [&](int row, int column) {
+        const double product = index_at(row) * index_at(column);
+        return exact_cis<float>(product / (is_roots ? square_side : square_points)) * (is_roots ? 0.25F : 1.0F);
+      });
+      (is_roots ? tables.roots : tables.twiddles)->store(arch::lane_index(), matrix);
+      if (is_roots) tables.roots[1].store(arch::lane_index(), matrix.with_quarters_transposed());
+    });
+  }
 }
 
 /// Raises each filter's peak, which starts at 0, to a bound on the magnitudes of its spectrum.
@@ -64,14 +68,16 @@ __global__ void spectrum_peaks_kernel(float* peaks, const complex* spectra, inde
 template <class Operator>
 __global__ void round_spectra_kernel(stored_square* rounded, const float* peaks, const complex* spectra,
                                      index_t filters, int squares) {
-  for_each_index(filters * squares * warp_size, [&](index_t i) {
-    const complex* points = spectra + i / warp_size * square_points;
-    const float scale = scale_below_one(peaks[i / warp_size / squares]);
-    const auto entry = [&](int row, int column) {
-      return points[index_at(row) * square_side + index_at(column)] * scale;
-    };
-    rounded[i / warp_size].store(arch::lane_index(), square::of(arch::lane_index(), entry));
-  });
+  if constexpr (arch::has_sm80) {
+    for_each_index(filters * squares * warp_size, [&](index_t i) {
+      const complex* points = spectra + i / warp_size * square_points;
+      const float scale = scale_below_one(peaks[i / warp_size / squares]);
+      const auto entry = [&](int row, int column) {
+        return points[index_at(row) * square_side + index_at(column)] * scale;
+      };
+      rounded[i / warp_size].store(arch::lane_index(), square::of(arch::lane_index(), entry));
+    });
+  }
 }
 
 }  // namespace detail::fft

@@ -22,7 +22,9 @@ TILEWELD_DEVICE float inverse_of_scale(float power_of_two) {
 
 /// The largest of the warp's magnitudes, which are ordered as their bits are.
 TILEWELD_DEVICE float warp_peak(float magnitude) {
-  if constexpr (arch::has_sm80) magnitude = __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(magnitude)));
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800  // older targets do not declare the reduction
+  magnitude = __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(magnitude)));
+#endif
   return magnitude;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/inspect.cuh>
+#include <tileweld/ode.cuh>
 #include <tileweld/ode/choice.cuh>
 #include <tileweld/ode/fused.cuh>
 #include <tileweld/ode/wide.cuh>
