@@ -2,6 +2,7 @@
 # build.sh FOLDER [STEP...] builds other people's projects against a copy of this one, in an empty FOLDER outside the
 # checkout. The programs land in FOLDER/bin, for run.sh. TILEWELD_OLD_NVCC names a CUDA 12 compiler to try as well.
 set -euo pipefail
+unset CUDAARCHS # one project must have no architecture set
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(dirname "$(dirname "$here")")
 mkdir -p "${1:?usage: build.sh FOLDER [STEP...]}/bin"
