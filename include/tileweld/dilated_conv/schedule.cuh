@@ -13,33 +13,14 @@
 // multiplies the input at t + s * dilation by taps s - 1 and s side by side, so one product serves both outputs.
 #pragma once
 
+#include <tileweld/core/index.cuh>
 #include <tileweld/core/layers.cuh>
 #include <tileweld/dilated_conv/layout.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::conv {
 
-/// Divides numbers from 0 to 2^31 - 1 by a multiplication and a shift.
-class divisor {
- public:
-  divisor() = default;
-  explicit divisor(int by) : value_(by) {
-    while (index_t{1} << shift_ < by) ++shift_;
-    multiplier_ = static_cast<std::uint32_t>((((index_t{1} << shift_) - by) << 32) / by + 1);
-  }
-
-  TILEWELD_HOST_DEVICE int value() const { return value_; }
-
-  TILEWELD_HOST_DEVICE int quotient(int of) const {
-    const auto n = static_cast<std::uint32_t>(of);
-    return static_cast<int>((static_cast<std::uint32_t>(std::uint64_t{n} * multiplier_ >> 32) + n) >> shift_);
-  }
-
- private:
-  int value_ = 1;
-  std::uint32_t multiplier_ = 1;
-  int shift_ = 0;
-};
+using divisor = basic_divisor<int>;
 
 /// How a kernel reads or writes a tensor.
 enum class access {

@@ -7,8 +7,6 @@
 #include <tileweld/dilated_conv/pack.cuh>
 #include <tileweld/dilated_conv/schedule.cuh>
 
-#include <cub/warp/warp_reduce.cuh>
-
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::conv {
 
@@ -21,14 +19,12 @@ struct moments {
   double squares;  // of the deviations from the mean
 };
 
-struct merge_moments {
-  TILEWELD_DEVICE moments operator()(const moments& a, const moments& b) const {
-    const double count = a.count + b.count;
-    const double share = count == 0 ? 0 : b.count / count;
-    const double difference = b.mean - a.mean;
-    return {count, a.mean + difference * share, a.squares + b.squares + difference * difference * a.count * share};
-  }
-};
+TILEWELD_DEVICE moments merged(const moments& a, const moments& b) {
+  const double count = a.count + b.count;
+  const double share = count == 0 ? 0 : b.count / count;
+  const double difference = b.mean - a.mean;
+  return {count, a.mean + difference * share, a.squares + b.squares + difference * difference * a.count * share};
+}
 
 /// Block (x, y) sums `width` channels from x * width on, over every gridDim.y-th segment, into partial[channel][y].
 /// Neighbouring threads take neighbouring channels, and then neighbouring steps.
@@ -65,7 +61,7 @@ __global__ void __launch_bounds__(statistics_threads)
   sums[thread] = {count, origin + offset, greatest(squares - sum * offset, 0.0)};
   for (int half = statistics_threads / 2; half >= width; half /= 2) {
     __syncthreads();
-    if (thread < half) sums[thread] = merge_moments()(sums[thread], sums[thread + half]);
+    if (thread < half) sums[thread] = merged(sums[thread], sums[thread + half]);
   }
   if (thread < width && channel < x.extent(1)) partial[index_t{channel} * gridDim.y + blockIdx.y] = sums[thread];
 }
@@ -82,8 +78,6 @@ template <class T>
 __global__ void __launch_bounds__(warp_size)
     finish_moments(const moments* partial, int slices, int channels, packed_norm<sum_t<T>> affine, double epsilon,
                    statistics_results<T> to) {
-  using reduction = cub::WarpReduce<moments>;
-  __shared__ typename reduction::TempStorage storage;
   const index_t channel = blockIdx.x;
   if (channel >= channels) {
     if (threadIdx.x == 0) store_norm<T>(to.norm, channel, {});
@@ -91,9 +85,12 @@ __global__ void __launch_bounds__(warp_size)
   }
   moments total{};
   for (int slice = arch::lane_index(); slice < slices; slice += warp_size) {
-    total = merge_moments()(total, partial[channel * slices + slice]);
+    total = merged(total, partial[channel * slices + slice]);
   }
-  total = reduction(storage).Reduce(total, merge_moments());
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const auto theirs = [&](double own) { return __shfl_down_sync(all_lanes, own, distance); };
+    total = merged(total, {theirs(total.count), theirs(total.mean), theirs(total.squares)});
+  }
   if (threadIdx.x != 0) return;
   const double variance = total.count == 0 ? 0 : total.squares / total.count;
   store_norm<T>(to.norm, channel,

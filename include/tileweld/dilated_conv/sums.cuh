@@ -121,8 +121,5 @@ TILEWELD_DEVICE void with_access(access mode, const Body& body) {
   }
 }
 
-/// Whether 0 <= t < end.
-TILEWELD_DEVICE bool is_inside(int t, int end) { return static_cast<unsigned>(t) < static_cast<unsigned>(end); }
-
 }  // namespace detail::conv
 TILEWELD_END_NAMESPACE
