@@ -26,21 +26,28 @@ TEMPLATE_TEST_CASE("a sample has the same bits whatever the batch and its place 
   }
 }
 
-TEST_CASE("a block gives the same bits from a graph and from eight threads", "[gpu]") {
+TEMPLATE_TEST_CASE("a block gives the same bits from a graph and from eight threads", "[gpu][repeat]", float,
+                   __nv_bfloat16) {
   REQUIRE_GPU();
-  scenario each(8, 256, 256, 3000, 3, 16);
-  each.options.batch_statistics = GENERATE(false, true);
-  each.options.force_portable = GENERATE(false, true);
-  const fixture<__nv_bfloat16> made(each);
-  const tw::dilated_conv<__nv_bfloat16> conv = made.create();
-  support::require_repeatable([&](support::device_pool& pool) {
-    tw::dilated_conv_args<__nv_bfloat16> args;
-    args.x = args.residual = made.args.x;
-    args.y = pool.poisoned<__nv_bfloat16>({8, 256, 3000}, channels_last());
-    const tw::device_span workspace = pool.workspace(conv.workspace_bytes(args));
-    return support::call{[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); },
-                         {support::footprint::of(args.y)}};
-  });
+  const auto [channels, taps] = GENERATE(std::pair(32, 11), std::pair(64, 3), std::pair(96, 5), std::pair(256, 3));
+  const support::placement where = GENERATE(channels_last(), support::placement{}, support::placement{{}, 1, 1});
+  scenario each(2048 / channels, channels, channels, 3000, taps, 16);
+  each.place_all(where);
+  each.options.batch_statistics = channels == 96;
+  for (const tw::common_options& variant : variants<TestType>()) {
+    static_cast<tw::common_options&>(each.options) = variant;
+    const fixture<TestType> made(each);
+    const tw::dilated_conv<TestType> conv = made.create();
+    INFO(each.text() << ": " << conv.describe(made.args).kernel);
+    support::require_repeatable([&](support::device_pool& pool) {
+      tw::dilated_conv_args<TestType> args;
+      args.x = args.residual = made.args.x;
+      args.y = pool.poisoned<TestType>({each.batch, each.outputs, each.length}, where);
+      const tw::device_span workspace = pool.workspace(conv.workspace_bytes(args));
+      return support::call{[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); },
+                           {support::footprint::of(args.y)}};
+    });
+  }
 }
 
 TEST_CASE("a captured graph follows set_weights", "[gpu]") {
@@ -68,7 +75,7 @@ TEST_CASE("a bad call writes nothing and leaves the operator usable", "[gpu]") {
   scenario each(2, 32, 32, 300, 3, 2);
   each.options.batch_statistics = true;
   fixture<float> made(each);
-  const tw::dilated_conv<float> conv = made.create();
+  tw::dilated_conv<float> conv = made.create();
   const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
   const auto fault = [&](const auto& spoil) {
     tw::dilated_conv_args<float> bad = made.args;
@@ -84,6 +91,8 @@ TEST_CASE("a bad call writes nothing and leaves the operator usable", "[gpu]") {
   REQUIRE_ERROR(fault([&](auto& a) { a.y = made.x; }), "y overlaps x");
   REQUIRE_ERROR(fault([](auto& a) { a.y = a.y.slice(0, 0, 1); }), "y is [1, 32, 300]; expected [2, 32, 300]");
   REQUIRE_ERROR(conv.run(made.args, {workspace.data, workspace.bytes - 1}), "this call needs");
+  support::require_device_checks([&] { return conv.run(made.args, workspace); });
+  support::require_device_checks([&] { return conv.set_weights(made.weights); });
   CHECK(conv.describe({}).kernel.empty());
   CHECK(conv.describe({}).note == "x is missing; expected [any, 32, any]");
   CHECK(support::is_poisoned(made.args.y));

@@ -189,7 +189,7 @@ TEMPLATE_TEST_CASE("BPNet's valid convolutions, with two outputs", "[gpu]", floa
                         5);
 }
 
-TEST_CASE("a stack gives a sample the same bits in any batch, and repeats them", "[gpu]") {
+TEST_CASE("a stack gives a sample the same bits in any batch, and repeats them", "[gpu][repeat]") {
   REQUIRE_GPU();
   support::device_pool gpu;
   const std::vector<stage> stages = residual_tower<__half>(gpu, 32);
@@ -227,6 +227,8 @@ TEST_CASE("a stack takes new weights, and refuses bad calls without writing", "[
   REQUIRE_ERROR(stack.run(args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}),
                 "expected a multiple of 256");
   REQUIRE_ERROR(stack.run({x, {x}, {}}, workspace), "outputs[0] overlaps x");
+  support::require_device_checks([&] { return stack.run(args, workspace); });
+  support::require_device_checks([&] { return stack.set_weights(stages); });
   REQUIRE_OK(stack.run({x.slice(0, 0, 0), {args.outputs[0].slice(0, 0, 0)}, {}}));
   CHECK(stack.describe({x, {}, {}}).note == "outputs has 0 entries; expected 1");
   CHECK(support::is_poisoned(args.outputs[0]));

@@ -12,10 +12,11 @@ TEST_CASE("gru finishes with more layers and samples than the card holds", "[gru
   check_shape<__half>({6, 5000, 4, 32, "fff"});
 }
 
-TEMPLATE_TEST_CASE("gru gives the same bits from a graph and from eight streams at once", "[gru][gpu]", float, __half) {
+TEMPLATE_TEST_CASE("gru gives the same bits from a graph and from eight streams at once", "[gru][gpu][repeat]", float,
+                   __half) {
   REQUIRE_GPU();
   const shape sizes = GENERATE(shape{60, 30, 16, 64, "ffff"}, shape{60, 10, 16, 256, "ffffff"},
-                               shape{10, 256, 16, 768, "b"}, shape{1, 3, 16, 256, "ff"});
+                               shape{10, 256, 16, 768, "b"}, shape{20, 64, 512, 512, "ff"}, shape{1, 3, 16, 256, "ff"});
   INFO(sizes.text());
   support::device_pool gpu;
   const auto gru = tw::gru<TestType>::create(random_layers<TestType>(gpu, sizes), options_for(GENERATE(false, true)));
@@ -71,7 +72,7 @@ TEST_CASE("gru rejects a bad call, writes nothing, and stays usable", "[gru][gpu
   support::device_pool gpu;
   support::host_pool cpu;
   const auto layers = random_layers<float>(gpu, sizes);
-  const auto gru = tw::gru<float>::create(layers);
+  auto gru = tw::gru<float>::create(layers);
   REQUIRE_OK(gru);
   const tw::gru_args<float> good = random_args<float>(gpu, sizes);
   const tw::device_span workspace = gpu.workspace(gru->workspace_bytes(good) + 256);
@@ -89,6 +90,8 @@ TEST_CASE("gru rejects a bad call, writes nothing, and stays usable", "[gru][gpu
   REQUIRE_ERROR(with([&](auto& args) { args.lengths = gpu.upload(std::vector<int>(2)); }), "lengths is [2]");
   REQUIRE_ERROR(tw::gru<float>::create({{{layers[0].forward.w_ih, cpu.normal({24, 8}), {}, {}}, {}}}),
                 "w_hh points to host");
+  support::require_device_checks([&] { return gru->run(good, workspace); });
+  support::require_device_checks([&] { return gru->set_weights(layers); });
   CHECK(gru->workspace_bytes({}) == 0);
   CHECK(gru->describe({}).note.find("x is missing") == 0);
   CHECK(support::is_poisoned(good.y.by_direction()));

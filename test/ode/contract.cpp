@@ -97,6 +97,8 @@ TEST_CASE("ode: a refused call writes nothing and leaves the operator usable", "
   other.layers[1].linear = test.gpu.linear<float>(4, 64);
   REQUIRE_ERROR(solver.set_weights(other), "layer 1: linear.weight is [4, 64]; expected [3, 64]");
   REQUIRE_ERROR(tw::ode<float>::create(test.host_weights()), "points to host memory");
+  support::require_device_checks([&] { return solver.run(test.args, workspace); });
+  support::require_device_checks([&] { return solver.set_weights(test.weights); });
   tw::ode_options clustered;
   clustered.kernel = tw::ode_kernel::cluster;
   clustered.force_portable = true;
@@ -110,7 +112,30 @@ TEST_CASE("ode: a refused call writes nothing and leaves the operator usable", "
   });
 }
 
-TEMPLATE_TEST_CASE("ode: the same bits directly, from a graph and from eight threads", "[gpu]", fp32, bf16) {
+template <class Format>
+static void require_repeatable_solve(const fixture<Format>& test) {
+  const auto solver = test.create();
+  INFO(solver.describe(test.args).kernel);
+  support::require_repeatable([&](support::device_pool& gpu) {
+    auto args = test.args;
+    args.y = gpu.poisoned<float>({args.x.extent(0), args.x.extent(1)});
+    const tw::device_span workspace = gpu.workspace(solver.workspace_bytes(args));
+    return support::call{[=, &solver](cudaStream_t stream) { return solver.run(args, workspace, stream); },
+                         {tw::detail::footprint::of(args.y)}};
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: wide networks repeat their bits", "[gpu][repeat]", fp32, tf32, bf16) {
+  REQUIRE_GPU();
+  const index_t hidden = GENERATE(128, 256, 512, 1024);
+  fixture<TestType> test;
+  test.draw_weights({65, hidden, hidden, hidden, 64});
+  test.draw_state(GENERATE(3, 200, 9000), 64);
+  test.args.steps = 2;
+  require_repeatable_solve(test);
+}
+
+TEMPLATE_TEST_CASE("ode: the same bits directly, from a graph and from eight threads", "[gpu][repeat]", fp32, bf16) {
   REQUIRE_GPU();
   for_every_kernel<TestType>([](auto& test) {
     test.options.columns = tw::ode_columns{{0, 5}, {5, 1}, {6, 2}};
@@ -119,14 +144,7 @@ TEMPLATE_TEST_CASE("ode: the same bits directly, from a graph and from eight thr
     test.args.conditioning = test.gpu.template normal<float>({300, 2});
     test.args.method = tw::ode_method::rk4;
     test.args.times = {0, 0.3, 1};
-    const auto solver = test.create();
-    support::require_repeatable([&](support::device_pool& gpu) {
-      auto args = test.args;
-      args.y = gpu.poisoned<float>({300, 5});
-      const tw::device_span workspace = gpu.workspace(solver.workspace_bytes(args));
-      return support::call{[=, &solver](cudaStream_t stream) { return solver.run(args, workspace, stream); },
-                           {tw::detail::footprint::of(args.y)}};
-    });
+    require_repeatable_solve(test);
   });
 }
 

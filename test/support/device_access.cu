@@ -67,6 +67,17 @@ __global__ void count_kernel(footprint tensor, index_t count, unsigned long long
   if (found != 0) atomicAdd(total, found);
 }
 
+__global__ void compare_kernel(footprint a, footprint b, index_t count, int* differs) {
+  const int size = tileweld::size_of(a.type);
+  detail::for_each_index(count, [&](index_t i) {
+    const unsigned char* first = static_cast<const unsigned char*>(a.data) + offset_of(a, i) * size;
+    const unsigned char* second = static_cast<const unsigned char*>(b.data) + offset_of(b, i) * size;
+    for (int byte = 0; byte < size; ++byte) {
+      if (first[byte] != second[byte]) *differs = 1;
+    }
+  });
+}
+
 /// Pinned memory that kernels reach directly. It is kept, since allocating it costs more than most tests.
 double* staging(index_t count) {
   thread_local struct area {
@@ -138,6 +149,10 @@ index_t written_bytes(const footprint& tensor) {
                                                 static_cast<unsigned long long*>(counter.data()));
   check_cuda(cudaMemcpy(&total, counter.data(), sizeof total, cudaMemcpyDeviceToHost));
   return static_cast<index_t>(total);
+}
+
+void flag_difference(const footprint& a, const footprint& b, int* differs, cudaStream_t stream) {
+  compare_kernel<<<blocks_for(a), threads, 0, stream>>>(a, b, element_count(a), differs);
 }
 
 }  // namespace support

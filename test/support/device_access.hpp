@@ -1,4 +1,4 @@
-// Kernels that fill, read and inspect device tensors of any rank, type and strides. All of them synchronise.
+// Kernels that fill, read and inspect device tensors of any rank, type and strides. All but one synchronise.
 #pragma once
 
 #include <tileweld/core/footprint.cuh>
@@ -30,5 +30,8 @@ void read_host(const footprint& tensor, double* values);
 
 /// How many of the tensor's bytes are not `poison`.
 index_t written_bytes(const footprint& tensor);
+
+/// Enqueues a comparison of two tensors of one type and shape, which sets `*differs` unless their bits are the same.
+void flag_difference(const footprint& a, const footprint& b, int* differs, cudaStream_t stream);
 
 }  // namespace support

@@ -1,5 +1,6 @@
 #include "support/testing.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 
@@ -11,9 +12,13 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-void require_same_outputs(const call& first, const call& other) {
-  for (std::size_t i = 0; i < first.outputs.size(); ++i) REQUIRE(same_bits(first.outputs[i], other.outputs[i]));
+int count_from(const char* variable, int otherwise) {
+  const std::string count = environment(variable);
+  return count.empty() ? otherwise : std::stoi(count);
 }
+
+/// Leaves someone else's error in the thread's last-error slot.
+void plant_foreign_error() { REQUIRE(cudaSetDevice(-1) == cudaErrorInvalidDevice); }
 
 struct allocation_ledger {
   int allowed = 0;
@@ -57,55 +62,65 @@ example::safetensors case_file(const std::string& name) {
   return example::safetensors((folder.empty() ? TILEWELD_CASES_FOLDER : folder) + '/' + name + ".safetensors");
 }
 
-int property_cases(int quick_count) {
-  const std::string count = environment("TILEWELD_PROPERTY_CASES");
-  return count.empty() ? quick_count : std::stoi(count);
-}
+int property_cases(int quick_count) { return count_from("TILEWELD_PROPERTY_CASES", quick_count); }
 
 void require_repeatable(const std::function<call(device_pool&)>& make_call) {
   device_pool gpu;
   const call direct = make_call(gpu);
+  plant_foreign_error();
   REQUIRE_OK(direct.run(nullptr));
+  REQUIRE(cudaGetLastError() == cudaErrorInvalidDevice);
   REQUIRE_FALSE(direct.outputs.empty());
   for (const footprint& output : direct.outputs) REQUIRE(written_bytes(output) > 0);
 
-  const call replayed = make_call(gpu);
-  const unique_stream stream = make_stream();
-  const unique_graph graph = capture(replayed.run, stream.get());
-  for (int replay = 0; replay < 2; ++replay) {
-    check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
-    require_same_outputs(direct, replayed);
-  }
-
-  struct worker {
+  struct runner {
     call own;
     unique_stream stream;
+    tw::view<int, 1> differs;  // for each run
     tw::status outcome;
   };
-  constexpr int thread_count = 8;
-  constexpr int repeats = 3;
-  std::vector<worker> workers;
-  std::vector<std::thread> threads;
-  workers.reserve(thread_count);
-  threads.reserve(thread_count);
-  for (int i = 0; i < thread_count; ++i) workers.push_back({make_call(gpu), make_stream(), {}});
-  for (worker& each : workers) {
-    threads.emplace_back([&each] {
-      for (int i = 0; i < repeats && each.outcome; ++i) each.outcome = each.own.run(each.stream.get());
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  for (const worker& each : workers) {
+  const auto make_runner = [&](std::size_t runs) {
+    return runner{make_call(gpu), make_stream(), gpu.upload(std::vector<int>(runs)), {}};
+  };
+  const auto repeat = [&](runner& each, const enqueue_function& enqueue) {
+    for (index_t run = 0; run < each.differs.size() && each.outcome; ++run) {
+      each.outcome = enqueue(each.stream.get());
+      for (std::size_t i = 0; i < direct.outputs.size(); ++i) {
+        flag_difference(direct.outputs[i], each.own.outputs[i], each.differs.data() + run, each.stream.get());
+      }
+    }
+  };
+  const auto require_no_difference = [](const runner& each) {
     REQUIRE_OK(each.outcome);
-    require_same_outputs(direct, each.own);
-  }
+    const std::vector<double> differs = device_values(footprint::of(each.differs));
+    REQUIRE(std::count(differs.begin(), differs.end(), 1) == 0);
+  };
+
+  runner replayer = make_runner(2);
+  const unique_graph graph = capture(replayer.own.run, replayer.stream.get());
+  repeat(replayer, [&](cudaStream_t stream) {
+    return tw::detail::from_cuda(cudaGraphLaunch(graph.get(), stream), "cudaGraphLaunch");
+  });
+  require_no_difference(replayer);
+
+  constexpr int thread_count = 8;
+  std::vector<runner> runners;
+  std::vector<std::thread> threads;
+  runners.reserve(thread_count);
+  threads.reserve(thread_count);
+  for (int i = 0; i < thread_count; ++i) runners.push_back(make_runner(count_from("TILEWELD_REPEATS", 20)));
+  for (runner& each : runners) threads.emplace_back([&] { repeat(each, each.own.run); });
+  for (std::thread& thread : threads) thread.join();
+  for (const runner& each : runners) require_no_difference(each);
   REQUIRE(gpu.guards_intact());
 }
 
 void require_clean_allocation(const std::function<tw::status(const tw::allocator&)>& create_with) {
   for (int allowed = 0;; ++allowed) {
     allocation_ledger ledger{allowed};
+    plant_foreign_error();
     const tw::status outcome = create_with(allocator_for(ledger));
+    static_cast<void>(cudaGetLastError());  // it may be gone already: cudaFuncSetAttribute clears it
     REQUIRE(ledger.live == 0);
     REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
     if (!ledger.refused) {

@@ -39,18 +39,25 @@ example::safetensors case_file(const std::string& name);
 /// How many cases a property test draws: TILEWELD_PROPERTY_CASES, or else `quick_count`.
 int property_cases(int quick_count);
 
+// The next two checks also call the operator with someone else's CUDA error pending.
+
 /// One call of an operator, with outputs and a workspace of its own.
 struct call {
   enqueue_function run;
   std::vector<footprint> outputs;  // footprint::of(args.y), ...
 };
 
-/// Requires the same bits from the default stream, from a replayed graph, and from eight threads on their own streams.
+/// Requires the same bits from the default stream, from a replayed graph, and from each of many runs by eight threads
+/// on their own streams, which is what shows a race in a ring of stages: give it enough work for the rings to go round.
 /// `make_call` allocates fresh outputs from the pool; the operator and the inputs stay the same.
 void require_repeatable(const std::function<call(device_pool&)>& make_call);
 
 /// Requires that `create` reports out of memory whichever of its allocations fails, and that nothing leaks.
 /// `create_with` creates an operator with the allocator, drops it, and returns `result::error()`.
 void require_clean_allocation(const std::function<tw::status(const tw::allocator&)>& create_with);
+
+/// Requires that an otherwise valid call is refused while the runtime reports that another device is current, and
+/// again while it reports that the tensors are on another.
+void require_device_checks(const std::function<tw::status()>& valid_call);
 
 }  // namespace support
