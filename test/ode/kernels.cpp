@@ -36,6 +36,7 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
        {kernel::block, 70, 100, 9, "block: 8 samples"},
        {kernel::cluster, 70, 300, 9, "8 samples"},
        {kernel::cluster, 20, 500, 3, "in registers"},
+       {kernel::cluster, 40, 250, 3, "cluster of 4"},
        {kernel::cluster, 40, 250, 1000, "cluster of"},
        {kernel::streaming, 70, 300, 70, "hidden 512, cluster of"}}));
   fixture<TestType> test;

@@ -31,6 +31,13 @@ TILEWELD_DEVICE float max_keeping_nan(float a, float b) {
   return a;
 }
 
+/// The largest of the whole warp's magnitudes, in every lane. They are ordered as their bits are.
+TILEWELD_DEVICE float warp_peak(float magnitude) {
+  std::uint32_t bits = __float_as_uint(magnitude);
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(bits));
+  return __uint_as_float(bits);
+}
+
 /// Rounds to tf32. The tensor cores truncate the bits that this clears.
 TILEWELD_DEVICE std::uint32_t round_to_tf32(float x) {
   std::uint32_t bits = 0;

@@ -77,7 +77,6 @@ std::vector<compiled_kernel> compiled_kernels() {
     if constexpr (Arithmetic::split) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 3>,
                              throughput_tiles<64, 128, 2>>(kernels);
-      add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
       add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     } else {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 4>,
@@ -92,6 +91,7 @@ std::vector<compiled_kernel> compiled_kernels() {
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
+    add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
     add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
     if constexpr (!Arithmetic::split) add_streaming_kernels<Arithmetic, 256>(kernels);
     add_streaming_kernels<Arithmetic, 128>(kernels);

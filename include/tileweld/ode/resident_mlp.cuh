@@ -133,8 +133,8 @@ class resident_mlp {
     float2 scales{1, 1};
     if constexpr (Arithmetic::scaled) {
       const auto peak = [&](int i) {
-        const unsigned bits = __float_as_uint(fmaxf(fabsf(pairs[i]), fabsf(pairs[2 + i])));
-        return __uint_as_float(__reduce_max_sync(all_lanes, holds ? bits : 0U));
+        const float magnitude = fmaxf(fabsf(pairs[i]), fabsf(pairs[2 + i]));
+        return arch::warp_peak(holds ? magnitude : 0.0F);
       };
       scales = scales_for({peak(0), peak(1)});
     }
