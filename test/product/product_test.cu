@@ -150,6 +150,7 @@ TEMPLATE_LIST_TEST_CASE("the product is right on thin, deep and many tiles", "[g
   TestType::check({3, 2, 5, 3}, false, false);
   TestType::check({1, 70, 90, 5000}, false, false);
   TestType::check({150, 130, 9, 24}, false, true);
+  TestType::check({70, 300, 400, 100}, false, false);
   TestType::check({3, 1100, 300, 200}, false, true);
 }
 

@@ -52,7 +52,7 @@ TEMPLATE_TEST_CASE("triangle at lengths off the tiles", "[gpu]", fp32, tf32, bf1
   REQUIRE_GPU();
   const bool incoming = GENERATE(false, true);
   CAPTURE(incoming);
-  fixture<TestType>({1, 257, 16, 16}, incoming).check();
+  for (const index_t length : {100, 257, 430}) fixture<TestType>({1, length, 16, 16}, incoming).check();
   fixture<TestType>({1, 1001, 128, 128}, incoming).check_sample();
   fixture<TestType> wide({2, 203, incoming ? 256 : 384, incoming ? 256 : 128}, incoming);
   wide.args.residual = wide.args.z;
@@ -116,7 +116,7 @@ TEMPLATE_TEST_CASE("triangle in place under a workspace limit", "[gpu]", fp32, t
   const auto [size, share, cut] =
       GENERATE(std::tuple(sizes{2, 70, 32, 24}, 0.25, "strips"), std::tuple(sizes{1, 140, 16, 20}, 0.7, "strips"),
                std::tuple(sizes{1, 40, 16, 20}, 0.8, "groups"), std::tuple(sizes{1, 48, 200, 72}, 0.55, "strips"),
-               std::tuple(sizes{5, 20, 32, 24}, 0.5, "product"));
+               std::tuple(sizes{1, 100, 16, 32}, 0.53, "strips"), std::tuple(sizes{5, 20, 32, 24}, 0.5, "product"));
   CAPTURE(incoming, size.length);
   fixture<TestType> call(size, incoming);
   call.args.residual = call.args.out = call.z;

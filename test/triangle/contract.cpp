@@ -1,4 +1,7 @@
 // What the triangle update promises besides its result: clean failures, the same bits, and new weights in place.
+#include <deque>
+#include <thread>
+
 #include "triangle/fixture.hpp"
 
 using namespace triangle_support;  // NOLINT(google-build-using-namespace): the names of the forms title the tests.
@@ -6,7 +9,7 @@ using namespace triangle_support;  // NOLINT(google-build-using-namespace): the 
 TEST_CASE("a failed triangle call writes nothing and leaves the operator usable", "[gpu]") {
   REQUIRE_GPU();
   fixture<fp32> call({1, 20, 32, 16});
-  const auto update = call.create();
+  auto update = call.create();
   const tw::device_span workspace = call.gpu.workspace(update.workspace_bytes(call.args) + tw::memory_alignment);
   const std::size_t needed = update.workspace_bytes(call.args);
   const auto changed = [&](const auto& change) {
@@ -26,6 +29,8 @@ TEST_CASE("a failed triangle call writes nothing and leaves the operator usable"
   REQUIRE_ERROR(changed([&](auto& args) { args.z = tw::view(host.data(), 1, 20, 20, 32); }), "z points to host memory");
   REQUIRE_ERROR(changed([](auto& args) { args.mask = tw::view(static_cast<bool*>(nullptr), 1, 20, 20); }),
                 "mask is a null pointer");
+  support::require_device_checks([&] { return update.run(call.args, workspace); });
+  support::require_device_checks([&] { return update.set_weights(call.weights); });
   CHECK(update.workspace_bytes({}) == 0);
   CHECK(update.describe({}).note.find("z is missing") != std::string::npos);
   CHECK(support::is_poisoned(call.args.out));
@@ -53,10 +58,10 @@ TEST_CASE("triangle::create survives running out of memory", "[gpu]") {
   });
 }
 
-TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu]", fp32, bf16) {
+TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu][repeat]", fp32, tf32, bf16) {
   REQUIRE_GPU();
   const bool portable = GENERATE(false, true);
-  const int channels = GENERATE(128, 384);
+  const int channels = GENERATE(128, 256, 384, 512);
   CAPTURE(portable, channels);
   fixture<TestType> call({2, 150, channels, 128});
   call.choose_path(portable);
@@ -69,6 +74,29 @@ TEMPLATE_TEST_CASE("triangle gives the same bits every time", "[gpu]", fp32, bf1
         [&update, args, workspace](cudaStream_t stream) { return update.run(args, workspace, stream); },
         {tw::detail::footprint::of(args.out)}};
   });
+}
+
+TEST_CASE("threads create and run triangles that share a kernel, in unequal shared memory", "[gpu]") {
+  REQUIRE_GPU();
+  constexpr int thread_count = 8;
+  std::deque<fixture<fp32>> calls;
+  for (index_t i = 1; i <= thread_count; ++i) calls.emplace_back(sizes{1, 6, 64 * i, 16});
+  std::vector<tw::status> outcomes(thread_count);
+  std::vector<std::thread> threads;
+  threads.reserve(thread_count);
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    threads.emplace_back([&call = calls[i], &outcome = outcomes[i]] {
+      for (int round = 0; round < 20 && outcome; ++round) {
+        const auto update = tw::triangle<float>::create(call.weights, call.options);
+        outcome = update ? update->run(call.args, tw::buffer(update->workspace_bytes(call.args))) : update.error();
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  for (const tw::status& outcome : outcomes) REQUIRE_OK(outcome);
+  for (fixture<fp32>& call : calls) {
+    CHECK(support::relative_error(call.cpu.copy(call.args.out), call.expected()) <= call.tolerance);
+  }
 }
 
 TEST_CASE("a captured triangle call follows set_weights", "[gpu]") {

@@ -171,17 +171,36 @@ TEST_CASE("the resident triangle kernels take each band once, within a cluster")
   }
 }
 
+namespace {
+
+constexpr int plane_count = 128;
+constexpr int plane_element_bytes = 2;
+
+/// The workspace of a call whose rows may be padded by a sixth.
+double bytes(index_t batch, int length, double limit) {
+  const auto most = static_cast<std::size_t>(limit);
+  const auto plan = trimul::choose_schedule(batch, length, plane_count, plane_element_bytes, most);
+  REQUIRE_OK(plan);
+  const trimul::schedule padded = trimul::with_rows_on_lines(*plan, length / 6, plane_count, plane_element_bytes, most);
+  return static_cast<double>(trimul::workspace_size(padded, plane_count, plane_element_bytes));
+}
+
+}  // namespace
+
+TEST_CASE("a triangle workspace serves every smaller call") {
+  for (const index_t batch : {1, 2, 3, 5, 8, 13, 40}) {
+    for (int length = 1; length < 2100; ++length) {
+      CAPTURE(batch, length);
+      REQUIRE(bytes(batch, length, 0) <= bytes(batch, length + 1, 0));
+      REQUIRE(bytes(batch, length, 0) <= bytes(batch + 1, length, 0));
+    }
+  }
+}
+
 TEST_CASE("a triangle schedule keeps to its memory") {
-  constexpr int hidden = 128;
-  constexpr int element_bytes = 2;
   const auto unit = [](int length) {
     const auto padded = static_cast<double>(tw::detail::round_up(length, 16));
-    return padded * padded * hidden * element_bytes;
-  };
-  const auto bytes = [](index_t batch, int length, double limit) {
-    const auto plan = trimul::choose_schedule(batch, length, hidden, element_bytes, static_cast<std::size_t>(limit));
-    REQUIRE_OK(plan);
-    return static_cast<double>(trimul::workspace_size(*plan, hidden, element_bytes));
+    return padded * padded * plane_count * plane_element_bytes;
   };
   for (int length = 1; length < 6000; length += 37) {
     for (const index_t batch : {1, 50}) {
@@ -190,6 +209,8 @@ TEST_CASE("a triangle schedule keeps to its memory") {
     if (length > 128) CHECK(bytes(3, length, 1.3 * unit(length)) <= 1.3 * unit(length));
   }
   CHECK(bytes(1, 2048, 1.3 * unit(2048)) == (1 + 1.125 * 512 / 2048) * unit(2048));
+  CHECK(bytes(1, 1001, 0) == 3.0 * 1001 * 1024 * plane_count * plane_element_bytes);
   CHECK(bytes(5, 64, 7 * unit(64)) == 6 * unit(64));
-  REQUIRE_ERROR(trimul::choose_schedule(1, 64, hidden, element_bytes, 1000), "N = 64 needs at least 1343488");
+  REQUIRE_ERROR(trimul::choose_schedule(1, 64, plane_count, plane_element_bytes, 1000),
+                "N = 64 needs at least 1343488");
 }

@@ -12,7 +12,7 @@ struct product_element {
   int batch;
   int row;
   int column;
-  bool inside;  // false past a ragged edge, where the result is dropped and the terms are 0
+  bool inside;  // false past a ragged edge, where the sum may be anything, the terms are 0 and the result is dropped
   Sum row_term;
   Sum column_term;
   Sum element_term;

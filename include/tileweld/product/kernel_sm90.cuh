@@ -92,7 +92,9 @@ TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage
   tile_place place{-1, 0, 0};
   typename writer::piece held[store_slots] = {};
   const auto write = [&](const typename writer::piece& piece, int number) {
-    out.write(piece, place.batch, place.row + warp * piece_rows, place.column + number * writer::columns);
+    const int row = place.row + warp * piece_rows;
+    const int column = place.column + number * writer::columns;
+    if (row < params.m && column < params.n) out.write(piece, place.batch, row, column);
   };
   const auto write_held = [&] {
     if (place.batch < 0) return;
@@ -106,10 +108,13 @@ TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage
   terms.columns = params.n;
   [[maybe_unused]] float column_terms[columns_per_thread] = {};
   arch::wait_for_previous_grid();
+  tile_place next = params.order.locate(params.first_unit(), rank);
   params.for_each_unit([&](unsigned unit) {
-    multiplier.multiply(sum, params.stages, [&] {
+    const int columns = next.row + consumer * consumer_rows < params.m ? params.n - next.column : 0;
+    multiplier.multiply(sum, params.stages, columns, [&] {
       write_held();
-      place = params.order.locate(unit, rank);
+      place = next;
+      next = params.order.locate(unit + params.unit_step(), rank);
       terms.batch = place.batch;
       terms.row = place.row + consumer * consumer_rows + tile::sum_row(thread, 0);
       terms.column = place.column + tile::sum_column(thread, 0);

@@ -45,13 +45,21 @@ struct operand_boxes {
     }
   }
 
-  /// Loads `Rows` rows; if they are `shared`, every other box of them, into both blocks.
+  /// Of a tile's `Rows` rows, those in boxes that reach into a matrix with `rows_left` from the tile's first on. TMA
+  /// takes longer to fill a box with zeros than to load one, and what the others hold reaches no sum that is stored.
   template <int Rows>
-  TILEWELD_DEVICE static void load(std::uint32_t to, const CUtensorMap& map, int batch, int first_row, int stage,
-                                   arch::mbarrier& full, bool shared, int rank) {
+  TILEWELD_DEVICE static int loaded_rows(int rows_left) {
+    return round_up(clamped(rows_left, 0, Rows), rows);
+  }
+
+  /// Loads the first `count` of `Rows` rows; if they are `shared`, every other box of them, into both blocks.
+  template <int Rows>
+  TILEWELD_DEVICE static void load(std::uint32_t to, const CUtensorMap& map, int batch, int first_row, int count,
+                                   int stage, arch::mbarrier& full, bool shared, int rank) {
     constexpr std::uint16_t both_blocks = 0b11;
 #pragma unroll
     for (int row = 0; row < Rows; row += rows) {
+      if (row >= count) break;
       const int at[] = {batch, Major == major::k ? first_row + row : stage * depth,
                         Major == major::k ? stage * depth : first_row + row};
       if (!shared) {
@@ -78,11 +86,13 @@ struct hopper_params {
 
   TILEWELD_DEVICE int cluster() const { return order.cluster; }
 
+  TILEWELD_DEVICE unsigned first_unit() const { return blockIdx.x >> (cluster() - 1); }
+  TILEWELD_DEVICE unsigned unit_step() const { return gridDim.x >> (cluster() - 1); }
+
   /// Calls `body(unit)` for each of this block's units of work.
   template <class Body>
   TILEWELD_DEVICE void for_each_unit(const Body& body) const {
-    const int halve = cluster() - 1;
-    for (unsigned unit = blockIdx.x >> halve; unit < order.units; unit += gridDim.x >> halve) body(unit);
+    for (unsigned unit = first_unit(); unit < order.units; unit += unit_step()) body(unit);
   }
 };
 
@@ -92,7 +102,6 @@ struct hopper_storage {
     unsigned char a[Traits::planes][tile_m * line_bytes];
     unsigned char b[Traits::split ? 2 : 1][Width * line_bytes];
   };
-  static constexpr int loaded_bytes = Traits::planes * (tile_m + Width) * line_bytes;  // of a stage
   static constexpr int ring_size = ring_bytes / static_cast<int>(sizeof(stage));
 
   stage stages[ring_size];
@@ -111,16 +120,19 @@ TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage
   tile::ring_position at;
   params.for_each_unit([&](unsigned unit) {
     const tile_place place = params.order.locate(unit, rank);
+    const int a_rows = a_boxes::template loaded_rows<tile_m>(params.m - place.row);
+    const int b_rows = b_boxes::template loaded_rows<Width>(params.n - place.column);
     arch::wait_for_previous_grid();
     for (int stage = 0; stage < params.stages; ++stage, at.advance(ring_size)) {
       auto& to = shared.stages[at.stage];
-      arch::mbarrier& full = shared.ring.acquire(at, shared.loaded_bytes);
+      arch::mbarrier& full = shared.ring.acquire(at, Traits::planes * (a_rows + b_rows) * line_bytes);
 #pragma unroll
       for (int plane = 0; plane < Traits::planes; ++plane) {
         a_boxes::template load<tile_m>(arch::shared_address(to.a[plane]), params.a[plane],
-                                       params.a_is_batched ? place.batch : 0, place.row, stage, full, false, rank);
+                                       params.a_is_batched ? place.batch : 0, place.row, a_rows, stage, full, false,
+                                       rank);
         b_boxes::template load<Width>(arch::shared_address(to.b[plane]), params.b[plane],
-                                      params.b_is_batched ? place.batch : 0, place.column, stage, full,
+                                      params.b_is_batched ? place.batch : 0, place.column, b_rows, stage, full,
                                       params.cluster() > 1, rank);
       }
     }
@@ -163,9 +175,10 @@ class tile_multiplier {
   TILEWELD_DEVICE tile_multiplier(storage& shared, int consumer, int cluster)
       : shared_(shared), consumer_(consumer), cluster_(cluster) {}
 
-  /// Sums a tile's stages, and calls `meanwhile` once, halfway, while the tensor cores are busy.
+  /// Sums a tile's stages, and calls `meanwhile` once, halfway, while the tensor cores are busy. The sums past the
+  /// first `columns` may keep any value.
   template <class Meanwhile>
-  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, const Meanwhile& meanwhile) {
+  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile) {
     // Otherwise a stage's products must end before the next stage can reuse their registers.
     constexpr bool stages_overlap = !Traits::split && !a_in_registers;
     [[maybe_unused]] tile::ring_position previous;
@@ -188,9 +201,7 @@ class tile_multiplier {
 #pragma unroll
         for (int i = 0; i < Width / 2; ++i) sum[i] = stage > 0 ? sum[i] + part[i] : part[i];
       } else {
-        fence(sum, a);
-        issue(sum, a, 0, 0, stage > 0);
-        arch::wgmma_commit();
+        start_narrowest<is_trimmed(Width) ? trim_columns : Width>(sum, a, columns, stage > 0);
         if constexpr (stages_overlap) {
           arch::wgmma_wait<1>();
           if (stage > 0) release(previous);
@@ -233,13 +244,26 @@ class tile_multiplier {
     }
   }
 
-  TILEWELD_DEVICE static void fence(float (&sum)[Width / 2], a_planes& a) {
+  template <int Sums>
+  TILEWELD_DEVICE static void fence(float (&sum)[Sums], a_planes& a) {
     if constexpr (a_in_registers) arch::pin(a);
     arch::wgmma_fence(sum);
   }
 
-  TILEWELD_DEVICE void issue(float (&sum)[Width / 2], const a_planes& a, int a_plane, int b_plane,
-                             bool accumulate) const {
+  /// Starts a stage's products, at the first width from `Columns` on that covers `columns`.
+  template <int Columns>
+  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_planes& a, int columns, bool accumulate) const {
+    if constexpr (Columns < Width) {
+      if (columns > Columns) return start_narrowest<Columns + trim_columns>(sum, a, columns, accumulate);
+    }
+    auto& first_sums = reinterpret_cast<float (&)[Columns / 2]>(sum);
+    fence(first_sums, a);
+    issue(first_sums, a, 0, 0, accumulate);
+    arch::wgmma_commit();
+  }
+
+  template <int Sums>
+  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_planes& a, int a_plane, int b_plane, bool accumulate) const {
     const auto& stage = shared_.stages[at_.stage];
 #pragma unroll
     for (int slice = 0; slice < wgmmas_per_stage; ++slice) {

@@ -30,6 +30,10 @@ inline constexpr int portable_tile_n = 128;
 /// The depth of one stage of the Hopper kernel, and the width of one of its stores.
 inline constexpr int line_bytes = 128;
 
+/// At the matrix's edge, the widest tile multiplies only as many times `trim_columns` as it needs.
+inline constexpr int trim_columns = 64;
+TILEWELD_HOST_DEVICE constexpr bool is_trimmed(int tile_n) { return tile_n == 256; }
+
 template <class In>
 index_t count_stages(const view<const In, 3>& operand) {
   return ceil_div(operand.extent(2) * size_of(operand.type()), line_bytes);
@@ -88,28 +92,36 @@ struct product_sizes {
 };
 
 /// A stage takes as long as the slower of the tensor cores and the block's loads.
-inline double estimate_cycles(const product_sizes& sizes, int tile_n, int multiprocessors) {
+inline double cycles_of_tile(const product_sizes& sizes, double columns) {
   constexpr double tensor_cycles_per_column = 4;
   constexpr double loaded_bytes_per_cycle = 56;
   constexpr double epilogue_cycles_per_column = 4;
   constexpr double tile_cycles = 300;
   constexpr double split_cycles = 100;  // a stage of split operands ends in a wait
 
-  const double tensor_cycles = tensor_cycles_per_column * tile_n;
+  const double tensor_cycles = tensor_cycles_per_column * columns;
   const double stage = greatest(sizes.split ? 3 * tensor_cycles + split_cycles : tensor_cycles,
-                                (tile_m + tile_n) * line_bytes * sizes.planes / loaded_bytes_per_cycle);
+                                (tile_m + columns) * line_bytes * sizes.planes / loaded_bytes_per_cycle);
+  return static_cast<double>(sizes.stages) * stage + epilogue_cycles_per_column * columns + tile_cycles;
+}
+
+/// Some block starts on a whole tile, and then meets the trimmed ones as often as they occur.
+inline double estimate_cycles(const product_sizes& sizes, int tile_n, int multiprocessors) {
+  const index_t across = greatest<index_t>(ceil_div(sizes.n, tile_n), 1);
+  const index_t last_columns = is_trimmed(tile_n) ? round_up(sizes.n, trim_columns) - (across - 1) * tile_n : tile_n;
+  const double whole = cycles_of_tile(sizes, tile_n);
+  const double saved = (whole - cycles_of_tile(sizes, static_cast<double>(last_columns))) / static_cast<double>(across);
   const index_t waves = ceil_div(sizes.tiles(tile_n), multiprocessors);
-  return static_cast<double>(waves) *
-         (static_cast<double>(sizes.stages) * stage + epilogue_cycles_per_column * tile_n + tile_cycles);
+  return whole + static_cast<double>(waves - 1) * (whole - saved);
 }
 
 /// The width with the least estimate; of equals, the one that reads the least.
 ///
-/// Pairs gain 1 to 3% on large single products and on deep ones, and lose as much on batches of small ones.
+/// Pairs gain 1 to 3% on large single products and on deep ones, and over 10% where the last tiles are ragged. They
+/// lose a little on batches of small ones.
 template <class Widths = all_product_widths>
 product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors) {
-  constexpr index_t deep_stages = 32;
-  constexpr index_t many_tiles_down = 32;  // an odd last one then hardly matters
+  constexpr index_t deep_stages = 13;
   product_plan best{true};
   double best_cycles = std::numeric_limits<double>::infinity();
   for (const int tile_n : {256, 128, 64}) {
@@ -120,6 +132,7 @@ product_plan fastest_hopper_plan(const product_sizes& sizes, int multiprocessors
     }
   }
   const index_t down = ceil_div(sizes.m, tile_m);
+  const index_t many_tiles_down = is_trimmed(best.tile_n) ? 6 : 32;  // an odd last one then hardly matters
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = sizes.tiles(best.tile_n) > 4 * index_t{multiprocessors};
   best.paired = can_pair && is_large && (sizes.batch == 1 || sizes.stages * sizes.planes >= deep_stages);

@@ -53,8 +53,14 @@ class engine {
   virtual description describe(const triangle_args<T>& args, const schedule& plan) const = 0;
 
   result<schedule> plan_for(const triangle_args<T>& args) const {
-    return choose_schedule(args.z.extent(0), static_cast<int>(args.z.extent(1)), packed.width.hidden, element_bytes,
-                           args.workspace_limit);
+    const auto length = static_cast<int>(args.z.extent(1));
+    const int hidden = packed.width.hidden;
+    const result<schedule> plan =
+        choose_schedule(args.z.extent(0), length, hidden, element_bytes, args.workspace_limit);
+    TILEWELD_TRY(plan);
+    // The resident kernels work on whole lines anyway; the others would work through the padding.
+    return with_rows_on_lines(*plan, length / (has_resident_kernels ? 6 : 24), hidden, element_bytes,
+                              args.workspace_limit);
   }
 
   std::size_t workspace_bytes(const schedule& plan) const {
@@ -65,6 +71,7 @@ class engine {
   packed_weights<sum_t<T>> packed;
   buffer memory;
   arithmetic math = arithmetic::native;
+  bool has_resident_kernels = false;
   int element_bytes = 0;  // of a weight and of a plane's element, with all its parts
 
  protected:
@@ -91,6 +98,7 @@ class engine_for final : public engine<T> {
     std::unique_ptr<engine<T>> made = std::make_unique<engine_for>(kernels, *product, options.direction);
     made->device = device;
     made->math = Math;
+    made->has_resident_kernels = kernels.resident.exist();
     made->element_bytes = sizeof(typename traits::contracted);
     made->packed.width = width;
     made->packed.epsilon = static_cast<sum_t<T>>(options.epsilon);

@@ -39,6 +39,8 @@ class resident_stages {
     return {};
   }
 
+  bool exist() const { return span_ != 0; }
+
   bool takes(stage which, const triangle_args<T>& args) const {
     if (span_ == 0 || !fills_pieces(args.z.extent(2)) || args.z.extent(3) % tile::vector_length<T> != 0) return false;
     if (which == stage::first) return fits_tma(args.z);

@@ -22,6 +22,7 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::trimul {
 
 inline constexpr int row_alignment = 16;
+inline constexpr int line_alignment = 64;  // of 16-bit elements
 inline constexpr int max_tile_positions = 128;
 
 /// The positions of one plane, numbered row by row through the padding. Tiles are consecutive numbers.
@@ -41,6 +42,7 @@ struct schedule {
   int pitch = 0;
   int strip_rows = 0;
   int groups = 1;
+  std::size_t least_bytes = 0;  // of the workspace, even if the planes take fewer
 
   index_t group_planes(int hidden) const { return ceil_div(entries * hidden, groups); }
   bool has_strips() const { return strip_rows < length; }
@@ -66,7 +68,26 @@ struct workspace_planes {
 inline std::size_t workspace_size(const schedule& plan, int hidden, int element_bytes) {
   arena counter;
   workspace_planes::carve(counter, plan, hidden, element_bytes);
-  return counter.bytes();
+  return greatest(counter.bytes(), plan.least_bytes);
+}
+
+/// Entries lie along a grid's y, and their positions are counted in an int.
+inline index_t max_entries(const schedule& plan) {
+  return least<index_t>(65535, std::numeric_limits<int>::max() / plan.plane(plan.length).stride());
+}
+
+/// Rows that start on cache lines save up to 13% of a call (N = 1001). They get them where that takes at most
+/// `max_padding` more positions a row, and memory can spare it: a thirtieth of the workspace plus 30 MiB, within
+/// `limit`. A call that finds this too little still asks for it, so that its workspace serves every smaller call.
+inline schedule with_rows_on_lines(schedule plan, int max_padding, int hidden, int element_bytes, std::size_t limit) {
+  constexpr std::size_t spare_bytes = std::size_t{30} << 20;
+  schedule padded = plan;
+  padded.pitch = round_up(plan.length, line_alignment);
+  if (padded.pitch - plan.pitch > max_padding || plan.entries > max_entries(padded)) return plan;
+  const std::size_t tight = workspace_size(plan, hidden, element_bytes);
+  const std::size_t roomy = tight + tight / 30 + spare_bytes;
+  plan.least_bytes = limit == 0 ? roomy : least(roomy, limit);
+  return workspace_size(padded, hidden, element_bytes) <= plan.least_bytes ? padded : plan;
 }
 
 /// The fewest passes within `limit` bytes, where 0 is no limit. The batch and the length are at least 1.
@@ -76,10 +97,8 @@ inline result<schedule> choose_schedule(index_t batch, int length, int hidden, i
   schedule plan{1, length, round_up(length, row_alignment), length};
   const std::size_t one_entry = workspace_size(plan, hidden, element_bytes);
   if (limit == 0 || limit >= one_entry) {
-    // Entries lie along a grid's y, and their positions are counted in an int.
-    const index_t max_entries = least<index_t>(65535, std::numeric_limits<int>::max() / plan.plane(length).stride());
     const index_t fitting = limit == 0 ? batch : static_cast<index_t>(limit / one_entry);
-    plan.entries = ceil_div(batch, ceil_div(batch, least(fitting, max_entries)));
+    plan.entries = ceil_div(batch, ceil_div(batch, least(fitting, max_entries(plan))));
     return plan;
   }
   const auto fits = [&](int rows, int groups) {
