@@ -7,6 +7,19 @@
 
 using namespace fft_conv_test;
 
+TEST_CASE("fft_conv: the scenarios reach the kernels that they are meant for", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  std::string in_float;
+  std::string in_half;
+  const auto first_word = [](const std::string& text) { return text.substr(0, text.find_first_of(" ,")) + ' '; };
+  for (const scenario& s : one_for_each_kernel()) {
+    in_float += first_word(kernel_of<float>(s));
+    in_half += first_word(kernel_of<__half>(s));
+  }
+  CHECK(in_float == "direct block block block long block block ");
+  CHECK(in_half == "direct block block block long warp warp ");
+}
+
 TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu]", float, __half, __nv_bfloat16, double) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
@@ -18,19 +31,21 @@ TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu]", f
 
 TEMPLATE_TEST_CASE("fft_conv: the smallest case of every kernel", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{5001}, scenario{22601}}) {
+  for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{5001}, scenario{23301}}) {
     s.channels = s.groups = 1;
     s.portable = s.length > 10000;  // so that the row is a long one
     s.lengths = {static_cast<int>(s.length), 501};
+    CHECK((kernel_of<TestType>(s).find("long FFT") == 0) == s.portable);
     check<TestType>(s);
     s.placements[0] = {{}, 2, 1};
     if (!s.portable) check<TestType>(s);
   }
+  for (const index_t length : {200, 504}) check_both_paths<TestType>(scenario{length});
 }
 
 TEST_CASE("fft_conv: the smallest case in double", "[fft_conv][gpu][sanitize]") {
   REQUIRE_GPU();
-  check<double>(scenario{700, 0, 0, 2, 1, 1});
+  check_both_paths<double>(scenario{700, 0, 0, 2, 1, 1});
 }
 
 TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv][gpu]", float, __half) {
@@ -67,6 +82,18 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
   for (const index_t length : {1, 2, 7, 127, 255, 258, 1023, 1026, 2050, 4093, 14113, 16386, 32770}) {
     check_both_paths<TestType>(scenario{length});
   }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: a warp takes several of the shortest rows", "[fft_conv][gpu]", float, __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  const index_t length = GENERATE(8, 136, 256, 264, 512);
+  scenario s{length, length + 130, GENERATE(0, 70), 120, 30, 6};
+  s.precision = tw::precision::tf32;
+  s.pre_gate = length % 16 == 0;
+  s.post_gate = s.skip = s.lead == 0;
+  CHECK(kernel_of<TestType>(s).find("warp FFT") == 0);
+  check_both_paths<TestType>(s);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal and two-sided", "[fft_conv][gpu]",
@@ -146,7 +173,8 @@ TEMPLATE_TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]", float,
 
 TEMPLATE_TEST_CASE("fft_conv: 16-bit data neither overflows nor vanishes", "[fft_conv][gpu]", __half, __nv_bfloat16) {
   REQUIRE_GPU();
-  scenario s = GENERATE(scenario{131072}, scenario{4096}, scenario{1024}, scenario{4096, 128});
+  scenario s =
+      GENERATE(scenario{131072}, scenario{4096}, scenario{1024}, scenario{4096, 128}, scenario{512}, scenario{256});
   s.batch = s.channels = s.groups = 1;
   SECTION("an undecayed filter with a large mean") {
     s.filter_mean = 4;
@@ -168,7 +196,7 @@ TEMPLATE_TEST_CASE("fft_conv: 16-bit data neither overflows nor vanishes", "[fft
     setup<TestType> made(s);
     const auto u = made.gpu.template normal<TestType>({1, 1, s.length}, 0);
     support::host_pool cpu;
-    support::write(u.slice(2, 300, 1), cpu.normal({1, 1, 1}));
+    support::write(u.slice(2, 200, 1), cpu.normal({1, 1, 1}));
     made.args.u = u;
     made.check(made.create());
   }
@@ -203,6 +231,26 @@ TEST_CASE("fft_conv: one operator serves every shorter length", "[fft_conv][gpu]
     alone.max_length = length;
     CHECK(conv.describe(made.args).kernel ==
           tw::fft_conv<float>::create(made.weights, alone)->describe(made.args).kernel);
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: a workspace serves every smaller call", "[fft_conv][gpu]", float, __half, double) {
+  REQUIRE_GPU();
+  setup<TestType> made(scenario{300000});
+  made.options.lengths = {1024, 3072, 65536, 131072, 160002};
+  const auto conv = made.create();
+  const auto bytes = [&](index_t batch, index_t length) {
+    tw::fft_conv_args<TestType> args;
+    args.u = made.args.u.select(0, 0).broadcast(0, batch).slice(2, 0, length);
+    return conv.workspace_bytes(args);
+  };
+  CHECK(bytes(1, made.options.max_length) > 0);
+  for (const index_t batch : {1, 7, 100, 5000}) {
+    for (const index_t length : made.options.lengths) {
+      CAPTURE(batch, length);
+      CHECK(bytes(batch, length) <= bytes(batch, length + 1));
+      CHECK(bytes(batch, length) <= bytes(batch + 1, length));
+    }
   }
 }
 
@@ -243,6 +291,26 @@ TEST_CASE("fft_conv: a tensor past 2^32 elements", "[fft_conv][gpu][large]") {
   made.args.u = made.args.u.slice(0, 0, 3, shape[0] / 2);
   made.args.y = made.args.y.slice(0, 0, 3, shape[0] / 2);
   CHECK(error_of(made.weights, made.options, made.args) <= support::tolerance<__nv_bfloat16>());
+}
+
+TEST_CASE("fft_conv: 4096 channels of a million steps, with filters shared by 16", "[fft_conv][gpu][large]") {
+  REQUIRE_GPU();
+  scenario s{1 << 20};
+  s.batch = 1;
+  s.channels = 4096;
+  s.groups = s.channels / 16;
+  s.skip = false;
+  setup<__nv_bfloat16> made(s);
+  const auto conv = made.create();
+  CHECK(conv.workspace_bytes(made.args) <= tw::detail::fft::max_workspace_bytes);
+  made.run(conv);
+  // The first channel of the first group, and the last of the last.
+  const auto ends = [](auto tensor, int axis) { return tensor.slice(axis, 0, 2, tensor.extent(axis) - 1); };
+  const auto& [u, pre_gate, post_gate, y, lengths] = made.args;
+  made.options.channels = 2;
+  CHECK(error_of<__nv_bfloat16>({ends(made.weights.filter, 0), {}}, made.options,
+                                {ends(u, 1), ends(pre_gate, 1), ends(post_gate, 1), ends(y, 1), lengths}) <=
+        support::tolerance<__nv_bfloat16>());
 }
 
 TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][property]") {

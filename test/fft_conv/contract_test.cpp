@@ -198,6 +198,8 @@ TEST_CASE("fft_conv: a bad call writes nothing and leaves the operator usable", 
                 "expected a multiple of 256");
   REQUIRE_ERROR(conv.set_weights({made.weights.filter, {}}), "skip is missing");
   REQUIRE_ERROR(conv.set_weights({made.weights.filter.slice(1, 0, 9), made.weights.skip}), "filter is [3, 9]");
+  support::require_device_checks([&] { return conv.run(made.args, workspace); });
+  support::require_device_checks([&] { return conv.set_weights(made.weights); });
   for (const int axis : {0, 2}) {
     REQUIRE_OK(conv.run({made.args.u.slice(axis, 0, 0), {}, {}, made.args.y.slice(axis, 0, 0), {}}));
   }
@@ -215,7 +217,8 @@ TEST_CASE("fft_conv: out of memory in create", "[fft_conv][gpu]") {
   });
 }
 
-TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "[fft_conv][gpu]", float, __half) {
+TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "[fft_conv][gpu][repeat]", float, __half,
+                   double) {
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
     s.batch = 40;
@@ -231,7 +234,7 @@ TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "
   }
 }
 
-TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv][gpu]", float, __half) {
+TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv][gpu]", float, __half, double) {
   REQUIRE_GPU();
   for (const scenario& s : one_for_each_kernel()) {
     setup<TestType> made(s);

@@ -107,21 +107,29 @@ void check(const scenario& s, std::uint64_t seed = 1) {
 }
 
 template <class T>
+std::string kernel_of(const scenario& s) {
+  const setup<T> made(s);
+  return made.create().describe(made.args).kernel;
+}
+
+/// With all that the machine has, and then as on the smallest card without cuFFT.
+template <class T>
 void check_both_paths(const scenario& s, std::uint64_t seed = 1) {
   setup<T> made(s, seed);
   support::host_pool cpu;
   const auto want = reference_of(cpu, made.weights, made.options, made.args);
   made.compare(made.create(), want);
   made.keep_to_smallest_card();
+  made.options.use_cufft = false;
   made.args.y = made.gpu.template poisoned<T>({s.batch, s.channels, s.length}, s.placements[3]);
   made.compare(made.create(), want);
   CHECK(made.gpu.guards_intact());
 }
 
 /// A small scenario for each kernel. In float: direct, short segments, a row for each warp, a block, and long. In fp16
-/// the first three transforms take one pass, the next two, and the last is long.
+/// the first three transforms take one pass, the next two, and the fifth is long; the last two stay in a warp.
 inline std::vector<scenario> one_for_each_kernel() {
-  return {{1500, 37}, {700}, {1000}, {5001}, {53301, 0, 0, 2, 1, 1}};
+  return {{1500, 37}, {700}, {1000}, {5001}, {54301, 0, 0, 2, 1, 1}, {200}, {504}};
 }
 
 }  // namespace fft_conv_test

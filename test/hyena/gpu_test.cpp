@@ -184,11 +184,16 @@ TEST_CASE("hyena rejects bad arguments and writes nothing", "[gpu]") {
   REQUIRE_OK(test.layer.run({x.slice(0, 0, 0), y.slice(0, 0, 0)}));
   REQUIRE_OK(test.layer.run({x.slice(1, 0, 0), y.slice(1, 0, 0)}));
 
-  const auto mixer = example::unwrap(tw::hyena_mixer<float>::create(test.weights.mixer, {test.options}));
+  support::require_device_checks([&] { return run(test.args); });
+  support::require_device_checks([&] { return test.layer.set_weights(test.weights); });
+
+  auto mixer = example::unwrap(tw::hyena_mixer<float>::create(test.weights.mixer, {test.options}));
   const auto value = x.transposed();
   REQUIRE_ERROR(mixer.run({value, {value}, y.transposed()}), "gates has 1 entries; expected the order, 2");
   REQUIRE_ERROR(mixer.run({value, {value, {}}, y.transposed()}), "gates[1] is missing");
   REQUIRE_ERROR(mixer.run({value, {value, y.transposed()}, y.transposed()}), "y overlaps gates[1]");
+  support::require_device_checks([&] { return mixer.run({value, {value, value}, y.transposed()}); });
+  support::require_device_checks([&] { return mixer.set_weights(test.weights.mixer); });
 
   support::host_pool cpu;
   REQUIRE_ERROR(test.layer.set_weights(on_host(test.weights, cpu)), "in_proj.weight points to host memory");
@@ -196,16 +201,28 @@ TEST_CASE("hyena rejects bad arguments and writes nothing", "[gpu]") {
   test.run_and_check();
 }
 
-TEST_CASE("hyena repeats its bits and frees what it allocates", "[gpu]") {
+TEMPLATE_TEST_CASE("hyena repeats its bits", "[gpu][repeat]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  fixture<__nv_bfloat16> test({causal, GENERATE(2, 3), 64, 360, 3, taps_from::sine}, {2, 360, GENERATE(false, true)});
+  // Toeplitz products, a chain of transforms, and inputs too wide for the gating projection.
+  const auto [order, channels, batch] = GENERATE(std::tuple(2, 264, 32), std::tuple(3, 640, 8), std::tuple(2, 832, 8));
+  const auto [portable, mode] = GENERATE(std::pair(true, tw::precision::fp32), std::pair(false, tw::precision::fp32),
+                                         std::pair(false, tw::precision::tf32));
+  if (mode == tw::precision::tf32 && !std::is_same_v<TestType, float>) return;
+  fixture<TestType> test({causal, order, channels, 1000}, {batch, 1000, portable, mode});
+  INFO(test.layer.describe(test.args).kernel);
   support::require_repeatable([&](support::device_pool& gpu) -> support::call {
-    const tw::hyena_args<__nv_bfloat16> args{test.args.x, gpu.poisoned<__nv_bfloat16>({2, 360, 64})};
+    tw::hyena_args<TestType> args = test.args;
+    args.y = gpu.poisoned<TestType>({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
     return {[&test, args, workspace = gpu.workspace(test.workspace.bytes)](cudaStream_t stream) {
               return test.layer.run(args, workspace, stream);
             },
             {tw::detail::footprint::of(args.y)}};
   });
+}
+
+TEST_CASE("hyena frees what it allocates", "[gpu]") {
+  REQUIRE_GPU();
+  fixture<__nv_bfloat16> test({causal, GENERATE(2, 3), 64, 360, 3, taps_from::sine}, {2, 360, GENERATE(false, true)});
   support::require_clean_allocation([&](const tw::allocator& allocator) {
     tw::hyena_options options = test.options;
     options.allocator = allocator;

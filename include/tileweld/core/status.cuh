@@ -18,6 +18,7 @@ enum class errc {
   out_of_memory,     ///< The allocator returned nothing.
   wrong_device,      ///< The current device, or a tensor's, is not the operator's.
   cuda,              ///< The CUDA runtime or driver failed; `native_code` is its code.
+  cufft,             ///< cuFFT failed; `native_code` is its code.
 };
 
 /// Success, or a failure with a message that names the argument, what it was and what was expected.

@@ -12,9 +12,17 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// Picks a method for each prepared length, and for each call the first that is long enough. With
-/// `HasFloat`, the transform in float is compiled, and serves `precision::fp32`.
-template <class T, class Tiles = automatic_tiles, bool HasFloat = std::is_same_v<T, float>>
+/// What the fused transforms compute in.
+enum class arithmetic { fp16, fp32 };
+
+template <class T>
+constexpr arithmetic arithmetic_for(precision mode) {
+  return std::is_same_v<T, float> && mode == precision::fp32 ? arithmetic::fp32 : arithmetic::fp16;
+}
+
+/// Picks a method for each prepared length, and for each call the first that is long enough. No arithmetic wider than
+/// `Widest` is compiled, or may be asked for.
+template <class T, class Tiles = automatic_tiles, arithmetic Widest = arithmetic_for<T>(precision::fp32)>
 class engine {
   using limits = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, fft_conv_tiles, Tiles>;
 
@@ -25,7 +33,8 @@ class engine {
   static_assert(limits::direct_taps >= 0 && limits::direct_taps <= max_direct_taps, "direct_taps must be 0 to 128");
 
  public:
-  static result<engine> create(const fft_conv_weights& weights, const fft_conv_options& options, cudaStream_t stream) {
+  static result<engine> create(const fft_conv_weights& weights, const fft_conv_options& options, arithmetic math,
+                               cudaStream_t stream) {
     checker check;
     check_creation(check, weights, options);
     TILEWELD_TRY(check.verdict());
@@ -33,7 +42,8 @@ class engine {
     TILEWELD_TRY(device);
     TILEWELD_TRY(check.verdict_on(*device));
 
-    engine made(sizes_of(weights, options), *device, options.precision);
+    engine made(sizes_of(weights, options), *device, math);
+    made.state_->use_cufft = options.use_cufft && !is_capturing(stream);  // planning would end a capture
     TILEWELD_TRY(made.state_->prepare());
     TILEWELD_TRY(made.make_plans(options.lengths));
     result<buffer> memory = buffer::allocate(made.carve(nullptr), options.allocator, stream);
@@ -55,8 +65,15 @@ class engine {
   const device_facts& device() const { return state_->device; }
   std::size_t held_bytes() const { return memory_.bytes(); }
 
+  /// Enough for the shorter plans too, some of which keep more rows in flight.
   std::size_t workspace_bytes(index_t batch, index_t length) const {
-    return batch == 0 || length == 0 ? 0 : plan_for(length).how->workspace_bytes(batch * size().channels);
+    if (batch == 0 || length == 0) return 0;
+    std::size_t most = 0;
+    for (const plan& each : plans_) {
+      most = greatest(most, each.how->workspace_bytes(batch * size().channels));
+      if (each.length >= length) break;
+    }
+    return most;
   }
   std::size_t workspace_bytes(const call<T>& x) const { return workspace_bytes(x.y.extent(0), x.length()); }
 
@@ -67,7 +84,7 @@ class engine {
   description describe(const call<T>& x) const {
     const plan& chosen = plan_for(x.length());
     const auto alone = is_direct(chosen.length) ? nullptr : transform_for(x.length());
-    description account{path::portable, chosen.how->name(), "", held_bytes()};
+    description account{path::portable, chosen.how->name(x), "", held_bytes()};
     if (std::is_same_v<T, double>) {
       account.note = "double has no fused kernels";
     } else if (alone && alone->points() < chosen.how->points()) {
@@ -85,10 +102,15 @@ class engine {
     std::unique_ptr<method<T>> how;
   };
 
-  engine(const sizes& size, const device_facts& device, precision mode)
-      : state_(std::make_unique<shared_state<T>>()), mode_(mode) {
+  engine(const sizes& size, const device_facts& device, arithmetic math)
+      : state_(std::make_unique<shared_state<T>>()), math_(math) {
     state_->size = size;
     state_->device = device;
+  }
+
+  static bool is_capturing(cudaStream_t stream) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    return from_cuda(cudaStreamIsCapturing(stream, &capture), "") && capture != cudaStreamCaptureStatusNone;
   }
 
   /// The direct kernel's tile would be mostly empty on the shortest rows.
@@ -104,12 +126,14 @@ class engine {
   std::unique_ptr<method<T>> transform_for(int length) const {
     if constexpr (std::is_same_v<T, double>) {
       return std::make_unique<plain_method<T>>(*state_, length, choose_shape(length));
+    } else if constexpr (std::is_same_v<T, float> && !limits::reduced_precision) {
+      return float_transform_for(length);
     } else {
-      if constexpr (HasFloat) {
-        if (mode_ == precision::fp32) return float_transform_for(length);
+      if constexpr (Widest == arithmetic::fp32) {
+        if (math_ == arithmetic::fp32) return float_transform_for(length);
       }
       const half_shape shape = choose_half_shape(room_for(length), limits::block_points, device().shared_bytes);
-      return block_or_long<half_block_method<T>, half_long_method<T>>(length, shape);
+      return block_or_long<half_block_method<T, limits::small_transforms>, half_long_method<T>>(length, shape);
     }
   }
 
@@ -117,8 +141,9 @@ class engine {
     const int fitting = least(max_block_points, device().shared_bytes / line_bytes * line_points);
     // A row has a thread for each line, and `row_mover` needs two vectors' worth of them.
     constexpr int fewest_points = 2 * tile::vector_length<T> * line_points;
-    const transform_shape shape = choose_shape(greatest(length, fewest_points), least(limits::block_points, fitting));
-    return block_or_long<float_block_method<T>, float_long_method<T>>(length, shape);
+    const transform_shape shape =
+        choose_shape(greatest(length, fewest_points), least(limits::block_points, fitting), limits::small_transforms);
+    return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
   }
 
   /// Null for a long row, where the tiles leave its kernels out.
@@ -144,10 +169,10 @@ class engine {
         return fail(errc::unsupported, "a length of %lld does not fit a block, and the tiles turn long_rows off",
                     length);
       }
-      TILEWELD_TRY(next.how->prepare());
       if (!plans_.empty() && plans_.back().how->points() == next.how->points()) plans_.pop_back();
       plans_.push_back(std::move(next));
     }
+    for (const plan& each : plans_) TILEWELD_TRY(each.how->prepare());
     return {};
   }
 
@@ -169,7 +194,7 @@ class engine {
   }
 
   std::unique_ptr<shared_state<T>> state_;  // the methods refer to it
-  precision mode_;
+  arithmetic math_;
   std::vector<plan> plans_;  // by length
   buffer memory_;
 };

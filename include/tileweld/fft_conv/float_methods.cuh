@@ -35,7 +35,9 @@ class direct_method final : public method<T> {
   }
 
   int points() const override { return 2 * max_length; }
-  std::string name() const override { return "direct, " + std::to_string(this->size().taps) + " taps"; }
+  std::string name(const call<T>& /*x*/) const override {
+    return "direct, " + std::to_string(this->size().taps) + " taps";
+  }
 
  private:
   decltype(&direct_kernel<T>) kernel_ = direct_kernel<T>;
@@ -43,44 +45,54 @@ class direct_method final : public method<T> {
   float* tables_ = nullptr;
 };
 
-/// What the transforms in float and in double share: spectra that are made where they will stay, with no scratch.
+/// What the transforms in float and in double share: spectra in their own type.
 template <class T>
-class full_width_method : public method<T> {
+class full_width_method : public spectral_method<T> {
+  using point = basic_complex<real_t<T>>;
+
  public:
   full_width_method(const shared_state<T>& state, int length, const transform_shape& shape)
-      : method<T>(state), length_(length), shape_(shape) {}
+      : spectral_method<T>(state, length, shape.list()), shape_(shape) {}
+
+  status prepare() override {
+    TILEWELD_TRY(spectral_method<T>::prepare());
+    return this->prepare_kernels(arrange_spectra_);
+  }
 
   void carve(arena& memory) override {
-    spectra_ = memory.take<basic_complex<real_t<T>>>(this->size().groups * points());
+    spectral_method<T>::carve(memory);
+    spectra_ = memory.take<point>(this->size().groups * this->points());
   }
 
   status pack(const any_view<2>& filter, cudaStream_t stream) const override {
-    const int segment_lines = std::is_same_v<T, double> ? 0 : shape_.lines;
-    return this->state().make_spectra(spectra_, filter, length_, shape_.list(), segment_lines, real_t<T>{1} / points(),
-                                      stream);
+    return this->for_each_batch_of_spectra(filter, stream, [&](index_t first, index_t count, const point* made) {
+      return this->state().launch_each(count * this->points(), arrange_spectra_, stream,
+                                       spectra_ + first * this->points(), made, count, this->form(), shape_.lines);
+    });
   }
-
-  int points() const override { return shape_.points(); }
 
  protected:
   const transform_shape& shape() const { return shape_; }
-  auto spectra() const { return this->bank_of(spectra_, points()); }
+  auto spectra() const { return this->bank_of(spectra_, this->points()); }
 
  private:
-  int length_;
+  decltype(&arrange_spectra_kernel<real_t<T>>) arrange_spectra_ = arrange_spectra_kernel<real_t<T>>;
   transform_shape shape_;
-  basic_complex<real_t<T>>* spectra_ = nullptr;
+  point* spectra_ = nullptr;
 };
 
-template <class T>
+template <class T, bool SmallTransforms>
 class float_block_method final : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
   status prepare() override {
+    TILEWELD_TRY(full_width_method<T>::prepare());
     kernel_ = block_kernel<T, line_points, first_radices>;
-    if (this->shape().first == 1) kernel_ = block_kernel<T, line_points, radices<1>>;
-    if (this->shape().lines != line_points) kernel_ = block_kernel<T, short_segment_lines, short_first_radices>;
+    if constexpr (SmallTransforms) {
+      if (this->shape().first == 1) kernel_ = block_kernel<T, line_points, radices<1>>;
+      if (this->shape().lines != line_points) kernel_ = block_kernel<T, short_segment_lines, short_first_radices>;
+    }
     const int points = rows_per_block(this->shape()) * this->points();
     blocks_ = {{}, points / line_points, shared_bytes_for(points)};
     blocks_.overlap_previous = this->device().hopper;
@@ -98,7 +110,9 @@ class float_block_method final : public full_width_method<T> {
     return launch(kernel_, blocks, this->device(), stream, launched(x, points - x.length()), this->spectra(), work);
   }
 
-  std::string name() const override { return "block FFT in float, " + name_of(this->shape().list()); }
+  std::string name(const call<T>& /*x*/) const override {
+    return "block FFT in float, " + name_of(this->shape().list());
+  }
 
  private:
   void (*kernel_)(launched_call<T>, filter_bank<complex>, block_work) = nullptr;
@@ -111,7 +125,10 @@ class float_long_method final : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
-  status prepare() override { return this->prepare_resident(kernel_, blocks_, resident_); }
+  status prepare() override {
+    TILEWELD_TRY(full_width_method<T>::prepare());
+    return this->prepare_resident(kernel_, blocks_, resident_);
+  }
 
   std::size_t workspace_bytes(index_t rows) const override {
     arena workspace;
@@ -125,7 +142,9 @@ class float_long_method final : public full_width_method<T> {
     return this->launch_tickets(kernel_, blocks_, resident_, x, this->spectra(), work, stream);
   }
 
-  std::string name() const override { return "long FFT in float, " + name_of(this->shape().list()); }
+  std::string name(const call<T>& /*x*/) const override {
+    return "long FFT in float, " + name_of(this->shape().list());
+  }
 
  private:
   long_work work_for(index_t rows, arena& workspace) const {
@@ -143,43 +162,54 @@ class float_long_method final : public full_width_method<T> {
   int resident_ = 0;
 };
 
-/// A pass over memory for each radix, on as many rows at a time as the workspace may hold.
+/// Takes a batch of rows at a time into the workspace, through the transform and back.
 template <class T>
 class plain_method final : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
-  status prepare() override { return this->prepare_kernels(kernel_); }
-
-  std::size_t workspace_bytes(index_t rows) const override {
-    return static_cast<std::size_t>(rows_at_once(rows) * this->points()) * sizeof(basic_complex<T>);
+  status prepare() override {
+    TILEWELD_TRY(full_width_method<T>::prepare());
+    const bool by_cufft = this->form().is_cyclic;  // rows and spectra must be in the same order
+    TILEWELD_TRY(transform_.prepare(this->shape().list(), max_rows, by_cufft, this->device()));
+    if (transform_.form().is_cyclic != by_cufft) {
+      return fail(errc::cufft, "cuFFT cannot plan a batch of rows of %d points; turn use_cufft off", this->points());
+    }
+    return this->prepare_kernels(kernel_);
   }
 
-  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
-    auto* scratch = static_cast<basic_complex<T>*>(workspace);
-    for (index_t first = 0; first < x.rows(); first += rows_at_once(x.rows())) {
-      const index_t rows = rows_at_once(x.rows() - first);
+  std::size_t workspace_bytes(index_t rows) const override {
+    arena workspace;
+    transform_.carve(workspace, rows);
+    return workspace.bytes();
+  }
+
+  status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
+    arena workspace(memory);
+    const auto scratch = transform_.carve(workspace, x.rows());
+    for (index_t first = 0, rows = 0; first < x.rows(); first += rows) {
+      rows = transform_.batch(x.rows() - first);
       const auto apply = [&](plain_step step) {
         return this->state().launch_each(rows * this->points(), kernel_, stream, step, launched(x, 0), this->spectra(),
-                                         scratch, first, rows);
+                                         scratch.rows, first, rows, this->form());
       };
       TILEWELD_TRY(apply(plain_step::load));
-      TILEWELD_TRY(this->state().transform(scratch, rows, this->shape().list(), 0, forward, stream));
+      TILEWELD_TRY(transform_.run(scratch, rows, forward, this->device(), stream));
       TILEWELD_TRY(apply(plain_step::multiply));
-      TILEWELD_TRY(this->state().transform(scratch, rows, this->shape().list(), 0, backward, stream));
+      TILEWELD_TRY(transform_.run(scratch, rows, backward, this->device(), stream));
       TILEWELD_TRY(apply(plain_step::store));
     }
     return {};
   }
 
-  std::string name() const override { return "plain FFT, " + name_of(this->shape().list()); }
-
- private:
-  index_t rows_at_once(index_t rows) const {
-    return least<index_t>(rows, max_workspace_bytes / sizeof(basic_complex<T>) / this->points());
+  std::string name(const call<T>& /*x*/) const override {
+    return this->form().is_cyclic ? "cuFFT, " + std::to_string(this->points()) + " points"
+                                  : "plain FFT, " + name_of(this->shape().list());
   }
 
+ private:
   decltype(&plain_step_kernel<T>) kernel_ = plain_step_kernel<T>;
+  plain_transform<T> transform_;
 };
 
 }  // namespace detail::fft

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/fft_conv/half_pack.cuh>
-#include <tileweld/fft_conv/kernel_half.cuh>
+#include <tileweld/fft_conv/kernel_warp.cuh>
 #include <tileweld/fft_conv/method.cuh>
 
 #include <cmath>
@@ -10,18 +10,20 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// What both share: the tables, and spectra that are made in float, a few at a time, and then rounded.
+/// What both share: the tables, and spectra that are made in float and then rounded.
 template <class T>
-class half_method : public method<T> {
+class half_method : public spectral_method<T> {
  public:
   half_method(const shared_state<T>& state, int length, const half_shape& shape)
-      : method<T>(state), length_(length), shape_(shape) {}
+      : spectral_method<T>(state, length, shape.list()), shape_(shape) {}
 
   status prepare() override {
+    TILEWELD_TRY(spectral_method<T>::prepare());
     return this->prepare_kernels(pass_matrices_, square_tables_, spectrum_peaks_, round_spectra_);
   }
 
   void carve(arena& memory) override {
+    spectral_method<T>::carve(memory);
     for (int pass = 0; pass < half_passes; ++pass) {
       if (shape_.has_pass(pass)) tables_.passes[pass] = memory.take<pass_matrices>(shape_.list().product(pass));
     }
@@ -30,7 +32,6 @@ class half_method : public method<T> {
     tables_.steps = memory.take<float>(squares());
     peaks_ = memory.take<float>(this->size().groups);
     spectra_ = memory.take<stored_square>(this->size().groups * squares());
-    scratch_ = memory.take<complex>(filters_at_once() * points());
   }
 
   status pack(const any_view<2>& filter, cudaStream_t stream) const override {
@@ -45,42 +46,32 @@ class half_method : public method<T> {
 
     const index_t groups = this->size().groups;
     TILEWELD_TRY(from_cuda(cudaMemsetAsync(peaks_, 0, sizeof(float) * groups, stream), "clearing the spectra's peaks"));
-    for (index_t first = 0; first < groups; first += filters_at_once()) {
-      const index_t count = least(filters_at_once(), groups - first);
+    return this->for_each_batch_of_spectra(filter, stream, [&](index_t first, index_t count, const complex* made) {
       const index_t threads = count * squares() * warp_size;
-      TILEWELD_TRY(state.make_spectra(scratch_, filter.slice(0, first, count), length_, radices, 0, 1, stream));
-      TILEWELD_TRY(state.launch_each(threads, spectrum_peaks_, stream, peaks_ + first, scratch_, count, squares()));
-      TILEWELD_TRY(state.launch_each(threads, round_spectra_, stream, spectra_ + first * squares(), peaks_ + first,
-                                     scratch_, count, squares()));
-    }
-    return {};
+      TILEWELD_TRY(state.launch_each(threads, spectrum_peaks_, stream, peaks_ + first, made, count, squares()));
+      return state.launch_each(threads, round_spectra_, stream, spectra_ + first * squares(), peaks_ + first, made,
+                               count, this->form());
+    });
   }
-
-  int points() const override { return shape_.points(); }
 
  protected:
   const half_shape& shape() const { return shape_; }
   half_filters filters() const { return {this->bank_of(spectra_, squares()), peaks_, tables_}; }
 
  private:
-  static constexpr int scratch_points = 1 << 20;
-
-  int squares() const { return points() / square_points; }
-  index_t filters_at_once() const { return clamped<index_t>(scratch_points / points(), 1, this->size().groups); }
+  int squares() const { return this->points() / square_points; }
 
   decltype(&pass_matrices_kernel<T>) pass_matrices_ = pass_matrices_kernel<T>;
   decltype(&square_tables_kernel<T>) square_tables_ = square_tables_kernel<T>;
   decltype(&spectrum_peaks_kernel<T>) spectrum_peaks_ = spectrum_peaks_kernel<T>;
   decltype(&round_spectra_kernel<T>) round_spectra_ = round_spectra_kernel<T>;
-  int length_;
   half_shape shape_;
   half_tables tables_;
   float* peaks_ = nullptr;
   stored_square* spectra_ = nullptr;
-  complex* scratch_ = nullptr;
 };
 
-template <class T>
+template <class T, bool SmallTransforms>
 class half_block_method final : public half_method<T> {
  public:
   using half_method<T>::half_method;
@@ -91,10 +82,16 @@ class half_block_method final : public half_method<T> {
     blocks_ = {{}, warps_for(row, this->device().shared_bytes) * warp_size, shared_bytes_for(row)};
     blocks_.overlap_previous = this->device().hopper;
     work_ = {row, std::sqrt(static_cast<float>(row.points)), false};
-    return this->prepare_kernels(kernel_);
+    TILEWELD_TRY(this->prepare_kernels(kernel_));
+    if constexpr (SmallTransforms) {
+      if (row.points == square_points) warp_kernel_ = half_warp_kernel<T, 1>;
+      if (row.points == max_warp_squares * square_points) warp_kernel_ = half_warp_kernel<T, max_warp_squares>;
+    }
+    return warp_kernel_ ? this->prepare_resident(warp_kernel_, {{}, warp_kernel_threads}, resident_) : status{};
   }
 
   status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
+    if (takes_warps(x)) return run_in_warps(x, stream);
     launch_shape blocks = blocks_;
     blocks.grid.x = static_cast<unsigned>(x.rows());
     const launched_call<T> rows = launched(x, this->points() - x.length());
@@ -104,9 +101,22 @@ class half_block_method final : public half_method<T> {
     return launch(kernel_, blocks, this->device(), stream, rows, this->filters(), work);
   }
 
-  std::string name() const override { return "block FFT in fp16, " + name_of(this->shape().list()); }
+  std::string name(const call<T>& x) const override {
+    return (takes_warps(x) ? "warp FFT in fp16, " : "block FFT in fp16, ") + name_of(this->shape().list());
+  }
 
  private:
+  bool takes_warps(const call<T>& x) const { return warp_kernel_ != nullptr && suits_warp_kernel(x); }
+
+  status run_in_warps(const call<T>& x, cudaStream_t stream) const {
+    const index_t blocks = least<index_t>(ceil_div(x.rows(), warp_kernel_threads / warp_size), resident_);
+    launch_shape shape{dim3(static_cast<unsigned>(blocks)), warp_kernel_threads};
+    shape.overlap_previous = this->device().hopper;
+    return launch(warp_kernel_, shape, this->device(), stream, launched(x, 0), this->filters());
+  }
+
+  void (*warp_kernel_)(launched_call<T>, half_filters) = nullptr;  // for the shortest rows
+  int resident_ = 0;
   decltype(&half_block_kernel<T>) kernel_ = half_block_kernel<T>;
   launch_shape blocks_;
   half_block_work work_{};
@@ -143,7 +153,7 @@ class half_long_method final : public half_method<T> {
     return this->launch_tickets(kernel_, blocks_, resident_, x, this->filters(), work_for(x.rows(), workspace), stream);
   }
 
-  std::string name() const override { return "long FFT in fp16, " + name_of(this->shape().list()); }
+  std::string name(const call<T>& /*x*/) const override { return "long FFT in fp16, " + name_of(this->shape().list()); }
 
  private:
   half_long_work work_for(index_t rows, arena& workspace) const {

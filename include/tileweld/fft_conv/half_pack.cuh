@@ -53,27 +53,32 @@ __global__ void square_tables_kernel(const half_tables tables, const radix_list 
 /// Raises each filter's peak, which starts at 0, to a bound on the magnitudes of its spectrum.
 template <class Operator>
 __global__ void spectrum_peaks_kernel(float* peaks, const complex* spectra, index_t filters, int squares) {
-  for_each_index(filters * squares * warp_size, [&](index_t i) {
-    float peak = 0;
-    for (int k = arch::lane_index(); k < square_points; k += warp_size) {
-      const complex point = spectra[i / warp_size * square_points + k];
-      peak = fmaxf(peak, fabsf(point.re) + fabsf(point.im));
-    }
-    peak = warp_peak(peak);
-    if (arch::lane_index() == 0)
-      atomicMax(reinterpret_cast<unsigned*>(peaks + i / warp_size / squares), __float_as_uint(peak));
-  });
+  if constexpr (arch::has_sm80) {
+    for_each_index(filters * squares * warp_size, [&](index_t i) {
+      float peak = 0;
+      for (int k = arch::lane_index(); k < square_points; k += warp_size) {
+        const complex point = spectra[i / warp_size * square_points + k];
+        peak = fmaxf(peak, fabsf(point.re) + fabsf(point.im));
+      }
+      peak = arch::warp_peak(peak);
+      if (arch::lane_index() == 0)
+        atomicMax(reinterpret_cast<unsigned*>(peaks + i / warp_size / squares), __float_as_uint(peak));
+    });
+  }
 }
 
 template <class Operator>
 __global__ void round_spectra_kernel(stored_square* rounded, const float* peaks, const complex* spectra,
-                                     index_t filters, int squares) {
+                                     index_t filters, const transform_form form) {
   if constexpr (arch::has_sm80) {
+    const int squares = form.points / square_points;
     for_each_index(filters * squares * warp_size, [&](index_t i) {
-      const complex* points = spectra + i / warp_size * square_points;
-      const float scale = scale_below_one(peaks[i / warp_size / squares]);
+      const index_t filter = i / warp_size / squares;
+      const int first = static_cast<int>(i / warp_size % squares) * square_points;
+      const complex* points = spectra + filter * form.points;
+      const float scale = scale_below_one(peaks[filter]);
       const auto entry = [&](int row, int column) {
-        return points[index_at(row) * square_side + index_at(column)] * scale;
+        return points[form.place_of(first + index_at(row) * square_side + index_at(column))] * scale;
       };
       rounded[i / warp_size].store(arch::lane_index(), square::of(arch::lane_index(), entry));
     });

@@ -20,14 +20,6 @@ TILEWELD_DEVICE float inverse_of_scale(float power_of_two) {
   return __int_as_float(2 * __float_as_int(1.0F) - __float_as_int(power_of_two));
 }
 
-/// The largest of the warp's magnitudes, which are ordered as their bits are.
-TILEWELD_DEVICE float warp_peak(float magnitude) {
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800  // older targets do not declare the reduction
-  magnitude = __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(magnitude)));
-#endif
-  return magnitude;
-}
-
 TILEWELD_DEVICE int block_warps() { return static_cast<int>(blockDim.x / warp_size); }
 
 /// How one pass splits one polynomial, and merges it again.
@@ -74,6 +66,47 @@ class half_spectrum {
   const stored_square* squares_;
   float peak_;
   float skip_;
+};
+
+/// Multiplies a square, a polynomial modulo x^256 - cis(angle), by a filter's, without leaving a warp's registers.
+/// With x[j][k] its coefficient 16 j + k, F the roots, T the twiddles and U[j][k] = cis((16 j + k) angle / 256):
+///
+///   X = ((F (x . U)) . T) F        y = (F* (((X . spectrum) F*) . T*)) . U*
+///
+/// A product from the left transposes its square, so x, U and y are all held transposed.
+class square_convolver {
+ public:
+  /// A and B operands need the same words in different registers, and two loads are cheaper than moves in a loop.
+  TILEWELD_DEVICE square_convolver(const half_tables& tables, int lane)
+      : left_(tables.roots[0].load(lane)),
+        right_(tables.roots[1].load(lane).with_quarters_transposed()),
+        twiddles_(tables.twiddles->load(lane)) {}
+
+  /// The power of x at a lane's first entry.
+  TILEWELD_DEVICE static float lane_power(int lane) { return power_at(plane::row(lane, 0), plane::column(lane, 0, 0)); }
+
+  /// U, from a square's entry in `half_tables::steps`.
+  TILEWELD_DEVICE static square twist(float lane_power, float step) {
+    return square::of(0, [&](int k, int j) {
+      return cis_radians(k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power));
+    });
+  }
+
+  TILEWELD_DEVICE square convolve(square x, const square& twist, const square& spectrum) const {
+    x = product_from_left<forward>(left_, x.times<forward>(twist)).times<forward>(twiddles_);
+    x = product_from_right<forward>(x, right_).times<forward>(spectrum);
+    x = product_from_left<backward>(left_, x).times<backward>(twiddles_);
+    return product_from_right<backward>(x, right_).times<backward>(twist);
+  }
+
+ private:
+  TILEWELD_DEVICE static float power_at(int k, int j) {
+    return static_cast<float>(index_at(k) + square_side * index_at(j));
+  }
+
+  square left_;
+  square right_;
+  square twiddles_;
 };
 
 /// The whole block calls each member, with a barrier between any two. Its warps share out the units or the squares.
@@ -155,39 +188,24 @@ class half_tile {
     complex_pass<Way>(shape_.fine, matrices, 1, weight);
   }
 
-  /// Multiplies each square, a polynomial modulo x^256 - cis(angle), by the filter's, without leaving the registers.
-  /// With x[j][k] its coefficient 16 j + k, F the roots, T the twiddles and U[j][k] = cis((16 j + k) angle / 256):
-  ///
-  ///   X = ((F (x . U)) . T) F        y = (F* (((X . spectrum) F*) . T*)) . U*
-  ///
-  /// The tile's squares are the row's from `first` on.
+  /// Multiplies each square by the filter's. The tile's squares are the row's from `first` on.
   TILEWELD_DEVICE void convolve(const half_tables& tables, const half_spectrum& spectrum, unsigned first) const {
     const int lane = fresh_lane();
-    // A and B operands need the same words in different registers, and two loads are cheaper than moves in the loop.
-    const square left = tables.roots[0].load(lane);
-    const square right = tables.roots[1].load(lane).with_quarters_transposed();
-    const square twiddles = tables.twiddles->load(lane);
+    const square_convolver convolver(tables, lane);
     const int row = index_at(lane % square_side);
     const std::uint32_t operand = kept(arch::shared_address(shared_) + row / line_rows * half_line_bytes +
                                        row_offset(row % line_rows) + lane / square_side * bank_group_bytes);
-    const auto power_at = [](int k, int j) { return static_cast<float>(index_at(k) + square_side * index_at(j)); };
-    const float lane_power = kept(power_at(plane::row(lane, 0), plane::column(lane, 0, 0)));
+    const float lane_power = kept(square_convolver::lane_power(lane));
     float step = __ldg(tables.steps + (first + least(arch::warp_index(), squares() - 1)));
 #pragma unroll 1
     for (int index = arch::warp_index(); index < squares(); index += block_warps()) {
       const std::uint32_t address = operand + shape_.line_offset(index << square_line_bits);
       const square h = spectrum.load(first + index, lane);
-      const square twist = square::of(0, [&](int k, int j) {
-        return cis_radians(k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power));
-      });
+      const square twist = square_convolver::twist(lane_power, step);
       step = __ldg(tables.steps + (first + least(index + block_warps(), squares() - 1)));
-      // A product from the left transposes its square, and so do the load and the store.
-      square x = square::load<true>(address).times<forward>(twist);
-      x = product_from_right<forward>(product_from_left<forward>(left, x).times<forward>(twiddles), right)
-              .times<forward>(h);
-      x = product_from_right<backward>(product_from_left<backward>(left, x).times<backward>(twiddles), right);
+      const square y = convolver.convolve(square::load<true>(address), twist, h);
       __syncwarp();
-      x.times<backward>(twist).store<true>(address);
+      y.store<true>(address);
     }
   }
 
@@ -270,10 +288,10 @@ class half_tile {
 /// keeps the inverse in `shared`.
 TILEWELD_DEVICE float scale_for_tile(half_scalars& shared, float peak, float root_of_points) {
   const int lane = arch::lane_index();
-  peak = warp_peak(peak);
+  peak = arch::warp_peak(peak);
   if (lane == 0) shared.warp_peaks[threadIdx.x / warp_size] = peak;
   __syncthreads();
-  peak = warp_peak(lane < block_warps() ? shared.warp_peaks[lane] : 0.0F);
+  peak = arch::warp_peak(lane < block_warps() ? shared.warp_peaks[lane] : 0.0F);
   const float scale = tile::scale_to_exponent(peak * root_of_points, norm_exponent);
   if (threadIdx.x == 0) shared.unscale = inverse_of_scale(scale);
   return scale;

@@ -187,7 +187,7 @@ class half_long_tiles {
       peak = fmaxf(peak, scalars().unscales[i]);
       total += scalars().unscales[i];
     }
-    peak = warp_peak(peak);
+    peak = arch::warp_peak(peak);
     return scale_below_one(peak * rsqrtf(__fdividef(peak, tile::sum_over_lanes(total))));
   }
 

@@ -1,4 +1,5 @@
-// The same transform at plain speed, a pass over memory for each radix, with exact factors: for spectra and for double.
+// Kernels at plain speed, with exact factors, for spectra and for double: a pass of the transform, and what surrounds
+// it.
 #pragma once
 
 #include <tileweld/core/launch.cuh>
@@ -12,8 +13,7 @@ struct plain_pass {
   radix_list radices;
   int pass;
   int points;
-  int stride;         // between the pieces that this pass combines
-  int segment_lines;  // if not 0, the last pass leaves the order of `spectrum_index`
+  int stride;  // between the pieces that this pass combines
   direction way;
 };
 
@@ -28,19 +28,44 @@ TILEWELD_DEVICE basic_complex<Real> exact_cis(double turns) {
   return z;
 }
 
-/// The angle of a row's `index`-th polynomial before a pass. Each earlier pass gave the index one digit.
-TILEWELD_DEVICE double polynomial_angle(const radix_list& radices, int pass, int index) {
+/// Each of the first `passes` passes gives the index of a polynomial one digit. This is the index with those reversed.
+TILEWELD_DEVICE int reversed_digits(const radix_list& radices, int passes, int index) {
   int reversed = 0;
+#pragma unroll
+  for (int pass = radix_list::size - 1; pass >= 0; --pass) {
+    if (pass >= passes) continue;
+    reversed = reversed * radices.items[pass] + index % radices.items[pass];
+    index /= radices.items[pass];
+  }
+  return reversed;
+}
+
+/// The angle of a row's `index`-th polynomial before a pass.
+TILEWELD_DEVICE double polynomial_angle(const radix_list& radices, int pass, int index) {
   int count = 1;
 #pragma unroll
-  for (int earlier = radix_list::size - 1; earlier >= 0; --earlier) {
-    if (earlier >= pass) continue;
-    reversed = reversed * radices.items[earlier] + index % radices.items[earlier];
-    index /= radices.items[earlier];
-    count *= radices.items[earlier];
-  }
-  return (reversed + static_cast<double>(row_angle)) / count;
+  for (int earlier = 0; earlier < radix_list::size; ++earlier) count *= earlier < pass ? radices.items[earlier] : 1;
+  return (reversed_digits(radices, pass, index) + static_cast<double>(row_angle)) / count;
 }
+
+/// How a transform takes a row and leaves its spectrum. The library's passes work modulo x^N - i. cuFFT's are cyclic,
+/// which is the same for a row weighted by powers of an N-th root of i, and leave the frequencies in their own order.
+struct transform_form {
+  radix_list radices;
+  int points;
+  bool is_cyclic;
+
+  /// Of position `t`; backward, its inverse.
+  template <class Real>
+  TILEWELD_DEVICE basic_complex<Real> weight(int t, direction way) const {
+    return is_cyclic ? exact_cis<Real>(static_cast<double>(row_angle) * way * t / points) : basic_complex<Real>{1, 0};
+  }
+
+  /// Where to find the point that the library's passes leave at `index`.
+  TILEWELD_DEVICE int place_of(int index) const {
+    return is_cyclic ? reversed_digits(radices, radix_list::size, index) : index;
+  }
+};
 
 /// A block owns 32 columns, in place; warp k brings in piece k and sums piece k of the result.
 template <class Real>
@@ -56,7 +81,7 @@ __global__ void __launch_bounds__(line_points* warp_size)
   const int column = static_cast<int>(blockIdx.x % blocks_per_row) * warp_size + lane;
   basic_complex<Real>* row = rows + index_t{step.points} * (blockIdx.x / blocks_per_row);
   const int polynomial = column / step.stride;
-  int at = (polynomial * radix + k) * step.stride + column % step.stride;
+  const int at = (polynomial * radix + k) * step.stride + column % step.stride;
   const auto twist = exact_cis<Real>(step.way * k * polynomial_angle(step.radices, step.pass, polynomial) / radix);
 
   if (column < columns) pieces[k][lane] = step.way == forward ? row[at] * twist : row[at];
@@ -68,23 +93,38 @@ __global__ void __launch_bounds__(line_points* warp_size)
     sum = sum + pieces[n][lane] * roots[power];
     power += power + k < radix ? k : k - radix;
   }
-  if (step.stride == 1 && step.segment_lines != 0) {
-    const int line = column % step.segment_lines;
-    at = (column - line) * line_points + spectrum_index(line, k, step.segment_lines);
-  }
   row[at] = step.way == forward ? sum : sum * twist;
 }
 
 /// Tap `lead + j` goes to x^j. Modulo x^N - i, the taps of the future, with j below 0, go to -i x^(N + j).
 template <class Real>
 __global__ void wrap_filter_kernel(basic_complex<Real>* spectra, const any_view<2> filter, index_t lead, int length,
-                                   int points, Real gain) {
+                                   const transform_form form) {
+  const int points = form.points;
   for_each_index(filter.extent(0) * points, [&](index_t i) {
     const auto tap = [&](index_t j) {
       const bool used = j > -length && j < length && lead + j >= 0 && lead + j < filter.extent(1);
-      return used ? filter.load<Real>(i / points, lead + j) * gain : 0;
+      return used ? filter.load<Real>(i / points, lead + j) : 0;
     };
-    spectra[i] = {tap(i % points), -tap(i % points - points)};
+    const auto t = static_cast<int>(i % points);
+    spectra[i] = basic_complex<Real>{tap(t), -tap(t - points)} * form.weight<Real>(t, forward);
+  });
+}
+
+/// Scales spectra by 1 / N. Those in double keep their order; those in float take that of the warps' segments.
+template <class Real>
+__global__ void arrange_spectra_kernel(basic_complex<Real>* arranged, const basic_complex<Real>* spectra,
+                                       index_t filters, const transform_form form, int segment_lines) {
+  for_each_index(filters * form.points, [&](index_t i) {
+    const auto point = static_cast<int>(i % form.points);
+    int from = point;
+    int to = point;
+    if constexpr (std::is_same_v<Real, float>) {
+      const int line = point / line_points % segment_lines;
+      from = form.place_of(point);
+      to = (point / line_points - line) * line_points + spectrum_index(line, point % line_points, segment_lines);
+    }
+    arranged[i - point + to] = spectra[i - point + from] * (Real{1} / static_cast<Real>(form.points));
   });
 }
 
@@ -117,18 +157,20 @@ enum class plain_step { load, multiply, store };
 template <class Real>
 __global__ void plain_step_kernel(plain_step step, const launched_call<Real> x,
                                   const filter_bank<basic_complex<Real>, Real> spectra, basic_complex<Real>* scratch,
-                                  index_t first_row, index_t rows) {
-  const int points = static_cast<int>(spectra.pitch);
+                                  index_t first_row, index_t rows, const transform_form form) {
+  const int points = form.points;
   for_each_index(rows * points, [&](index_t i) {
     const row_place row(x, static_cast<unsigned>(first_row + i / points));
     const int t = static_cast<int>(i % points);
     if (step == plain_step::load) {
-      scratch[i] = {t < row.length ? operand_at(x.value, row, t) * operand_at(x.pre_gate, row, t) : 0, 0};
+      const Real w = t < row.length ? operand_at(x.value, row, t) * operand_at(x.pre_gate, row, t) : 0;
+      scratch[i] = form.weight<Real>(t, forward) * w;
     } else if (step == plain_step::multiply) {
       scratch[i] = scratch[i] * (spectra.of(row)[t] + basic_complex<Real>{spectra.skip_of(row) / points, 0});
     } else if (t < row.extent) {
+      const Real sum = (scratch[i] * form.weight<Real>(t, backward)).re;
       x.y(row.sample, row.channel, t) =
-          t < row.length ? scratch[i].re * operand_at(x.post_gate, row, t) * operand_at(x.second_post_gate, row, t) : 0;
+          t < row.length ? sum * operand_at(x.post_gate, row, t) * operand_at(x.second_post_gate, row, t) : 0;
     }
   });
 }

@@ -1,7 +1,7 @@
 // What all ways to convolve have in common.
 #pragma once
 
-#include <tileweld/fft_conv/kernel_plain.cuh>
+#include <tileweld/fft_conv/plain_transform.cuh>
 #include <tileweld/fft_conv/tickets.cuh>
 
 #include <climits>
@@ -18,22 +18,18 @@ inline std::string name_of(const radix_list& radices) {
   return name;
 }
 
-/// An operator's sizes, device and skip connection, and the kernels that prepare its filters.
+/// An operator's sizes, device and skip connection.
 template <class T>
 class shared_state {
   using real = real_t<T>;
-  using point = basic_complex<real>;
 
  public:
   sizes size;
   device_facts device;
+  bool use_cufft = false;
   real* skip = nullptr;
 
-  status prepare() const {
-    TILEWELD_TRY(prepare_kernel(wrap_filter_, device));
-    TILEWELD_TRY(prepare_kernel(reverse_filter_, device));
-    return prepare_kernel(plain_pass_, device);
-  }
+  status prepare() const { return prepare_kernel(reverse_filter_, device); }
 
   template <class Kernel, class... Params>
   status launch_each(index_t count, Kernel kernel, cudaStream_t stream, const Params&... params) const {
@@ -45,33 +41,8 @@ class shared_state {
     return launch_each(filter.extent(0) * pitch, reverse_filter_, stream, tables, filter, last, pitch);
   }
 
-  /// Transforms rows in place; the way back lacks a factor of their length. See `plain_pass` for `segment_lines`.
-  status transform(point* rows, index_t count, const radix_list& radices, int segment_lines, direction way,
-                   cudaStream_t stream) const {
-    for (int i = 0; i < radix_list::size; ++i) {
-      const int pass = way == forward ? i : radix_list::size - 1 - i;
-      const int radix = radices.items[pass];
-      if (radix == 1) continue;
-      const plain_pass step{radices,       pass, radices.points(), radices.points() / radices.product(pass + 1),
-                            segment_lines, way};
-      const dim3 grid(static_cast<unsigned>(count * ceil_div(step.points / radix, warp_size)));
-      TILEWELD_TRY(launch(plain_pass_, {grid, radix * warp_size}, device, stream, rows, step));
-    }
-    return {};
-  }
-
-  /// The filters' spectra, times `gain`, for inputs of up to `length`.
-  status make_spectra(point* spectra, const any_view<2>& filter, int length, const radix_list& radices,
-                      int segment_lines, real gain, cudaStream_t stream) const {
-    TILEWELD_TRY(launch_each(filter.extent(0) * radices.points(), wrap_filter_, stream, spectra, filter, size.lead,
-                             length, radices.points(), gain));
-    return transform(spectra, filter.extent(0), radices, segment_lines, forward, stream);
-  }
-
  private:
-  decltype(&wrap_filter_kernel<real>) wrap_filter_ = wrap_filter_kernel<real>;
   decltype(&reverse_filter_kernel<real>) reverse_filter_ = reverse_filter_kernel<real>;
-  decltype(&plain_pass_kernel<real>) plain_pass_ = plain_pass_kernel<real>;
 };
 
 /// Schedules a long transform, and carves its counters.
@@ -105,7 +76,7 @@ class method {
   virtual status run(const call<T>& x, void* workspace, cudaStream_t stream) const = 0;
   /// The positions that a row has room for.
   virtual int points() const = 0;
-  virtual std::string name() const = 0;
+  virtual std::string name(const call<T>& x) const = 0;
 
  protected:
   const shared_state<T>& state() const { return state_; }
@@ -150,6 +121,48 @@ class method {
 
  private:
   const shared_state<T>& state_;
+};
+
+/// A method that multiplies spectra. It makes those of the filters a few at a time, in scratch that it keeps.
+template <class T>
+class spectral_method : public method<T> {
+  using real = real_t<T>;
+
+ public:
+  spectral_method(const shared_state<T>& state, int length, const radix_list& radices)
+      : method<T>(state), length_(length), radices_(radices) {}
+
+  status prepare() override {
+    TILEWELD_TRY(this->prepare_kernels(wrap_filter_));
+    return transform_.prepare(radices_, this->size().groups, this->state().use_cufft, this->device());
+  }
+
+  void carve(arena& memory) override { scratch_ = transform_.carve(memory, this->size().groups); }
+  int points() const override { return radices_.points(); }
+
+ protected:
+  transform_form form() const { return transform_.form(); }
+
+  /// Calls keep(first filter, count, their spectra) for each batch, which lasts for the work that `keep` enqueues.
+  template <class Keep>
+  status for_each_batch_of_spectra(const any_view<2>& filter, cudaStream_t stream, const Keep& keep) const {
+    for (index_t first = 0, count = 0; first < filter.extent(0); first += count) {
+      const index_t left = filter.extent(0) - first;
+      count = least(left, transform_.batch(left));
+      TILEWELD_TRY(this->state().launch_each(count * points(), wrap_filter_, stream, scratch_.rows,
+                                             filter.slice(0, first, count), this->size().lead, length_, form()));
+      TILEWELD_TRY(transform_.run(scratch_, count, forward, this->device(), stream));
+      TILEWELD_TRY(keep(first, count, scratch_.rows));
+    }
+    return {};
+  }
+
+ private:
+  decltype(&wrap_filter_kernel<real>) wrap_filter_ = wrap_filter_kernel<real>;
+  int length_;  // of the longest input
+  radix_list radices_;
+  plain_transform<real> transform_;
+  typename plain_transform<real>::scratch scratch_;
 };
 
 }  // namespace detail::fft

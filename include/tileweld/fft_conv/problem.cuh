@@ -22,6 +22,8 @@ struct fft_conv_options : common_options {
   index_t lead = 0;
   /// Shorter lengths to prepare for. A call costs what the next prepared length does.
   std::vector<index_t> lengths;
+  /// Lets cuFFT, where it is installed, make the spectra and transform `double`. Otherwise the library's kernels do.
+  bool use_cufft = true;
 };
 
 /// y[t] = post_gate[t] (sum over k of filter[k] w[t + lead - k] + skip w[t]), with w = u pre_gate, zero outside the

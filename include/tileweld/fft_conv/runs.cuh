@@ -6,8 +6,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-TILEWELD_DEVICE bool is_inside(int t, int length) { return static_cast<unsigned>(t) < static_cast<unsigned>(length); }
-
 /// A run is one element, or 16 aligned bytes, wholly inside the row. Only with `Filtered` may the operand have a
 /// filter.
 template <class T, int Width, bool Filtered>

@@ -9,6 +9,9 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
+TILEWELD_DEVICE __half2 as_halves(std::uint32_t word) { return reinterpret_cast<const __half2&>(word); }
+TILEWELD_DEVICE std::uint32_t as_word(const __half2& halves) { return reinterpret_cast<const std::uint32_t&>(halves); }
+
 /// Real or imaginary parts, as an A operand of arch::mma: word i + 2 j lies in the 8 x 8 quarter (i, j).
 struct plane {
   std::uint32_t words[4];
@@ -20,6 +23,21 @@ struct plane {
   TILEWELD_DEVICE plane operator-() const {
     constexpr std::uint32_t signs = 0x80008000U;
     return {{words[0] ^ signs, words[1] ^ signs, words[2] ^ signs, words[3] ^ signs}};
+  }
+
+  TILEWELD_DEVICE plane operator+(const plane& other) const {
+    plane sum;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum.words[i] = as_word(__hadd2(as_halves(words[i]), as_halves(other.words[i])));
+    return sum;
+  }
+  TILEWELD_DEVICE plane operator-(const plane& other) const { return *this + -other; }
+
+  TILEWELD_DEVICE plane transposed() const {
+    plane result = quarters<true>();
+#pragma unroll
+    for (std::uint32_t& word : result.words) word = arch::transpose_matrix(word);
+    return result;
   }
 
   /// Lane l names the shared address of the l / 16-th eight halves of row l % 16.
@@ -55,9 +73,6 @@ struct plane {
 
 /// The index that lies at `place` along a side of a square. It gives a lane's columns neighbouring indices.
 TILEWELD_HOST_DEVICE constexpr int index_at(int place) { return place % 8 / 2 * 4 + place / 8 * 2 + place % 2; }
-
-TILEWELD_DEVICE __half2 as_halves(std::uint32_t word) { return reinterpret_cast<const __half2&>(word); }
-TILEWELD_DEVICE std::uint32_t as_word(const __half2& halves) { return reinterpret_cast<const std::uint32_t&>(halves); }
 
 /// Float sums of a real 16 x 16 product: `columns[j]` is arch::mma's sum for columns 8 j to 8 j + 7.
 struct plane_sums {

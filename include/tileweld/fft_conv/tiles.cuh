@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/device.cuh>
+#include <tileweld/core/index.cuh>
 
 #include <initializer_list>
 #include <utility>
@@ -16,6 +17,11 @@ struct fft_conv_tiles {
   static constexpr int direct_taps = 128;
   /// Whether to compile the kernels for rows that no block can hold. Without them, `create` refuses such a length.
   static constexpr bool long_rows = true;
+  /// Whether to compile the kernels that serve only rows of 2560 points and fewer. Without them those take a slower
+  /// one, and in float a multiple of 1024 points, from 2048.
+  static constexpr bool small_transforms = true;
+  /// Whether to compile the kernels for float's `tf32` and `bf16` modes. Without them, those compute as `fp32` does.
+  static constexpr bool reduced_precision = true;
 };
 
 namespace detail::fft {
@@ -36,25 +42,7 @@ inline constexpr int long_tile_points = long_threads * line_points;
 inline constexpr int outer_tile_points = 10240;  // so that a first radix of 5 or 10 fills it too
 inline constexpr int long_inner_radix = long_threads / warp_size;
 
-/// Divides numbers below 2^31 with one multiplication, where the instruction set would take twenty instructions.
-class divisor {
- public:
-  constexpr explicit divisor(int value = 1) : value_(static_cast<unsigned>(value)) {
-    while (1U << shift_ < value_) ++shift_;
-    multiplier_ = static_cast<unsigned>((((1ULL << shift_) - value_) << 32) / value_ + 1);
-  }
-
-  TILEWELD_HOST_DEVICE constexpr unsigned value() const { return value_; }
-  TILEWELD_HOST_DEVICE constexpr unsigned quotient(unsigned n) const {
-    return (static_cast<unsigned>(1ULL * n * multiplier_ >> 32) + n) >> shift_;
-  }
-  TILEWELD_HOST_DEVICE constexpr unsigned remainder(unsigned n) const { return n - quotient(n) * value_; }
-
- private:
-  unsigned value_;
-  unsigned multiplier_ = 0;
-  unsigned shift_ = 0;
-};
+using divisor = basic_divisor<unsigned>;
 
 template <int... Radices>
 using radices = std::integer_sequence<int, Radices...>;
@@ -122,11 +110,13 @@ constexpr void take_smaller_long(transform_shape& best, radices<Radices...> /*ou
 }
 
 /// The smallest transform for a length of up to `max_length`; of two alike, the one with fewer passes.
-constexpr transform_shape choose_shape(int length, int block_points = max_block_points) {
+constexpr transform_shape choose_shape(int length, int block_points = max_block_points, bool small_transforms = true) {
   transform_shape best{2 * max_length / warp_points};
-  take_smaller(best, {}, radices<1>{}, length, block_points);
   take_smaller(best, {}, first_radices{}, length, block_points);
-  take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices{}, length, block_points);
+  if (small_transforms) {
+    take_smaller(best, {}, radices<1>{}, length, block_points);
+    take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices{}, length, block_points);
+  }
   if (best.points() > block_points) take_smaller_long(best, outer_radices{}, length);
   return best;
 }

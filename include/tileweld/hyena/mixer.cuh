@@ -50,7 +50,10 @@ using taps_reader = std::function<status(const fft_conv_weights&)>;
 template <class T, class Tiles>
 class mixer_core {
   using real = sum_t<T>;
-  using long_convolution = fft::engine<T, Tiles, std::is_same_v<T, float> || std::is_same_v<T, __half>>;
+  /// The errors of transforms in fp16 add up along a chain of them. Three exceed every bound but bfloat16's.
+  static constexpr fft::arithmetic chain_arithmetic =
+      std::is_same_v<T, __nv_bfloat16> ? fft::arithmetic::fp16 : fft::arithmetic::fp32;
+  using long_convolution = fft::engine<T, Tiles, chain_arithmetic>;
 
   static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<hyena_tiles, Tiles>,
                 "Tiles must be automatic_tiles or derive from hyena_tiles");
@@ -74,17 +77,17 @@ class mixer_core {
 
     fft_conv_options convolution;
     static_cast<common_options&>(convolution) = options;
-    // The errors of transforms in fp16 add up along a chain, and three pass the bound of tf32 and __half.
-    if (is_16_bit<T>) convolution.precision = precision::tf32;
-    if (weights.long_filters.size() > 1) convolution.precision = precision::fp32;
     convolution.max_length = options.max_length;
     convolution.channels = size_.channels;
     convolution.lengths = options.lengths;
+    convolution.use_cufft = options.use_cufft;
+    const fft::arithmetic math =
+        weights.long_filters.size() > 1 ? chain_arithmetic : fft::arithmetic_for<T>(options.precision);
     for (const hyena_filter& filter : weights.long_filters) {
       const result<fft_conv_weights> taps = make_taps(filter, stream);
       TILEWELD_TRY(taps);
       if (reader) TILEWELD_TRY(reader(*taps));
-      result<long_convolution> engine = long_convolution::create(*taps, convolution, stream);
+      result<long_convolution> engine = long_convolution::create(*taps, convolution, math, stream);
       TILEWELD_TRY(engine);
       engines_.push_back(*std::move(engine));
     }

@@ -21,14 +21,15 @@ template <class T, class Tiles, class Bias, major AMajor>
 class projection {
   using layout = product_layout<AMajor, major::k>;
   using widths = typename projection_widths<Tiles>::type;
-  using native = product<T, T, Bias, layout, product_math::native, widths>;
-  using exact = std::conditional_t<std::is_same_v<T, float>,
-                                   product<float, float, Bias, layout, product_math::split, widths>, native>;
+  static constexpr bool is_float = std::is_same_v<T, float>;
+  static constexpr bool reduces = !is_float || tiles_or_default<Tiles>::reduced_precision;
+  using exact = product<T, T, Bias, layout, is_float ? product_math::split : product_math::native, widths>;
+  using native = std::conditional_t<reduces, product<T, T, Bias, layout, product_math::native, widths>, exact>;
 
  public:
   status initialize(precision mode, const device_facts& device) {
-    if (std::is_same_v<T, float> && mode == precision::fp32) return keep(exact_, exact::create(device));
-    return keep(native_, native::create(device));
+    is_exact_ = mode == precision::fp32;
+    return is_exact_ ? keep(exact_, exact::create(device)) : keep(native_, native::create(device));
   }
 
   product_plan plan(const product_args<T, T>& args) const {
@@ -41,9 +42,8 @@ class projection {
 
  private:
   template <class Product>
-  status keep(Product& place, const result<Product>& made) {
+  static status keep(Product& place, const result<Product>& made) {
     if (made) place = *made;
-    is_exact_ = !std::is_same_v<Product, native>;
     return made.error();
   }
 
@@ -122,7 +122,8 @@ class hyena_core {
   }
 
  private:
-  using wanted = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, hyena_tiles, Tiles>;
+  using wanted = tiles_or_default<Tiles>;
+  static constexpr bool has_gating = wanted::gating_projection && (wanted::reduced_precision || is_16_bit<T>);
 
   struct intermediates {
     view<T, 3> streams;
@@ -205,8 +206,8 @@ class hyena_core {
   }
 
   mixer_core<T, Tiles> mixer_;
-  gating::projection<T, wanted::gating_projection> project_and_gate_;
-  toeplitz::convolution<T, wanted::gating_projection && wanted::toeplitz_product> toeplitz_;
+  gating::projection<T, has_gating> project_and_gate_;
+  toeplitz::convolution<T, has_gating && wanted::toeplitz_product> toeplitz_;
   projection<T, Tiles, add_row_bias<sum_t<T>>, major::k> project_in_;
   projection<T, Tiles, add_column_bias<sum_t<T>>, major::mn> project_out_;
   buffer memory_;

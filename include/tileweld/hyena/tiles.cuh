@@ -55,6 +55,9 @@ view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t
 }
 
 template <class Tiles>
+using tiles_or_default = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, hyena_tiles, Tiles>;
+
+template <class Tiles>
 struct projection_widths {
   using type = product_widths<Tiles::projection_columns>;
 };

@@ -68,6 +68,8 @@ struct hyena_options : common_options {
   index_t max_length = 0;
   /// Shorter lengths to prepare for. A call's convolutions cost what those of the next prepared length do.
   std::vector<index_t> lengths;
+  /// As in `fft_conv_options`.
+  bool use_cufft = true;
 };
 
 struct hyena_mixer_options : hyena_options {
