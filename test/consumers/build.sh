@@ -48,10 +48,17 @@ step_mixed() {
 }
 
 step_libraries() {
-  nvcc "${strict[@]}" -shared -Xcompiler=-fPIC -arch=sm_80 -Dmain=first_main "$work/returning.cu" -o bin/libfirst.so
-  nvcc "${strict[@]}" -shared -Xcompiler=-fPIC $hopper -Dmain=second_main "$work/returning.cu" -o bin/libsecond.so
+  nvcc "${strict[@]}" -c -Xcompiler=-fPIC -arch=sm_80 -Dmain=first_main "$work/returning.cu" -o first.o
+  nvcc "${strict[@]}" -c -Xcompiler=-fPIC $hopper -Dmain=second_main "$work/returning.cu" -o second.o
+  link_libraries both
+  link_libraries apart -Xlinker=-Bsymbolic
+}
+
+# link_libraries NAME FLAG...
+link_libraries() {
+  for library in first second; do nvcc -shared "${@:2}" $library.o -o "bin/lib${library}_$1.so"; done
   # shellcheck disable=SC2016
-  c++ "$here/two_libraries.cpp" -Lbin -lfirst -lsecond '-Wl,-rpath,$ORIGIN' -o bin/libraries.both
+  c++ "$here/two_libraries.cpp" -Lbin "-lfirst_$1" "-lsecond_$1" '-Wl,-rpath,$ORIGIN' -o "bin/libraries.$1"
 }
 
 step_headers() {
