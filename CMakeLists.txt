@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   tileweld
-  VERSION 0.1.0
+  VERSION 0.2.0
   DESCRIPTION "Fused CUDA operators for genomics, protein, speech and control models"
   LANGUAGES CXX)
 

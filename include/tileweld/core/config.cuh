@@ -7,13 +7,13 @@
 #include <cstdint>
 
 #define TILEWELD_VERSION_MAJOR 0
-#define TILEWELD_VERSION_MINOR 1
+#define TILEWELD_VERSION_MINOR 2
 #define TILEWELD_VERSION_PATCH 0
 
 // The inline namespace keeps two releases in one process from sharing symbols.
 #define TILEWELD_BEGIN_NAMESPACE \
   namespace tileweld {           \
-  inline namespace v0_1 {
+  inline namespace v0_2 {
 #define TILEWELD_END_NAMESPACE \
   }                            \
   }
