@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   tileweld
-  VERSION 0.2.0
+  VERSION 0.3.0
   DESCRIPTION "Fused CUDA operators for genomics, protein, speech and control models"
   LANGUAGES CXX)
 
@@ -24,7 +24,8 @@ foreach(name IN ITEMS tileweld ${tileweld_all_operators})
   set_target_properties(tileweld_${name} PROPERTIES EXPORT_NAME ${name})
   target_include_directories(tileweld_${name} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_compile_features(tileweld_${name} INTERFACE cxx_std_17 cuda_std_17)
+  # A CUDA feature is an error in a folder that has not enabled that language.
+  target_compile_features(tileweld_${name} INTERFACE cxx_std_17 $<$<BOOL:$<CUDA_COMPILER_ID>>:cuda_std_17>)
   target_link_libraries(tileweld_${name} INTERFACE CUDA::toolkit Threads::Threads)
 endforeach()
 

@@ -1,16 +1,17 @@
-"""Writes the tables of docs/performance.md and the README's chart from a benchmark run.
+"""Writes the tables of docs/performance.md and the README's chart from a benchmark run, and prints its summary.
 
     python bench/report.py [RESULTS.json]
 
-The peers' times, the floors and the targets come from bench/baselines.csv.
+The default is the run in bench/results. The peers, their cards and times, and the floors come from bench/baselines.csv.
 """
 
 import csv
 import json
 import math
+import re
+import statistics
 import sys
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 BENCH = Path(__file__).resolve().parent
@@ -21,26 +22,44 @@ TITLES = {
     "hyena": "Hyena",
     "triangle": "Triangle update",
     "dilated_conv": "Dilated convolution",
+    "splice_tower": "Dilated convolution",
     "ode": "ODE sampler",
     "gru": "GRU",
 }
+SECTIONS = list(dict.fromkeys(TITLES.values()))
 COLOURS = {"bf16": "#0969da", "fp16": "#0969da", "tf32": "#bf8700", "fp32": "#cf222e"}
-NOISE = 1.03  # a time this close to its target meets it
 
 
 @dataclass
 class Row:
-    title: str
     key: str
-    shape: str
-    microseconds: float
-    error: float
-    workspace_bytes: float
-    baseline: dict[str, str] | None
+    workload: dict[str, str]  # with a peer's columns, if it has one
+    run: dict[str, float] | None
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.workload["operator"]]
 
     @property
     def speed_up(self) -> float | None:
-        return float(self.baseline["peer_us"]) / self.microseconds if self.baseline else None
+        return float(self.workload["peer_us"]) / self.run["real_time"] if self.run and "peer" in self.workload else None
+
+
+@dataclass
+class Report:
+    rows: list[Row]
+    gpu: str
+    cuda: str
+
+    @property
+    def card(self) -> str:
+        """As bench/baselines.csv names it."""
+        return found[0] if (found := re.search(r"\bH[12]00\b", self.gpu)) else self.gpu
+
+    @property
+    def compared(self) -> list[tuple[Row, float]]:
+        """The rows that were run and have a peer, with their speed-ups."""
+        return [(row, row.speed_up) for row in self.rows if row.speed_up]
 
 
 def read_csv(path: Path) -> dict[str, dict[str, str]]:
@@ -48,101 +67,134 @@ def read_csv(path: Path) -> dict[str, dict[str, str]]:
         return {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
 
 
-def read_rows(results: Path) -> tuple[list[Row], str]:
-    """Every workload, and a sentence on the hardware."""
-    report = json.loads(results.read_text())
-    runs = {"/".join(run["name"].split("/")[:2]): run for run in report["benchmarks"] if "rel_error" in run}
-    baselines, rows = read_csv(BENCH / "baselines.csv"), []
-    for operator, title in TITLES.items():
-        for key, workload in read_csv(BENCH / "workloads" / f"{operator}.csv").items():
-            if key not in runs:
-                sys.exit(f"{results} has no checked run of {key}")
-            figures = (runs[key][name] for name in ("real_time", "rel_error", "workspace_bytes"))
-            microseconds, error, workspace = figures
-            rows.append(Row(title, key, workload["shape"], microseconds, error, workspace, baselines.get(key)))
-    major, rest = divmod(int(report["context"]["cuda_runtime"]), 1000)
-    return rows, f"Measured on an {report['context']['gpu']} with CUDA {major}.{rest // 10}."
+def read_report(results: Path) -> Report:
+    """Every row that has a peer, run or not, and the benchmark's other rows that were run."""
+    written = json.loads(results.read_text())
+    runs = {"/".join(run["name"].split("/")[:2]): run for run in written["benchmarks"]}
+    if unchecked := [key for key, run in runs.items() if "rel_error" not in run or run.get("error_occurred")]:
+        sys.exit(f"{results}: the run of {unchecked[0]} failed, or was not checked")
+    workloads = read_csv(BENCH / "baselines.csv")
+    for path in sorted((BENCH / "workloads").glob("*.csv")):
+        for key, workload in read_csv(path).items():
+            if key in runs and workloads.setdefault(key, workload)["shape"] != workload["shape"]:
+                sys.exit(f"{path}: {key} has another shape than its peer in baselines.csv")
+    major, rest = divmod(int(written["context"]["cuda_runtime"]), 1000)
+    rows = [Row(key, workload, runs.get(key)) for key, workload in workloads.items()]
+    return Report(rows, written["context"]["gpu"], f"{major}.{rest // 10}")
+
+
+def summary(report: Report) -> list[str]:
+    """The lines of a table of wins and losses, and the names of the rows that lose or were not run."""
+    groups = {"All": report.compared}
+    for card in sorted({row.workload["peer_card"] for row, _ in report.compared}):
+        groups[f"Peer timed on an {card}"] = [each for each in report.compared if each[0].workload["peer_card"] == card]
+    lines = [
+        f"| tileweld on an {report.card} | Rows | Win | Lose | Geometric mean | Worst |",
+        "|---|--:|--:|--:|--:|---|",
+    ]
+    for name, group in groups.items():
+        wins = sum(ratio > 1 for _, ratio in group)
+        mean = statistics.geometric_mean(ratio for _, ratio in group)
+        worst, least = min(group, key=lambda each: each[1])
+        lines.append(
+            f"| {name} | {len(group)} | {wins} | {len(group) - wins} | {mean:.2f} | {least:.2f} (`{worst.key}`) |"
+        )
+    losing = [f"`{row.key}` ({ratio:.2f}, {row.workload['peer']})" for row, ratio in report.compared if ratio <= 1]
+    absent = [f"`{row.key}`" for row in report.rows if not row.run]
+    for heading, names in (("Slower than the peer", losing), ("Not run, and not counted", absent)):
+        if names:
+            lines += ["", f"{heading}: {', '.join(names)}."]
+    return lines
 
 
 def table_line(row: Row) -> str:
-    cells = [
-        f"`{row.key}`",
-        row.shape,
-        f"{row.microseconds:.1f}",
-        f"{row.error:.1e}",
-        f"{row.workspace_bytes / 2**20:.0f}",
-    ]
-    if known := row.baseline:
-        missed = " (missed)" if row.microseconds > NOISE * float(known["target_us"]) else ""
-        cells += [
-            f"{known['peer_us']} ({known['peer']})",
-            f"{row.speed_up:.2f}",
-            known["floor_us"],
-            known["target_us"] + missed,
-        ]
-    else:
-        cells += [""] * 4
+    ours = ["not run", "", ""]
+    if run := row.run:
+        ours = [f"{run['real_time']:.1f}", f"{run['rel_error']:.1e}", f"{run['workspace_bytes'] / 2**20:.0f}"]
+    peer = [row.workload.get(column, "") for column in ("peer", "peer_card", "peer_us")]
+    ratio = row.speed_up
+    verdict = "" if not ratio else f"{ratio:.2f}" if ratio > 1 else f"**{ratio:.2f}, loses**"
+    cells = [f"`{row.key}`", row.workload["shape"], *ours, *peer, verdict, row.workload.get("floor_us", "")]
     return f"| {' | '.join(cells)} |"
 
 
-def tables(rows: list[Row], hardware: str) -> str:
-    lines = ["", hardware + " Times are microseconds; workspaces are MiB."]
-    for title, group in groupby(rows, lambda row: row.title):
+def tables(report: Report) -> str:
+    lines = [
+        "",
+        f"tileweld was timed on an {report.gpu} with CUDA {report.cuda}, and each peer on the card that its row names.",
+        "Times are microseconds; workspaces are MiB. A speed-up is the peer's time over tileweld's.",
+        "",
+        *summary(report),
+    ]
+    for title in SECTIONS:
         lines += [
             "",
             f"### {title}",
             "",
-            "| Row | Shape | Time | Error | Workspace | Peer | Speed-up | Floor | Target |",
+            f"| Row | Shape | Time, {report.card} | Error | Workspace "
+            "| Peer | Peer's card | Peer's time | Speed-up | Floor, H100 |",
+            "|---|---|--:|--:|--:|---|---|--:|--:|--:|",
+            *(table_line(row) for row in report.rows if row.title == title),
         ]
-        lines += ["|---|---|--:|--:|--:|---|--:|--:|--:|", *map(table_line, group)]
     return "\n".join(lines) + "\n"
 
 
-def chart(rows: list[Row]) -> str:
-    """One line for each operator, and one dot for each row that has a peer, on a logarithmic axis."""
-    left, right, top, pitch = 150, 740, 56, 30
-    points = [(row, math.log2(row.speed_up)) for row in rows if row.speed_up]
-    low = min(0, math.floor(min(power for _, power in points)))
-    high = max(1, math.ceil(max(power for _, power in points)))
-    bottom = top + pitch * len(TITLES)
+def dot(x: float, y: float, colour: str, filled: bool, tip: str = "") -> str:
+    style = f'stroke="{colour}" stroke-width="1.5" fill="{colour}" fill-opacity="{0.7 if filled else 0}"'
+    return f'<circle cx="{x:.1f}" cy="{y}" r="5" {style}>{tip and f"<title>{tip}</title>"}</circle>'
 
-    def x_of(power: float) -> str:
-        return f"{left + (right - left) * (power - low) / (high - low):.1f}"
+
+def chart(report: Report) -> str:
+    """One line for each operator, and one dot for each row that has a peer, on a logarithmic axis."""
+    left, right, top, pitch = 150, 740, 88, 30
+    low = min(0, math.floor(math.log2(min(ratio for _, ratio in report.compared))))
+    high = max(1, math.ceil(math.log2(max(ratio for _, ratio in report.compared))))
+    bottom = top + pitch * len(SECTIONS)
+
+    def x_of(ratio: float) -> float:
+        return round(left + (right - left) * (math.log2(ratio) - low) / (high - low), 1)
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 770 {bottom + 30}"',
         ' font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="24" font-size="15" font-weight="bold">Speed-up over the fastest peer, row by row</text>',
+        f'<text x="10" y="24" font-size="15" font-weight="bold">tileweld on an {report.card}: speed-up over the fastest'
+        " peer, row by row</text>",
     ]
     for place, (label, precision) in enumerate((("16-bit", "bf16"), ("tf32", "tf32"), ("fp32", "fp32"))):
         x = right - 190 + 70 * place
+        parts.append(f'{dot(x, 44, COLOURS[precision], True)}<text x="{x + 9}" y="48">{label}</text>')
+    for place, card in enumerate(sorted({row.workload["peer_card"] for row, _ in report.compared})):
+        x = 16 + 180 * place
         parts.append(
-            f'<circle cx="{x}" cy="20" r="5" fill="{COLOURS[precision]}"/><text x="{x + 9}" y="24">{label}</text>'
+            f'{dot(x, 44, "#57606a", card == report.card)}<text x="{x + 9}" y="48">peer timed on an {card}</text>'
         )
-    for tick in range(low, high + 1):
-        ink = "#24292f" if tick == 0 else "#d0d7de"
-        parts.append(f'<path d="M{x_of(tick)} {top - 12}V{bottom}" stroke="{ink}"/>')
-        parts.append(f'<text x="{x_of(tick)}" y="{bottom + 18}" text-anchor="middle">{2.0**tick:g}&#215;</text>')
-    for place, title in enumerate(TITLES.values()):
-        y = top + pitch * place + 8
-        parts.append(f'<text x="10" y="{y + 4}">{title}</text>')
-        for row, power in points:
-            if row.title == title:
-                colour = COLOURS[row.key.split("/")[1]]
-                dot = f'<circle cx="{x_of(power)}" cy="{y}" r="6" fill="{colour}" fill-opacity="0.7">'
-                parts.append(f"{dot}<title>{row.key}: {row.speed_up:.2f}</title></circle>")
+    if losses := sum(ratio <= 1 for _, ratio in report.compared):
+        parts.append(f'<path d="M{left} {top - 12}H{x_of(1)}V{bottom}H{left}Z" fill="#ffebe9"/>')
+        parts.append(f'<text x="{x_of(1)}" y="{top - 17}" text-anchor="end">slower: {losses}</text>')
+    for tick in (2.0**power for power in range(low, high + 1)):
+        parts.append(f'<path d="M{x_of(tick)} {top - 12}V{bottom}" stroke="{"#24292f" if tick == 1 else "#d0d7de"}"/>')
+        parts.append(f'<text x="{x_of(tick)}" y="{bottom + 18}" text-anchor="middle">{tick:g}&#215;</text>')
+    heights = {title: top + pitch * place + 8 for place, title in enumerate(SECTIONS)}
+    parts += [f'<text x="10" y="{y + 4}">{title}</text>' for title, y in heights.items()]
+    for row, ratio in report.compared:
+        colour, card = COLOURS[row.workload["precision"]], row.workload["peer_card"]
+        tip = f"{row.key}: {ratio:.2f}, against {row.workload['peer']} on an {card}"
+        parts.append(dot(x_of(ratio), heights[row.title], colour, card == report.card, tip))
     return "\n".join([*parts, "</svg>\n"])
 
 
 def main() -> None:
-    results = Path(sys.argv[1]) if len(sys.argv) > 1 else BENCH / "results/h100.json"
-    if not results.is_file():
-        sys.exit(f"{results} is not a file")
-    rows, hardware = read_rows(results)
+    results = [Path(each) for each in sys.argv[1:]] or list((BENCH / "results").glob("*.json"))
+    if len(results) != 1 or not results[0].is_file():
+        sys.exit(f"expected one file of results; got {', '.join(map(str, results))}")
+    report = read_report(results[0])
+    if not report.compared:
+        sys.exit(f"{results[0]} has no row that has a peer")
     page = DOCS / "performance.md"
-    page.write_text(page.read_text().partition(MARKER)[0] + MARKER + tables(rows, hardware))
-    (DOCS / "images/speedups.svg").write_text(chart(rows))
+    page.write_text(page.read_text().partition(MARKER)[0] + MARKER + tables(report))
+    (DOCS / "images/speedups.svg").write_text(chart(report))
+    print("\n".join(summary(report)))
 
 
 if __name__ == "__main__":

@@ -20,9 +20,11 @@ struct workload {
   tileweld::index_t size(const std::string& key) const;
   tileweld::index_t size(const std::string& key, tileweld::index_t otherwise) const;
 
-  /// For `common_options::precision`.
+  /// For `common_options::precision`. A name that ends in `_fast` opts in to reduced arithmetic for 16-bit data too.
   tileweld::precision mode() const {
-    return precision == "tf32" ? tileweld::precision::tf32 : tileweld::precision::fp32;
+    const std::string suffix = "_fast";
+    const bool is_fast = name.size() > suffix.size() && name.substr(name.size() - suffix.size()) == suffix;
+    return precision == "tf32" || is_fast ? tileweld::precision::tf32 : tileweld::precision::fp32;
   }
 };
 

@@ -1,6 +1,8 @@
 # How the project's own programs are compiled. Nothing here reaches a consumer.
 set(TILEWELD_OPERATORS "${tileweld_all_operators}" CACHE STRING "The operators whose programs are built")
-option(TILEWELD_STRICT "Fail on a warning, and on a register spill or a serialised wgmma in a Hopper kernel" ON)
+# Off unless asked for: another compiler has other warnings and spills.
+option(TILEWELD_STRICT "Fail on a warning, and on a register spill or a serialised wgmma in a Hopper kernel"
+       $ENV{TILEWELD_STRICT})
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
@@ -46,5 +48,6 @@ foreach(operator IN LISTS TILEWELD_OPERATORS)
     set(source ${PROJECT_BINARY_DIR}/instances/${name}.cu)
     file(CONFIGURE OUTPUT ${source} CONTENT "#include <tileweld/@operator@.cuh>\n\n@definitions@" @ONLY)
     target_sources(tileweld_${operator}_instances PRIVATE ${source})
+    list(APPEND tileweld_${operator}_instance_sources ${source})
   endforeach()
 endforeach()

@@ -20,9 +20,10 @@ if(TILEWELD_BUILD_TESTS OR TILEWELD_BUILD_EXAMPLES)
   add_library(tileweld_safetensors STATIC common/safetensors.cpp)
   target_link_libraries(tileweld_safetensors PUBLIC tileweld_development PRIVATE nlohmann_json::nlohmann_json)
   if("dilated_conv" IN_LIST TILEWELD_OPERATORS)
-    add_library(tileweld_splice STATIC splice/command_line.cpp splice/fasta.cpp splice/model.cpp splice/scan.cpp
-                                       splice/scorer.cu)
-    target_link_libraries(tileweld_splice PUBLIC tileweld_safetensors tileweld_dilated_conv_instances)
+    add_library(tileweld_splice STATIC splice/command_line.cpp splice/fasta.cpp splice/input_file.cpp splice/model.cpp
+                                       splice/scan.cpp splice/scorer.cu)
+    target_link_libraries(tileweld_splice PUBLIC tileweld_safetensors tileweld_dilated_conv_instances ZLIB::ZLIB
+                                          PRIVATE CLI11::CLI11)
   endif()
 endif()
 
@@ -30,9 +31,15 @@ if(NOT TILEWELD_BUILD_EXAMPLES)
   return()
 endif()
 
+find_program(TILEWELD_PYTHON python3)
+
 if(TARGET tileweld_splice)
   add_executable(splice splice/main.cpp)
   target_link_libraries(splice PRIVATE tileweld_splice)
+  if(TILEWELD_PYTHON)
+    tileweld_test_example(splice ${TILEWELD_PYTHON} ${PROJECT_SOURCE_DIR}/test/splice/program_test.py
+                          $<TARGET_FILE:splice>)
+  endif()
 endif()
 
 if(TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
@@ -41,7 +48,6 @@ if(TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
   foreach(operator IN LISTS TILEWELD_OPERATORS)
     target_link_libraries(tileweld_torch PRIVATE tileweld_${operator}_instances)
   endforeach()
-  find_program(TILEWELD_PYTHON python3)
   if(TILEWELD_PYTHON)
     tileweld_test_example(pytorch ${TILEWELD_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check.py
                           $<TARGET_FILE:tileweld_torch>)

@@ -1,8 +1,10 @@
 #include "common/safetensors.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 namespace example {
 
@@ -30,6 +32,7 @@ safetensors::safetensors(std::string path) : path_(std::move(path)) {
   std::string text(length, '\0');
   file.read(text.data(), static_cast<std::streamsize>(length));
   parse_header(text, sizeof prefix + length, size);
+  check_apart();
 }
 
 void safetensors::parse_header(const std::string& text, std::size_t data_start, std::size_t file_size) {
@@ -40,7 +43,7 @@ void safetensors::parse_header(const std::string& text, std::size_t data_start, 
     for (const auto& [name, value] : header.items()) {
       place = "the header's entry '" + name + "'";
       if (name == "__metadata__") {
-        value.get_to(metadata_);
+        if (!value.is_null()) value.get_to(metadata_);
         continue;
       }
       const auto [begin, end] = value.at("data_offsets").get<std::pair<std::size_t, std::size_t>>();
@@ -58,6 +61,19 @@ void safetensors::parse_header(const std::string& text, std::size_t data_start, 
   } catch (const nlohmann::json::exception& problem) {
     fail(place + " is malformed: " + problem.what());
   }
+}
+
+void safetensors::check_apart() const {
+  std::vector<std::tuple<std::size_t, std::size_t, std::string>> spans;
+  for (const auto& [name, each] : entries_) {
+    if (each.begin < each.end) spans.emplace_back(each.begin, each.end, name);
+  }
+  std::sort(spans.begin(), spans.end());
+  const auto first = std::adjacent_find(spans.begin(), spans.end(),
+                                        [](const auto& a, const auto& b) { return std::get<0>(b) < std::get<1>(a); });
+  if (first == spans.end()) return;
+  const auto& [begin, end, name] = first[1];
+  fail("tensors '" + std::get<2>(*first) + "' and '" + name + "' overlap at byte " + std::to_string(begin));
 }
 
 void safetensors::fail(const std::string& what) const { throw error(path_ + ": " + what); }

@@ -53,6 +53,7 @@ class safetensors {
   };
 
   void parse_header(const std::string& text, std::size_t data_start, std::size_t file_size);
+  void check_apart() const;
   tileweld::element_type type_of(const std::string& name) const;
   const entry& load(const std::string& name, int rank) const;
 

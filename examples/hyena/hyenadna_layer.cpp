@@ -1,9 +1,10 @@
 // Runs one layer of a HyenaDNA checkpoint on the GPU, and checks it.
 //
-//     hyenadna_layer MODEL.safetensors SHIFT [PREFIX]
+//     hyenadna_layer MODEL.safetensors SHIFT [PREFIX [CODE]]
 //
-// SHIFT is added to the filters' decay, and PREFIX opens the layer's tensor names. If the file has tensors PREFIXx and
-// PREFIXy, they are the input and the expected output. Otherwise the input is random and the host reference decides.
+// SHIFT is added to the filters' decay, and PREFIX opens the layer's tensor names. CODE, `standalone` or `training`, is
+// the implementation that made the checkpoint, which matters from order 3. If the file has tensors PREFIXx and PREFIXy,
+// they are the input and the expected output. Otherwise the input is random and the host reference decides.
 #include <tileweld/hyena.cuh>
 #include <tileweld/reference/hyena.cuh>
 
@@ -67,8 +68,16 @@ double relative_error(const std::vector<float>& got, const std::vector<double>& 
   return difference / size;
 }
 
-int run_layer(const example::safetensors& file, double shift, const std::string& prefix) {
-  const tw::hyena_weights host = example::load_hyenadna(file, prefix, shift, [](const auto& tensor) { return tensor; });
+example::hyenadna_code code_named(const std::string& name) {
+  if (name == "standalone") return example::hyenadna_code::standalone;
+  if (name == "training") return example::hyenadna_code::training;
+  throw example::error("CODE is \"" + name + "\"; expected standalone or training");
+}
+
+int run_layer(const example::safetensors& file, double shift, const std::string& prefix,
+              std::optional<example::hyenadna_code> code) {
+  const tw::hyena_weights host =
+      example::load_hyenadna(file, prefix, shift, [](const auto& tensor) { return tensor; }, code);
   const tw::index_t channels = host.out_proj.weight.extent(1);
   if (!example::gpu_present()) return example::skip();
 
@@ -80,7 +89,7 @@ int run_layer(const example::safetensors& file, double shift, const std::string&
 
   example::device_memory gpu;
   const tw::hyena_weights weights =
-      example::load_hyenadna(file, prefix, shift, [&](const auto& tensor) { return gpu.upload(tensor); });
+      example::load_hyenadna(file, prefix, shift, [&](const auto& tensor) { return gpu.upload(tensor); }, code);
   const tw::hyena<float> layer = example::unwrap(tw::hyena<float>::create(weights, options));
 
   tw::hyena_args<float> args;
@@ -92,18 +101,19 @@ int run_layer(const example::safetensors& file, double shift, const std::string&
   std::printf("order %zu, [%lld, %lld, %lld]\n%s\nrelative error %.2e\n", weights.mixer.gate_filters.size(), test.batch,
               test.length, channels, layer.describe(args).kernel.c_str(), error);
   if (error <= tolerance) return 0;
-  throw example::error("the output is not the expected one; check SHIFT");
+  throw example::error("the output is not the expected one; check SHIFT and CODE");
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   return example::guarded_main([&] {
-    if (argc < 3 || argc > 4) throw example::error("usage: hyenadna_layer MODEL.safetensors SHIFT [PREFIX]");
+    if (argc < 3 || argc > 5) throw example::error("usage: hyenadna_layer MODEL.safetensors SHIFT [PREFIX [CODE]]");
     char* end = nullptr;
     const double shift = std::strtod(argv[2], &end);
     if (end == argv[2] || *end != '\0')
       throw example::error(std::string("SHIFT is \"") + argv[2] + "\"; expected a number");
-    return run_layer(example::safetensors(argv[1]), shift, argc == 4 ? argv[3] : "");
+    return run_layer(example::safetensors(argv[1]), shift, argc > 3 ? argv[3] : "",
+                     argc > 4 ? std::optional(code_named(argv[4])) : std::nullopt);
   });
 }

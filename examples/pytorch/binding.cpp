@@ -6,7 +6,7 @@
 #include <tileweld/ode.cuh>
 #include <tileweld/triangle.cuh>
 
-#include <functional>
+#include <algorithm>
 #include <string_view>
 
 #include "common/error.hpp"
@@ -22,7 +22,7 @@ struct foreign_tensor {
   tw::index_t strides[4];
 };
 
-/// Mirrored by `_Call` in Python: the arguments of one call, in the order in which the functions below take them.
+/// Mirrored by `_Call` in Python. The tensors are the inputs, the outputs and then the weights.
 struct foreign_call {
   const foreign_tensor* tensors;
   int tensor_count;
@@ -78,24 +78,22 @@ class arguments {
   foreign_call call_;
 };
 
-using runner = std::function<void(arguments&)>;
-
-/// Creates an operator, and pairs it with the function that reads the arguments of its `run`.
-template <class Operator, class Weights, class Options, class ReadArgs>
-runner make_runner(const Weights& weights, Options options, const arguments& creation, ReadArgs read_args) {
-  options.allocator = creation.allocator();
-  const auto made = std::make_shared<Operator>(example::unwrap(Operator::create(weights, options, creation.stream())));
-  return [made, read_args](arguments& in) {
-    const auto args = read_args(in);
-    // PyTorch reuses freed memory in stream order, so the workspace may go back as soon as the work is enqueued.
-    const tw::buffer workspace =
-        example::unwrap(tw::buffer::allocate(made->workspace_bytes(args), in.allocator(), in.stream()));
-    example::check(made->run(args, workspace, in.stream()));
-  };
+/// Creates the operator for this one call, so it has the weights as they are now: PyTorch keeps no record of a write
+/// through `.data`. It reuses freed memory in stream order, so all may go back as soon as the work is enqueued.
+template <class Operator, class Weights, class Options, class Args>
+void create_and_run(const Weights& weights, Options options, const Args& args, const arguments& in) {
+  options.allocator = in.allocator();
+  const Operator made = example::unwrap(Operator::create(weights, options, in.stream()));
+  const tw::buffer workspace =
+      example::unwrap(tw::buffer::allocate(made.workspace_bytes(args), in.allocator(), in.stream()));
+  example::check(made.run(args, workspace, in.stream()));
 }
 
 template <class T>
-runner bind_hyena(arguments& in) {
+void run_hyena(arguments& in) {
+  tw::hyena_args<T> args;
+  args.x = in.tensor<3, T>();
+  args.y = in.tensor<3, T>();
   tw::hyena_weights weights;
   weights.in_proj = in.linear();
   weights.out_proj = in.linear();
@@ -103,16 +101,16 @@ runner bind_hyena(arguments& in) {
   while (in.has_tensors()) weights.mixer.gate_filters.push_back({in.tensor<2>(), in.tensor<1>()});
   tw::hyena_options options;
   options.max_length = static_cast<tw::index_t>(in.number());
-  return make_runner<tw::hyena<T>>(weights, options, in, [](arguments& call) {
-    tw::hyena_args<T> args;
-    args.x = call.tensor<3, T>();
-    args.y = call.tensor<3, T>();
-    return args;
-  });
+  options.use_cufft = false;  // its plans are slow to make
+  create_and_run<tw::hyena<T>>(weights, options, args, in);
 }
 
 template <class T>
-runner bind_triangle(arguments& in) {
+void run_triangle(arguments& in) {
+  tw::triangle_args<T> args;
+  args.z = in.tensor<4, T>();
+  args.mask = in.tensor<3>();
+  args.out = in.tensor<4, T>();
   tw::triangle_weights weights;
   weights.norm_in = {in.tensor<1>(), in.tensor<1>()};
   weights.norm_out = {in.tensor<1>(), in.tensor<1>()};
@@ -120,101 +118,77 @@ runner bind_triangle(arguments& in) {
        {&weights.proj_a, &weights.gate_a, &weights.proj_b, &weights.gate_b, &weights.proj_out, &weights.gate_out}) {
     *layer = in.linear();
   }
-  return make_runner<tw::triangle<T>>(weights, tw::triangle_options(), in, [](arguments& call) {
-    tw::triangle_args<T> args;
-    args.z = call.tensor<4, T>();
-    args.mask = call.tensor<3>();
-    args.out = call.tensor<4, T>();
-    return args;
-  });
+  tw::triangle_options options;
+  options.epsilon = in.number();
+  create_and_run<tw::triangle<T>>(weights, options, args, in);
 }
 
 template <class T>
-runner bind_dilated_conv(arguments& in) {
+void run_dilated_conv(arguments& in) {
+  tw::dilated_conv_args<T> args;
+  args.x = args.residual = in.tensor<3, T>();
+  args.y = in.tensor<3, T>();
   tw::dilated_conv_weights weights;
-  weights.norm = {in.tensor<1>(), in.tensor<1>(), in.tensor<1>(), in.tensor<1>()};
   weights.weight = in.tensor<3>();
   weights.bias = in.tensor<1>();
+  weights.norm = {in.tensor<1>(), in.tensor<1>(), in.tensor<1>(), in.tensor<1>()};
   tw::dilated_conv_options options;
   options.dilation = static_cast<tw::index_t>(in.number());
   options.epsilon = in.number();
-  return make_runner<tw::dilated_conv<T>>(weights, options, in, [](arguments& call) {
-    tw::dilated_conv_args<T> args;
-    args.x = args.residual = call.tensor<3, T>();
-    args.y = call.tensor<3, T>();
-    return args;
-  });
+  create_and_run<tw::dilated_conv<T>>(weights, options, args, in);
 }
 
 template <class T>
-runner bind_ode(arguments& in) {
+void run_ode(arguments& in) {
+  tw::ode_args<T> args;
+  args.x = in.tensor<2, float>();
+  args.y = in.tensor<2, float>();
+  args.steps = static_cast<tw::index_t>(in.number());
   tw::ode_weights weights;
   while (in.has_tensors()) weights.layers.push_back({in.linear()});
-  return make_runner<tw::ode<T>>(weights, tw::ode_options(), in, [](arguments& call) {
-    tw::ode_args<T> args;
-    args.x = call.tensor<2, float>();
-    args.y = call.tensor<2, float>();
-    args.steps = static_cast<tw::index_t>(call.number());
-    return args;
-  });
+  create_and_run<tw::ode<T>>(weights, tw::ode_options(), args, in);
 }
 
 template <class T>
-runner bind_gru(arguments& in) {
+void run_gru(arguments& in) {
+  tw::gru_args<T> args;
+  args.x = in.tensor<3, T>();
+  args.initial_state = in.tensor<3>();
+  args.y = in.tensor<3, T>();
+  args.final_state = in.tensor<3>();
+  const auto direction = [&] {
+    return tw::gru_weights{in.tensor<2>(), in.tensor<2>(), in.tensor<1>(), in.tensor<1>()};
+  };
   std::vector<tw::gru_layer> layers;
-  while (in.has_tensors())
-    layers.emplace_back().forward = {in.tensor<2>(), in.tensor<2>(), in.tensor<1>(), in.tensor<1>()};
-  return make_runner<tw::gru<T>>(layers, tw::gru_options(), in, [](arguments& call) {
-    tw::gru_args<T> args;
-    args.x = call.tensor<3, T>();
-    args.initial_state = call.tensor<3>();
-    args.y = call.tensor<3, T>();
-    args.final_state = call.tensor<3>();
-    return args;
-  });
+  while (in.has_tensors()) layers.push_back({direction(), direction()});
+  create_and_run<tw::gru<T>>(layers, tw::gru_options(), args, in);
 }
 
 template <class T>
-runner bind_by_name(std::string_view name, arguments& in) {
-  if (name == "hyena") return bind_hyena<T>(in);
-  if (name == "triangle") return bind_triangle<T>(in);
-  if (name == "dilated_conv") return bind_dilated_conv<T>(in);
-  if (name == "ode") return bind_ode<T>(in);
-  if (name == "gru") return bind_gru<T>(in);
+void run_by_name(std::string_view name, arguments& in) {
+  if (name == "hyena") return run_hyena<T>(in);
+  if (name == "triangle") return run_triangle<T>(in);
+  if (name == "dilated_conv") return run_dilated_conv<T>(in);
+  if (name == "ode") return run_ode<T>(in);
+  if (name == "gru") return run_gru<T>(in);
   throw example::error("there is no operator " + std::string(name));
 }
 
+}  // namespace
+
 /// Null on success; otherwise a message that lasts until this thread's next failure.
-template <class Body>
-const char* failure_of(const Body& body) noexcept {
+extern "C" const char* tileweld_run(const char* name, tw::element_type type, const foreign_call* call) {
   thread_local tw::status failure;
   try {
-    body();
+    arguments in(*call);
+    if (type > tw::element_type::bfloat16) throw example::error("the weights must be float32, float16 or bfloat16");
+    const auto run = type == tw::element_type::float16    ? run_by_name<__half>
+                     : type == tw::element_type::bfloat16 ? run_by_name<__nv_bfloat16>
+                                                          : run_by_name<float>;
+    run(name, in);
     return nullptr;
   } catch (const std::exception& caught) {
     failure = {tw::errc::invalid_argument, caught.what()};
     return failure.message();
   }
 }
-
-}  // namespace
-
-extern "C" const char* tileweld_create(const char* name, tw::element_type type, const foreign_call* call,
-                                       void** handle) {
-  return failure_of([&] {
-    arguments in(*call);
-    if (type > tw::element_type::bfloat16) throw example::error("the weights must be float32, float16 or bfloat16");
-    *handle = new runner(type == tw::element_type::float16    ? bind_by_name<__half>(name, in)
-                         : type == tw::element_type::bfloat16 ? bind_by_name<__nv_bfloat16>(name, in)
-                                                              : bind_by_name<float>(name, in));
-  });
-}
-
-extern "C" const char* tileweld_run(void* handle, const foreign_call* call) {
-  return failure_of([&] {
-    arguments in(*call);
-    (*static_cast<runner*>(handle))(in);
-  });
-}
-
-extern "C" void tileweld_destroy(void* handle) { delete static_cast<runner*>(handle); }

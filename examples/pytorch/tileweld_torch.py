@@ -1,16 +1,20 @@
 """The five operators as PyTorch custom operators, on PyTorch's stream and allocator, for inference.
 
-Each function takes PyTorch modules, packs their weights once, and returns a function of tensors that torch.compile and
-CUDA graphs can capture. Call `load` first, with the library built from binding.cpp.
+Each function takes PyTorch modules, and returns a function of tensors that torch.compile and CUDA graphs can capture.
+Every call reads the modules and packs their weights anew, and raises ValueError for a setting that it cannot honour.
+A backward pass raises too. Call `load` first, with the library built from binding.cpp.
 """
 
 import ctypes
-import weakref
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+Weights = list[Tensor | None]
 
 # In the order of tileweld::element_type.
 _TYPES = (
@@ -65,69 +69,102 @@ _ALLOCATOR = _Allocate(_from_pytorch), _Deallocate(lambda data, *_: torch.cuda.c
 def load(library: Path) -> None:
     global _library
     _library = ctypes.CDLL(str(library.resolve()))
-    _library.tileweld_create.restype = _library.tileweld_run.restype = ctypes.c_char_p
+    _library.tileweld_run.restype = ctypes.c_char_p
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(f"tileweld: {fault}")
 
 
 def _describe(tensor: Tensor | None) -> _Tensor:
     if tensor is None:
         return _Tensor()
+    _require(tensor.dtype in _TYPES, f"no operator takes a tensor of {tensor.dtype}")
+    _require(1 <= tensor.dim() <= 4, f"no operator takes a tensor with {tensor.dim()} axes")
     return _Tensor(
         tensor.data_ptr(), _TYPES.index(tensor.dtype), tensor.dim(), _Axes(*tensor.shape), _Axes(*tensor.stride())
     )
 
 
-def _call(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> object:
-    views = (_Tensor * len(tensors))(*map(_describe, tensors))
-    values = (ctypes.c_double * len(numbers))(*numbers)
-    stream = torch.cuda.current_stream().cuda_stream
-    return ctypes.byref(_Call(views, len(views), values, len(values), stream, *_ALLOCATOR))
-
-
-def _check(failure: bytes | None) -> None:
-    if failure:
-        raise RuntimeError(f"tileweld: {failure.decode()}")
-
-
-class _Operator:
-    """Owns a created operator. Custom operators take it as the integer `handle`."""
-
-    def __init__(self, name: str, dtype: torch.dtype, weights: Sequence[Tensor | None], *numbers: float) -> None:
-        handle = ctypes.c_void_p()
-        _check(
-            _library.tileweld_create(name.encode(), _TYPES.index(dtype), _call(weights, numbers), ctypes.byref(handle))
-        )
-        self.handle = handle.value
-        weakref.finalize(self, _library.tileweld_destroy, handle)
-
-
-def _define(name: str, signature: str, make_outputs: Callable[..., Tensor | tuple[Tensor, ...]]) -> None:
+def _define(name: str, inputs: str, make_outputs: Callable[..., list[Tensor]]) -> None:
     """Registers tileweld::<name>. `make_outputs` gives empty outputs, so it also serves to trace shapes."""
 
-    def run(handle: int, *arguments: Tensor | int | None) -> Tensor | tuple[Tensor, ...]:
-        outputs = make_outputs(*arguments)
-        tensors = [each for each in arguments if not isinstance(each, int)]
-        tensors += outputs if isinstance(outputs, tuple) else [outputs]
-        numbers = [each for each in arguments if isinstance(each, int)]
-        _check(_library.tileweld_run(ctypes.c_void_p(handle), _call(tensors, numbers)))
+    def run(weights: list[Tensor], numbers: list[float], *tensors: Tensor | None) -> list[Tensor]:
+        outputs = make_outputs(weights, *tensors)
+        views = list(map(_describe, [*tensors, *outputs, *(each if each.numel() else None for each in weights)]))
+        stream = torch.cuda.current_stream().cuda_stream
+        call = _Call(
+            (_Tensor * len(views))(*views),
+            len(views),
+            (ctypes.c_double * len(numbers))(*numbers),
+            len(numbers),
+            stream,
+            *_ALLOCATOR,
+        )
+        element_type = next(view.type for view in views[-len(weights) :] if view.rank > 1)  # of the first matrix
+        if failure := _library.tileweld_run(name.encode(), element_type, ctypes.byref(call)):
+            raise RuntimeError(f"tileweld: {failure.decode()}")
         return outputs
 
-    operator = torch.library.custom_op(f"tileweld::{name}", run, mutates_args=(), schema=f"(int handle, {signature}")
-    operator.register_fake(lambda _handle, *arguments: make_outputs(*arguments))
+    schema = f"(Tensor[] weights, float[] numbers, {inputs}) -> Tensor[]"
+    defined = torch.library.custom_op(f"tileweld::{name}", run, mutates_args=(), schema=schema)
+    defined.register_fake(lambda weights, _numbers, *tensors: make_outputs(weights, *tensors))
 
 
-_define("hyena", "Tensor x) -> Tensor", torch.empty_like)
-_define("triangle", "Tensor z, Tensor? mask) -> Tensor", lambda z, _mask: torch.empty_like(z))
-_define("dilated_conv", "Tensor x) -> Tensor", torch.empty_like)
-_define("ode", "Tensor x, int steps) -> Tensor", lambda x, _steps: torch.empty_like(x))
+_define("hyena", "Tensor x", lambda weights, x: [x.new_empty(*x.shape[:-1], len(weights[2]))])
+_define("triangle", "Tensor z, Tensor? mask", lambda _, z, _mask: [torch.empty_like(z)])
+_define("dilated_conv", "Tensor x", lambda _, x: [torch.empty_like(x)])
+_define("ode", "Tensor x", lambda _, x: [torch.empty_like(x)])
 _define(
     "gru",
-    "Tensor x, Tensor h) -> (Tensor, Tensor)",
-    lambda x, h: (x.new_empty(*x.shape[:2], h.shape[2]), torch.empty_like(h)),
+    "Tensor x, Tensor h",  # a layer has eight weights, whether it has one direction or two
+    lambda weights, x, h: [x.new_empty(*x.shape[:-1], h.shape[-1] * len(h) * 8 // len(weights)), torch.empty_like(h)],
 )
 
 
-def _parameters(*modules: nn.Module) -> list[Tensor | None]:
+def _run(name: str, weights: Weights, numbers: list[float], x: Tensor, *others: Tensor | None) -> list[Tensor]:
+    _require(not torch.is_autocast_enabled("cuda"), "autocast is on; convert the modules and inputs instead")
+    # Autograd overlooks a list that holds a None, and would let a backward pass skip the weights.
+    tensors = [x.new_empty(0) if each is None else each for each in weights]
+    return list(getattr(torch.ops.tileweld, name)(tensors, numbers, x, *others))
+
+
+# A module's own code never runs, so it must have nothing to add.
+def _require_kind(kind: type[nn.Module], module: nn.Module) -> None:
+    _require(isinstance(module, kind), f"got {type(module).__name__}; expected nn.{kind.__name__}")
+    _require(type(module).forward is kind.forward, f"{type(module).__name__} has its own forward")
+
+
+def _require_unhooked(attributes: dict[str, Any]) -> None:
+    hooked = "forward" in attributes or attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]
+    _require(not hooked, "a module has forward hooks; remove them")
+
+
+def _weights(kind: type[nn.Module], *modules: nn.Module) -> Weights:
+    for module in modules:
+        _require_kind(kind, module)
+        _require_unhooked(vars(module))
     return [tensor for module in modules for tensor in (module.weight, module.bias)]
+
+
+def _expect(module: nn.Module, setting: str, *allowed: object) -> None:
+    found = getattr(module, setting)
+    if found not in allowed:
+        raise ValueError(
+            f"tileweld: {type(module).__name__} has {setting}={found!r}; expected {' or '.join(map(repr, allowed))}"
+        )
+
+
+def _same_padded(conv: nn.Conv1d, groups: int) -> Weights:
+    weights = _weights(nn.Conv1d, conv)
+    _expect(conv, "groups", groups)
+    _expect(conv, "stride", (1,))
+    _expect(conv, "padding_mode", "zeros")
+    reach = conv.dilation[0] * (conv.kernel_size[0] - 1)
+    equivalents = [] if reach % 2 else [(reach // 2,)] if reach else [(0,), "valid"]
+    _expect(conv, "padding", "same", *equivalents)
+    return weights
 
 
 def hyena(
@@ -137,36 +174,73 @@ def hyena(
     out_proj: nn.Linear,
     length: int,
 ) -> Callable[[Tensor], Tensor]:
-    """x [B, L, D] -> y, for L up to `length`."""
-    short_filters = [tensor for conv in gate_convs for tensor in (conv.weight[:, 0], conv.bias)]
-    made = _Operator(
-        "hyena", in_proj.weight.dtype, _parameters(in_proj, out_proj, *filter_layers) + short_filters, length
-    )
-    return lambda x: torch.ops.tileweld.hyena(made.handle, x)
+    """x [B, L, D] -> y, for L up to `length`. `filter_layers` are the two of the long filter, around a SiLU."""
+
+    def call(x: Tensor) -> Tensor:
+        _require(len(filter_layers) == 2, "expected two filter layers")
+        weights = _weights(nn.Linear, in_proj, out_proj, *filter_layers)
+        for conv in gate_convs:
+            _, bias = _same_padded(conv, out_proj.in_features)
+            _expect(conv, "out_channels", out_proj.in_features)
+            _expect(conv, "in_channels", out_proj.in_features)
+            _expect(conv, "dilation", (1,))
+            _require(conv.kernel_size[0] % 2 == 1, "a gate's Conv1d has an even kernel_size; expected an odd one")
+            weights += [conv.weight[:, 0], bias]
+        return _run("hyena", weights, [length], x)[0]
+
+    return call
 
 
 def triangle(norms: Sequence[nn.LayerNorm], linears: Sequence[nn.Linear]) -> Callable[[Tensor, Tensor | None], Tensor]:
     """z [B, N, N, C], mask [B, N, N] -> the outgoing update. `linears` are a, b and the output, each then its gate."""
-    made = _Operator("triangle", linears[0].weight.dtype, _parameters(*norms, *linears))
-    return lambda z, mask: torch.ops.tileweld.triangle(made.handle, z, mask)
+
+    def call(z: Tensor, mask: Tensor | None) -> Tensor:
+        _require(len(norms) == 2 and len(linears) == 6, "expected two norms and six linear layers")
+        weights = _weights(nn.LayerNorm, *norms) + _weights(nn.Linear, *linears)
+        _expect(norms[0], "normalized_shape", (linears[0].in_features,))
+        _expect(norms[1], "normalized_shape", (linears[0].out_features,))
+        _require(norms[0].eps == norms[1].eps, "the two norms differ in eps; expected one value for both")
+        return _run("triangle", weights, [norms[0].eps], z, mask)[0]
+
+    return call
 
 
 def dilated_conv(norm: nn.BatchNorm1d, conv: nn.Conv1d) -> Callable[[Tensor], Tensor]:
-    """x [B, C, L] -> conv(relu(norm(x))) + x, same-padded."""
-    weights = [*_parameters(norm), norm.running_mean, norm.running_var, *_parameters(conv)]
-    made = _Operator("dilated_conv", conv.weight.dtype, weights, conv.dilation[0], norm.eps)
-    return lambda x: torch.ops.tileweld.dilated_conv(made.handle, x)
+    """x [B, C, L] -> conv(relu(norm(x))) + x, with `norm` in eval mode and `conv` same-padded."""
+
+    def call(x: Tensor) -> Tensor:
+        weights = [*_same_padded(conv, 1), *_weights(nn.BatchNorm1d, norm), norm.running_mean, norm.running_var]
+        _expect(conv, "out_channels", conv.in_channels)
+        _require(norm.running_mean is not None, "BatchNorm1d has no statistics; expected track_running_stats=True")
+        _require(not norm.training, "BatchNorm1d is in training mode; call eval()")
+        return _run("dilated_conv", weights, [conv.dilation[0], norm.eps], x)[0]
+
+    return call
 
 
 def ode(layers: Sequence[nn.Linear]) -> Callable[[Tensor, int], Tensor]:
     """x [B, dim] in float32, steps -> x carried from t = 0 to 1 along the SiLU network of [x, t]."""
-    made = _Operator("ode", layers[0].weight.dtype, _parameters(*layers))
-    return lambda x, steps: torch.ops.tileweld.ode(made.handle, x, steps)
+    return lambda x, steps: _run("ode", _weights(nn.Linear, *layers), [operator.index(steps)], x)[0]
 
 
 def gru(module: nn.GRU) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """x [T, B, I], h [layers, B, H] -> what `module` returns."""
-    if module.bidirectional or module.batch_first or not module.bias:
-        raise ValueError("this example wraps GRUs that run forward, time first, with biases")
-    made = _Operator("gru", module.weight_ih_l0.dtype, list(module.parameters()))
-    return lambda x, h: torch.ops.tileweld.gru(made.handle, x, h)
+    """A batch x and its state h -> what `module` returns."""
+    _require_kind(nn.GRU, module)
+    attributes = vars(module)  # torch.compile refuses to look at the module itself
+
+    def call(x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        _require_unhooked(attributes)
+        _require(not (attributes["training"] and attributes["dropout"]), "GRU's dropout is active; call eval()")
+        plain = all(name in attributes["_parameters"] for name in attributes["_flat_weights_names"])
+        _require(plain, "GRU has parametrized weights; expected plain parameters")
+        weights = [
+            attributes["_parameters"].get(f"{part}_l{layer}{direction}")
+            for layer in range(attributes["num_layers"])
+            for direction in ("", "_reverse")
+            for part in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        ]
+        time = int(attributes["batch_first"])
+        y, last = _run("gru", weights, [], x.transpose(0, time), h)
+        return y.transpose(0, time), last
+
+    return call

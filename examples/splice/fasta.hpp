@@ -2,20 +2,22 @@
 #pragma once
 
 #include <cstdint>
-#include <istream>
+#include <streambuf>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace splice_tool {
 
-/// In the order of the model's input channels. U reads as T; `unknown` is N or another IUPAC code.
+/// In the order of the model's input channels. U reads as T; `unknown` is N, X or another IUPAC code.
 enum class base : std::uint8_t { a, c, g, t, unknown };
 
 /// Takes either case, any line ending and width, blank lines, spaces, `;` comments, and a byte-order mark of UTF-8 or
-/// UTF-16. Anything else throws an `example::error` with the source, the line and the column.
+/// UTF-16. Anything else, and a name that two records share, throws an `example::error` with the source, the line and
+/// the column.
 class fasta_reader {
  public:
-  fasta_reader(std::istream& input, std::string source);
+  fasta_reader(std::streambuf& input, std::string source);
 
   /// Moves past the rest of this record to the next one; false at the end of the input.
   bool next_record();
@@ -33,11 +35,13 @@ class fasta_reader {
   void advance();
   void skip_line();
   void skip_filler();
+  [[noreturn]] void fail_on_start();
   [[noreturn]] void fail(const std::string& cause) const;
 
   std::streambuf* input_;
   std::string source_;
   std::string name_;
+  std::unordered_map<std::string, long long> header_lines_;  // by name
   encoding encoding_ = encoding::bytes;
   int current_ = 0;  // the character at line_ and column_
   long long line_ = 1;

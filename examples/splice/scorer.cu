@@ -54,12 +54,11 @@ class gpu_scorer {
         hits_(allocate<hit>(strands_ * options.longest_window * (classes - 1))),
         count_(allocate<int>(1)) {}
 
+  tw::path path(tw::index_t length) const { return stack_.describe(args_for(length)).path; }
+
   std::vector<hit> score(const std::vector<base>& window) {
     const auto length = static_cast<tw::index_t>(window.size());
-    const auto x = tw::view(x_, strands_, length, input_channels).transposed();
-    tw::dilated_conv_stack_args<T> args;
-    args.x = x;
-    args.outputs = {tw::view(logits_, strands_, length, classes).transposed()};
+    const tw::dilated_conv_stack_args<T> args = args_for(length);
     if (const std::size_t needed = stack_.workspace_bytes(args); needed > workspace_.bytes()) {
       workspace_ = example::unwrap(tw::buffer::allocate(needed));
     }
@@ -67,7 +66,7 @@ class gpu_scorer {
     const dim3 grid(static_cast<unsigned>((length + threads - 1) / threads), static_cast<unsigned>(strands_));
     example::check(cudaMemcpy(bases_, window.data(), window.size(), cudaMemcpyHostToDevice));
     example::check(cudaMemset(count_, 0, sizeof(int)));
-    encode_one_hot<<<grid, threads>>>(bases_, x);
+    encode_one_hot<<<grid, threads>>>(bases_, one_hot(length));
     example::check(stack_.run(args, workspace_));
     collect_hits<<<grid, threads>>>(args.outputs[0], threshold_, hits_, count_);
     example::check(cudaGetLastError());
@@ -83,6 +82,17 @@ class gpu_scorer {
   }
 
  private:
+  tw::view<T, 3> one_hot(tw::index_t length) const {
+    return tw::view(x_, strands_, length, input_channels).transposed();
+  }
+
+  tw::dilated_conv_stack_args<T> args_for(tw::index_t length) const {
+    tw::dilated_conv_stack_args<T> args;
+    args.x = one_hot(length);
+    args.outputs = {tw::view(logits_, strands_, length, classes).transposed()};
+    return args;
+  }
+
   template <class Element>
   Element* allocate(tw::index_t count) {
     return static_cast<Element*>(memory_.workspace(static_cast<std::size_t>(count) * sizeof(Element)).data);
@@ -101,16 +111,16 @@ class gpu_scorer {
 };
 
 template <class T>
-window_scorer make_typed_scorer(const model& host, const scorer_options& options) {
+scorer make_typed_scorer(const model& host, const scorer_options& options) {
   tw::dilated_conv_stack_options arithmetic;
   if (options.precision == "tf32") arithmetic.precision = tw::precision::tf32;
-  const auto scorer = std::make_shared<gpu_scorer<T>>(host, options, arithmetic);
-  return [scorer](const std::vector<base>& window) { return scorer->score(window); };
+  const auto made = std::make_shared<gpu_scorer<T>>(host, options, arithmetic);
+  return {[made](const std::vector<base>& window) { return made->score(window); }, made->path(options.longest_window)};
 }
 
 }  // namespace
 
-window_scorer make_scorer(const model& host, const scorer_options& options) {
+scorer make_scorer(const model& host, const scorer_options& options) {
   if (options.precision == "fp16") return make_typed_scorer<__half>(host, options);
   if (options.precision == "bf16") return make_typed_scorer<__nv_bfloat16>(host, options);
   return make_typed_scorer<float>(host, options);

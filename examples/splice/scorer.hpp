@@ -15,7 +15,12 @@ struct scorer_options {
   tw::index_t longest_window = 0;
 };
 
+struct scorer {
+  window_scorer score;
+  tw::path path;  ///< Of the longest window.
+};
+
 /// Uploads the model, and allocates all that windows of up to `longest_window` bases need.
-window_scorer make_scorer(const model& host, const scorer_options& options);
+scorer make_scorer(const model& host, const scorer_options& options);
 
 }  // namespace splice_tool

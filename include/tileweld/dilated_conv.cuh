@@ -24,7 +24,7 @@ class dilated_conv_filter {
   template <class, class>
   friend class dilated_conv;
 
-  detail::conv::packed_filter packed_;
+  detail::conv::packed_filter<detail::sum_t<T>> packed_;
 };
 
 /// y = last(after(norm_after(conv(pad(before(norm(x)))))) + residual). T is float, __half, __nv_bfloat16 or double.

@@ -8,7 +8,8 @@
 
 TILEWELD_BEGIN_NAMESPACE
 
-/// T is float, __half, __nv_bfloat16 or double; the first three are summed in float. `Tiles` may derive from
+/// T is float, __half, __nv_bfloat16 or double; the first three are transformed in float, unless
+/// `options.precision` asks for less. `Tiles` may derive from
 /// `fft_conv_tiles`. `fft_conv_weights`, `fft_conv_options` and `fft_conv_args` are in fft_conv/problem.cuh, and the
 /// device function, `block_fft_conv`, is in fft_conv/block.cuh.
 template <class T, class Tiles = automatic_tiles>

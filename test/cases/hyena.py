@@ -1,6 +1,7 @@
 """Writes hyena.safetensors: a layer of each form, with an input and PyTorch's float64 output.
 
-The causal layer is stored under HyenaDNA's tensor names. Every convolution here is a direct sum.
+The causal layer is stored under HyenaDNA's tensor names, with the outputs of its standalone code and of its training
+code. Every convolution here is a direct sum.
 """
 
 from pathlib import Path
@@ -76,27 +77,33 @@ def causal_layer() -> Layer:
     layer["filter_fn.modulation.deltas"] = normal(1, 1, rows, scale=5)
     layer["filter_fn.bias"] = normal(rows)
 
+    layer["y"] = hyenadna_output(layer, torch.arange(rows).view(ORDER - 1, CHANNELS), SHIFT)
+    layer["y_training"] = hyenadna_output(layer, torch.arange(rows).view(CHANNELS, ORDER - 1).T, 0.0)
+    return layer
+
+
+def hyenadna_output(layer: Layer, rows_of_step: Tensor, shift: float) -> Tensor:
+    """Row i of `rows_of_step` names the filter network's outputs that serve the i-th convolution."""
+    network = "filter_fn.implicit_filter"
     hidden = layer["filter_fn.pos_emb.z"][0, :LENGTH]
     for index in (0, 2):
         hidden = torch.sin(layer[f"{network}.1.freq"] * linear(layer, f"{network}.{index}", hidden))
     window = torch.exp(-layer["filter_fn.pos_emb.t"][0, :LENGTH] * layer["filter_fn.modulation.deltas"][0].abs())
-    taps = (linear(layer, f"{network}.4", hidden) * (window + SHIFT)).T.split(CHANNELS)
-    skips = layer["filter_fn.bias"][:, None].split(CHANNELS)
+    taps = (linear(layer, f"{network}.4", hidden) * (window + shift)).T
 
     projected = linear(layer, "in_proj", layer["x"]).mT
-    streams = depthwise(projected, layer["short_filter.weight"], layer["short_filter.bias"], short_taps - 1)
-    *gates, value = streams.split(CHANNELS, 1)
-    for step in range(ORDER - 1):
+    weight = layer["short_filter.weight"]
+    *gates, value = depthwise(projected, weight, layer["short_filter.bias"], weight.shape[-1] - 1).split(CHANNELS, 1)
+    for rows in rows_of_step:
         value = value * gates.pop()
-        value = long_conv(value, taps[step]) + skips[step] * value
-    layer["y"] = linear(layer, "out_proj", (value * gates.pop()).mT)
-    return layer
+        value = long_conv(value, taps[rows]) + layer["filter_fn.bias"][rows, None] * value
+    return linear(layer, "out_proj", (value * gates.pop()).mT)
 
 
 def main() -> None:
     torch.manual_seed(0)
     tensors = {
-        f"{form}.{name}": (tensor if name == "y" else tensor.float()).contiguous()
+        f"{form}.{name}": (tensor if name.startswith("y") else tensor.float()).contiguous()
         for form, layer in (("base", base_layer()), ("causal", causal_layer()))
         for name, tensor in layer.items()
     }

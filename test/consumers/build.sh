@@ -25,6 +25,16 @@ cmake_consumer() {
 step_subdirectory() { cmake_consumer subdirectory.90a add_subdirectory "$copy" tileweld 90a; }
 step_fetch() { cmake_consumer fetch.80 FetchContent "$copy" dilated_conv 80; }
 
+step_subfolder() {
+  mkdir -p subfolder/kernels
+  cp "$here/subfolder/CMakeLists.txt" subfolder
+  cp "$here/subfolder/kernels.cmake" subfolder/kernels/CMakeLists.txt
+  cp "$here/program.cu" subfolder/kernels
+  cmake -S subfolder -B subfolder/build -DFROM="$copy" -DCMAKE_CUDA_ARCHITECTURES=80
+  cmake --build subfolder/build
+  cp subfolder/build/kernels/program bin/subfolder.80
+}
+
 step_package() {
   cmake -S "$copy" -B package
   cmake --install package --prefix "$work/installed"
@@ -54,11 +64,27 @@ step_libraries() {
   link_libraries apart -Xlinker=-Bsymbolic
 }
 
+step_shared_code() {
+  nvcc "${strict[@]}" -c $hopper -DNAME=second_main "$here/shared_code.cu" -o shared_code.o
+  for other in 80 90; do
+    nvcc "${strict[@]}" -c -arch=sm_$other -DNAME=first_main "$here/shared_code.cu" -o shared_code_$other.o
+    nvcc "$here/two_libraries.cpp" shared_code_$other.o shared_code.o -o bin/first_$other.shared
+    nvcc "$here/two_libraries.cpp" shared_code.o shared_code_$other.o -o bin/last_$other.shared
+  done
+}
+
 # link_libraries NAME FLAG...
 link_libraries() {
   for library in first second; do nvcc -shared "${@:2}" $library.o -o "bin/lib${library}_$1.so"; done
   # shellcheck disable=SC2016
   c++ "$here/two_libraries.cpp" -Lbin "-lfirst_$1" "-lsecond_$1" '-Wl,-rpath,$ORIGIN' -o "bin/libraries.$1"
+}
+
+# No name in the headers is one that windows.h defines as a macro. Comments and texts may hold them.
+step_windows() {
+  local names='near|far|pascal|cdecl|small|hyper|interface|IN|OUT|OPTIONAL|CONST|VOID|ERROR|TRUE|FALSE'
+  find "$copy/include" -name '*.cuh' -exec sed -E 's/"([^"\\]|\\.)*"//g; s|//.*||' {} + >code.txt
+  if grep -E "\b($names)\b|\b(min|max) *\(" code.txt; then return 1; fi
 }
 
 step_headers() {
@@ -86,7 +112,19 @@ rejects() {
 }
 
 step_no_architecture() { nvcc "${strict[@]}" -c "$here/operators.cu" -o no_architecture.o; }
-step_cxx20() { nvcc -std=c++20 "${strict[@]}" -gencode=arch=compute_120,code=sm_120 -c "$here/operators.cu" -o cxx20.o; }
+
+step_sm_120() { nvcc -std=c++20 "${strict[@]}" -gencode=arch=compute_120,code=sm_120 -c "$here/operators.cu" -o sm_120.o; }
+
+# instances_for ARCHITECTURE OPERATOR<TYPE>... The project's own build covers 80 and 90a.
+instances_for() {
+  for instance in "${@:2}"; do
+    printf '#include <tileweld/%s.cuh>\ntemplate class tileweld::%s;\n' "${instance%<*}" "$instance"
+  done >"sm_$1.cu"
+  nvcc "${strict[@]}" "-gencode=arch=compute_$1,code=sm_$1" -c "sm_$1.cu" -o "sm_$1.o"
+}
+step_sm_89() { instances_for 89 'hyena<float>'; }
+step_sm_90() { instances_for 90 'ode<__half>' 'gru<float>'; }
+step_sm_100() { instances_for 100 'triangle<float>' 'dilated_conv<__half>'; }
 
 step_old_nvcc() {
   "$TILEWELD_OLD_NVCC" -std=c++17 "${strict[@]}" $hopper -c "$here/operators.cu" -o old_nvcc.o
@@ -108,7 +146,8 @@ git -C "$copy" add .
 git -C "$copy" -c user.name=consumer -c user.email=consumer@example.com commit --quiet --message=copy
 sed '$s/.*/  return 0;\n}/' "$here/program.cu" >returning.cu # only main may leave its return out
 
-steps=(${TILEWELD_OLD_NVCC:+old_nvcc} cxx20 headers no_architecture subdirectory fetch package nvcc mixed libraries rejections)
+steps=(${TILEWELD_OLD_NVCC:+old_nvcc} headers sm_120 sm_89 sm_90 sm_100 windows no_architecture subdirectory subfolder
+  fetch package nvcc mixed libraries shared_code rejections)
 # shellcheck disable=SC2016
 printf '%s\n' "${@:-${steps[@]}}" | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I STEP sh -c '
   if bash "$0" . --step "$1" >"$1.log" 2>&1; then echo "ok      $1"; else echo "FAILED  $1"; tail -n 40 "$1.log"; exit 1; fi

@@ -8,6 +8,7 @@ for program in "${1:?usage: run.sh FOLDER}"/bin/*; do
   *.90a | *.mixed) expected='^353 on the hopper path$' ;;
   *.none | *.120) expected='compile with -arch=sm_90a' ;;
   *.both) expected='^353 on the [a-z]+ path.353 on the [a-z]+ path$' ;;
+  *.shared) expected='^0\.20.(0\.20|create: .* for the same architectures)$' ;;
   *.apart) expected='^353 on the portable path.353 on the hopper path$' ;;
   *) expected='^353 on the portable path$' ;;
   esac

@@ -3,6 +3,7 @@
 #include <array>
 #include <set>
 
+#include "support/second_device.hpp"
 #include "support/testing.hpp"
 
 using tw::detail::any_extent;
@@ -131,12 +132,28 @@ TEST_CASE("host memory and the wrong device are errors", "[gpu]") {
   support::device_pool gpu;
   std::array<float, 4> host{};
   tw::detail::device_facts device;
+  support::check_cuda(cudaGetDevice(&device.ordinal));
   checker check;
   check.input("x", gpu.normal<float>({4}), {4});
   REQUIRE_OK(check.verdict_on(device));
   check.input("w", tw::view(host.data(), 4), {4});
   REQUIRE_ERROR(check.verdict_on(device), "w points to host memory");
-  device.ordinal = 1;
+  ++device.ordinal;
+  CHECK(check.verdict_on(device).code() == tw::errc::wrong_device);
+}
+
+TEST_CASE("a tensor on another card is an error", "[gpu]") {
+  REQUIRE_GPU();
+  const int other = support::other_device().value_or(-1);
+  if (other < 0) SKIP("there is one GPU");
+  tw::detail::device_facts device;
+  support::check_cuda(cudaGetDevice(&device.ordinal));
+  support::check_cuda(cudaSetDevice(other));
+  const tw::buffer elsewhere(4 * sizeof(float));
+  support::check_cuda(cudaSetDevice(device.ordinal));
+  checker check;
+  check.input("x", tw::view(static_cast<const float*>(elsewhere.data()), 4), {4});
+  REQUIRE_ERROR(check.verdict_on(device), "x is on device " + std::to_string(other));
   CHECK(check.verdict_on(device).code() == tw::errc::wrong_device);
 }
 

@@ -4,9 +4,9 @@
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/swizzle.cuh>
 
-#include <cuda/std/mdspan>
 #include <set>
 
+#include "support/launch.hpp"
 #include "support/testing.hpp"
 
 namespace tile = tw::detail::tile;
@@ -29,7 +29,7 @@ double activation_error(const tw::activation& function) {
   support::host_pool cpu;
   const auto x = gpu.normal<Real>({count}, 3);
   const auto y = gpu.poisoned<Real>({count});
-  activate_kernel<Level, Real><<<4, 128>>>(function, x, y);
+  support::launch(activate_kernel<Level, Real>, {4, 128}, function, x, y);
   const auto want = cpu.copy(x);
   for (tw::index_t i = 0; i < count; ++i) want(i) = tw::reference::detail::activate(function, want(i));
   return support::relative_error(cpu.copy(y), want);
@@ -66,18 +66,9 @@ TEST_CASE("a warpgroup's sums cover its tile once") {
   CHECK(*covered.rbegin() == std::pair{63, 31});
 }
 
-TEST_CASE("an mdspan converts to a view") {
-  float data[6] = {0, 1, 2, 3, 4, 5};
-  const cuda::std::mdspan<float, cuda::std::dextents<int, 2>, cuda::std::layout_left> span(data, 2, 3);
-  const tw::view<const float, 2> typed = span;
-  const tw::any_view<2> any = span;
-  CHECK(typed(1, 2) == 5);
-  CHECK(any.load<float>(0, 1) == 2);
-}
-
 TEST_CASE("every activation meets its accuracy", "[gpu]") {
   REQUIRE_GPU();
-  for (int kind = 0; kind <= static_cast<int>(tw::activation_kind::selu); ++kind) {
+  for (int kind = 0; kind <= static_cast<int>(tw::detail::last_activation_kind); ++kind) {
     CAPTURE(kind);
     const tw::activation function{static_cast<tw::activation_kind>(kind), 0.2F};
     CHECK(activation_error<tile::accuracy::fast, float>(function) < 5e-4);

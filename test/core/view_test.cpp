@@ -1,6 +1,8 @@
 #include <array>
 #include <numeric>
 
+#include <cuda/std/mdspan>
+
 #include "support/testing.hpp"
 
 TEST_CASE("a view is dense by default and reshapes without copying") {
@@ -40,4 +42,13 @@ TEST_CASE("a reshaping out of range gives a negative extent") {
 TEST_CASE("an empty view is present and a default one is not") {
   CHECK(tw::view(static_cast<float*>(nullptr), 0, 64).present());
   CHECK_FALSE(tw::any_view<2>().present());
+}
+
+TEST_CASE("an mdspan converts to a view") {
+  float data[6] = {0, 1, 2, 3, 4, 5};
+  const cuda::std::mdspan<float, cuda::std::dextents<int, 2>, cuda::std::layout_left> span(data, 2, 3);
+  const tw::view<const float, 2> typed = span;
+  const tw::any_view<2> any = span;
+  CHECK(typed(1, 2) == 5);
+  CHECK(any.load<float>(0, 1) == 2);
 }

@@ -1,12 +1,8 @@
 // One block against the float64 reference, on both paths.
-#include <random>
-
 #include "dilated_conv/scenario.hpp"
 
 using namespace conv_test;
 using kind = tw::activation_kind;
-
-#define EVERY_TYPE float, __half, __nv_bfloat16, double
 
 TEMPLATE_TEST_CASE("every kernel and access matches the reference", "[gpu][sanitize]", EVERY_TYPE) {
   REQUIRE_GPU();
@@ -64,7 +60,7 @@ TEMPLATE_TEST_CASE("a reach longer than the sequence, and length 1", "[gpu]", EV
 
 TEMPLATE_TEST_CASE("every activation in every place", "[gpu]", EVERY_TYPE) {
   REQUIRE_GPU();
-  for (int which = 0; which <= static_cast<int>(kind::selu); ++which) {
+  for (int which = 0; which <= static_cast<int>(tw::detail::last_activation_kind); ++which) {
     for (const auto place :
          {&tw::dilated_conv_layer::before, &tw::dilated_conv_layer::after, &tw::dilated_conv_layer::last}) {
       INFO("activation " << which);
@@ -144,62 +140,4 @@ TEST_CASE("the fp32 mode stays accurate over long sums of one sign", "[gpu]") {
   each.residual = residual_from::nothing;
   check_everywhere<float>(
       each, [](fixture<float>& made) { made.weights.weight = made.gpu.uniform<float>({32, 512, 41}, 0, 1); });
-}
-
-namespace {
-
-scenario draw_scenario(std::mt19937& random) {
-  const auto between = [&](int low, int high) { return std::uniform_int_distribution<int>(low, high)(random); };
-  const auto one_in = [&](int count) { return between(1, count) == 1; };
-  const auto size = [&](int most) { return one_in(3) ? between(1, most) : 8 * between(1, most / 8); };
-  const auto function = [&] {
-    return tw::activation(static_cast<kind>(between(0, one_in(3) ? static_cast<int>(kind::selu) : 1)), 0.1F);
-  };
-  const int inputs = size(one_in(4) ? 160 : 40);
-  const int outputs = one_in(2) ? inputs : size(one_in(3) ? 160 : 40);
-  const int taps = between(1, one_in(5) ? 30 : 5);
-  const int dilation = size(one_in(3) ? 300 : 16);
-  const int batch = between(1, 3);
-  scenario drawn(batch, inputs, outputs, 64 + size(640), taps, dilation);
-
-  drawn.options.padding = static_cast<tw::conv_padding>(between(0, 3));
-  if (drawn.options.padding == tw::conv_padding::custom) {
-    drawn.options.pad_left = size(64);
-    drawn.options.pad_right = size(64) - 1;
-  }
-  if (drawn.output_length() < 64) drawn.length += 64 - drawn.output_length();
-  drawn.options.before = function();
-  drawn.options.after = function();
-  drawn.options.last = function();
-  drawn.options.batch_statistics = one_in(8);
-  drawn.has_norm = !one_in(4);
-  drawn.has_bias = !one_in(4);
-  drawn.has_norm_after = one_in(4);
-  drawn.residual = static_cast<residual_from>(between(0, 3));
-  if (drawn.residual == residual_from::input && (inputs != outputs || drawn.output_length() > drawn.length)) {
-    drawn.residual = residual_from::other;
-  }
-  drawn.residual_excess = one_in(3) ? between(1, 40) : 0;
-  if (one_in(2)) {
-    drawn.lengths.assign(1, static_cast<int>(drawn.length) - between(0, 9));
-    while (static_cast<int>(drawn.lengths.size()) < batch) drawn.lengths.push_back(between(-9, drawn.length + 9));
-    std::shuffle(drawn.lengths.begin(), drawn.lengths.end(), random);
-  }
-  drawn.place_all(one_in(2) ? channels_last() : support::placement{});
-  for (support::placement* where : {&drawn.x_place, &drawn.y_place, &drawn.residual_place}) {
-    if (one_in(3)) *where = support::random_placement(random, 3);
-  }
-  return drawn;
-}
-
-}  // namespace
-
-TEMPLATE_TEST_CASE("random blocks match the reference", "[gpu][property]", EVERY_TYPE) {
-  REQUIRE_GPU();
-  constexpr int types = 4;
-  std::mt19937 random(static_cast<unsigned>(tw::element_type_of<TestType>));
-  for (int index = 0; index < support::property_cases(160) / types; ++index) {
-    INFO("case " << index);
-    check_everywhere<TestType>(draw_scenario(random));
-  }
 }

@@ -1,5 +1,6 @@
 // The device function inside a kernel of the user's, and an operator with fixed tiles.
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/rule.hpp"
+#include "support/launch.hpp"
 
 extern template class tileweld::dilated_conv<float>;
 extern template class tileweld::dilated_conv<__half>;
@@ -35,8 +36,8 @@ struct through_device_function {
     using block = tw::block_dilated_conv<T>;
     const dim3 grid(static_cast<unsigned>(tw::detail::ceil_div(args.y.extent(2), block::steps)),
                     static_cast<unsigned>(tw::detail::ceil_div(args.y.extent(1), block::channels)));
-    valid_convolution<T><<<grid, block::threads>>>(conv.filter(), args.x, args.y);
-    return tw::detail::from_cuda(cudaGetLastError(), "valid_convolution");
+    support::launch(valid_convolution<T>, {grid, block::threads}, conv.filter(), args.x, args.y);
+    return {};
   }
 };
 
@@ -55,12 +56,19 @@ TEMPLATE_TEST_CASE("the device function convolves between the user's hooks", "[g
     each.has_norm = false;
     each.has_norm_after = true;
     each.residual = residual_from::nothing;
-    for (const tw::common_options& variant : variants<TestType>()) {
-      static_cast<tw::common_options&>(each.options) = variant;
-      INFO(each.text());
-      fixture<TestType> made(each);
-      made.check(through_device_function<TestType>{made.create()});
-    }
+    for_each_variant<TestType>(
+        each, [](const fixture<TestType>& /*made*/) {},
+        [](fixture<TestType>& made) { made.compare(through_device_function<TestType>{made.create()}); });
+
+    // A norm whose scale is far outside the range of __half, and a NaN.
+    check_rule_everywhere<TestType>(
+        each,
+        [&](fixture<TestType>& made) {
+          made.args.x = made.x = made.gpu.template normal<TestType>({1, each.inputs, each.length}, 3000);
+          set_element(made.x, 0, 1, 200, std::nan(""));
+          made.weights.norm_after = {made.gpu.template normal<float>({each.outputs}, 1e-6), {}, {}, {}};
+        },
+        [](tw::dilated_conv<TestType> conv) { return through_device_function<TestType>{std::move(conv)}; });
   }
 }
 

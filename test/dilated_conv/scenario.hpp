@@ -8,6 +8,8 @@
 #include "dilated_conv/copies.hpp"
 #include "support/testing.hpp"
 
+#define EVERY_TYPE float, __half, __nv_bfloat16, double
+
 namespace conv_test {
 
 enum class residual_from { nothing, input, other, output };
@@ -31,7 +33,9 @@ struct scenario {
     std::ostringstream out;
     out << "B=" << batch << " in=" << inputs << " out=" << outputs << " L=" << length << " K=" << taps
         << " dilation=" << options.dilation << " padding=" << static_cast<int>(options.padding)
-        << " residual=" << static_cast<int>(residual) << " lengths=" << lengths.size();
+        << " activations=" << static_cast<int>(options.before.kind) << ',' << static_cast<int>(options.after.kind)
+        << ',' << static_cast<int>(options.last.kind) << " residual=" << static_cast<int>(residual)
+        << " lengths=" << lengths.size();
     return out.str();
   }
 
@@ -173,28 +177,43 @@ struct fixture {
   support::host_pool cpu;
   tw::dilated_conv_args<double> expected;
   tw::view<double, 2> statistics;
+  std::string note;  // shown with a failure
 };
 
-/// `prepare` may change the fixture's tensors before the operator is created.
-template <class T, class Prepare>
-void check_everywhere(const scenario& given, const Prepare& prepare) {
+/// Calls `body` with the fixture set to each variant. `prepare` may change its tensors first.
+template <class T, class Prepare, class Body>
+void for_each_variant(const scenario& given, const Prepare& prepare, const Body& body) {
   INFO(given.text());
   fixture<T> made(given);
   prepare(made);
+  INFO(made.note);
   made.expect();
   bool used = false;
   for (const tw::common_options& variant : variants<T>()) {
     if (std::exchange(used, true)) made.renew_outputs(given);
     static_cast<tw::common_options&>(made.options) = variant;
     INFO(name_of(variant.precision));
-    made.compare(made.create());
+    body(made);
   }
   CHECK(made.gpu.guards_intact());
+}
+
+template <class T, class Prepare>
+void check_everywhere(const scenario& given, const Prepare& prepare) {
+  for_each_variant<T>(given, prepare, [](fixture<T>& made) { made.compare(made.create()); });
 }
 
 template <class T>
 void check_everywhere(const scenario& given) {
   check_everywhere<T>(given, [](const fixture<T>& /*made*/) {});
+}
+
+template <class T>
+tw::dilated_conv_stack<T> create_stack(const std::vector<tw::dilated_conv_stage>& stages,
+                                       const tw::common_options& variant = {}) {
+  auto made = tw::dilated_conv_stack<T>::create(stages, {variant});
+  REQUIRE_OK(made);
+  return *std::move(made);
 }
 
 }  // namespace conv_test

@@ -8,13 +8,6 @@ using stage = tw::dilated_conv_stage;
 
 namespace {
 
-template <class T>
-tw::dilated_conv_stack<T> create_stack(const std::vector<stage>& stages, const tw::common_options& variant = {}) {
-  auto made = tw::dilated_conv_stack<T>::create(stages, {variant});
-  REQUIRE_OK(made);
-  return *std::move(made);
-}
-
 /// The promised error is for one block, and each stage in a row may add as much again. The outputs hold values already.
 template <class T>
 void check_stack(support::device_pool& gpu, const std::vector<stage>& stages,
@@ -165,7 +158,7 @@ TEMPLATE_TEST_CASE("HiFi-GAN's averaged branches", "[gpu]", float, __half, __nv_
                         4);
 }
 
-TEMPLATE_TEST_CASE("BPNet's valid convolutions, with two outputs", "[gpu]", float, __half, __nv_bfloat16, double) {
+TEMPLATE_TEST_CASE("ChromBPNet's valid convolutions, with two outputs", "[gpu]", float, __half, __nv_bfloat16, double) {
   REQUIRE_GPU();
   support::device_pool gpu;
   std::vector<stage> stages;

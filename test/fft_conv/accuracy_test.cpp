@@ -1,8 +1,6 @@
 // The kernels against the float64 reference.
 #include <tileweld/fft_conv/half_shape.cuh>
 
-#include <array>
-
 #include "scenario.hpp"
 
 using namespace fft_conv_test;
@@ -16,22 +14,28 @@ TEST_CASE("fft_conv: the scenarios reach the kernels that they are meant for", "
     in_float += first_word(kernel_of<float>(s));
     in_half += first_word(kernel_of<__half>(s));
   }
-  CHECK(in_float == "direct block block block long block block ");
-  CHECK(in_half == "direct block block block long warp warp ");
+  CHECK(in_float == "direct direct block block block long warp warp block block long ");
+  CHECK(in_half == in_float);
+}
+
+TEMPLATE_TEST_CASE("fft_conv: the transform is in fp16 only where the precision asks", "[fft_conv][gpu]", float, __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  scenario s{GENERATE(200, 3000, 60000), 0, 0, 1, 1, 1};
+  s.precision = GENERATE(tw::precision::fp32, tw::precision::tf32, tw::precision::bf16);
+  CHECK(kernel_of<TestType>(s).find(s.precision == tw::precision::fp32 ? "in float" : "in fp16") != std::string::npos);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu]", float, __half, __nv_bfloat16, double) {
   REQUIRE_GPU();
-  for (scenario s : one_for_each_kernel()) {
-    check_both_paths<TestType>(s);
-    s.precision = tw::precision::tf32;
-    if (std::is_same_v<TestType, float>) check_both_paths<TestType>(s);
-  }
+  for (const scenario& s : one_for_each_kernel()) check_both_paths<TestType>(s);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: the smallest case of every kernel", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
   REQUIRE_GPU();
+  const tw::precision precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{5001}, scenario{23301}}) {
+    s.precision = precision;
     s.channels = s.groups = 1;
     s.portable = s.length > 10000;  // so that the row is a long one
     s.lengths = {static_cast<int>(s.length), 501};
@@ -40,23 +44,28 @@ TEMPLATE_TEST_CASE("fft_conv: the smallest case of every kernel", "[fft_conv][gp
     s.placements[0] = {{}, 2, 1};
     if (!s.portable) check<TestType>(s);
   }
-  for (const index_t length : {200, 504}) check_both_paths<TestType>(scenario{length});
+  for (scenario s : {scenario{200}, scenario{504}, scenario{301}}) {
+    s.precision = precision;
+    check_both_paths<TestType>(s);
+  }
 }
 
 TEST_CASE("fft_conv: the smallest case in double", "[fft_conv][gpu][sanitize]") {
   REQUIRE_GPU();
-  check_both_paths<double>(scenario{700, 0, 0, 2, 1, 1});
+  check_both_paths<double>(scenario{700, GENERATE(0, 9), 0, 2, 1, 1});
 }
 
 TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   namespace fft = tw::detail::fft;
+  const tw::precision precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   for (int points = 0; points < 1 << 17;) {
     const int length = points + 1;
-    points = std::is_same_v<TestType, float>
+    points = precision == tw::precision::fp32
                  ? fft::choose_shape(length).points()
                  : fft::choose_half_shape(length, 1 << 16, tw::detail::hopper_shared_bytes).points();
     scenario s{points};
+    s.precision = precision;
     s.channels = s.groups = 1;
     s.batch = points < 1 << 12 ? 5 : 1;
     check<TestType>(s);
@@ -66,6 +75,7 @@ TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv
 TEMPLATE_TEST_CASE("fft_conv: lengths in the hundreds of thousands", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   scenario s{GENERATE(160002, 1 << 18, 300001, 450002, 700000)};
+  s.precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   s.batch = s.channels = s.groups = 1;
   check<TestType>(s);
 }
@@ -73,6 +83,7 @@ TEMPLATE_TEST_CASE("fft_conv: lengths in the hundreds of thousands", "[fft_conv]
 TEMPLATE_TEST_CASE("fft_conv: lengths in the millions", "[fft_conv][gpu][large]", float, __half) {
   REQUIRE_GPU();
   scenario s{GENERATE(1 << 20, (1 << 20) + 2, 2500001, 1 << 22)};
+  if (std::is_same_v<TestType, __half>) s = in_fp16(s);
   s.batch = s.channels = s.groups = 1;
   check<TestType>(s);
 }
@@ -81,15 +92,15 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
   REQUIRE_GPU();
   for (const index_t length : {1, 2, 7, 127, 255, 258, 1023, 1026, 2050, 4093, 14113, 16386, 32770}) {
     check_both_paths<TestType>(scenario{length});
+    check_both_paths<TestType>(in_fp16({length}));
   }
 }
 
 TEMPLATE_TEST_CASE("fft_conv: a warp takes several of the shortest rows", "[fft_conv][gpu]", float, __half,
                    __nv_bfloat16) {
   REQUIRE_GPU();
-  const index_t length = GENERATE(8, 136, 256, 264, 512);
-  scenario s{length, length + 130, GENERATE(0, 70), 120, 30, 6};
-  s.precision = tw::precision::tf32;
+  const index_t length = GENERATE(136, 256, 264, 301, 512);
+  scenario s = in_fp16({length, length + 130, GENERATE(0, 70), 120, 30, 6});
   s.pre_gate = length % 16 == 0;
   s.post_gate = s.skip = s.lead == 0;
   CHECK(kernel_of<TestType>(s).find("warp FFT") == 0);
@@ -104,7 +115,7 @@ TEMPLATE_TEST_CASE("fft_conv: filters shorter and longer than the input, causal 
       for (const index_t lead : {index_t{0}, taps / 2, taps - 1}) {
         scenario s{length, taps, lead};
         s.batch = s.channels = s.groups = 1;
-        check<TestType>(s);
+        check<TestType>(std::is_same_v<TestType, __half> ? in_fp16(s) : s);
       }
     }
   }
@@ -139,7 +150,7 @@ TEMPLATE_TEST_CASE("fft_conv: a sample is not read past its length", "[fft_conv]
   REQUIRE_GPU();
   for (scenario s : one_for_each_kernel()) {
     const int middle = static_cast<int>(s.length) / 2 + 1;
-    s.lead = 20;
+    s.lead = s.taps == 0 ? 20 : s.taps / 2;
     s.batch = 5;
     s.post_gate = s.length % 1000 == 0;
     s.lengths = {middle, -4, 0, 1, 1 << 30};
@@ -167,7 +178,7 @@ TEMPLATE_TEST_CASE("fft_conv: a NaN stays in its row", "[fft_conv][gpu]", float,
     const auto others = [](auto tensor) { return tensor.slice(0, 0, 2, 2); };
     const tw::fft_conv_args<TestType> rest{
         others(made.args.u), others(made.args.pre_gate), others(made.args.post_gate), others(made.args.y), {}};
-    CHECK(error_of(made.weights, made.options, rest) <= support::tolerance<TestType>());
+    CHECK(error_of(made.weights, made.options, rest) <= made.tolerance());
   }
 }
 
@@ -175,6 +186,7 @@ TEMPLATE_TEST_CASE("fft_conv: 16-bit data neither overflows nor vanishes", "[fft
   REQUIRE_GPU();
   scenario s =
       GENERATE(scenario{131072}, scenario{4096}, scenario{1024}, scenario{4096, 128}, scenario{512}, scenario{256});
+  s.precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   s.batch = s.channels = s.groups = 1;
   SECTION("an undecayed filter with a large mean") {
     s.filter_mean = 4;
@@ -236,7 +248,7 @@ TEST_CASE("fft_conv: one operator serves every shorter length", "[fft_conv][gpu]
 
 TEMPLATE_TEST_CASE("fft_conv: a workspace serves every smaller call", "[fft_conv][gpu]", float, __half, double) {
   REQUIRE_GPU();
-  setup<TestType> made(scenario{300000});
+  setup<TestType> made(GENERATE(scenario{300000}, in_fp16({300000})));
   made.options.lengths = {1024, 3072, 65536, 131072, 160002};
   const auto conv = made.create();
   const auto bytes = [&](index_t batch, index_t length) {
@@ -256,7 +268,7 @@ TEMPLATE_TEST_CASE("fft_conv: a workspace serves every smaller call", "[fft_conv
 
 TEST_CASE("fft_conv: 70,000 channels", "[fft_conv][gpu]") {
   REQUIRE_GPU();
-  scenario s{33};
+  scenario s = GENERATE(scenario{33}, scenario{133}, in_fp16({133}));
   s.batch = 1;
   s.channels = s.groups = 70000;
   check<__half>(s);
@@ -265,11 +277,13 @@ TEST_CASE("fft_conv: 70,000 channels", "[fft_conv][gpu]") {
 TEMPLATE_TEST_CASE("fft_conv: long rows reuse the slots of the workspace", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
   scenario s{24000};
+  s.precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   s.batch = 90;
   s.portable = true;
   setup<TestType> made(s);
   const auto conv = made.create();
-  const std::size_t slots_for_all = 2 * sizeof(TestType) * static_cast<std::size_t>(made.args.u.size());
+  const std::size_t point_bytes = s.precision == tw::precision::fp32 ? 2 * sizeof(float) : 2 * sizeof(__half);
+  const std::size_t slots_for_all = point_bytes * static_cast<std::size_t>(made.args.u.size());
   CHECK(conv.workspace_bytes(made.args) > 0);
   CHECK(conv.workspace_bytes(made.args) < slots_for_all);
   made.check(conv);
@@ -277,7 +291,7 @@ TEMPLATE_TEST_CASE("fft_conv: long rows reuse the slots of the workspace", "[fft
 
 TEST_CASE("fft_conv: a tensor past 2^32 elements", "[fft_conv][gpu][large]") {
   REQUIRE_GPU();
-  scenario s = GENERATE(scenario{4096}, scenario{4096, 7}, scenario{65536});
+  scenario s = GENERATE(scenario{4096}, scenario{4096, 7}, scenario{65536}, in_fp16({4096}), in_fp16({65536}));
   s.channels = s.groups = 4;
   s.batch = 1;
   s.pre_gate = s.post_gate = false;
@@ -311,31 +325,4 @@ TEST_CASE("fft_conv: 4096 channels of a million steps, with filters shared by 16
   CHECK(error_of<__nv_bfloat16>({ends(made.weights.filter, 0), {}}, made.options,
                                 {ends(u, 1), ends(pre_gate, 1), ends(post_gate, 1), ends(y, 1), lengths}) <=
         support::tolerance<__nv_bfloat16>());
-}
-
-TEST_CASE("fft_conv: random shapes, strides and options", "[fft_conv][gpu][property]") {
-  REQUIRE_GPU();
-  for (int seed = 0; seed < support::property_cases(100); ++seed) {
-    CAPTURE(seed);
-    std::mt19937 random(static_cast<unsigned>(seed));
-    const auto below = [&](index_t limit) { return static_cast<index_t>(random()) % limit; };
-    const auto any_size = [&] { return 1 + below(index_t{32} << (below(16) == 0 ? 11 : below(10))); };
-    scenario s{any_size(), any_size()};
-    s.lead = below(2) * below(s.taps);
-    s.batch = 1 + below(3);
-    s.groups = 1 + below(2);
-    s.channels = s.groups * (1 + below(3));
-    s.max_length = s.length + below(2) * any_size();
-    for (bool* option : {&s.pre_gate, &s.post_gate, &s.skip}) *option = below(2) == 0;
-    s.precision = below(3) == 0 ? tw::precision::tf32 : tw::precision::fp32;
-    const bool placed_alike = below(2) == 0;
-    for (support::placement& each : s.placements) each = support::random_placement(random, 3);
-    if (placed_alike) std::fill(s.placements.begin() + 1, s.placements.end(), s.placements[0]);
-    if (below(3) == 0) {
-      for (index_t i = 0; i < s.batch; ++i) s.lengths.push_back(static_cast<int>(below(s.length + 2)));
-    }
-    const std::array checks{check_both_paths<float>, check_both_paths<__half>, check_both_paths<__nv_bfloat16>,
-                            check_both_paths<double>};
-    checks[random() % checks.size()](s, static_cast<std::uint64_t>(seed));
-  }
 }

@@ -1,7 +1,8 @@
 // The public device function, in a kernel of the test's own.
 #include <tileweld/fft_conv/block.cuh>
 
-#include "scenario.hpp"
+#include "rule.hpp"
+#include "support/launch.hpp"
 
 namespace {
 
@@ -21,18 +22,40 @@ __global__ void __launch_bounds__(Conv::threads)
   }
 }
 
+template <class Conv>
+void convolve_in_blocks(fft_conv_test::setup<float>& made, const tw::view<float, 2>& filter) {
+  using spectrum = typename Conv::spectrum;
+  auto* spectra = static_cast<spectrum*>(made.gpu.workspace(sizeof(spectrum) * filter.extent(0)).data);
+  const auto blocks = static_cast<unsigned>(filter.extent(0));
+  support::launch(convolve_channels<Conv>, {blocks, Conv::threads}, filter, spectra, made.args);
+}
+
 }  // namespace
 
 TEMPLATE_TEST_CASE("block_fft_conv", "[fft_conv][gpu][sanitize]", tw::block_fft_conv<1024>, tw::block_fft_conv<3072>) {
   REQUIRE_GPU();
-  fft_conv_test::scenario s{TestType::points - GENERATE(0, 101), GENERATE(200, TestType::points)};
+  fft_conv_test::scenario s{TestType::points - GENERATE(0, 101), GENERATE(1, 37, 128, 129, TestType::points)};
   s.pre_gate = s.post_gate = s.skip = false;
   fft_conv_test::setup<float> made(s);
   const auto filter = made.gpu.normal<float>({s.channels, s.taps});
-  using spectrum = typename TestType::spectrum;
-  auto* spectra = static_cast<spectrum*>(made.gpu.workspace(sizeof(spectrum) * s.channels).data);
-  convolve_channels<TestType><<<static_cast<unsigned>(s.channels), TestType::threads>>>(filter, spectra, made.args);
-  support::check_cuda(cudaGetLastError());
+  convolve_in_blocks<TestType>(made, filter);
   CHECK(fft_conv_test::error_of({filter, {}}, made.options, made.args) <= support::tolerance<float>());
   CHECK(made.gpu.guards_intact());
+}
+
+TEST_CASE("block_fft_conv keeps an outlier and a NaN within a short filter's reach", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  fft_conv_test::scenario s{3000, GENERATE(4, 128)};
+  s.pre_gate = s.post_gate = s.skip = false;
+  fft_conv_test::setup<float> made(s);
+  const auto filter = made.gpu.normal<float>({s.channels, s.taps});
+  made.weights.filter = filter;
+  fft_conv_test::rewrite(made.args.u, [](tw::index_t t, double u) {
+    return t == 500 ? 1e10 : t == 2001 ? std::nan("") : u;
+  });
+  convolve_in_blocks<tw::block_fft_conv<3072>>(made, filter);
+  support::host_pool cpu;
+  const auto want = fft_conv_test::reference_of(cpu, made.weights, made.options, made.args);
+  CHECK_STRETCHES(support::find_worst_stretch<float>(cpu.copy(made.args.y), want, 2, made.tolerance(),
+                                                     fft_conv_test::plain_result(cpu, made)));
 }

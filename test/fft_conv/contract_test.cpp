@@ -29,7 +29,9 @@ struct host_call {
 
 void check_schedule(int outer_tiles, int inner_tiles, std::size_t slot_bytes) {
   constexpr int resident_blocks = 500;
-  const fft::long_schedule schedule = fft::choose_schedule(outer_tiles, inner_tiles, fft::max_rows, resident_blocks);
+  constexpr std::size_t l2_bytes = std::size_t{128} << 20;
+  const fft::long_schedule schedule = fft::choose_schedule(outer_tiles, inner_tiles, fft::max_rows, resident_blocks,
+                                                           static_cast<int>(l2_bytes / slot_bytes));
   CHECK(schedule.slots > 2 * schedule.lag);
   CHECK(slot_bytes * schedule.slots < fft::max_workspace_bytes);
 }
@@ -248,6 +250,6 @@ TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv]
     REQUIRE_OK(conv.set_weights(made.weights, stream.get()));
     support::check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
     support::check_cuda(cudaStreamSynchronize(stream.get()));
-    CHECK(error_of(made.weights, made.options, made.args) <= support::tolerance<TestType>());
+    CHECK(error_of(made.weights, made.options, made.args) <= made.tolerance());
   }
 }

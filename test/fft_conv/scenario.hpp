@@ -70,6 +70,8 @@ struct setup {
     if (!s.lengths.empty()) args.lengths = gpu.upload(s.lengths);
   }
 
+  double tolerance() const { return support::tolerance<T>(options.precision); }
+
   void keep_to_smallest_card() {
     options.force_portable = true;
     options.shared_memory_limit = tw::detail::portable_shared_bytes;
@@ -96,7 +98,7 @@ struct setup {
             options.force_portable);
     run(conv);
     support::host_pool cpu;
-    CHECK(support::relative_error(cpu.copy(args.y), want) <= support::tolerance<T>(options.precision));
+    CHECK(support::relative_error(cpu.copy(args.y), want) <= tolerance());
   }
 };
 
@@ -126,10 +128,25 @@ void check_both_paths(const scenario& s, std::uint64_t seed = 1) {
   CHECK(made.gpu.guards_intact());
 }
 
-/// A small scenario for each kernel. In float: direct, short segments, a row for each warp, a block, and long. In fp16
-/// the first three transforms take one pass, the next two, and the fifth is long; the last two stay in a warp.
+inline scenario in_fp16(scenario s) {
+  s.precision = tw::precision::tf32;
+  return s;
+}
+
+/// A small scenario for each kernel. Direct: tap by tap, and for 16-bit types as a product. In float: short segments, a
+/// row for each warp, a block, and long. In fp16: two that stay in a warp, one and two passes in a block, and long.
 inline std::vector<scenario> one_for_each_kernel() {
-  return {{1500, 37}, {700}, {1000}, {5001}, {54301, 0, 0, 2, 1, 1}, {200}, {504}};
+  return {{1501, 7},
+          {1500, 37},
+          {700},
+          {1000},
+          {5001},
+          {20001, 0, 0, 2, 1, 1},
+          in_fp16({200}),
+          in_fp16({504}),
+          in_fp16({700}),
+          in_fp16({5001}),
+          in_fp16({54301, 0, 0, 2, 1, 1})};
 }
 
 }  // namespace fft_conv_test

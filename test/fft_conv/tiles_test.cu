@@ -7,6 +7,7 @@ struct short_rows : tw::fft_conv_tiles {
   static constexpr int block_points = 8192;
   static constexpr int direct_taps = 0;
   static constexpr bool long_rows = false;
+  static constexpr bool small_transforms = false;
 };
 
 }  // namespace

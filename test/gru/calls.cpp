@@ -145,5 +145,31 @@ TEMPLATE_TEST_CASE("gru matches the reference on drawn shapes, strides and optio
     if (!sometimes()) args.initial_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden}, 1, 0, anywhere(3));
     if (sometimes()) args.lengths = gpu.upload(random_lengths(random, sizes));
     check_call(gpu, layers, options, args);
+
+    // In double, the reference is no better than what it checks.
+    if (std::is_same_v<T, double>) continue;
+    const tw::gru_weights& cell = tw::detail::gru::cell_of(layers[random() % layers.size()], 0);
+    std::string spoiled;
+    const auto spoil = [&](const char* name, const auto& tensor, double largest, index_t axis) {
+      spoiled = name + support::make_awkward(support::footprint::of(tensor), largest, static_cast<int>(axis), random);
+    };
+    const double largest = std::is_same_v<T, __half> ? 1e4 : 1e10;
+    if (const index_t what = draw(0, 3); what == 0 && cell.b_ih.present()) {
+      const auto bias = static_cast<double>(draw(10, 40) * (2 * draw(0, 1) - 1));
+      rescale(cell.b_ih.chunk(0, draw(0, 1), 3), 1, bias);
+      spoiled = "a gate's biases at " + std::to_string(bias);
+    } else if (what == 1 && args.initial_state.present()) {
+      spoil("initial_state: ", args.initial_state, largest, draw(1, 2));
+    } else if (what == 2) {
+      const auto kind = sometimes() ? support::awkwardness::outliers : support::awkwardness::uneven_scales;
+      support::make_awkward(support::footprint::of(cell.w_hh), kind,
+                            kind == support::awkwardness::outliers ? 100 : largest, 0, random);
+      spoiled = "w_hh";
+    } else {
+      spoil("x: ", args.x, largest, draw(0, 2));
+    }
+    const std::string kernel = run(layers, options, args);
+    CAPTURE(spoiled, kernel, tw::name_of(options.precision));
+    check_stretches({layers, options, args}, {layers, options, args, plain_gru<T>}, options.precision, args);
   }
 }

@@ -4,9 +4,12 @@
 #include <random>
 
 #include "gru/fixture.hpp"
+#include "gru/plain.hpp"
 #include "support/testing.hpp"
 
 namespace gru_fixture {
+
+using support::rescale;
 
 inline tw::gru_options options_for(bool portable, tw::precision mode = tw::precision::fp32) {
   tw::gru_options options;
@@ -37,6 +40,21 @@ template <class T>
 void check_outputs(expectation& expected, const tw::gru_options& options, const tw::gru_args<T>& args) {
   CHECK(expected.output_error(args) <= support::tolerance<T>(options.precision));
   CHECK(expected.state_error(args) <= support::tolerance<T>(options.precision));
+}
+
+/// Holds the outputs to the accuracy rule: along the units, and along the steps.
+template <class T>
+void check_stretches(const expectation& expected, const expectation& plain, tw::precision mode,
+                     const tw::gru_args<T>& args) {
+  support::host_pool cpu;
+  const double bound = support::tolerance<T>(mode);
+  if (const tw::view<T, 4> y = tw::detail::gru::output_of(args, expected.y.extent(3)); y.present()) {
+    for (const int axis : {3, 0})
+      CHECK_STRETCHES(support::find_worst_stretch<T>(cpu.copy(y), expected.y, axis, bound, plain.y));
+  }
+  if (args.final_state.present()) {
+    CHECK_STRETCHES(support::find_worst_stretch<T>(cpu.copy(args.final_state), expected.state, 2, bound, plain.state));
+  }
 }
 
 template <class T>

@@ -2,6 +2,8 @@
 #include <tileweld/gru.cuh>
 
 #include "gru/fixture.hpp"
+#include "support/launch.hpp"
+#include "support/plain.hpp"
 #include "support/testing.hpp"
 
 extern template class tileweld::gru<float>;
@@ -62,16 +64,22 @@ __global__ void __launch_bounds__(tw::block_gru<Hidden, Precision>::threads)
 }
 
 template <int Hidden, tw::precision Precision>
-void check_device_function() {
+void check_device_function(double size = 1) {
   using cell = tw::block_gru<Hidden, Precision>;
   const shape sizes{10, cell::samples, 1, Hidden, "f"};
   support::device_pool gpu;
   const auto layers = random_layers<float>(gpu, sizes);
   const tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  for (const auto& bias : {layers[0].forward.b_ih, layers[0].forward.b_hh}) support::rescale(bias, size);
+  support::rescale(args.x, size);
+  support::rescale(args.initial_state, size);
+  // Unit 0 keeps its state, and has a row of weights that must not take the others' bits.
+  support::rescale(layers[0].forward.b_ih.slice(0, Hidden, 1), 0, 40);
+  support::rescale(layers[0].forward.w_hh.select(0, 0), 1e11);
   const auto kernel = step_through<Hidden, Precision>;
   constexpr int bytes = sizeof(typename cell::storage);
   support::check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  kernel<<<1, cell::threads, bytes>>>(layers[0].forward, args, args.y.by_direction());
+  support::launch(kernel, {1, cell::threads, bytes}, layers[0].forward, args, args.y.by_direction());
   support::check_cuda(cudaGetLastError());
   CHECK(expectation(layers, {}, args).output_error(args) <= support::tolerance<float>(Precision));
   CHECK(gpu.guards_intact());
@@ -91,6 +99,7 @@ TEST_CASE("block_gru matches the reference", "[gru][gpu][sanitize]") {
   check_device_function<5, tw::precision::fp32>();
   check_device_function<100, tw::precision::fp32>();
   check_device_function<128, tw::precision::tf32>();
+  check_device_function<128, tw::precision::tf32>(1e-20);
 }
 
 TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[gru][gpu][sanitize]") {

@@ -80,11 +80,13 @@ tw::gru_args<T> some_samples(tw::gru_args<T> args, index_t first, index_t count,
   return args;
 }
 
-/// The reference's outputs for a call on the device. It reads the inputs when it is made.
+/// The outputs of the reference, or of another `model` with its signature, for a call on the device.
+/// It reads the inputs when it is made.
 class expectation {
  public:
   template <class T>
-  expectation(const std::vector<tw::gru_layer>& layers, const tw::gru_options& options, const tw::gru_args<T>& args) {
+  expectation(const std::vector<tw::gru_layer>& layers, const tw::gru_options& options, const tw::gru_args<T>& args,
+              decltype(&tw::reference::gru) model = tw::reference::gru) {
     const auto copy = [&](const tw::gru_weights& cell) {
       return tw::gru_weights{cpu_.copy(cell.w_ih), cpu_.copy(cell.w_hh), cpu_.copy(cell.b_ih), cpu_.copy(cell.b_hh)};
     };
@@ -103,8 +105,7 @@ class expectation {
     host.initial_state = cpu_.copy(args.initial_state);
     host.final_state = state;
     host.lengths = cpu_.copy<int>(args.lengths);
-    if (const tw::status done = tw::reference::gru(host_layers, options, host); !done)
-      throw std::runtime_error(done.message());
+    if (const tw::status done = model(host_layers, options, host); !done) throw std::runtime_error(done.message());
   }
 
   /// Of the outputs and of the final state that the call has written; 0 for one that it leaves out.

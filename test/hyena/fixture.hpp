@@ -7,6 +7,8 @@ namespace hyena_test {
 
 inline constexpr auto base = tw::hyena_form::base;
 inline constexpr auto causal = tw::hyena_form::causal;
+inline constexpr auto fp32 = tw::precision::fp32;
+inline constexpr auto tf32 = tw::precision::tf32;
 
 struct call {
   index_t batch = 2;

@@ -4,8 +4,6 @@
 namespace hyena_test {
 namespace {
 
-constexpr auto tf32 = tw::precision::tf32;
-
 TEMPLATE_TEST_CASE("hyena filters and gates in its in-projection", "[gpu]", float, __half, __nv_bfloat16) {
   REQUIRE_GPU();
   // Weights that fill part of the registers, all of them, and shared memory too.
@@ -50,8 +48,8 @@ void check_toeplitz(tw::hyena_form form, index_t batch, index_t channels, index_
   CAPTURE(form, batch, channels, length, taps);
   model shape{form, 2, channels, length + 5, 3, taps_from::view, taps, 2};
   shape.extra_features = 8 - channels;
-  fixture<T> test(shape, {batch, length});
-  CHECK(test.uses("Toeplitz") == test.is_hopper());
+  fixture<T> test(shape, {batch, length, false, tf32});
+  CHECK(test.uses("Toeplitz") == (test.is_hopper() && (form == causal || !std::is_same_v<T, __half>)));
   REQUIRE_OK(test.layer.run(test.args, test.workspace));
   test.check_output(test.args.x.slice(0, 0, 2, batch - 1), test.args.y.slice(0, 0, 2, batch - 1));
 }
@@ -60,9 +58,9 @@ TEMPLATE_TEST_CASE("hyena convolves many short samples by Toeplitz products", "[
   REQUIRE_GPU();
   check_toeplitz<TestType>(base, 64, 132, 2048, 2048);
   check_toeplitz<TestType>(causal, 63, 132, 1026, 700);
-  check_toeplitz<TestType>(causal, 8, 132, 3001, 100);
-  check_toeplitz<TestType>(base, 130, 132, 256, 1);
-  check_toeplitz<TestType>(causal, 300, 132, 120, 120);
+  check_toeplitz<TestType>(causal, 8, 132, 3001, 129);
+  check_toeplitz<TestType>(causal, 130, 132, 256, 192);
+  check_toeplitz<TestType>(causal, 300, 132, 120, 130);
 }
 
 TEST_CASE("a block of the Toeplitz product takes several sheets", "[gpu][sanitize]") {
@@ -72,10 +70,10 @@ TEST_CASE("a block of the Toeplitz product takes several sheets", "[gpu][sanitiz
 
 TEST_CASE("taps below the range of __half still count", "[gpu]") {
   REQUIRE_GPU();
-  const model shape{base, 2, 64, 512};
-  fixture<__half> test(shape, {8, shape.max_length});
+  model shape{causal, 2, 64, 512};
+  shape.biased = false;
+  fixture<__half> test(shape, {8, shape.max_length, false, GENERATE(fp32, tf32)});
   test.weights.mixer.long_filters[0].taps = test.gpu.normal<float>({shape.channels, shape.max_length}, 1e-8);
-  test.weights.out_proj.bias = {};
   REQUIRE_OK(test.layer.set_weights(test.weights));
   test.args.x = test.gpu.normal<__half>({8, shape.max_length, shape.channels}, 20);
   test.run_and_check();

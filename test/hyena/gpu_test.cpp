@@ -10,40 +10,11 @@ void check_mixer(const model& shape, const tw::hyena_mixer_args<T>& args, suppor
   REQUIRE_OK(mixer.run(args, gpu.workspace(mixer.workspace_bytes(args))));
 
   support::host_pool cpu;
-  tw::hyena_mixer_args<double> want{
-      cpu.copy(args.value), {}, cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)})};
-  for (const auto& gate : args.gates) want.gates.emplace_back(cpu.copy(gate));
+  const tw::hyena_mixer_args<double> want = on_host(args, cpu);
   REQUIRE_OK(tw::reference::hyena_mixer(on_host(weights, cpu).mixer, shape.options(), want));
   INFO(mixer.describe(args).kernel);
   CHECK(support::relative_error(cpu.copy(args.y), want.y) < support::tolerance<T>());
   CHECK(gpu.guards_intact());
-}
-
-void check_stored(const stored_case& stored, bool portable) {
-  support::device_pool gpu;
-  tw::hyena_options options = stored.options;
-  options.force_portable = portable;
-  const tw::hyena_weights weights =
-      moved(stored.weights, [&](const auto& tensor) { return gpu.upload<float>(tensor); });
-  const auto layer = example::unwrap(tw::hyena<float>::create(weights, options));
-  const tw::hyena_args<float> args{gpu.upload<float>(stored.x),
-                                   gpu.poisoned<float>({stored.y.extent(0), stored.y.extent(1), stored.y.extent(2)})};
-  REQUIRE_OK(layer.run(args, gpu.workspace(layer.workspace_bytes(args))));
-  CHECK(support::relative_error(support::host_pool().copy(args.y), stored.y) < 1e-5);
-}
-
-TEST_CASE("hyena matches PyTorch in both forms", "[gpu][sanitize]") {
-  REQUIRE_GPU();
-  const example::safetensors file = support::case_file("hyena");
-  const bool portable = GENERATE(false, true);
-  check_stored(base_case(file), portable);
-  check_stored(hyenadna_case(file, "causal."), portable);
-}
-
-TEST_CASE("hyena matches HyenaDNA", "[gpu]") {
-  REQUIRE_GPU();
-  const example::safetensors file = support::data_file(GENERATE("hyenadna_order2", "hyenadna_order3"));
-  check_stored(hyenadna_case(file), GENERATE(false, true));
 }
 
 TEMPLATE_TEST_CASE("hyena matches the reference at every order", "[gpu]", float, __half, __nv_bfloat16, double) {
@@ -66,13 +37,23 @@ TEMPLATE_TEST_CASE("hyena takes any length up to its maximum", "[gpu]", float, _
   fixture<TestType>(shape, {3, length, false, tw::precision::tf32}).run_and_check();
 }
 
-TEST_CASE("hyena transforms a chain of __half convolutions in float", "[gpu][sanitize]") {
+TEST_CASE("hyena transforms a chain of __half convolutions in float, whatever the precision", "[gpu][sanitize]") {
   REQUIRE_GPU();
-  const index_t length = GENERATE(109, 1024, 2001, 17'003);  // one for each kernel
+  const index_t length = GENERATE(209, 1024, 2001, 17'003);  // one for each kernel
   CAPTURE(length);
-  fixture<__half> chain({causal, 3, 8, length, 3, taps_from::view, 200}, {2, length, false});
+  fixture<__half> chain({causal, 3, 8, length, 3, taps_from::view, 200}, {2, length, false, tf32});
   CHECK(chain.layer.describe(chain.args).kernel.find("FFT in float") != std::string::npos);
   chain.run_and_check();
+}
+
+TEMPLATE_TEST_CASE("hyena convolves in 16 bits only where the precision asks for it", "[gpu]", __half, __nv_bfloat16) {
+  REQUIRE_GPU();
+  const tw::precision mode = GENERATE(fp32, tf32, tw::precision::bf16);
+  const tw::hyena_form form = GENERATE(base, causal);
+  CAPTURE(mode, form);
+  fixture<TestType> test({form, 2, 8, 512}, {8, 512, false, mode});
+  CHECK(test.uses("FFT in float") == (mode == fp32));
+  test.run_and_check();
 }
 
 TEST_CASE("hyena takes the wgmma products where it can, and says why not", "[gpu][sanitize]") {
@@ -207,7 +188,6 @@ TEMPLATE_TEST_CASE("hyena repeats its bits", "[gpu][repeat]", float, __nv_bfloat
   const auto [order, channels, batch] = GENERATE(std::tuple(2, 264, 32), std::tuple(3, 640, 8), std::tuple(2, 832, 8));
   const auto [portable, mode] = GENERATE(std::pair(true, tw::precision::fp32), std::pair(false, tw::precision::fp32),
                                          std::pair(false, tw::precision::tf32));
-  if (mode == tw::precision::tf32 && !std::is_same_v<TestType, float>) return;
   fixture<TestType> test({causal, order, channels, 1000}, {batch, 1000, portable, mode});
   INFO(test.layer.describe(test.args).kernel);
   support::require_repeatable([&](support::device_pool& gpu) -> support::call {

@@ -3,30 +3,27 @@
 
 #include <set>
 
-#include "models.hpp"
+#include "plain.hpp"
 
 namespace hyena_test {
 namespace {
 
-double reference_error(const stored_case& stored) {
-  support::host_pool cpu;
-  const auto& x = stored.x;
-  std::vector<double> values = support::host_values(tw::detail::footprint::of(x));
-  const tw::hyena_args<double> args{tw::view(values.data(), x.extent(0), x.extent(1), x.extent(2)),
-                                    cpu.poisoned({x.extent(0), x.extent(1), x.extent(2)})};
-  REQUIRE_OK(tw::reference::hyena(stored.weights, stored.options, args));
-  return support::relative_error(args.y, stored.y);
-}
-
-TEST_CASE("the Hyena reference matches PyTorch in both forms") {
+TEST_CASE("the model of plain PyTorch has the reference's values, and its type's error") {
   const example::safetensors file = support::case_file("hyena");
-  CHECK(reference_error(base_case(file)) < 1e-12);
-  CHECK(reference_error(hyenadna_case(file, "causal.")) < 1e-12);
-}
+  stored_case stored = GENERATE(false, true) ? base_case(file) : hyenadna_case(file, "causal.");
+  support::host_pool cpu;
+  const index_t taps = GENERATE(20, 150);
+  stored.options.max_length = 150;
+  for (tw::hyena_filter& filter : stored.weights.mixer.long_filters) filter.taps = cpu.normal({8, taps}, 0.1);
+  const tw::view<double, 3> x = cpu.normal({2, 150, 8});
+  const tw::view<double, 3> y = cpu.poisoned({2, 150, 8});
+  REQUIRE_OK(tw::reference::hyena(stored.weights, stored.options, {x, y}));
 
-TEST_CASE("the Hyena reference matches HyenaDNA") {
-  const example::safetensors file = support::data_file(GENERATE("hyenadna_order2", "hyenadna_order3"));
-  CHECK(reference_error(hyenadna_case(file)) < 1e-6);
+  plain_hyena model(tw::element_type::bfloat16, stored.options);
+  const plain_result result = model.layer(stored.weights, x);
+  CHECK(support::relative_error(result.want, y) < 1e-12);
+  CHECK(support::relative_error(result.plain, y) > 0x1p-9);
+  CHECK(support::relative_error(result.plain, y) < 0x1p-6);
 }
 
 TEST_CASE("create names what is wrong with Hyena's weights and options") {
@@ -103,7 +100,7 @@ TEST_CASE("the gating projection's rows hold each strip once, and pair the same 
   size.form = GENERATE(tw::hyena_form::base, tw::hyena_form::causal);
   size.gate_filters.resize(GENERATE(2, 5));
   size.channels = 104;
-  const gating::row_order order(size);
+  const gating::row_order order(size, GENERATE(false, true));
   std::multiset<std::pair<int, int>> seen;
   for (int warp = 0; warp < order.clusters * gating::cluster_rows / gating::warp_rows; ++warp) {
     const gating::strip first = order.strip_of(warp, 0);

@@ -113,6 +113,15 @@ inline tw::hyena_weights on_host(const tw::hyena_weights& weights, support::host
   return moved(weights, [&](const auto& tensor) { return cpu.copy(tensor); });
 }
 
+/// y is fresh.
+template <class T>
+tw::hyena_mixer_args<double> on_host(const tw::hyena_mixer_args<T>& args, support::host_pool& cpu) {
+  tw::hyena_mixer_args<double> made{
+      cpu.copy(args.value), {}, cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)})};
+  for (const auto& gate : args.gates) made.gates.emplace_back(cpu.copy(gate));
+  return made;
+}
+
 /// A layer on the host, with an input and another implementation's output.
 struct stored_case {
   tw::hyena_weights weights;
@@ -122,8 +131,9 @@ struct stored_case {
 };
 
 inline stored_case hyenadna_case(const example::safetensors& file, const std::string& prefix = "") {
-  stored_case made{example::load_hyenadna(file, prefix, std::stod(file.metadata("shift")),
-                                          [](const auto& tensor) { return tensor; }),
+  stored_case made{example::load_hyenadna(
+                       file, prefix, std::stod(file.metadata("shift")), [](const auto& tensor) { return tensor; },
+                       example::hyenadna_code::standalone),
                    {},
                    file.tensor<3>(prefix + "x"),
                    file.tensor<3>(prefix + "y")};

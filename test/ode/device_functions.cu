@@ -1,5 +1,6 @@
 // The public device functions, and operators with fixed tiles.
 #include "fixture.hpp"
+#include "support/launch.hpp"
 
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 
@@ -55,7 +56,8 @@ TEST_CASE("ode_integrator: a field of the user's", "[gpu][sanitize]") {
   const auto method = tw::ode_integrator::create(tw::ode_method::rk4);
   REQUIRE_OK(method);
   const auto positions = gpu.poisoned<float>({threads});
-  oscillate<<<1, threads>>>(*method, gpu.poisoned<float>({method->stages() - 1, 2, threads}).data(), positions.data());
+  support::launch(oscillate, {1, threads}, *method, gpu.poisoned<float>({method->stages() - 1, 2, threads}).data(),
+                  positions.data());
   const auto want = cpu.poisoned({threads});
   for (int i = 0; i < threads; ++i) want(i) = std::cos(i / 16.0);
   CHECK(support::relative_error(cpu.copy(positions), want) <= 1e-5);
@@ -72,7 +74,7 @@ TEST_CASE("block_mlp: the network on a tile, with zeros past its width", "[gpu][
   REQUIRE_OK(mlp::check(*network));
   const auto x = test.gpu.normal<float>({mlp::samples, 40});
   const auto y = test.gpu.poisoned<float>({mlp::samples, mlp::threads});
-  evaluate<<<1, mlp::threads>>>(*network, x, 0.5F, y);
+  support::launch(evaluate, {1, mlp::threads}, *network, x, 0.5F, y);
 
   const auto want = test.cpu.normal({mlp::samples, mlp::threads}, 0);
   const tw::ode_field_args<double> host{test.cpu.copy(x), want.slice(1, 0, 35), 0.5, {}, {}};

@@ -4,6 +4,7 @@
 #include <tileweld/ode.cuh>
 #include <tileweld/reference/ode.cuh>
 
+#include "plain.hpp"
 #include "support/testing.hpp"
 
 namespace ode_test {
@@ -22,7 +23,7 @@ inline constexpr std::pair<const char*, tw::activation_kind> activations[] = {
     {"silu", tw::activation_kind::silu}, {"gelu", tw::activation_kind::gelu},
     {"elu", tw::activation_kind::elu},   {"gelu_tanh", tw::activation_kind::gelu_tanh},
     {"selu", tw::activation_kind::selu}, {"tanh", tw::activation_kind::tanh},
-    {"relu", tw::activation_kind::relu}};
+    {"relu", tw::activation_kind::relu}, {"gelu_sigmoid", tw::activation_kind::gelu_sigmoid}};
 
 /// An element type and a precision, as one template parameter.
 template <class T, tw::precision Mode = tw::precision::fp32>
@@ -184,6 +185,23 @@ struct fixture {
     const tw::description chosen = solver.describe(args);
     INFO(chosen.kernel << ", " << name_of(chosen.path) << ", batch " << args.x.extent(0));
     CHECK(error(solver) <= tolerance);
+    CHECK(gpu.guards_intact());
+  }
+
+  /// Holds every stretch of y and of the trajectory to the accuracy rule.
+  void check_stretches() {
+    const tw::ode<element> solver = create();
+    INFO(solver.describe(args).kernel << (options.force_portable ? ", portable" : "") << ", batch "
+                                      << args.x.extent(0));
+    const tw::ode_args<double> want = solve_on_host();
+    const tw::ode_args<double> plain = host_args();
+    REQUIRE_OK(solve_plainly<element>(host_weights(), options, plain));
+    run(solver);
+    CHECK_STRETCHES(support::find_worst_stretch<real>(some_samples(args.y), want.y, 1, Format::tolerance, plain.y));
+    if (args.trajectory.present()) {
+      CHECK_STRETCHES(support::find_worst_stretch<real>(some_samples(args.trajectory), want.trajectory, 2,
+                                                        Format::tolerance, plain.trajectory));
+    }
     CHECK(gpu.guards_intact());
   }
 

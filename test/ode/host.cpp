@@ -48,6 +48,7 @@ TEST_CASE("ode reference: every method and activation matches PyTorch") {
   }
   for (const auto& [name, kind] : activations) {
     INFO(name);
+    if (kind == tw::activation_kind::gelu_sigmoid) continue;  // PyTorch has no such module
     test.options.activation = kind;
     const tw::ode_field_args<double> field{test.args.x, test.args.y, 0.25, {}, test.args.conditioning};
     REQUIRE_OK(tw::reference::ode(test.weights, test.options, field));

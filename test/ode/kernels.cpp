@@ -246,7 +246,7 @@ TEST_CASE("ode: forward and then backward returns to the start", "[gpu]") {
   });
 }
 
-TEMPLATE_TEST_CASE("ode: a NaN in one sample leaves the others alone", "[gpu]", fp32, tf32, bf16) {
+TEMPLATE_TEST_CASE("ode: a NaN or an outlier in one sample leaves the others alone", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   for_every_kernel<TestType>([](auto& test) {
     constexpr index_t batch = 70;
@@ -261,12 +261,14 @@ TEMPLATE_TEST_CASE("ode: a NaN in one sample leaves the others alone", "[gpu]", 
 
     const auto x = test.cpu.copy(test.args.x);
     x(bad, 1) = std::nan("");
+    x(bad + 1, 0) = 1e9;
+    for (index_t i = 0; i < 5; ++i) x(bad + 2, i) *= 1e-9;
     test.args.x = test.gpu.template upload<float>(x);
     test.args.y = test.gpu.template normal<float>({batch, 5});
     test.run(solver);
     CHECK(std::isnan(test.cpu.copy(test.args.y)(bad, 4)));
     CHECK(support::same_bits(test.args.y.slice(0, 0, bad), clean.slice(0, 0, bad)));
-    CHECK(support::same_bits(test.args.y.slice(0, bad + 1, batch - bad - 1), clean.slice(0, bad + 1, batch - bad - 1)));
+    CHECK(support::same_bits(test.args.y.slice(0, bad + 3, batch - bad - 3), clean.slice(0, bad + 3, batch - bad - 3)));
   });
 }
 
@@ -315,7 +317,7 @@ TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", 
     const auto draw = [&](index_t low, index_t high) { return std::uniform_int_distribution(low, high)(random); };
     const auto place = [&](int rank) { return support::random_placement(random, rank); };
     fixture<TestType> test(kernels[draw(0, static_cast<index_t>(kernels.size()) - 1)], seed + 1);
-    test.options.activation = activations[draw(0, 6)].second;
+    test.options.activation = activations[draw(0, std::size(activations) - 1)].second;
 
     const index_t widest = index_t{40} << draw(0, 3);
     index_t counts[] = {draw(1, widest / 4), draw(0, 3), draw(0, 1) * draw(1, 20)};
@@ -358,5 +360,28 @@ TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", 
     }
     if (draw(0, 3) == 0) test.args.clamp_high = 1;
     test.check();
+
+    // In double, the reference is no better than what it checks.
+    if (std::is_same_v<TestType, fp64>) continue;
+    const tw::linear_weights& layer = test.weights.layers[draw(0, static_cast<index_t>(widths.size()) - 3)].linear;
+    const int axis = static_cast<int>(draw(0, 1));
+    std::string spoiled;
+    const auto spoil = [&](const char* name, const auto& tensor, double largest) {
+      spoiled = name + support::make_awkward(support::footprint::of(tensor), largest, axis, random);
+    };
+    if (const index_t what = draw(0, 3); what == 0 && layer.bias.present()) {
+      support::rescale(layer.bias, 1, -static_cast<double>(draw(3, 12)));
+      spoiled = "a shut layer";
+    } else if (what == 1 && counts[2] > 0) {
+      spoil("conditioning: ", test.args.conditioning, 1e10);
+    } else if (what == 2) {
+      spoil("a hidden layer's weights: ", layer.weight, 1e3);
+      support::write(layer.weight,
+                     test.cpu.copy(test.gpu.template upload<typename TestType::type>(test.cpu.copy(layer.weight))));
+    } else {
+      spoil("x: ", test.args.x, 1e10);
+    }
+    INFO(spoiled << ", axis " << axis);
+    test.check_stretches();
   }
 }

@@ -60,19 +60,19 @@ struct variant {
                                                            : support::tolerance<Out>() / 10;
   }
 
-  /// Contiguous along `inner`, in rows that are padded to 16 bytes, or with `skewed` just off that.
-  static support::placement place(int inner, index_t length, bool skewed) {
-    return {{0, 3 - inner, inner}, round_up(length, 8) - length + (skewed ? 1 : 0)};
+  /// Contiguous along `inner`, in rows that are padded to 16 bytes, and by `skew` elements more.
+  static support::placement place(int inner, index_t length, index_t skew) {
+    return {{0, 3 - inner, inner}, round_up(length, 8) - length + skew};
   }
 
   /// Runs the portable kernel, and every Hopper plan where the arguments allow them.
-  static void check(const shape& size, bool skewed, bool shared_b) {
-    CAPTURE(size.batch, size.m, size.n, size.k, skewed, shared_b);
+  static void check(const shape& size, index_t skew, bool shared_b) {
+    CAPTURE(size.batch, size.m, size.n, size.k, skew, shared_b);
     support::device_pool gpu;
     support::host_pool cpu;
     const auto operand = [&](major order, index_t batch, index_t rows, double scale) -> tw::view<const In, 3> {
       const auto made = gpu.normal<In>({batch, rows, size.k}, scale, 0,
-                                       order == major::k ? place(2, size.k, skewed) : place(1, rows, skewed));
+                                       order == major::k ? place(2, size.k, skew) : place(1, rows, skew));
       return batch == size.batch ? made : made.select(0, 0).broadcast(0, size.batch);
     };
     const auto with_planes = [&](major order, index_t batch, index_t rows, tw::view<const In, 3>& high,
@@ -98,13 +98,13 @@ struct variant {
     const auto run = [&](const product_plan& plan) {
       INFO(plan.text());
       const index_t written = plan.hopper ? round_up(size.n, tile::vector_length<Out>) : size.n;
-      args.c = gpu.poisoned<Out>({size.batch, size.m, written}, place(2, written, skewed)).slice(2, 0, size.n);
+      args.c = gpu.poisoned<Out>({size.batch, size.m, written}, place(2, written, skew)).slice(2, 0, size.n);
       REQUIRE_OK(multiply.run(args, plan, {}, nullptr));
       CHECK(support::relative_error(support::host_pool().copy(args.c), want) < tolerance());
     };
     run({});
     const bool hopper = multiply.plan(args).hopper;
-    CHECK(hopper == (device.hopper && traits::has_hopper_kernel && !skewed));
+    CHECK(hopper == (device.hopper && traits::has_hopper_kernel && skew == 0));
     for (int width = 64; hopper && width <= all_product_widths::widest(traits::split); width *= 2) {
       run({true, width, false});
       if (width > 64) run({true, width, true});
@@ -142,16 +142,16 @@ using variants =
 
 TEMPLATE_LIST_TEST_CASE("the product is right on ragged edges", "[gpu][sanitize]", variants) {
   REQUIRE_GPU();
-  TestType::check({2, 133, 267, 77}, GENERATE(false, true), false);
+  TestType::check({2, 133, 267, 77}, GENERATE(0, 1, 2), false);
 }
 
 TEMPLATE_LIST_TEST_CASE("the product is right on thin, deep and many tiles", "[gpu]", variants) {
   REQUIRE_GPU();
-  TestType::check({3, 2, 5, 3}, false, false);
-  TestType::check({1, 70, 90, 5000}, false, false);
-  TestType::check({150, 130, 9, 24}, false, true);
-  TestType::check({70, 300, 400, 100}, false, false);
-  TestType::check({3, 1100, 300, 200}, false, true);
+  TestType::check({3, 2, 5, 3}, 0, false);
+  TestType::check({1, 70, 90, 5000}, 0, false);
+  TestType::check({150, 130, 9, 24}, 0, true);
+  TestType::check({70, 300, 400, 100}, 0, false);
+  TestType::check({3, 1100, 300, 200}, 0, true);
 }
 
 TEST_CASE("a schedule visits every tile once") {

@@ -1,19 +1,22 @@
-// FASTA, windows and flags: all on the host.
+// FASTA, windows, sites and flags: all on the host.
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <sstream>
 
+#include "scratch_file.hpp"
 #include "splice/command_line.hpp"
 #include "splice/scan.hpp"
+#include "splice/site_writer.hpp"
 #include "support/testing.hpp"
 
 using namespace splice_tool;
+using namespace Catch::Matchers;
 
 namespace {
 
 /// "name=BASES " for each record, or the error.
 std::string parsed(const std::string& text) {
   try {
-    std::istringstream input(text);
+    std::stringbuf input(text);
     fasta_reader reader(input, "genes.fa");
     std::string records;
     while (reader.next_record()) {
@@ -58,18 +61,55 @@ TEST_CASE("FASTA gives the same records however it was saved") {
   CHECK(parsed(text) == "one=ACGTACGN two=TTGA ");
 }
 
-TEST_CASE("FASTA may have empty records and every IUPAC code") {
-  CHECK(parsed(">empty\n>codes\nRYSWKMBDHVN\n>last") == "empty= codes=NNNNNNNNNNN last= ");
+TEST_CASE("FASTA may have empty records and every IUPAC code and X") {
+  CHECK(parsed(">empty\n>codes\nRYSWKMBDHVNXx\n>last") == "empty= codes=NNNNNNNNNNNNN last= ");
 }
 
 TEST_CASE("a fault in FASTA is reported with its place") {
-  CHECK(parsed("") == "genes.fa, line 1, column 1: there is no record; expected a header that starts with '>'");
-  CHECK(parsed("\nACGT\n") == "genes.fa, line 2, column 1: expected a header that starts with '>', but found 'A'");
-  CHECK(parsed(">a\r\nACGT\r\nAC-T\r\n") == "genes.fa, line 3, column 3: '-' is not a nucleotide code (record a)");
-  CHECK(parsed(">p\nMKLE\n") == "genes.fa, line 2, column 3: 'L' is not a nucleotide code (record p)");
   CHECK(parsed(">a\nACGT>b\nAC\n") == "genes.fa, line 2, column 5: a header must start its own line");
   CHECK(parsed("> \nACGT\n") == "genes.fa, line 1, column 3: the header has no name");
-  CHECK(parsed("\x1f\x8b\x08") == "genes.fa, line 1, column 1: this is a gzip file; unpack it first");
+  CHECK(parsed(">a\nAC\n>b one\nAC\n>B\n>b two\nGT\n") ==
+        "genes.fa, line 6, column 2: the record on line 3 is named b too; each header needs a first word of its own");
+}
+
+TEST_CASE("for what is not FASTA, the error says what was found, where, and what is read") {
+  const auto rejects = [](const std::string& text, const std::string& place, const std::string& found) {
+    CHECK_THAT(parsed(text),
+               StartsWith("genes.fa, " + place + ": ") &&
+                   EndsWith("found " + found + "; splice reads FASTA, plain or compressed with gzip or bgzip"));
+  };
+  rejects("", "line 1, column 1", "no record");
+  rejects("\nACGT\n", "line 2, column 1", "'A'");
+  rejects("PK\x03\x04\x14", "line 1, column 1", "a zip archive");
+  rejects("BZh91AY&SY", "line 1, column 1", "bzip2 data");
+  rejects(
+      "\xfd"
+      "7zXZ",
+      "line 1, column 1", "xz data");
+  rejects("\x28\xb5\x2f\xfd", "line 1, column 1", "zstd data");
+  rejects("\x1f\x8b\x08", "line 1, column 1", "damaged or nested gzip data");
+  rejects("@read\nACGT\n+\nIIII\n", "line 1, column 1", "'@', as in FASTQ or SAM");
+  rejects("LOCUS       U01317\n", "line 1, column 1", "a GenBank record");
+  rejects("     1\t>a\n     2\tACGT\n", "line 1, column 6", "the digit '1', as in numbered lines");
+  rejects(">a\n  1 acgtacgtac\n 11 acgt\n", "line 2, column 3", "the digit '1', as in numbered lines");
+  rejects(">a\r\nACGT\r\nAC-T\r\n", "line 3, column 3", "'-'");
+  rejects(">protein\nMKXLE\n", "line 2, column 4", "'L'");
+}
+
+TEST_CASE("held sites reach the output only at the finish") {
+  const bool hold = GENERATE(false, true);
+  const scratch_file file("sites.tsv", "");
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::fopen(file.path().c_str(), "w"), std::fclose);
+  site_writer sites(output.get(), true, hold);
+  std::string expected;
+  for (int position = 1; position <= 1000; ++position) {
+    sites.write("gene", position, {0, true, true, 0.75F});
+    expected += "gene\t" + std::to_string(position) + "\tdonor\t0.750000\t-\n";
+  }
+  sites.flush();
+  CHECK(file.bytes() == (hold ? "" : expected));
+  sites.finish();
+  CHECK(file.bytes() == expected);
 }
 
 TEST_CASE("windows of any size give each record the scores that it gets alone") {
@@ -101,7 +141,7 @@ TEST_CASE("windows of any size give each record the scores that it gets alone") 
                                    reported.emplace_back(record, position, found.probability);
                                  },
                                  [&](long long bases) { progress = bases; }};
-  std::istringstream input(text);
+  std::stringbuf input(text);
   fasta_reader reader(input, "genes.fa");
   const scan_totals totals = scan(reader, reach, chunk, score, callbacks);
   CHECK(reported == expected);
@@ -118,10 +158,18 @@ TEST_CASE("flags are read in either form, and a wrong one is named") {
   CHECK(flags.scoring.threshold == 0.25F);
   CHECK(flags.scoring.precision == "fp16");
   CHECK(flags.scoring.both_strands);
-  CHECK_THROWS_WITH(parse_command_line({"m", "g", "--threshold=0,5"}),
-                    "--threshold is '0,5'; expected a probability from 0 to 1");
-  CHECK_THROWS_WITH(parse_command_line({"m", "g", "--precision", "fp8"}),
-                    "--precision is 'fp8'; expected fp32, tf32, fp16 or bf16");
-  CHECK_THROWS_WITH(parse_command_line({"m", "g", "--chunk"}), "--chunk needs a value");
-  CHECK_THROWS_WITH(parse_command_line({"m", "g", "--fast"}), "unknown option --fast; see splice --help");
+  CHECK(flags.chunk == 1 << 20);
+  CHECK(parse_command_line({"m", "g", "--chunk=5", "--chunk", "7"}).chunk == 7);
+  CHECK_THAT(parse_command_line({"--help"}).help, ContainsSubstring("--both-strands"));
+
+  const auto rejects = [](const std::string& option, const std::string& value) {
+    CHECK_THROWS_WITH(parse_command_line({"m", "g", option, value}),
+                      ContainsSubstring(option) && ContainsSubstring(value));
+  };
+  for (const char* value : {"0,1", "nan", "1.5", "-0.1", "50%", ""}) rejects("--threshold", value);
+  for (const char* value : {"0", "-1", "1.5", "99999999999"}) rejects("--chunk", value);
+  rejects("--precision", "fp8");
+  rejects("--fast", "extra");
+  CHECK_THROWS_WITH(parse_command_line({"m", "g", "--chunk"}), ContainsSubstring("--chunk"));
+  CHECK_THROWS_WITH(parse_command_line({"m"}), ContainsSubstring("GENES"));
 }

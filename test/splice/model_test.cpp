@@ -1,12 +1,11 @@
 // Model files, sound and broken, and the trained model on a real gene.
-#include <unistd.h>
-
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <sstream>
 
+#include "scratch_file.hpp"
+#include "splice/input_file.hpp"
 #include "splice/scorer.hpp"
 #include "support/testing.hpp"
 
@@ -14,6 +13,19 @@ using namespace splice_tool;
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
+
+std::string file_of(const std::string& header, const std::string& data) {
+  const std::uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + data;
+}
+
+/// Null metadata, and the bytes 1 to 6, of which tensor b has the third and fourth.
+std::string two_tensors(int a_begin, int a_end) {
+  std::ostringstream header;
+  header << R"({"__metadata__":null,"b":{"dtype":"U8","shape":[2],"data_offsets":[2,4]},"a":{"dtype":"U8","shape":[)"
+         << a_end - a_begin << R"(],"data_offsets":[)" << a_begin << ',' << a_end << "]}}";
+  return file_of(header.str(), "\1\2\3\4\5\6");
+}
 
 /// A model of one unit and two channels, as the parts of a safetensors file.
 struct tiny_model {
@@ -51,20 +63,13 @@ struct tiny_model {
       used += size;
     }
     header << '}';
-    const std::uint64_t length = header.str().size();
-    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header.str() + std::string(used, '\0');
+    return file_of(header.str(), std::string(used, '\0'));
   }
 };
 
 /// The stages' views do not outlive the call.
 model load(const std::string& bytes) {
-  struct scratch_file {
-    std::filesystem::path path =
-        std::filesystem::temp_directory_path() / (std::to_string(getpid()) + "-model.safetensors");
-    ~scratch_file() { std::remove(path.c_str()); }
-  } const file;
-  std::ofstream(file.path, std::ios::binary) << bytes;
-  return read_model(example::safetensors(file.path));
+  return read_model(example::safetensors(scratch_file("model.safetensors", bytes).path()));
 }
 
 /// Position, donor or not, and reverse or not, with the probability.
@@ -74,19 +79,20 @@ site_map find_sites(const std::string& fasta, scorer_options options, std::size_
   const example::safetensors file = support::data_file("spliceai_10k");
   const model network = read_model(file);
   options.longest_window = static_cast<tw::index_t>(chunk) + 2 * network.reach;
-  std::istringstream input(fasta);
+  std::stringbuf input(fasta);
   fasta_reader reader(input, "genes.fa");
   site_map sites;
   const auto keep = [&](const std::string&, long long position, const hit& found) {
     sites[{position, found.is_donor, found.is_reverse}] = found.probability;
   };
-  scan(reader, static_cast<std::size_t>(network.reach), chunk, make_scorer(network, options), {keep, [](long long) {}});
+  scan(reader, static_cast<std::size_t>(network.reach), chunk, make_scorer(network, options).score,
+       {keep, [](long long) {}});
   return sites;
 }
 
 std::vector<base> read_ep300(const example::safetensors& expected) {
   const std::filesystem::path path = std::filesystem::path(expected.path()).replace_filename("EP300.fa");
-  std::ifstream file(path);
+  input_file file(path);
   fasta_reader reader(file, path);
   std::vector<base> bases;
   REQUIRE(reader.next_record());
@@ -101,6 +107,22 @@ std::string as_fasta(const std::vector<base>& bases, const char* letters = "ACGT
 }
 
 }  // namespace
+
+TEST_CASE("a safetensors file may have null metadata, and tensors that touch or are empty") {
+  const auto [begin, end] = GENERATE(std::pair(0, 2), std::pair(4, 6), std::pair(2, 2), std::pair(3, 3));
+  const scratch_file file("two.safetensors", two_tensors(begin, end));
+  const example::safetensors opened(file.path());
+  CHECK(opened.tensor<1>("a").size() == end - begin);
+  CHECK(opened.tensor<1>("b").load<int>(1) == 4);
+}
+
+TEST_CASE("a safetensors file whose tensors overlap is refused") {
+  const auto [begin, end] =
+      GENERATE(std::pair(0, 3), std::pair(3, 6), std::pair(2, 4), std::pair(0, 6), std::pair(2, 3));
+  const scratch_file file("two.safetensors", two_tensors(begin, end));
+  CHECK_THROWS_WITH(example::safetensors(file.path()),
+                    ContainsSubstring("'a'") && ContainsSubstring("'b'") && ContainsSubstring("overlap at byte"));
+}
 
 TEST_CASE("a model takes its dilations, epsilon and slope from the metadata") {
   const model network = load(tiny_model().bytes());

@@ -1,11 +1,14 @@
 #include "support/device_access.hpp"
 
+#include <tileweld/arch/grid.cuh>
 #include <tileweld/core/launch.cuh>
 
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <utility>
+
+#include "support/launch.hpp"
 
 namespace support {
 namespace {
@@ -78,6 +81,16 @@ __global__ void compare_kernel(footprint a, footprint b, index_t count, int* dif
   });
 }
 
+__global__ void late_copy_kernel(footprint to, footprint from, index_t count) {
+  constexpr unsigned head_start_nanoseconds = 4000;
+  detail::arch::let_next_grid_start();
+  __nanosleep(head_start_nanoseconds);
+  detail::for_each_index(count, [&](index_t i) {
+    const auto value = detail::load_element<double>(from.data, from.type, offset_of(from, i));
+    detail::store_element(const_cast<void*>(to.data), to.type, offset_of(to, i), value);
+  });
+}
+
 /// Pinned memory that kernels reach directly. It is kept, since allocating it costs more than most tests.
 double* staging(index_t count) {
   thread_local struct area {
@@ -114,14 +127,14 @@ index_t element_count(const footprint& tensor) {
 }
 
 void fill_random(const footprint& tensor, distribution kind, std::uint64_t seed, double scale, double offset) {
-  fill_kernel<<<blocks_for(tensor), threads>>>(tensor, element_count(tensor), kind, seed, scale, offset);
+  launch(fill_kernel, {blocks_for(tensor), threads}, tensor, element_count(tensor), kind, seed, scale, offset);
   finish();
 }
 
 void read_device(const footprint& tensor, double* values) {
   const index_t count = element_count(tensor);
   finish();
-  gather_kernel<<<blocks_for(tensor), threads>>>(tensor, count, staging(count));
+  launch(gather_kernel, {blocks_for(tensor), threads}, tensor, count, staging(count));
   finish();
   std::copy_n(staging(count), count, values);
 }
@@ -130,7 +143,7 @@ void write_device(const footprint& tensor, const double* values) {
   const index_t count = element_count(tensor);
   finish();
   std::copy_n(values, count, staging(count));
-  scatter_kernel<<<blocks_for(tensor), threads>>>(tensor, count, staging(count));
+  launch(scatter_kernel, {blocks_for(tensor), threads}, tensor, count, staging(count));
   finish();
 }
 
@@ -145,14 +158,18 @@ index_t written_bytes(const footprint& tensor) {
   unsigned long long total = 0;
   finish();
   check_cuda(cudaMemset(counter.data(), 0, sizeof total));
-  count_kernel<<<blocks_for(tensor), threads>>>(tensor, element_count(tensor),
-                                                static_cast<unsigned long long*>(counter.data()));
+  launch(count_kernel, {blocks_for(tensor), threads}, tensor, element_count(tensor),
+         static_cast<unsigned long long*>(counter.data()));
   check_cuda(cudaMemcpy(&total, counter.data(), sizeof total, cudaMemcpyDeviceToHost));
   return static_cast<index_t>(total);
 }
 
 void flag_difference(const footprint& a, const footprint& b, int* differs, cudaStream_t stream) {
-  compare_kernel<<<blocks_for(a), threads, 0, stream>>>(a, b, element_count(a), differs);
+  launch(compare_kernel, {blocks_for(a), threads, 0, stream}, a, b, element_count(a), differs);
+}
+
+void copy_late(const footprint& to, const footprint& from, cudaStream_t stream) {
+  launch(late_copy_kernel, {blocks_for(to), threads, 0, stream}, to, from, element_count(to));
 }
 
 }  // namespace support

@@ -1,4 +1,4 @@
-// Kernels that fill, read and inspect device tensors of any rank, type and strides. All but one synchronise.
+// Kernels that fill, read and inspect device tensors of any rank, type and strides. Those without a stream synchronise.
 #pragma once
 
 #include <tileweld/core/footprint.cuh>
@@ -33,5 +33,8 @@ index_t written_bytes(const footprint& tensor);
 
 /// Enqueues a comparison of two tensors of one type and shape, which sets `*differs` unless their bits are the same.
 void flag_difference(const footprint& a, const footprint& b, int* differs, cudaStream_t stream);
+
+/// Enqueues a copy between two such tensors, which lets the next kernel start before it writes anything.
+void copy_late(const footprint& to, const footprint& from, cudaStream_t stream);
 
 }  // namespace support

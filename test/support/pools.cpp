@@ -17,10 +17,6 @@ std::vector<int> natural_order(int rank) {
   return order;
 }
 
-void require_same_shape(const footprint& a, const footprint& b) {
-  if (!std::equal(a.extents, a.extents + a.rank, b.extents)) throw std::runtime_error("the compared shapes differ");
-}
-
 index_t written_between(const void* first, const void* last) {
   const auto* start = static_cast<const std::uint8_t*>(first);
   const index_t count = static_cast<const std::uint8_t*>(last) - start;
@@ -72,6 +68,10 @@ class block_cache {
 };
 
 }  // namespace
+
+void require_same_shape(const footprint& a, const footprint& b) {
+  if (!std::equal(a.extents, a.extents + a.rank, b.extents)) throw std::runtime_error("the compared shapes differ");
+}
 
 placement random_placement(std::mt19937& random, int rank) {
   placement where;

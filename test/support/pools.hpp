@@ -40,6 +40,9 @@ tw::view<T, Rank> view_of(const footprint& tensor) {
 /// Sets the strides, and returns the elements that the tensor spans with its padding.
 index_t lay_out(footprint& tensor, const placement& where);
 
+/// Throws unless they are the same.
+void require_same_shape(const footprint& a, const footprint& b);
+
 std::vector<double> host_values(const footprint& tensor);
 std::vector<double> device_values(const footprint& tensor);
 
@@ -54,6 +57,9 @@ void write(const tw::view<T, Rank>& device, const tw::view<U, Rank>& host) {
 class device_pool {
  public:
   explicit device_pool(std::uint64_t seed = 1) : seed_(seed << 20) {}
+
+  /// A poisoned tensor of this type and these extents.
+  footprint allocate(footprint shape, const placement& where = {});
 
   template <class T, int Rank>
   tw::view<T, Rank> poisoned(const index_t (&extents)[Rank], const placement& where = {}) {
@@ -120,8 +126,6 @@ class device_pool {
     index_t spanned;
   };
 
-  footprint allocate(footprint shape, const placement& where);
-
   std::uint64_t seed_;
   std::vector<allocation> allocations_;
 };
@@ -183,6 +187,8 @@ class error_sum {
     add(footprint::of(got), footprint::of(want));
   }
 
+  double absolute() const { return std::sqrt(difference_); }
+  double reference() const { return std::sqrt(reference_); }
   double relative() const { return difference_ == 0 ? 0 : std::sqrt(difference_ / reference_); }
 
  private:

@@ -1,4 +1,6 @@
-// A second GPU for machines that have one: the linker routes two of the runtime's queries through this file.
+// A second GPU, real or pretended: the linker routes two of the runtime's queries through this file.
+#include "support/second_device.hpp"
+
 #include "support/testing.hpp"
 
 namespace {
@@ -31,14 +33,33 @@ cudaError_t __wrap_cudaPointerGetAttributes(cudaPointerAttributes* attributes, c
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
+std::optional<int> support::other_device() {
+  int count = 0;
+  int current = 0;
+  check_cuda(cudaGetDeviceCount(&count));
+  check_cuda(cudaGetDevice(&current));
+  return count > 1 ? std::optional((current + 1) % count) : std::nullopt;
+}
+
 void support::require_device_checks(const std::function<tw::status()>& valid_call) {
-  const auto require_refusal = [&](pretence how, const char* cause) {
+  const auto require_refusal = [&](pretence how, const std::string& cause) {
     pretending = how;
     const tw::status outcome = valid_call();
     pretending = {};
     REQUIRE_ERROR(outcome, cause);
     REQUIRE(outcome.code() == tw::errc::wrong_device);
   };
-  require_refusal({true, false}, "the current device is 1; the operator was created on device 0");
-  require_refusal({false, true}, " is on device 1; the operator is on device 0");
+  int ordinal = 0;
+  check_cuda(cudaGetDevice(&ordinal));
+  const std::string own = std::to_string(ordinal);
+  const std::string other = std::to_string(ordinal + 1);
+  require_refusal({true, false}, "the current device is " + other + "; the operator was created on device " + own);
+  require_refusal({false, true}, " is on device " + other + "; the operator is on device " + own);
+
+  if (const std::optional<int> real = other_device()) {
+    check_cuda(cudaSetDevice(*real));
+    const tw::status outcome = valid_call();
+    check_cuda(cudaSetDevice(ordinal));
+    REQUIRE_ERROR(outcome, "the current device is " + std::to_string(*real));
+  }
 }

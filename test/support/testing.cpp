@@ -12,11 +12,6 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-int count_from(const char* variable, int otherwise) {
-  const std::string count = environment(variable);
-  return count.empty() ? otherwise : std::stoi(count);
-}
-
 /// Leaves someone else's error in the thread's last-error slot.
 void plant_foreign_error() { REQUIRE(cudaSetDevice(-1) == cudaErrorInvalidDevice); }
 
@@ -44,6 +39,11 @@ tw::allocator allocator_for(allocation_ledger& ledger) {
 
 }  // namespace
 
+int count_from_environment(const char* variable, int otherwise) {
+  const std::string count = environment(variable);
+  return count.empty() ? otherwise : std::stoi(count);
+}
+
 void require_gpu() {
   int devices = 0;
   if (cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0) return;
@@ -62,7 +62,7 @@ example::safetensors case_file(const std::string& name) {
   return example::safetensors((folder.empty() ? TILEWELD_CASES_FOLDER : folder) + '/' + name + ".safetensors");
 }
 
-int property_cases(int quick_count) { return count_from("TILEWELD_PROPERTY_CASES", quick_count); }
+int property_cases(int quick_count) { return count_from_environment("TILEWELD_PROPERTY_CASES", quick_count); }
 
 void require_repeatable(const std::function<call(device_pool&)>& make_call) {
   device_pool gpu;
@@ -108,7 +108,7 @@ void require_repeatable(const std::function<call(device_pool&)>& make_call) {
   std::vector<std::thread> threads;
   runners.reserve(thread_count);
   threads.reserve(thread_count);
-  for (int i = 0; i < thread_count; ++i) runners.push_back(make_runner(count_from("TILEWELD_REPEATS", 20)));
+  for (int i = 0; i < thread_count; ++i) runners.push_back(make_runner(count_from_environment("TILEWELD_REPEATS", 20)));
   for (runner& each : runners) threads.emplace_back([&] { repeat(each, each.own.run); });
   for (std::thread& thread : threads) thread.join();
   for (const runner& each : runners) require_no_difference(each);
@@ -120,7 +120,7 @@ void require_clean_allocation(const std::function<tw::status(const tw::allocator
     allocation_ledger ledger{allowed};
     plant_foreign_error();
     const tw::status outcome = create_with(allocator_for(ledger));
-    static_cast<void>(cudaGetLastError());  // it may be gone already: cudaFuncSetAttribute clears it
+    REQUIRE(cudaGetLastError() == cudaErrorInvalidDevice);
     REQUIRE(ledger.live == 0);
     REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
     if (!ledger.refused) {

@@ -11,6 +11,7 @@
 #include "common/safetensors.hpp"
 #include "support/graph.hpp"
 #include "support/pools.hpp"
+#include "support/stretches.hpp"
 
 /// Skips the test where there is no GPU, or fails it under TILEWELD_REQUIRE_GPU=1.
 #define REQUIRE_GPU() ::support::require_gpu()
@@ -29,6 +30,8 @@
 namespace support {
 
 void require_gpu();
+
+int count_from_environment(const char* variable, int otherwise);
 
 /// A file of TILEWELD_DATA, without its extension. The test skips where that variable is not set.
 example::safetensors data_file(const std::string& name);

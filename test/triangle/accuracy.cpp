@@ -150,7 +150,8 @@ TEMPLATE_TEST_CASE("triangle on hard inputs", "[gpu]", fp32, tf32, fp16, bf16) {
   call.check();
 }
 
-TEMPLATE_TEST_CASE("triangle on random shapes, strides and options", "[gpu][property]", fp32, tf32, fp16, bf16, fp64) {
+TEMPLATE_TEST_CASE("triangle on random shapes, strides, options and values", "[gpu][property]", fp32, tf32, fp16, bf16,
+                   fp64) {
   REQUIRE_GPU();
   using T = typename TestType::type;
   constexpr int forms = 5;
@@ -176,10 +177,19 @@ TEMPLATE_TEST_CASE("triangle on random shapes, strides and options", "[gpu][prop
       call.args.mask = call.gpu.template uniform<T>({size.batch, size.length, size.length}, 0, 1,
                                                     support::random_placement(random, 3));
     }
+    const bool twisted = between(0, 2) > 0;
+    const twist& chosen = twists()[random() % twists().size()];
+    const double twist_size = std::pow(10, std::uniform_real_distribution<double>(1, 10)(random));
+    CAPTURE(twisted, chosen.name, twist_size);
+    if (twisted) call.apply(chosen, twist_size, random());
     if (size.length > 16 && coin()) {
       call.args.workspace_limit =
           call.create().workspace_bytes(call.args) * (size.length < 32 ? 95 : between(55, 95)) / 100;
     }
-    call.check();
+    if (twisted) {
+      call.check_stretches();
+    } else {
+      call.check();
+    }
   }
 }

@@ -1,6 +1,9 @@
 // Fixed tiles, and the device functions: a whole update built from them and a naive sum over k.
 #include <tileweld/triangle/block.cuh>
 
+#include <catch2/generators/catch_generators_range.hpp>
+
+#include "support/launch.hpp"
 #include "triangle/fixture.hpp"
 
 extern template class tileweld::triangle<float>;
@@ -14,16 +17,16 @@ struct small_tiles : tw::triangle_tiles {
 
 namespace {
 
-/// z and mask have their positions flattened; sides is [a or b, N N, H].
+/// z has its positions flattened; sides is [a or b, N N, H].
 template <class Block>
-__global__ void project(typename Block::weights weights, tw::view<const float, 2> z, const bool* mask,
+__global__ void project(typename Block::weights weights, tw::view<const float, 2> z, tw::any_view<3> mask,
                         tw::view<float, 3> sides) {
   __shared__ typename Block::storage shared;
   const int first = static_cast<int>(blockIdx.x) * Block::positions;
   Block(shared, weights)
       .first_stage(
           min(Block::positions, static_cast<int>(z.extent(0)) - first), [&](int p, int c) { return z(first + p, c); },
-          [&](int p) { return mask[first + p] ? 1.0F : 0.0F; },
+          [&](int p) { return mask.load<float>(0, (first + p) / mask.extent(2), (first + p) % mask.extent(2)); },
           [&](tw::triangle_side side, int p, int h, float value) {
             sides(static_cast<int>(side), first + p, h) = value;
           });
@@ -47,30 +50,46 @@ __global__ void finish(typename Block::weights weights, tw::view<const float, 2>
           [&](int p, int c, float update) { out(first + p, c) = update; });
 }
 
-}  // namespace
+constexpr sizes block_case{1, 11, 50, 40};
 
-TEMPLATE_TEST_CASE("block_triangle makes up a whole update", "[gpu][sanitize]", fp32, tf32) {
-  REQUIRE_GPU();
-  constexpr int length = 11;
+/// Returns the update that the two kernels make of the call.
+template <class Form>
+tw::view<double, 4> run_in_blocks(fixture<Form>& call) {
+  constexpr int length = block_case.length;
   constexpr int count = length * length;
-  constexpr int channels = 50;
-  constexpr int hidden = 40;
-  using block = tw::block_triangle<float, channels, hidden, TestType::mode>;
-  fixture<TestType> call({1, length, channels, hidden});
-  call.options.gate_reads_raw = GENERATE(false, true);
+  using block = tw::block_triangle<float, block_case.channels, block_case.hidden, Form::mode>;
   const auto update = call.create();
   const auto weights = block::weights_of(update);
   REQUIRE_OK(weights);
 
-  const auto sides = call.gpu.template poisoned<float>({2, count, hidden});
-  const tw::view z(call.z.data(), count, channels);
-  const int blocks = tw::detail::ceil_div(count, block::positions);
-  project<block><<<blocks, block::threads>>>(*weights, z, static_cast<const bool*>(call.args.mask.data()), sides);
-  finish<block>
-      <<<blocks, block::threads>>>(*weights, z, sides, length, tw::view(call.args.out.data(), count, channels));
+  const auto sides = call.gpu.template poisoned<float>({2, count, block_case.hidden});
+  const tw::view z(call.z.data(), count, block_case.channels);
+  constexpr unsigned blocks = tw::detail::ceil_div(count, block::positions);
+  support::launch(project<block>, {blocks, block::threads}, *weights, z, call.args.mask, sides);
+  support::launch(finish<block>, {blocks, block::threads}, *weights, z, sides, length,
+                  tw::view(call.args.out.data(), count, block_case.channels));
   REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
-  CHECK(support::relative_error(call.cpu.copy(call.args.out), call.expected()) <= call.tolerance);
   CHECK(call.gpu.guards_intact());
+  return call.cpu.copy(call.args.out);
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("block_triangle makes up a whole update", "[gpu][sanitize]", fp32, tf32) {
+  REQUIRE_GPU();
+  fixture<TestType> call(block_case);
+  call.options.gate_reads_raw = GENERATE(false, true);
+  CHECK(support::relative_error(run_in_blocks(call), call.expected()) <= call.tolerance);
+}
+
+TEMPLATE_TEST_CASE("block_triangle keeps the accuracy rule under each twist", "[gpu]", fp32, tf32) {
+  REQUIRE_GPU();
+  const twist chosen = GENERATE(from_range(twists()));
+  const double size = GENERATE(316.0, 1e10);
+  CAPTURE(chosen.name, size);
+  fixture<TestType> call(block_case);
+  call.apply(chosen, size, 1);
+  call.accuracy_rule()(run_in_blocks(call));
 }
 
 TEST_CASE("block_triangle refuses an operator that it does not match", "[gpu]") {

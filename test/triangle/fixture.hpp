@@ -5,6 +5,8 @@
 
 #include "support/testing.hpp"
 #include "triangle/model.hpp"
+#include "triangle/plain.hpp"
+#include "triangle/twists.hpp"
 
 namespace triangle_support {
 
@@ -27,6 +29,19 @@ struct sizes {
   index_t hidden;
 };
 
+/// The `z` and `mask` of a file, for the reference.
+inline tw::triangle_args<double> host_args_in(const example::safetensors& file, support::host_pool& cpu) {
+  const tw::any_view<4> z = file.tensor<4>("z");
+  const auto wide = cpu.poisoned({z.extent(0), z.extent(1), z.extent(2), z.extent(3)});
+  const std::vector<double> values = support::host_values(tw::detail::footprint::of(z));
+  std::copy(values.begin(), values.end(), wide.data());
+  tw::triangle_args<double> args;
+  args.z = wide;
+  args.mask = file.tensor<3>("mask");
+  args.out = cpu.poisoned({z.extent(0), z.extent(1), z.extent(2), z.extent(3)});
+  return args;
+}
+
 /// Change any field, then call `check`, which takes both paths.
 template <class Form, class Tiles = tw::automatic_tiles>
 struct fixture {
@@ -34,6 +49,7 @@ struct fixture {
 
   explicit fixture(const sizes& size, bool incoming = false, std::uint64_t seed = 1)
       : gpu(seed),
+        hidden(size.hidden),
         shape{size.batch, size.length, size.length, size.channels},
         weights(random_weights<float>(gpu, size.channels, size.hidden, true)) {
     options.precision = Form::mode;
@@ -64,34 +80,63 @@ struct fixture {
     return told.kernel;
   }
 
-  /// What the reference makes of the inputs as they are now.
+  /// Draws weights and a mask of T, which is how PyTorch would hold them, and then twists the call.
+  void apply(const twist& chosen, double size, unsigned seed) {
+    std::mt19937 random(seed);
+    weights = random_weights<T>(gpu, shape[3], hidden, true);
+    args.mask = gpu.uniform<T>({shape[0], shape[1], shape[2]}, 0, 1, support::random_placement(random, 3));
+    const subject call{weights, z, args.mask, options, random};
+    chosen.apply(call, size);
+  }
+
+  /// The inputs as they are now, and room for a result.
+  tw::triangle_args<double> host_args() {
+    return {cpu.copy(args.z), cpu.copy(args.mask), cpu.copy(args.residual), cpu.poisoned(shape)};
+  }
+
+  /// What the reference makes of them.
   tw::view<double, 4> expected() {
-    tw::triangle_args<double> host;
-    host.z = cpu.copy(args.z);
-    host.mask = cpu.copy(args.mask);
-    host.residual = cpu.copy(args.residual);
-    host.out = cpu.poisoned(shape);
+    const tw::triangle_args<double> host = host_args();
     REQUIRE_OK(tw::reference::triangle(on_host(cpu, weights), options, host));
     return host.out;
   }
 
-  /// Returns the kernels of the faster path.
-  std::string check() { return check(expected()); }
-
-  template <class Want>
-  std::string check(const Want& want) {
+  /// Gives `judge` the output of each path, and returns the kernels of the faster one.
+  template <class Judge>
+  std::string on_both_paths(const Judge& judge) {
     const tw::view<double, 4> before = cpu.copy(args.out);
     std::string kernels;
     for (const bool portable : {true, false}) {
       choose_path(portable);
       kernels = run();
       INFO(kernels);
-      REQUIRE(support::relative_error(cpu.copy(args.out), want) <= support::tolerance<T>(options.precision));
+      judge(cpu.copy(args.out));
       if (portable) support::write(args.out, before);
     }
     REQUIRE(gpu.guards_intact());
     return kernels;
   }
+
+  std::string check() { return check(expected()); }
+
+  template <class Want>
+  std::string check(const Want& want) {
+    return on_both_paths([&](const auto& got) {
+      REQUIRE(support::relative_error(got, want) <= support::tolerance<T>(options.precision));
+    });
+  }
+
+  /// Returns a judge that holds an output to the accuracy rule, along the channels and along a row.
+  auto accuracy_rule() {
+    const tw::triangle_args<double> plain = host_args();
+    const tw::view<double, 4> want = expected();
+    run_plain<T>(on_host(cpu, weights), options, plain, want);
+    return [want, plain = plain.out](const tw::view<double, 4>& got) {
+      for (const int axis : {2, 3}) CHECK_STRETCHES(support::find_worst_stretch<T>(got, want, axis, tolerance, plain));
+    };
+  }
+
+  void check_stretches() { on_both_paths(accuracy_rule()); }
 
   /// For large calls that are not in place.
   void check_sample() {
@@ -113,6 +158,7 @@ struct fixture {
   static constexpr double tolerance = support::tolerance<T>(Form::mode);
   support::device_pool gpu;
   support::host_pool cpu;
+  index_t hidden;
   index_t shape[4];
   tw::view<T, 4> z;
   tw::triangle_weights weights;

@@ -15,24 +15,12 @@ tw::triangle_weights weights_in(const example::safetensors& file) {
   return example::triangle_weights_in(file, "", [](const auto& host) { return host; });
 }
 
-tw::triangle_args<double> args_in(const example::safetensors& file, support::host_pool& cpu) {
-  const tw::any_view<4> z = file.tensor<4>("z");
-  const auto wide = cpu.poisoned({z.extent(0), z.extent(1), z.extent(2), z.extent(3)});
-  const std::vector<double> values = support::host_values(tw::detail::footprint::of(z));
-  std::copy(values.begin(), values.end(), wide.data());
-  tw::triangle_args<double> args;
-  args.z = wide;
-  args.mask = file.tensor<3>("mask");
-  args.out = cpu.poisoned({z.extent(0), z.extent(1), z.extent(2), z.extent(3)});
-  return args;
-}
-
 double reference_error(const example::safetensors& file, bool incoming, bool raw) {
   support::host_pool cpu;
   tw::triangle_options options;
   options.direction = incoming ? tw::triangle_direction::incoming : tw::triangle_direction::outgoing;
   options.gate_reads_raw = raw;
-  const tw::triangle_args<double> args = args_in(file, cpu);
+  const tw::triangle_args<double> args = triangle_support::host_args_in(file, cpu);
   REQUIRE_OK(tw::reference::triangle(weights_in(file), options, args));
   const std::string name = std::string(incoming ? "incoming" : "outgoing") + (raw ? "_raw_gate" : "");
   return support::relative_error(args.out, file.tensor<4>(name));
@@ -86,7 +74,7 @@ TEST_CASE("triangle::create names a wrong weight or option") {
 TEST_CASE("a triangle call names a wrong argument") {
   const example::safetensors file = support::case_file("triangle");
   support::host_pool cpu;
-  tw::triangle_args<double> args = args_in(file, cpu);
+  tw::triangle_args<double> args = triangle_support::host_args_in(file, cpu);
   const auto run = [&] { return tw::reference::triangle(weights_in(file), {}, args); };
   SECTION("z is not square") {
     args.z = args.z.slice(2, 0, 4);
@@ -175,24 +163,27 @@ namespace {
 
 constexpr int plane_count = 128;
 constexpr int plane_element_bytes = 2;
+constexpr trimul::plane_format unscaled{plane_count, plane_element_bytes, false};
+constexpr trimul::plane_format scaled{plane_count, plane_element_bytes, true};
 
 /// The workspace of a call whose rows may be padded by a sixth.
-double bytes(index_t batch, int length, double limit) {
+double bytes(index_t batch, int length, double limit, const trimul::plane_format& format = unscaled) {
   const auto most = static_cast<std::size_t>(limit);
-  const auto plan = trimul::choose_schedule(batch, length, plane_count, plane_element_bytes, most);
+  const auto plan = trimul::choose_schedule(batch, length, format, most);
   REQUIRE_OK(plan);
-  const trimul::schedule padded = trimul::with_rows_on_lines(*plan, length / 6, plane_count, plane_element_bytes, most);
-  return static_cast<double>(trimul::workspace_size(padded, plane_count, plane_element_bytes));
+  const trimul::schedule padded = trimul::with_rows_on_lines(*plan, length / 6, format, most);
+  return static_cast<double>(trimul::workspace_size(padded, format));
 }
 
 }  // namespace
 
 TEST_CASE("a triangle workspace serves every smaller call") {
+  const trimul::plane_format format = GENERATE(unscaled, scaled);
   for (const index_t batch : {1, 2, 3, 5, 8, 13, 40}) {
     for (int length = 1; length < 2100; ++length) {
       CAPTURE(batch, length);
-      REQUIRE(bytes(batch, length, 0) <= bytes(batch, length + 1, 0));
-      REQUIRE(bytes(batch, length, 0) <= bytes(batch + 1, length, 0));
+      REQUIRE(bytes(batch, length, 0, format) <= bytes(batch, length + 1, 0, format));
+      REQUIRE(bytes(batch, length, 0, format) <= bytes(batch + 1, length, 0, format));
     }
   }
 }
@@ -210,7 +201,7 @@ TEST_CASE("a triangle schedule keeps to its memory") {
   }
   CHECK(bytes(1, 2048, 1.3 * unit(2048)) == (1 + 1.125 * 512 / 2048) * unit(2048));
   CHECK(bytes(1, 1001, 0) == 3.0 * 1001 * 1024 * plane_count * plane_element_bytes);
+  CHECK(bytes(1, 1024, 0, scaled) <= 1.003 * bytes(1, 1024, 0));
   CHECK(bytes(5, 64, 7 * unit(64)) == 6 * unit(64));
-  REQUIRE_ERROR(trimul::choose_schedule(1, 64, plane_count, plane_element_bytes, 1000),
-                "N = 64 needs at least 1343488");
+  REQUIRE_ERROR(trimul::choose_schedule(1, 64, unscaled, 1000), "N = 64 needs at least 1343488");
 }

@@ -7,13 +7,14 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
 /// Under `launch_shape::overlap_previous`, waits until the previous kernel has ended and its writes are visible.
+/// ptxas may move `__ldg` above it, so a kernel that calls it reads with plain loads.
 TILEWELD_DEVICE void wait_for_previous_grid() {
-  if constexpr (has_sm90a) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (has_sm90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 /// Lets the next kernel's blocks start, as far as their own `wait_for_previous_grid`.
 TILEWELD_DEVICE void let_next_grid_start() {
-  if constexpr (has_sm90a) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (has_sm90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // A counter in global memory hands data to another block: write, barrier, one thread's release; then one thread's

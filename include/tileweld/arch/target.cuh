@@ -14,6 +14,14 @@ inline constexpr bool has_sm80 = true;
 inline constexpr bool has_sm80 = false;
 #endif
 
+// Clusters and overlapped launches. A portable kernel has them in any such build, since the host cannot tell its sm_90
+// image from its sm_90a one.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr bool has_sm90 = true;
+#else
+inline constexpr bool has_sm90 = false;
+#endif
+
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 inline constexpr bool has_sm90a = true;
 #else

@@ -63,7 +63,7 @@ class checker {
   }
 
   void function(const char* name, const activation& chosen) {
-    require(chosen.kind >= activation_kind::none && chosen.kind <= activation_kind::selu,
+    require(chosen.kind >= activation_kind::none && chosen.kind <= last_activation_kind,
             "%s is %d; expected an activation_kind", name, static_cast<int>(chosen.kind));
     require(std::isfinite(chosen.negative_slope), "%s.negative_slope is %g; expected a finite number", name,
             static_cast<double>(chosen.negative_slope));
@@ -113,6 +113,7 @@ class checker {
       cudaPointerAttributes where{};
       TILEWELD_TRY(from_cuda(cudaPointerGetAttributes(&where, each.tensor.data), each.name.c_str()));
       if (where.type == cudaMemoryTypeManaged) continue;
+      if (where.type == cudaMemoryTypeUnregistered && is_graph_memory(each.tensor.data)) continue;
       if (where.type != cudaMemoryTypeDevice) {
         return fail(errc::invalid_argument, "%s points to host memory; expected device memory", each.name.c_str());
       }
@@ -130,6 +131,20 @@ class checker {
     footprint tensor;
     bool is_output;
   };
+
+  /// What `cudaMallocAsync` returns in a capture has no attributes until its graph first runs, just like host memory.
+  /// But only the former can be the target of a memset node.
+  static bool is_graph_memory(const void* data) {
+    cudaGraph_t graph = nullptr;
+    if (!from_cuda(cudaGraphCreate(&graph, 0), "cudaGraphCreate")) return false;
+    cudaMemsetParams one_byte{};
+    one_byte.dst = const_cast<void*>(data);
+    one_byte.elementSize = 1;
+    one_byte.width = one_byte.height = 1;
+    cudaGraphNode_t node = nullptr;
+    const status added = from_cuda(cudaGraphAddMemsetNode(&node, graph, nullptr, 0, &one_byte), "adding a memset");
+    return from_cuda(cudaGraphDestroy(graph), "cudaGraphDestroy") && added;
+  }
 
   static std::string shape_text(const index_t* extents, int rank, bool is_pattern = false) {
     std::string text = "[";

@@ -7,13 +7,13 @@
 #include <cstdint>
 
 #define TILEWELD_VERSION_MAJOR 0
-#define TILEWELD_VERSION_MINOR 2
+#define TILEWELD_VERSION_MINOR 3
 #define TILEWELD_VERSION_PATCH 0
 
 // The inline namespace keeps two releases in one process from sharing symbols.
 #define TILEWELD_BEGIN_NAMESPACE \
   namespace tileweld {           \
-  inline namespace v0_2 {
+  inline namespace v0_3 {
 #define TILEWELD_END_NAMESPACE \
   }                            \
   }
@@ -41,6 +41,18 @@ namespace detail {
 inline constexpr int warp_size = 32;
 inline constexpr int warpgroup_size = 128;
 inline constexpr unsigned all_lanes = 0xffffffffU;
+
+/// The launch bound of a Hopper kernel in any other build, where it is empty: see `hopper_bound`.
+inline constexpr int empty_kernel_threads = 1;
+
+/// For `__launch_bounds__`. To the host, sm_90 and sm_90a images look alike, but it can read a bound back.
+TILEWELD_HOST_DEVICE constexpr int hopper_bound(int threads, [[maybe_unused]] bool needs_hopper = true) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  return threads;
+#else
+  return needs_hopper ? empty_kernel_threads : threads;
+#endif
+}
 
 template <class...>
 inline constexpr bool always_false = false;

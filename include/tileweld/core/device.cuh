@@ -1,6 +1,7 @@
 // What an operator knows of its device. Tile choice takes these facts as a value, so it runs without a GPU.
 #pragma once
 
+#include <tileweld/core/driver.cuh>
 #include <tileweld/core/options.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -16,9 +17,9 @@ struct device_facts {
   int multiprocessors = 0;
   int shared_bytes = portable_shared_bytes;  // for one block, under the options' limit
   int l2_bytes = 0;
-  bool hopper = false;                // the card, the build and the options all allow the Hopper path
-  const char* why_portable = "";      // for `description::note`, where `hopper` is false
-  void* encode_tensor_map = nullptr;  // the driver's cuTensorMapEncodeTiled, where `hopper` is true
+  bool hopper = false;            // the card, the build and the options all allow the Hopper path
+  const char* why_portable = "";  // for `description::note`, where `hopper` is false
+  driver_calls driver = {};
 };
 
 /// Checks the fields that all operators' options share.
@@ -32,6 +33,15 @@ inline status check_options(const common_options& options) {
                 options.shared_memory_limit, portable_shared_bytes);
   }
   return {};
+}
+
+/// The facts for a stream of a green context, which has only some of the multiprocessors; nothing for any other.
+/// Cooperative grids and large clusters must be planned from these.
+inline result<std::optional<device_facts>> partition_of(cudaStream_t stream, device_facts device) {
+  const result<int> multiprocessors = green_multiprocessors(device.driver, stream);
+  TILEWELD_TRY(multiprocessors);
+  device.multiprocessors = *multiprocessors;
+  return *multiprocessors == 0 ? std::nullopt : std::optional(device);
 }
 
 inline status check_current_device(const device_facts& device) {

@@ -22,16 +22,6 @@ namespace detail {
 template <class Operator>
 __global__ void __launch_bounds__(TILEWELD_IMAGE_MARK) image_mark() {}
 
-/// The driver's function comes through the runtime, so that nothing links to libcuda.
-inline status find_tensor_map_encoder(void*& function) {
-  constexpr const char* name = "cuTensorMapEncodeTiled";
-#if CUDART_VERSION >= 12050
-  return from_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
-#else
-  return from_cuda(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
-#endif
-}
-
 /// `Operator` is the class being created: it ties the mark to the translation unit that holds that class's kernels.
 template <class Operator>
 result<device_facts> inspect_device(const common_options& options) {
@@ -75,8 +65,10 @@ result<device_facts> inspect_device(const common_options& options) {
     device.why_portable = "shared_memory_limit is under the 227 KB of the Hopper kernels";
   } else {
     device.hopper = true;
-    TILEWELD_TRY(find_tensor_map_encoder(device.encode_tensor_map));
   }
+  const result<driver_calls> driver = find_driver_calls();
+  TILEWELD_TRY(driver);
+  device.driver = *driver;
   return device;
 }
 

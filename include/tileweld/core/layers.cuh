@@ -12,7 +12,24 @@ struct linear_weights {
 };
 
 /// Later releases may append kinds.
-enum class activation_kind { none, relu, leaky_relu, gelu, gelu_tanh, silu, tanh, sigmoid, softplus, elu, selu };
+enum class activation_kind {
+  none,
+  relu,
+  leaky_relu,
+  gelu,
+  gelu_tanh,
+  silu,
+  tanh,
+  sigmoid,
+  softplus,
+  elu,
+  selu,
+  gelu_sigmoid,  ///< x sigmoid(1.702 x), also known as QuickGELU
+};
+
+namespace detail {
+inline constexpr activation_kind last_activation_kind = activation_kind::gelu_sigmoid;
+}  // namespace detail
 
 /// An elementwise function, as PyTorch defines it. Assign a kind, or `{activation_kind::leaky_relu, 0.1F}`.
 struct activation {

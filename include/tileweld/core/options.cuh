@@ -7,7 +7,8 @@
 
 TILEWELD_BEGIN_NAMESPACE
 
-/// How float tensors are multiplied. The other element types ignore it. An operator may be more accurate than asked.
+/// How float tensors are multiplied. For the 16-bit types it only lets the FFT convolution and Hyena transform in fp16.
+/// An operator may be more accurate than asked.
 enum class precision {
   fp32,  ///< As accurate as float: split operands on the tensor cores.
   tf32,  ///< Operands of at least 11 bits: tf32, or fp16 scaled so that it cannot overflow.

@@ -58,9 +58,9 @@ status make_tensor_map(CUtensorMap& map, const device_facts& device, const view<
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
   const auto encode = [&] {
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(device.encode_tensor_map)(
-        &map, type, Rank, const_cast<void*>(static_cast<const void*>(tensor.data())), extents, pitches + 1, sides,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return device.driver.encode_tensor_map(&map, type, Rank, const_cast<void*>(static_cast<const void*>(tensor.data())),
+                                           extents, pitches + 1, sides, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                           promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult outcome = encode();
   if (outcome == CUDA_ERROR_INVALID_CONTEXT) {
@@ -68,8 +68,7 @@ status make_tensor_map(CUtensorMap& map, const device_facts& device, const view<
     TILEWELD_TRY(from_cuda(cudaSetDevice(device.ordinal), "cudaSetDevice"));
     outcome = encode();
   }
-  if (outcome == CUDA_SUCCESS) return {};
-  return {errc::cuda, "cuTensorMapEncodeTiled rejected a tensor", static_cast<int>(outcome)};
+  return from_driver(outcome, "describing a tensor to TMA");
 }
 
 }  // namespace detail

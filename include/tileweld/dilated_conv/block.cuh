@@ -8,10 +8,10 @@ TILEWELD_BEGIN_NAMESPACE
 
 /// A block of `threads` threads, along x, computes `steps` time steps of `channels` output channels:
 ///
-///     result(channel, step) = bias[channel] + sum of weight[channel, c, k] * load(c, step + k * dilation)
+///     result(channel, step) = norm_after(bias[channel] + sum of weight[channel, c, k] * load(c, step + k * dilation))
 ///
-/// The weight and the bias include `norm_after`. The rest of the block, the input's norm, the activations, the padding
-/// and the residual, is up to the hooks. T is float, __half or __nv_bfloat16; it needs sm_80 or later.
+/// The rest of the block, the input's norm, the activations, the padding and the residual, is up to the hooks.
+/// T is float, __half or __nv_bfloat16; it needs sm_80 or later.
 template <class T>
 class block_dilated_conv {
   static_assert(detail::is_16_bit<T> || std::is_same_v<T, float>,
@@ -78,7 +78,7 @@ class block_dilated_conv {
     const int piece_taps = detail::least(max_taps / layout.parts, max_halo / dilation + 1);
 
     typename Tile::sums sums;
-    map::start(sums, static_cast<const float*>(filter_.bias) + first_channel);
+    map::start(sums, filter_.finish.offset + first_channel);
     for (int chunk = 0; chunk < layout.chunks(); ++chunk) {
       int slab_start = 0;  // the offsets that the slab holds
       int slab_end = 0;
@@ -98,6 +98,8 @@ class block_dilated_conv {
         __syncthreads();
       }
     }
+    map::scale(sums, filter_.finish.scale + first_channel);
+    map::shift(sums, filter_.finish.shift + first_channel);
 
     const int lane = detail::arch::lane_index();
     const int first_step = static_cast<int>(threadIdx.x) / detail::warp_size * 8 * map::groups + lane / 4;
@@ -113,7 +115,7 @@ class block_dilated_conv {
   }
 
   storage& shared_;
-  detail::conv::packed_filter filter_;
+  detail::conv::packed_filter<float> filter_;
 };
 
 TILEWELD_END_NAMESPACE

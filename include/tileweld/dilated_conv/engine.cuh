@@ -21,8 +21,8 @@ template <class T>
 struct packed_layer {
   dilated_conv_layer options;
   layer_shape shape;
-  packed_filter filter;
-  packed_norm<sum_t<T>> norm;
+  packed_filter<sum_t<T>> filter;
+  input_norm<sum_t<T>> norm;
 
   /// A call on `x`, which is `growth` longer than the operator's input. The caller adds the outputs.
   layer_call<T> call_on(const view<const T, 3>& x, const view<const int, 1>& lengths, int growth) const {
@@ -43,8 +43,7 @@ struct packed_layer {
 };
 
 template <class Real>
-packed_norm<Real> take_norm(arena& memory, const filter_layout& layout) {
-  const int channels = layout.padded_inputs();
+packed_norm<Real> take_norm(arena& memory, int channels) {
   return {memory.take<Real>(channels), memory.take<Real>(channels), memory.take<Real>(channels)};
 }
 
@@ -99,8 +98,8 @@ class engine {
 
   status pack(int index, const dilated_conv_weights& weights, cudaStream_t stream) const {
     const packed_layer<T>& to = layer(index);
-    return launch(pack_, elementwise_shape(vector_count(to.filter.layout), device_), device_, stream, weights,
-                  to.options.epsilon, to.filter, to.norm);
+    return launch(pack_, {dim3(static_cast<unsigned>(to.filter.layout.padded_outputs())), pack_threads}, device_,
+                  stream, weights, to.options.epsilon, to.filter, to.norm);
   }
 
   std::size_t statistics_bytes(int index) const {
@@ -206,8 +205,8 @@ class engine {
     for (packed_layer<T>& each : layers_) {
       const filter_layout& layout = each.filter.layout;
       each.filter.weights = memory.take<unsigned char>(layout.bytes());
-      each.filter.bias = memory.take<sum_t<T>>(layout.padded_outputs());
-      each.norm = take_norm<sum_t<T>>(memory, layout);
+      each.filter.finish = take_norm<sum_t<T>>(memory, layout.padded_outputs());
+      each.norm = {take_norm<sum_t<T>>(memory, layout.padded_inputs()), memory.take<int>(1)};
     }
     return memory.bytes();
   }
@@ -218,7 +217,7 @@ class engine {
   }
 
   std::pair<packed_norm<sum_t<T>>, moments*> carve_statistics(arena& memory, const filter_layout& layout) const {
-    const packed_norm<sum_t<T>> norm = take_norm<sum_t<T>>(memory, layout);
+    const packed_norm<sum_t<T>> norm = take_norm<sum_t<T>>(memory, layout.padded_inputs());
     return {norm, memory.take<moments>(index_t{layout.inputs} * slices_for(ceil_div(layout.inputs, warp_size)))};
   }
 
@@ -234,7 +233,7 @@ class engine {
     TILEWELD_TRY(launch(sum_moments_,
                         {dim3(static_cast<unsigned>(groups), static_cast<unsigned>(slices)), statistics_threads},
                         device_, context.stream, call.x, call.input_lengths, width, partial));
-    const packed_norm<sum_t<T>> affine = std::exchange(call.norm, norm);
+    const packed_norm<sum_t<T>> affine = std::exchange(call.norm, input_norm<sum_t<T>>{norm});
     return launch(finish_moments_, {dim3(static_cast<unsigned>(layout.padded_inputs())), warp_size}, device_,
                   context.stream, partial, slices, layout.inputs, affine, epsilon,
                   {norm, context.mean, context.variance});
@@ -245,7 +244,7 @@ class engine {
   buffer memory_;
   std::array<kernel, tile_count> kernels_ = all_kernels(std::make_integer_sequence<int, tile_count>());
   void (*double_kernel_)(layer_call<T>) = nullptr;
-  void (*pack_)(dilated_conv_weights, double, packed_filter, packed_norm<sum_t<T>>) = pack_layer<T>;
+  void (*pack_)(dilated_conv_weights, double, packed_filter<sum_t<T>>, input_norm<sum_t<T>>) = pack_layer<T>;
   void (*sum_moments_)(view<const T, 3>, sample_lengths, int, moments*) = sum_moments<T>;
   void (*finish_moments_)(const moments*, int, int, packed_norm<sum_t<T>>, double,
                           statistics_results<T>) = finish_moments<T>;

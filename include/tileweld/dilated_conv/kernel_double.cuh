@@ -17,6 +17,10 @@ TILEWELD_DEVICE double activate(const activation& function, double x) {
   return value[0];
 }
 
+TILEWELD_DEVICE double normalise(const packed_norm<double>& norm, int channel, double x) {
+  return (x + norm.offset[channel]) * norm.scale[channel] + norm.shift[channel];
+}
+
 TILEWELD_DEVICE void write_element(const layer_call<double>& call, int sample, int channel, int t, double value) {
   const bool inside = t < call.output_lengths.of(sample);
   for (int index = 0; index < call.step_count; ++index) {
@@ -55,8 +59,7 @@ __global__ void __launch_bounds__(warpgroup_size) convolve_double_sm80(const __g
           const int t = first_step + row + tap * call.filter.dilation - call.left;
           T value = 0;
           if (channel < layout.inputs && t >= 0 && t < input_length) {
-            const T centred = call.x(sample, channel, t) - call.norm.centre[channel];
-            value = activate(call.before, centred * call.norm.scale[channel] + call.norm.shift[channel]);
+            value = activate(call.before, normalise(call.norm, channel, call.x(sample, channel, t)));
           }
           inputs[row * pitch + thread % depth] = value;
         }
@@ -84,7 +87,7 @@ __global__ void __launch_bounds__(warpgroup_size) convolve_double_sm80(const __g
       const int t = first_step + i / block_channels;
       const int channel = channel_tile * block_channels + i % block_channels;
       if (t >= call.output_length || channel >= layout.outputs) continue;
-      write_element(call, sample, channel, t, results[i] + static_cast<const T*>(call.filter.bias)[channel]);
+      write_element(call, sample, channel, t, normalise(call.filter.finish, channel, results[i]));
     }
   }
 }

@@ -12,41 +12,63 @@ namespace detail::conv {
 
 /// Starts the team's copy of `count` taps, for the tile's channels. The filter's own tiles may be wider.
 template <class Tile>
-TILEWELD_DEVICE void copy_piece(unsigned char* piece, const packed_filter& filter, int first_channel, int chunk,
+TILEWELD_DEVICE void copy_piece(unsigned char* piece, const packed_filter<float>& filter, int first_channel, int chunk,
                                 int first_tap, int count) {
-  constexpr int part_bytes = Tile::channels * row_bytes;
   const filter_layout& layout = filter.layout;
   const unsigned char* from = filter.weights + first_channel % layout.tile_channels * row_bytes +
                               layout.offset(first_channel / layout.tile_channels, chunk, layout.chunks(), first_tap);
   for (int at = static_cast<int>(threadIdx.x) * vector_bytes; at < count * Tile::tap_bytes; at += pass_bytes) {
-    arch::copy_async(arch::shared_address(piece + at), from + at / part_bytes * layout.part_bytes() + at % part_bytes);
+    arch::copy_async(arch::shared_address(piece + at),
+                     from + at / Tile::part_bytes * layout.part_bytes() + at % Tile::part_bytes);
   }
 }
 
-/// Adds one part of one tap, whose rows start at `first_row` of the slab.
-template <class Tile, class Operand>
-TILEWELD_DEVICE void multiply_part(typename Tile::sums& sums, const unsigned char* slab, int first_row,
-                                   const unsigned char* weights) {
+/// Adds one tap, whose rows start at `first_row` of the slab.
+template <class Tile>
+TILEWELD_DEVICE void multiply_tap(typename Tile::sums& sums, std::uint32_t slab, int part_bytes, int first_row,
+                                  std::uint32_t weights) {
+  constexpr int parts = Tile::split ? 2 : 1;
+  constexpr int high = 0;
+  constexpr int low = parts - 1;
   const int lane = arch::lane_index();
   const int group = (static_cast<int>(threadIdx.x) / warp_size * 2 + lane / 8 % 2) * Tile::products;
-  std::uint32_t a[Tile::products][2][4];
+  std::uint32_t a[parts][Tile::products][2][4];
 #pragma unroll
-  for (int m = 0; m < Tile::products; ++m) {
+  for (int i = 0; i < parts * Tile::products; ++i) {
+    const int part = i / Tile::products;
+    const int m = i % Tile::products;
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       const int row = first_row + (group + m) * 8 + lane % 8;
-      arch::load_matrices(a[m][k], arch::shared_address(slab) + vector_offset(row, 2 * k + lane / 16));
+      arch::load_matrices(a[part][m][k], slab + part * part_bytes + vector_offset(row, 2 * k + lane / 16));
     }
   }
 #pragma unroll
   for (int n = 0; n < Tile::channels / 8; ++n) {
-    std::uint32_t b[4];
-    arch::load_matrices(b, arch::shared_address(weights) + n * group_bytes + vector_offset(lane % 8, lane / 8));
+    std::uint32_t b[parts][4];
+#pragma unroll
+    for (int part = 0; part < parts; ++part) {
+      arch::load_matrices(b[part],
+                          weights + part * Tile::part_bytes + n * group_bytes + vector_offset(lane % 8, lane / 8));
+    }
 #pragma unroll
     for (int m = 0; m < Tile::products; ++m) {
+      const auto add_product = [&](float (&to)[4], int a_part, int b_part) {
+        arch::mma<typename Tile::element>(to, a[a_part][m][0], b[b_part][0], b[b_part][1]);
+        arch::mma<typename Tile::element>(to, a[a_part][m][1], b[b_part][2], b[b_part][3]);
+      };
       float (&sum)[4] = reinterpret_cast<float (&)[4]>(sums[m][4 * n]);
-      arch::mma<Operand>(sum, a[m][0], b[0], b[1]);
-      arch::mma<Operand>(sum, a[m][1], b[2], b[3]);
+      if constexpr (Tile::split) {
+        // The tensor cores truncate as they add. So the small terms go first, and each tap has a sum of its own.
+        float partial[4] = {};
+        add_product(partial, low, high);
+        add_product(partial, high, low);
+        add_product(partial, high, high);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sum[i] += partial[i];
+      } else {
+        add_product(sum, high, high);
+      }
     }
   }
 }
@@ -57,14 +79,7 @@ TILEWELD_DEVICE void multiply_taps(typename Tile::sums& sums, const unsigned cha
                                    int shift_rows, const unsigned char* piece, int count) {
 #pragma unroll 1
   for (int tap = 0; tap < count; ++tap, first_row += shift_rows, piece += Tile::tap_bytes) {
-    if constexpr (Tile::split) {
-      typename Tile::sums partial = {};
-      multiply_part<Tile, __nv_bfloat16>(partial, slab + part_bytes, first_row, piece + Tile::tap_bytes / 2);
-      multiply_part<Tile, float>(partial, slab, first_row, piece);
-      sum_map<Tile>::add(sums, partial);
-    } else {
-      multiply_part<Tile, typename Tile::element>(sums, slab, first_row, piece);
-    }
+    multiply_tap<Tile>(sums, arch::shared_address(slab), part_bytes, first_row, arch::shared_address(piece));
   }
 }
 
@@ -73,11 +88,11 @@ TILEWELD_DEVICE void fill_slab(const layer_call<typename Tile::element>& call, c
                                const tile_place& place, std::uint32_t slab, int chunk, int first_shift) {
   slab_loader<Tile, Mode> loader(call, order);
   loader.start_tile(place);
-  const std::uint32_t live = loader.copy(slab, chunk, first_shift).live;
+  const auto raw = loader.copy(slab, chunk, first_shift);
   arch::commit_copies();
   const auto norm = loader.load_norm(chunk);
   arch::wait_for_copies();
-  loader.activate(slab, norm, live);
+  loader.activate(slab, norm, raw, true);
 }
 
 template <class T, int Index>
@@ -91,7 +106,7 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
     const tile_place place = order.place(static_cast<int>(blockIdx.x), Tile::rows);
 
     typename Tile::sums sums;
-    sum_map<Tile>::start(sums, static_cast<const float*>(call.filter.bias) + first_channel);
+    sum_map<Tile>::start(sums, call.filter.finish.offset + first_channel);
     for (int chunk = 0; chunk < order.chunks; ++chunk) {
       for (int tap = 0; tap < order.shifts; tap += order.piece_shifts) {
         const int count = least(order.piece_shifts, order.shifts - tap);
@@ -111,6 +126,8 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
         __syncthreads();
       }
     }
+    sum_map<Tile>::scale(sums, call.filter.finish.scale + first_channel);
+    sum_map<Tile>::shift(sums, call.filter.finish.shift + first_channel);
 
     const int warp = arch::warp_index();
     with_access<Tile>(order.store, [&](auto mode) {

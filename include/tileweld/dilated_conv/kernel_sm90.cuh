@@ -13,8 +13,8 @@
 
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/tma.cuh>
-#include <tileweld/arch/wgmma.cuh>
 #include <tileweld/dilated_conv/load.cuh>
+#include <tileweld/dilated_conv/piece_sm90.cuh>
 #include <tileweld/dilated_conv/store_elements.cuh>
 #include <tileweld/tile/pipeline.cuh>
 
@@ -29,10 +29,13 @@ class hopper_block {
   static constexpr int head_start_barrier = 1;
 
   struct header {
-    alignas(vector_bytes) float bias[Tile::channels];
+    alignas(vector_bytes) float offset[Tile::channels];  // the tile's part of `packed_filter::finish`
+    float scale[Tile::channels];
+    float shift[Tile::channels];
     tile::ring<max_slab_slots> slabs[Tile::teams];
     arch::mbarrier piece_full[max_piece_slots];
     unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
+    bool has_offsets;                         // whether any in the input's norm may not be 0
   };
   static_assert(sizeof(header) <= header_bytes);
 
@@ -57,7 +60,9 @@ class hopper_block {
       shared().piece_full[slot].init(1);
       arch::fence_barrier_init();
     } else if (thread < Tile::channels) {
-      shared().bias[thread] = static_cast<const float*>(call_.filter.bias)[first_channel() + thread];
+      copy_finish(thread);
+    } else if (thread == 2 * warpgroup_size - 1) {
+      shared().has_offsets = call_.norm.offset_count == nullptr || *call_.norm.offset_count != 0;
     }
     // The hardware initialises a barrier for the warp rather than for a lane.
     __syncwarp();
@@ -80,6 +85,7 @@ class hopper_block {
     // The norm is read ahead of the copies, behind which it would queue, unless they need its registers.
     constexpr bool early_norm = Mode != access::elements;
     auto norm = loader.load_norm(0);
+    const bool has_offsets = __any_sync(all_lanes, shared().has_offsets) != 0;
 
     // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
 #pragma unroll 1
@@ -90,7 +96,7 @@ class hopper_block {
         if (queued-- == 0) break;
         if constexpr (!early_norm) norm = loader.load_norm(in_flight[0].chunk);
         arch::wait_for_copies<depth - 1>();
-        loader.activate(slab(activating.stage), norm, in_flight[0].live);
+        loader.activate(slab(activating.stage), norm, in_flight[0], has_offsets);
         arch::fence_async_shared();
         __syncwarp();
         if (arch::elect_one()) ring().full[activating.stage].arrive();
@@ -98,6 +104,7 @@ class hopper_block {
       }
 #pragma unroll
       for (int i = 0; i + 1 < depth; ++i) in_flight[i] = in_flight[i + 1];
+      in_flight[depth - 1] = {};
 
       if (to_copy == 0 && tile < order_.tiles) {
         loader.start_tile(order_.place(tile, Tile::rows));
@@ -129,6 +136,8 @@ class hopper_block {
     float* scratch =
         arch::shared_pointer<float>(slot(order_.piece_slots)) + (team_ * team_warps + warp) * scratch_floats(Mode);
     positions at;
+    const bool scales = any_differs(shared().scale, 1);
+    const bool shifts = any_differs(shared().shift, 0);
     // Teams that start apart stay apart, so their epilogues do not coincide.
     int head_start = team_ == 0 ? order_.head_start : 0;
     if (team_ == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
@@ -136,9 +145,13 @@ class hopper_block {
     for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
       tile_writer<Tile, Mode> writer(call_, order_, order_.place(tile, Tile::rows), first_channel(), warp);
       sums_t sums;
-      sum_map<Tile>::start(sums, shared().bias);
+      sum_map<Tile>::start(sums, shared().offset);
       accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
       head_start = 0;
+      if (scales || shifts) {
+        if (scales) sum_map<Tile>::scale(sums, shared().scale);
+        sum_map<Tile>::shift(sums, shared().shift);
+      }
       writer.write(sums, scratch);
     }
   }
@@ -158,14 +171,34 @@ class hopper_block {
     return base_ + order_.first_slot_bytes + index * order_.piece_bytes;
   }
 
+  /// The three loads come before the stores, so that they wait for memory together.
+  TILEWELD_DEVICE void copy_finish(int channel) const {
+    const packed_norm<float>& finish = call_.filter.finish;
+    const float offset = finish.offset[first_channel() + channel];
+    const float scale = finish.scale[first_channel() + channel];
+    const float shift = finish.shift[first_channel() + channel];
+    shared().offset[channel] = offset;
+    shared().scale[channel] = scale;
+    shared().shift[channel] = shift;
+  }
+
+  /// By a whole warp.
+  TILEWELD_DEVICE static bool any_differs(const float (&values)[Tile::channels], float neutral) {
+    bool differs = false;
+#pragma unroll
+    for (int first = 0; first < Tile::channels; first += warp_size) {
+      differs |= values[first + arch::lane_index()] != neutral;
+    }
+    return __any_sync(all_lanes, differs) != 0;
+  }
+
   TILEWELD_DEVICE void load_piece(int index, int piece) const {
-    constexpr int extra = Tile::pairing - 1;
+    const int taps = call_.filter.layout.taps;
     const int chunk = order_.pieces_per_chunk.quotient(piece);
     const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
-    const int bytes = (least(order_.piece_shifts, order_.shifts - shift) + extra) * Tile::tap_bytes;
-    const filter_layout& layout = call_.filter.layout;
-    const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * layout.stored_taps() +
-                        (layout.guard_taps - extra + shift);
+    const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
+    const int bytes = (least(shift + order_.piece_shifts, taps) - first_tap) * Tile::tap_bytes;
+    const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * taps + first_tap;
     shared().piece_full[index].arrive_expecting(bytes);
     arch::bulk_load(slot(index), call_.filter.weights + tap * Tile::tap_bytes, bytes, shared().piece_full[index]);
   }
@@ -180,56 +213,6 @@ class hopper_block {
     }
   }
 
-  /// The input of the next shift. A pairing kernel takes its parts in turn.
-  struct input_cursor {
-    std::uint64_t operand;
-    unsigned part;
-  };
-
-  /// `tile::advance` by rows, forwards or backwards.
-  TILEWELD_DEVICE static std::uint64_t moved(std::uint64_t operand, int rows) {
-    return operand >> 32 << 32 | (static_cast<std::uint32_t>(operand) + rows * vectors_per_row);
-  }
-
-  /// Starts the products of `count` shifts.
-  template <class Operand>
-  TILEWELD_DEVICE void issue(sums_t& sums, input_cursor& input, std::uint32_t weights, int count) const {
-    constexpr int depth_bytes = 32;
-    std::uint64_t b = tile::descriptor<row_bytes>(weights, vector_bytes, group_bytes);
-#pragma unroll 1
-    do {
-      const std::uint64_t a = input.operand;
-      arch::wgmma_fence(sums);
-#pragma unroll
-      for (int k = 0; k < row_bytes; k += depth_bytes) {
-#pragma unroll
-        for (int m = 0; m < Tile::products; ++m) {
-          arch::wgmma<Operand>(sums[m], tile::advance(a, m * group_bytes + k), tile::advance(b, k));
-        }
-      }
-      arch::wgmma_commit();
-      b = tile::advance(b, Tile::tap_bytes);
-      input.part = (input.part + 1) % Tile::pairing;
-      const int rows = input.part == 0 ? order_.shift_rows - (Tile::pairing - 1) * order_.slab_rows : order_.slab_rows;
-      input.operand = moved(a, rows);
-    } while (--count > 0);
-  }
-
-  TILEWELD_DEVICE void multiply_piece(sums_t& sums, input_cursor& input, std::uint32_t weights, int count) const {
-    if constexpr (Tile::split) {
-      // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
-      sums_t partial = {};
-      input_cursor correction{moved(input.operand, order_.slab_rows), 0};
-      issue<__nv_bfloat16>(partial, correction, weights + Tile::tap_bytes / 2, count);
-      issue<float>(partial, input, weights, count);
-      arch::wgmma_wait<0>(partial);
-      sum_map<Tile>::add(sums, partial);
-    } else {
-      issue<T>(sums, input, weights, count);
-      arch::wgmma_wait<0>(sums);
-    }
-  }
-
   /// Adds every piece of a tile. While a team waits for a piece's products, the other's keep the tensor cores busy.
   TILEWELD_DEVICE void accumulate(sums_t& sums, int tiles_left, int head_start, positions& at) const {
     const bool streaming = order_.is_streaming();
@@ -238,20 +221,17 @@ class hopper_block {
 #pragma unroll 1
     do {
       const int lead = Tile::pairing == 1 ? lead_rows(call_, order_, shift) : 0;
-      const std::uint32_t rows = slab(at.slab.stage) + lead * row_bytes;
-      input_cursor input{tile::descriptor<row_bytes>(rows, vector_bytes, Tile::products * group_bytes), 0};
+      slab_multiplier<Tile> multiplier(order_, slab(at.slab.stage) + lead * row_bytes);
       const int slab_end = least(shift + order_.slab_shifts, order_.shifts);
       ring().wait(at.slab);
 #pragma unroll 1
       do {
         const int count = least(order_.piece_shifts, slab_end - shift);
         shared().piece_full[at.piece.stage].wait(streaming ? at.piece.parity : 0);
-        multiply_piece(sums, input, slot(at.piece.stage), count);
+        multiplier.add_piece(sums, slot(at.piece.stage), shift, count);
         shift += count;
-        if (arch::elect_one()) {
-          if (shift == slab_end) ring().release(at.slab);
-          if (streaming) refill_if_last(at.piece.stage, piece, tiles_left);
-        }
+        if (shift == slab_end) ring().template release_after_wgmma<0>(at.slab);
+        if (streaming && arch::elect_one()) refill_if_last(at.piece.stage, piece, tiles_left);
         __syncwarp();
         at.piece.advance(order_.piece_slots);
         if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
@@ -268,7 +248,7 @@ class hopper_block {
 };
 
 template <class T, int Index>
-__global__ void __launch_bounds__(tile_at(Index).threads(), 2 / tile_at(Index).teams)
+__global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 2 / tile_at(Index).teams)
     convolve_sm90(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
   if constexpr (arch::has_sm90a) {
     using Tile = tile_traits<T, Index>;

@@ -37,41 +37,47 @@ struct filter_layout {
   int taps = 0;
   int element_bytes = 0;
   int tile_channels = 0;
-  int parts = 1;       // 2 in the fp32 mode: the tf32 value, and a correction
-  int guard_taps = 0;  // zero taps before the first and after the last, for the kernels that pair taps
+  int parts = 1;  // 2 in the fp32 mode: the tf32 value, and what it leaves
 
   TILEWELD_HOST_DEVICE int chunk_channels() const { return row_bytes / element_bytes; }
   TILEWELD_HOST_DEVICE int chunks() const { return ceil_div(inputs, chunk_channels()); }
   TILEWELD_HOST_DEVICE int channel_tiles() const { return ceil_div(outputs, tile_channels); }
   TILEWELD_HOST_DEVICE int padded_inputs() const { return chunks() * chunk_channels(); }
   TILEWELD_HOST_DEVICE int padded_outputs() const { return channel_tiles() * tile_channels; }
-  TILEWELD_HOST_DEVICE int stored_taps() const { return taps + 2 * guard_taps; }
   TILEWELD_HOST_DEVICE int part_bytes() const { return tile_channels * row_bytes; }
   TILEWELD_HOST_DEVICE int tap_bytes() const { return parts * part_bytes(); }
 
-  /// In bytes. `tap` runs from -guard_taps.
+  /// In bytes.
   TILEWELD_HOST_DEVICE index_t offset(int channel_tile, int chunk, int chunk_count, int tap) const {
-    return ((index_t{channel_tile} * chunk_count + chunk) * stored_taps() + guard_taps + tap) * tap_bytes();
+    return ((index_t{channel_tile} * chunk_count + chunk) * taps + tap) * tap_bytes();
   }
 
-  TILEWELD_HOST_DEVICE index_t bytes() const { return offset(channel_tiles(), 0, chunks(), -guard_taps); }
+  TILEWELD_HOST_DEVICE index_t bytes() const { return offset(channel_tiles(), 0, chunks(), 0); }
 };
 
-/// A convolution on the device, with its `norm_after` folded in.
+/// A norm as (x + offset) * scale + shift, each with an entry for every padded channel. Removing the mean first keeps
+/// the result accurate where the mean dwarfs the spread.
+template <class Real>
+struct packed_norm {
+  Real* offset = nullptr;
+  Real* scale = nullptr;
+  Real* shift = nullptr;
+};
+
+/// The norm of a block's input.
+template <class Real>
+struct input_norm : packed_norm<Real> {
+  int* offset_count = nullptr;  // of the channels whose offset is not 0; null where that is not known
+};
+
+/// A convolution on the device.
+template <class Real>
 struct packed_filter {
   filter_layout layout;
   int dilation = 1;
   unsigned char* weights = nullptr;
-  void* bias = nullptr;  // sum_t<T>[padded_outputs], in the order of the channels
-};
-
-/// The input's norm as (x - centre) * scale + shift, each [padded_inputs]. Subtracting first keeps float accurate where
-/// the mean dwarfs the spread; for the 16-bit types the centre is folded into the shift.
-template <class Real>
-struct packed_norm {
-  Real* centre = nullptr;
-  Real* scale = nullptr;
-  Real* shift = nullptr;
+  /// From a sum of products to a result: the bias and `norm_after`. Folded into the weights, they would round them.
+  packed_norm<Real> finish;
 };
 
 }  // namespace detail::conv

@@ -26,10 +26,10 @@ template <class Tile, bool Relu = false>
 TILEWELD_DEVICE void store_operand(std::uint32_t to, int part_bytes, float (&x)[Tile::vector_length], bool keep) {
   using T = typename Tile::element;
   if constexpr (Tile::split) {
-    if constexpr (Relu) tile::activate_each<activation_kind::relu, Tile::level>(x);
-    const float_operands operands = split_vector<false>(x);
+    if constexpr (Relu) tile::activate_each<activation_kind::relu, tile::accuracy::full>(x);
+    const float_operands operands = split_vector(x);
     arch::store_shared_or_zero(to, operands.high, keep);
-    arch::store_shared_or_zero(to + part_bytes, operands.correction, keep);
+    arch::store_shared_or_zero(to + part_bytes, operands.low, keep);
   } else {
     const auto word = [&](int i) {
       if constexpr (is_16_bit<T>) {
@@ -68,7 +68,7 @@ class slab_loader {
   };
 
   struct vector_norm {
-    float centre[length];
+    float offset[length];
     float scale[length];
     float shift[length];
   };
@@ -106,7 +106,7 @@ class slab_loader {
         const int t = order_.time(mark, i / parts * row_step) + i % parts * call_.filter.dilation;
         if (is_inside(t, end)) bits |= 1U << i;
         if constexpr (by_rows) {
-          arch::copy_async_if(is_inside(t, end), place_of(slab + offset_, start, i),
+          arch::copy_async_if(is_inside(t, end), place_of(first_vector(slab), start, i),
                               stepped(sample_ + channel, call_.x.stride(2), t));
         }
       }
@@ -115,31 +115,48 @@ class slab_loader {
     return {chunk, live};
   }
 
+  /// Without the offsets of a 16-bit type, which seldom has any.
   TILEWELD_DEVICE vector_norm load_norm(int chunk) const {
-    const auto channel = static_cast<unsigned>(chunk * Tile::chunk_channels + channel_);
     vector_norm norm{};
-    if constexpr (!is_16_bit<T>) tile::load_vector(norm.centre, call_.norm.centre + channel);
-    tile::load_vector(norm.scale, call_.norm.scale + channel);
-    tile::load_vector(norm.shift, call_.norm.shift + channel);
+    if constexpr (!is_16_bit<T>) load_part(norm.offset, call_.norm.offset, chunk);
+    load_part(norm.scale, call_.norm.scale, chunk);
+    load_part(norm.shift, call_.norm.shift, chunk);
     return norm;
   }
 
-  /// Applies the norm and the activation to what `copy` brought, and zeroes the padding.
-  TILEWELD_DEVICE void activate(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
-    const activation& function = call_.before;
+  /// Applies the norm and the activation to what `copy` brought, and zeroes the padding. `has_offsets` may be false
+  /// where the layer's are all 0.
+  TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw, bool has_offsets) const {
+    const activation_kind kind = call_.before.kind;
+    const bool is_short =
+        kind == activation_kind::relu || kind == activation_kind::none || kind == activation_kind::leaky_relu;
     if constexpr (!by_rows) __syncwarp();
-    if (function.kind == activation_kind::relu) {
-      activate_batches<true>(slab, norm, live, [](auto& /*x*/) {});
-    } else if (function.kind == activation_kind::none || function.kind == activation_kind::leaky_relu) {
-      const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
-      activate_batches<false>(
-          slab, norm, live, [&](auto& x) { tile::activate_each<activation_kind::leaky_relu, Tile::level>(x, slope); });
+    if constexpr (is_16_bit<T>) {
+      if (is_short && !has_offsets) return activate_short<false>(slab, norm, raw.live);
+      if (has_offsets) load_part(norm.offset, call_.norm.offset, raw.chunk);
+    }
+    if (is_short) {
+      activate_short<true>(slab, norm, raw.live);
     } else {
-      activate_one_by_one(slab, norm, live);
+      activate_one_by_one(slab, norm, raw.live);
     }
   }
 
  private:
+  TILEWELD_DEVICE void load_part(float (&to)[length], const float* by_channel, int chunk) const {
+    tile::load_vector(to, by_channel + static_cast<unsigned>(chunk * Tile::chunk_channels + channel_));
+  }
+
+  /// Where the thread's first vector of a slab lies. `access::elements` has no register to keep that in.
+  TILEWELD_DEVICE std::uint32_t first_vector(std::uint32_t slab) const {
+    if constexpr (Mode == access::elements) {
+      const int lane = arch::fresh_thread_index() % warp_size;
+      return slab + vector_offset(lane / vectors_per_row, lane % vectors_per_row);
+    } else {
+      return slab + offset_;
+    }
+  }
+
   /// Where vector i of the batch from row `start` on lies, given where the slab's first does.
   TILEWELD_DEVICE std::uint32_t place_of(std::uint32_t first, int start, int i) const {
     return first + (start + i / parts * row_step) * row_bytes + i % parts * order_.part_bytes();
@@ -252,7 +269,7 @@ class slab_loader {
       }
       return {words[0], words[1], words[2], words[3]};
     } else {
-      return *arch::shared_pointer<const uint4>(place_of(slab + offset_, start, i));
+      return *arch::shared_pointer<const uint4>(place_of(first_vector(slab), start, i));
     }
   }
 
@@ -263,15 +280,28 @@ class slab_loader {
     if constexpr (by_columns) __syncwarp();
   }
 
+  template <bool Offsets>
   TILEWELD_DEVICE static void normalise(float (&x)[length], const uint4& raw, const vector_norm& norm) {
     widen<T>(x, raw);
 #pragma unroll
-    for (int i = 0; i < length; ++i) {
-      x[i] = fmaf(is_16_bit<T> ? x[i] : x[i] - norm.centre[i], norm.scale[i], norm.shift[i]);
+    for (int i = 0; i < length; ++i) x[i] = fmaf(Offsets ? x[i] + norm.offset[i] : x[i], norm.scale[i], norm.shift[i]);
+  }
+
+  /// The ReLU, the leaky one, or none.
+  template <bool Offsets>
+  TILEWELD_DEVICE void activate_short(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
+    const activation& function = call_.before;
+    if (function.kind == activation_kind::relu) {
+      activate_batches<Offsets, true>(slab, norm, live, [](auto& /*x*/) {});
+    } else {
+      const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
+      activate_batches<Offsets, false>(slab, norm, live, [&](auto& x) {
+        tile::activate_each<activation_kind::leaky_relu, tile::accuracy::full>(x, slope);
+      });
     }
   }
 
-  template <bool Relu, class Function>
+  template <bool Offsets, bool Relu, class Function>
   TILEWELD_DEVICE void activate_batches(std::uint32_t slab, const vector_norm& norm, std::uint32_t live,
                                         const Function& function) const {
     for_each_batch([&](auto size, int start) {
@@ -281,9 +311,9 @@ class slab_loader {
 #pragma unroll
       for (int i = 0; i < decltype(size)::value * parts; ++i) {
         float x[length];
-        normalise(x, raw[i], norm);
+        normalise<Offsets>(x, raw[i], norm);
         function(x);
-        store_operand<Tile, Relu>(place_of(slab + offset_, start, i), order_.part_bytes(), x, (bits >> i & 1) != 0);
+        store_operand<Tile, Relu>(place_of(first_vector(slab), start, i), order_.part_bytes(), x, (bits >> i & 1) != 0);
       }
     });
   }
@@ -296,17 +326,18 @@ class slab_loader {
         uint4 raw[batch_size];
         read_batch(raw, slab, start);
 #pragma unroll
-        for (int i = 0; i < batch_size; ++i) *arch::shared_pointer<uint4>(place_of(slab + offset_, start, i)) = raw[i];
+        for (int i = 0; i < batch_size; ++i)
+          *arch::shared_pointer<uint4>(place_of(first_vector(slab), start, i)) = raw[i];
       }
 #pragma unroll 1
       for (int i = 0; i < (by_rows ? parts : batch_size); ++i, live >>= 1) {
-        const std::uint32_t place = place_of(slab + offset_, start, i);
+        const std::uint32_t place = place_of(first_vector(slab), start, i);
         float x[length];
-        normalise(x, *arch::shared_pointer<const uint4>(place), norm);
+        normalise<true>(x, *arch::shared_pointer<const uint4>(place), norm);
 #pragma unroll 1
         for (int done = 0; done < length; done += 4) {
           float four[] = {x[0], x[1], x[2], x[3]};
-          tile::activate_each<Tile::level>(call_.before, four);
+          tile::activate_each<tile::accuracy::full>(call_.before, four);
 #pragma unroll
           for (int j = 0; j < length; ++j) x[j] = j + 4 < length ? x[(j + 4) % length] : four[j % 4];
         }

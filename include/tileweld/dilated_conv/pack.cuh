@@ -5,10 +5,14 @@
 #include <tileweld/core/launch.cuh>
 #include <tileweld/dilated_conv/layout.cuh>
 #include <tileweld/dilated_conv/types.cuh>
+#include <tileweld/tile/block_peak.cuh>
+#include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::conv {
+
+inline constexpr int pack_threads = 256;
 
 /// One channel of a norm: (x - mean) * scale + bias.
 struct channel_norm {
@@ -27,96 +31,130 @@ TILEWELD_DEVICE channel_norm norm_of(const batch_norm_weights& norm, double epsi
           value_or(norm.bias, channel, 0)};
 }
 
-template <class T>
-TILEWELD_DEVICE void store_norm(const packed_norm<sum_t<T>>& to, index_t channel, const channel_norm& norm) {
-  const auto centre = static_cast<sum_t<T>>(is_16_bit<T> ? 0 : norm.mean);
-  to.centre[channel] = centre;
-  to.scale[channel] = static_cast<sum_t<T>>(norm.scale);
-  to.shift[channel] = static_cast<sum_t<T>>(norm.bias + (centre - norm.mean) * norm.scale);
+/// The shift takes what the offset loses in rounding.
+template <class Real>
+TILEWELD_DEVICE void store_norm(const packed_norm<Real>& to, index_t channel, const channel_norm& norm) {
+  const auto offset = static_cast<Real>(-norm.mean);
+  to.offset[channel] = offset;
+  to.scale[channel] = static_cast<Real>(norm.scale);
+  to.shift[channel] = static_cast<Real>(norm.bias - (offset + norm.mean) * norm.scale);
 }
 
-/// A float vector as the tensor cores take it. `high` is its tf32 values.
+/// The same norm with its mean folded into its bias, which saves an addition for each input, unless the 16-bit T would
+/// show the difference. Float's 13 further bits hide it at every input but the one that is nearest to giving 0. There
+/// the rounding of the bias decides, so a few neighbouring scales are tried.
+template <class T>
+TILEWELD_DEVICE channel_norm folded(const channel_norm& norm) {
+  constexpr int tries = 64;
+  const auto x = convert<float>(convert<T>(norm.mean - norm.bias / norm.scale));
+  if (norm.mean == 0 || !isfinite(x)) return {0, norm.scale, norm.bias - norm.mean * norm.scale};
+  const double exact = (x - norm.mean) * norm.scale + norm.bias;
+  // The result's own rounding, or what adding the bias in float loses in any case.
+  const double allowed = fmax(0x1p-10 * fabs(exact), 0x1p-22 * fabs(norm.bias));
+  for (int step = 0; step < tries; ++step) {
+    const auto scale = static_cast<float>(norm.scale * (1 + step * 0x1p-23));
+    const auto bias = static_cast<float>(exact - double{x} * scale);
+    if (fabs(fmaf(x, scale, bias) - exact) <= allowed) return {0, scale, bias};
+  }
+  return norm;
+}
+
+/// By one whole block.
+template <class T>
+TILEWELD_DEVICE void pack_input_norm(const input_norm<sum_t<T>>& to, const batch_norm_weights& given, double epsilon,
+                                     const filter_layout& layout) {
+  if (threadIdx.x == 0) *to.offset_count = 0;
+  __syncthreads();
+  for (auto input = static_cast<int>(threadIdx.x); input < layout.padded_inputs(); input += pack_threads) {
+    channel_norm norm = input < layout.inputs ? norm_of(given, epsilon, input) : channel_norm{};
+    if constexpr (is_16_bit<T>) norm = folded<T>(norm);
+    store_norm(to, input, norm);
+    if (norm.mean != 0) atomicAdd(to.offset_count, 1);
+  }
+}
+
+/// One channel of `packed_filter::finish`, for weights that were multiplied by `gain`.
 ///
-/// In the fp32 mode, x w = high(x) high(w) + low(x) high(w) + high(x) low(w). The last two terms are 2^-11 of the
-/// first, so bf16 holds them well enough, and one bf16 product of twice the depth adds both: the input's `correction`
-/// is (low, high), and the weights' is (high, low). That makes two products where plain tf32 halves need three.
+/// Sums start from the offset, which costs nothing, but then every addition rounds at its magnitude. A 16-bit result
+/// hides that. A wider one gets its bias last, unless a norm follows.
+template <class T>
+TILEWELD_DEVICE channel_norm finish_of(const dilated_conv_weights& weights, double epsilon, index_t output,
+                                       double gain) {
+  const double bias = value_or(weights.bias, output, 0);
+  const channel_norm after = norm_of(weights.norm_after, epsilon, output);
+  if (!is_16_bit<T> && after.mean == 0 && after.scale == 1) return {0, 1 / gain, bias + after.bias};
+  return {(after.mean - bias) * gain, after.scale / gain, after.bias};
+}
+
+/// A float vector as the tensor cores take it: `high` is its tf32 values, and `low` the rest, which they cut to tf32.
+/// In the fp32 mode, x w = high(x) high(w) + low(x) high(w) + high(x) low(w).
 struct float_operands {
   uint4 high;
-  uint4 correction;
+  uint4 low;
 };
 
-template <bool IsWeight>
 TILEWELD_DEVICE float_operands split_vector(const float (&x)[4]) {
-  float high[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) high[i] = __uint_as_float(arch::pack_tf32<false>(x[i]));
-  const uint2 highs{arch::pack<__nv_bfloat16>(high[0], high[1]), arch::pack<__nv_bfloat16>(high[2], high[3])};
-  const uint2 lows{arch::pack<__nv_bfloat16>(x[0] - high[0], x[1] - high[1]),
-                   arch::pack<__nv_bfloat16>(x[2] - high[2], x[3] - high[3])};
-  return {{__float_as_uint(high[0]), __float_as_uint(high[1]), __float_as_uint(high[2]), __float_as_uint(high[3])},
-          IsWeight ? uint4{highs.x, highs.y, lows.x, lows.y} : uint4{lows.x, lows.y, highs.x, highs.y}};
+  const auto high = [&](int i) { return arch::pack_tf32<false>(x[i]); };
+  const uint4 highs{high(0), high(1), high(2), high(3)};
+  const auto low = [&](int i, std::uint32_t rounded) { return __float_as_uint(x[i] - __uint_as_float(rounded)); };
+  return {highs, {low(0, highs.x), low(1, highs.y), low(2, highs.z), low(3, highs.w)}};
 }
 
-/// The 16-byte vectors of one part of every tap.
-TILEWELD_HOST_DEVICE index_t vector_count(const filter_layout& layout) {
-  return layout.bytes() / layout.parts / vector_bytes;
+/// By the whole block: the power of two that brings an output channel's weights, which may come in a wider type, well
+/// into the range of __half. It is 1 where they are there already.
+TILEWELD_DEVICE float gain_for_half(const any_view<3>& weight, int output) {
+  constexpr float ample_low = 0x1p-7F;
+  constexpr float ample_high = 65504;
+  constexpr float negligible = 0x1p-50F;  // bounds the gain, which also multiplies the bias
+  constexpr int middle_exponent = 8;
+  const index_t taps = weight.extent(2);
+  const auto element = [&](index_t at) { return weight.load<float>(output, at / taps, at % taps); };
+  const float peak = fmaxf(tile::block_peak(weight.extent(1) * taps, element), negligible);
+  return peak >= ample_low && peak <= ample_high ? 1 : tile::scale_to_exponent(peak, middle_exponent);
 }
 
-/// A thread packs one vector of input channels, in every part. Padding and guard taps become zero.
+/// A block packs one column of the product, and a thread one vector of its input channels at a time, in every part.
+/// Padding becomes zero.
 template <class T>
-__global__ void pack_layer(dilated_conv_weights weights, double epsilon, packed_filter filter,
-                           packed_norm<sum_t<T>> norm) {
+__global__ void __launch_bounds__(pack_threads, 2)
+    pack_layer(dilated_conv_weights weights, double epsilon, packed_filter<sum_t<T>> filter,
+               input_norm<sum_t<T>> norm) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
     constexpr int length = tile::vector_length<T>;
     const filter_layout& layout = filter.layout;
+    const int channel_tile = static_cast<int>(blockIdx.x) / layout.tile_channels;
+    const int column = static_cast<int>(blockIdx.x) % layout.tile_channels;
+    const int output = channel_tile * layout.tile_channels + channel_of_column(column, length);
+    const bool exists = output < layout.outputs;
+    const real gain = std::is_same_v<T, __half> && exists ? gain_for_half(weights.weight, output) : 1;
 
-    for_each_index(vector_count(layout), [&](index_t index) {
-      const auto take = [&](int extent) {
-        const auto digit = static_cast<int>(index % extent);
-        index /= extent;
-        return digit;
-      };
-      const int vector = take(vectors_per_row);
-      const int column = take(layout.tile_channels);
-      const int tap = take(layout.stored_taps()) - layout.guard_taps;
-      const int chunk = take(layout.chunks());
-      const auto channel_tile = static_cast<int>(index);
-      const int output = channel_tile * layout.tile_channels + channel_of_column(column, length);
-
+    const int vector = static_cast<int>(threadIdx.x) % vectors_per_row;
+    for (index_t row = threadIdx.x / vectors_per_row; row < index_t{layout.chunks()} * layout.taps;
+         row += pack_threads / vectors_per_row) {
+      const auto chunk = static_cast<int>(row / layout.taps);
+      const auto tap = static_cast<int>(row % layout.taps);
       real values[length] = {};
-      if (output < layout.outputs && tap >= 0 && tap < layout.taps) {
-        const double scale = norm_of(weights.norm_after, epsilon, output).scale;
 #pragma unroll
-        for (int i = 0; i < length; ++i) {
-          const int input = chunk * layout.chunk_channels() + vector * length + i;
-          if (input < layout.inputs)
-            values[i] = static_cast<real>(scale * weights.weight.load<double>(output, input, tap));
-        }
+      for (int i = 0; i < length; ++i) {
+        const int input = chunk * layout.chunk_channels() + vector * length + i;
+        if (exists && input < layout.inputs) values[i] = gain * weights.weight.load<real>(output, input, tap);
       }
       unsigned char* to =
           filter.weights + layout.offset(channel_tile, chunk, layout.chunks(), tap) + vector_offset(column, vector);
       if constexpr (std::is_same_v<T, float>) {
-        const float_operands operands = split_vector<true>(values);
+        const float_operands operands = split_vector(values);
         *reinterpret_cast<uint4*>(to) = operands.high;
-        if (layout.parts == 2) *reinterpret_cast<uint4*>(to + layout.part_bytes()) = operands.correction;
+        if (layout.parts == 2) *reinterpret_cast<uint4*>(to + layout.part_bytes()) = operands.low;
       } else {
         tile::store_vector(reinterpret_cast<T*>(to), values);
       }
-    });
+    }
 
-    for_each_index(layout.padded_outputs(), [&](index_t output) {
-      double bias = 0;
-      if (output < layout.outputs) {
-        const channel_norm after = norm_of(weights.norm_after, epsilon, output);
-        bias = (value_or(weights.bias, output, 0) - after.mean) * after.scale + after.bias;
-      }
-      static_cast<real*>(filter.bias)[output] = static_cast<real>(bias);
-    });
-
-    for_each_index(layout.padded_inputs(), [&](index_t input) {
-      store_norm<T>(norm, input, input < layout.inputs ? norm_of(weights.norm, epsilon, input) : channel_norm{});
-    });
+    if (threadIdx.x == 0) {
+      store_norm(filter.finish, output, exists ? finish_of<T>(weights, epsilon, output, gain) : channel_norm{0, 1, 0});
+    }
+    if (blockIdx.x == 0) pack_input_norm<T>(norm, weights.norm, epsilon, layout);
   }
 }
 

@@ -169,7 +169,7 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
   constexpr double tile_cycles = 200;
   constexpr double piece_cycles = 30;
   const filter_layout& layout = call.layout;
-  const double products = 2.0 * order.chunks * order.shifts * layout.parts * tile.products;
+  const double products = 2.0 * order.chunks * order.shifts * (tile.split ? 3 : 1) * tile.products;
   const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
   const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
   const double port = products * (16 + tile.columns() / 4.0) + rows_in * row_cost(order.load, call.input, run, layout) +

@@ -11,6 +11,7 @@
 //
 // A pairing kernel gives each row two steps, t and t + dilation, in the two parts of its slab. Shift s of its taps + 1
 // multiplies the input at t + s * dilation by taps s - 1 and s side by side, so one product serves both outputs.
+// The first and the last shift have one tap and serve one output: a zero tap would carry a NaN beyond its reach.
 #pragma once
 
 #include <tileweld/core/index.cuh>
@@ -142,8 +143,8 @@ struct output_step {
 /// One block of one call. Its tensors are [batch, channels, length].
 template <class T>
 struct layer_call {
-  packed_filter filter;
-  packed_norm<sum_t<T>> norm;
+  packed_filter<sum_t<T>> filter;
+  input_norm<sum_t<T>> norm;
   activation before;
   int left = 0;
   view<const T, 3> x;

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(warp_size)
                    statistics_results<T> to) {
   const index_t channel = blockIdx.x;
   if (channel >= channels) {
-    if (threadIdx.x == 0) store_norm<T>(to.norm, channel, {});
+    if (threadIdx.x == 0) store_norm(to.norm, channel, {});
     return;
   }
   moments total{};
@@ -93,8 +93,7 @@ __global__ void __launch_bounds__(warp_size)
   }
   if (threadIdx.x != 0) return;
   const double variance = total.count == 0 ? 0 : total.squares / total.count;
-  store_norm<T>(to.norm, channel,
-                {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});
+  store_norm(to.norm, channel, {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});
   if (to.mean.data() != nullptr) to.mean.store(total.mean, channel);
   if (to.variance.data() != nullptr) to.variance.store(variance, channel);
 }

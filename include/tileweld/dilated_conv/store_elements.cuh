@@ -188,7 +188,7 @@ class tile_writer<Tile, access::elements> {
       float x[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) x[i] = values[i * element_pitch];
-      tile::activate_each<Tile::level>(function, x);
+      tile::activate_each<tile::accuracy::full>(function, x);
 #pragma unroll
       for (int i = 0; i < batch; ++i) values[i * element_pitch] = scale * x[i];
     }

@@ -25,12 +25,10 @@ struct tile_traits {
   static constexpr int columns = tile_at(Index).columns();
   static constexpr int vector_length = tile::vector_length<T>;
   static constexpr int chunk_channels = vectors_per_row * vector_length;
-  static constexpr int tap_bytes = (split ? 2 : 1) * channels * row_bytes;
+  static constexpr int part_bytes = channels * row_bytes;  // of a tap
+  static constexpr int tap_bytes = (split ? 2 : 1) * part_bytes;
   /// The sums take 64 registers, where they may take 128.
   static constexpr bool has_spare_registers = !split && products * columns <= 128;
-  // tanh.approx is as coarse as the rounding of fp16 and tf32, and GELU and the sigmoid magnify its error near zero.
-  static constexpr tile::accuracy level =
-      std::is_same_v<T, __nv_bfloat16> ? tile::accuracy::fast : tile::accuracy::full;
 
   /// A thread's sums. Product m holds the team's groups of 8 rows m, m + products, ..., so that a warp's rows adjoin.
   using sums = float[products][columns / 2];
@@ -59,19 +57,34 @@ struct sum_map {
 
   TILEWELD_DEVICE static void rectify(typename Tile::sums& sums) {
 #pragma unroll
-    for (int m = 0; m < Tile::products; ++m) tile::activate_each<activation_kind::relu, Tile::level>(sums[m]);
+    for (int m = 0; m < Tile::products; ++m) tile::activate_each<activation_kind::relu, tile::accuracy::full>(sums[m]);
   }
 
-  /// Starts every sum from its channel's bias.
-  TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* bias) {
+  // The three steps of `packed_filter::finish`. Each takes the tile's part of its array.
+  TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* offsets) {
+    for_each_sum(sums, offsets, [](float& sum, float offset) { sum = offset; });
+  }
+
+  TILEWELD_DEVICE static void scale(typename Tile::sums& sums, const float* scales) {
+    for_each_sum(sums, scales, [](float& sum, float scale) { sum *= scale; });
+  }
+
+  TILEWELD_DEVICE static void shift(typename Tile::sums& sums, const float* shifts) {
+    for_each_sum(sums, shifts, [](float& sum, float shift) { sum += shift; });
+  }
+
+ private:
+  /// Calls `body` with each sum and its channel's value.
+  template <class Body>
+  TILEWELD_DEVICE static void for_each_sum(typename Tile::sums& sums, const float* by_channel, const Body& body) {
 #pragma unroll
     for (int vector = 0; vector < vectors; ++vector) {
       float values[length];
-      tile::load_vector(values, bias + vector * span % Tile::channels + arch::lane_index() % 4 * length);
+      tile::load_vector(values, by_channel + vector * span % Tile::channels + arch::lane_index() % 4 * length);
 #pragma unroll
       for (int group = 0; group < groups; ++group) {
 #pragma unroll
-        for (int i = 0; i < length; ++i) at(sums, group, vector, i) = values[i];
+        for (int i = 0; i < length; ++i) body(at(sums, group, vector, i), values[i]);
       }
     }
   }

@@ -63,7 +63,7 @@ inline constexpr int max_piece_bytes = 24 * 1024;  // before a pairing kernel's 
 inline constexpr int max_piece_slots = 16;
 inline constexpr int max_slab_slots = 5;
 inline constexpr int max_slab_rows = 1024;  // a thread keeps one bit for each of its rows
-inline constexpr int header_bytes = 1024;   // the Hopper kernel's barriers and bias
+inline constexpr int header_bytes = 2048;   // the Hopper kernel's barriers, and its channels' `finish`
 
 // A warp's scratch in the epilogue, with pitches in floats that avoid bank conflicts: see store.cuh.
 inline constexpr int element_pitch = warp_size + 1;
@@ -89,8 +89,7 @@ inline filter_layout choose_layout(const layer_shape& shape, int element_bytes, 
     if (cost(width) < cost(channels)) channels = width;
   }
   if (fixed_channels != 0) channels = least(fixed_channels, widest);
-  const bool pairs = hopper && !split && channels == block_channels;
-  return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1, pairs ? 1 : 0};
+  return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1};
 }
 
 }  // namespace detail::conv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/fft_conv/passes.cuh>
+#include <tileweld/fft_conv/taps.cuh>
 #include <tileweld/fft_conv/warp.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -45,6 +46,7 @@ class block_rows {
   }
 
   TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }
+  TILEWELD_DEVICE static void synchronize() { row_per_warp ? __syncwarp() : __syncthreads(); }
 
  private:
   using columns = columns_of<std::conditional_t<row_per_warp, real_lines, lines>>;
@@ -56,8 +58,6 @@ class block_rows {
       synchronize();
     }
   }
-
-  TILEWELD_DEVICE static void synchronize() { row_per_warp ? __syncwarp() : __syncthreads(); }
 
   lines tile_;
   lines own_;  // the warp's
@@ -75,10 +75,12 @@ constexpr bool is_one_of(int radix, radices<Radices...> /*choices*/) {
 }  // namespace detail::fft
 
 /// A causal convolution of up to `Points` samples by one block, in float. All of a one-dimensional block of `threads`
-/// threads call each member together. `Points` is 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16.
+/// threads call each member together. `Points` is 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16. Filters of up to 128
+/// taps are applied directly, so that an output depends only on the inputs within their reach.
 template <int Points>
 class block_fft_conv {
   static constexpr int radix = Points / detail::fft::warp_points;
+  static constexpr int direct_taps = detail::fft::max_direct_taps;
   static_assert(Points % detail::fft::warp_points == 0 &&
                     (radix == 1 || detail::fft::is_one_of(radix, detail::fft::first_radices{})),
                 "Points must be 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16");
@@ -96,7 +98,11 @@ class block_fft_conv {
   /// A prepared filter, in global or shared memory.
   class alignas(16) spectrum {
     friend class block_fft_conv;
-    detail::fft::complex points_[Points];
+    union {
+      detail::fft::complex points[Points];
+      float table[direct_taps + detail::fft::max_tap_batch];  // tap k is at direct_taps - k
+    } form_;
+    int taps_;
   };
 
   TILEWELD_DEVICE explicit block_fft_conv(storage& shared) : tile_{shared.floats_} {}
@@ -104,9 +110,15 @@ class block_fft_conv {
   /// Prepares the filter whose tap k is `tap(k)`, for k below `taps`. This block may use it at once.
   template <class Tap>
   TILEWELD_DEVICE void prepare(spectrum& filter, int taps, const Tap& tap) const {
-    rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
-    fill(taps, tap);
-    row.write_spectrum(filter.points_, 1.0F / Points);
+    if (taps <= direct_taps) {
+      for (int k = static_cast<int>(threadIdx.x); k < taps; k += threads)
+        filter.form_.table[direct_taps - k] = static_cast<float>(tap(k));
+    } else {
+      rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
+      fill(taps, tap);
+      row.write_spectrum(filter.form_.points, 1.0F / Points);
+    }
+    if (threadIdx.x == 0) filter.taps_ = detail::greatest(taps, 0);
     __syncthreads();
   }
 
@@ -114,9 +126,13 @@ class block_fft_conv {
   /// Neighbouring threads take neighbouring t, and all loads come before the first store.
   template <class Load, class Store>
   TILEWELD_DEVICE void convolve(const spectrum& filter, int length, const Load& load, const Store& store) const {
-    rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
+    const int taps = filter.taps_;
     fill(length, load);
-    row.convolve(filter.points_, 0.0F);
+    if (taps <= direct_taps) {
+      convolve_directly(filter.form_.table, taps);
+    } else {
+      rows(tile_, 1, radix, static_cast<int>(threadIdx.x)).convolve(filter.form_.points, 0.0F);
+    }
     for_each_position([&](int t) {
       if (t < length) store(t, *tile_.real(t));
     });
@@ -134,6 +150,21 @@ class block_fft_conv {
   template <class Load>
   TILEWELD_DEVICE void fill(int length, const Load& load) const {
     for_each_position([&](int t) { *tile_.real(t) = t < length ? static_cast<float>(load(t)) : 0.0F; });
+  }
+
+  /// A thread sums one line of the tile, in place, between two barriers.
+  TILEWELD_DEVICE void convolve_directly(const float* table, int taps) const {
+    const int first = static_cast<int>(threadIdx.x) * detail::fft::line_points;
+    float sums[detail::fft::line_points] = {};
+    __syncthreads();
+    detail::fft::add_taps(sums, table, direct_taps + 1 - taps, direct_taps + 1, [&](auto& run, int c) {
+      const int t = first + c - direct_taps;
+      for (float& input : run) input = 0;
+      if (detail::is_inside(t, Points)) detail::tile::load_vector(run, tile_.real(t));
+    });
+    __syncthreads();
+    detail::tile::store_vector(tile_.real(first), sums);
+    __syncthreads();
   }
 
   detail::fft::lines tile_;

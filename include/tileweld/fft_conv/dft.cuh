@@ -143,8 +143,8 @@ TILEWELD_DEVICE void twist(complex* v, float start, float step) {
   constexpr int run = Size < 8 ? Size : 8;
 #pragma unroll
   for (int n = 0; n < Size; ++n) {
-    const complex near = cis(fmaf(static_cast<float>(n % run), step, start));
-    v[n] = v[n] * (n < run ? near : near * cis(static_cast<float>(n - n % run) * step));
+    const complex in_run = cis(fmaf(static_cast<float>(n % run), step, start));
+    v[n] = v[n] * (n < run ? in_run : in_run * cis(static_cast<float>(n - n % run) * step));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/inspect.cuh>
+#include <tileweld/fft_conv/direct_method.cuh>
 #include <tileweld/fft_conv/float_methods.cuh>
 #include <tileweld/fft_conv/half_methods.cuh>
 
@@ -12,17 +13,9 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// What the fused transforms compute in.
-enum class arithmetic { fp16, fp32 };
-
-template <class T>
-constexpr arithmetic arithmetic_for(precision mode) {
-  return std::is_same_v<T, float> && mode == precision::fp32 ? arithmetic::fp32 : arithmetic::fp16;
-}
-
-/// Picks a method for each prepared length, and for each call the first that is long enough. No arithmetic wider than
-/// `Widest` is compiled, or may be asked for.
-template <class T, class Tiles = automatic_tiles, arithmetic Widest = arithmetic_for<T>(precision::fp32)>
+/// Picks a method for each prepared length, and for each call the first that is long enough. The transform is in float
+/// unless `options.precision` asks for less, and then in fp16.
+template <class T, class Tiles = automatic_tiles>
 class engine {
   using limits = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, fft_conv_tiles, Tiles>;
 
@@ -33,8 +26,7 @@ class engine {
   static_assert(limits::direct_taps >= 0 && limits::direct_taps <= max_direct_taps, "direct_taps must be 0 to 128");
 
  public:
-  static result<engine> create(const fft_conv_weights& weights, const fft_conv_options& options, arithmetic math,
-                               cudaStream_t stream) {
+  static result<engine> create(const fft_conv_weights& weights, const fft_conv_options& options, cudaStream_t stream) {
     checker check;
     check_creation(check, weights, options);
     TILEWELD_TRY(check.verdict());
@@ -42,7 +34,7 @@ class engine {
     TILEWELD_TRY(device);
     TILEWELD_TRY(check.verdict_on(*device));
 
-    engine made(sizes_of(weights, options), *device, math);
+    engine made(sizes_of(weights, options), *device, options.precision);
     made.state_->use_cufft = options.use_cufft && !is_capturing(stream);  // planning would end a capture
     TILEWELD_TRY(made.state_->prepare());
     TILEWELD_TRY(made.make_plans(options.lengths));
@@ -90,7 +82,7 @@ class engine {
     } else if (alone && alone->points() < chosen.how->points()) {
       account.note =
           "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
-    } else if (!moves_as_vectors(x, chosen.how->points() - x.length())) {
+    } else if (!moves_as_vectors(x)) {
       account.note = "rows move element by element: they are strided, or differ in their alignment to 16 bytes";
     }
     return account;
@@ -102,8 +94,8 @@ class engine {
     std::unique_ptr<method<T>> how;
   };
 
-  engine(const sizes& size, const device_facts& device, arithmetic math)
-      : state_(std::make_unique<shared_state<T>>()), math_(math) {
+  engine(const sizes& size, const device_facts& device, precision mode)
+      : state_(std::make_unique<shared_state<T>>()), mode_(mode) {
     state_->size = size;
     state_->device = device;
   }
@@ -113,12 +105,11 @@ class engine {
     return from_cuda(cudaStreamIsCapturing(stream, &capture), "") && capture != cudaStreamCaptureStatusNone;
   }
 
-  /// The direct kernel's tile would be mostly empty on the shortest rows.
-  bool is_direct(int length) const { return size().taps <= limits::direct_taps && length > min_points; }
+  bool is_direct(int length) const { return used_taps(size(), length).count() <= limits::direct_taps; }
 
   std::unique_ptr<method<T>> method_for(int length) const {
-    if constexpr (!std::is_same_v<T, double> && limits::direct_taps > 0) {
-      if (is_direct(length)) return std::make_unique<direct_method<T>>(*state_);
+    if constexpr (limits::direct_taps > 0) {
+      if (is_direct(length)) return std::make_unique<direct_method<T>>(*state_, used_taps(size(), length));
     }
     return transform_for(length);
   }
@@ -126,23 +117,18 @@ class engine {
   std::unique_ptr<method<T>> transform_for(int length) const {
     if constexpr (std::is_same_v<T, double>) {
       return std::make_unique<plain_method<T>>(*state_, length, choose_shape(length));
-    } else if constexpr (std::is_same_v<T, float> && !limits::reduced_precision) {
+    } else if constexpr (!limits::reduced_precision) {
       return float_transform_for(length);
     } else {
-      if constexpr (Widest == arithmetic::fp32) {
-        if (math_ == arithmetic::fp32) return float_transform_for(length);
-      }
-      const half_shape shape = choose_half_shape(room_for(length), limits::block_points, device().shared_bytes);
+      if (mode_ == precision::fp32) return float_transform_for(length);
+      const half_shape shape = choose_half_shape(length, limits::block_points, device().shared_bytes);
       return block_or_long<half_block_method<T, limits::small_transforms>, half_long_method<T>>(length, shape);
     }
   }
 
   std::unique_ptr<method<T>> float_transform_for(int length) const {
     const int fitting = least(max_block_points, device().shared_bytes / line_bytes * line_points);
-    // A row has a thread for each line, and `row_mover` needs two vectors' worth of them.
-    constexpr int fewest_points = 2 * tile::vector_length<T> * line_points;
-    const transform_shape shape =
-        choose_shape(greatest(length, fewest_points), least(limits::block_points, fitting), limits::small_transforms);
+    const transform_shape shape = choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
     return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
   }
 
@@ -154,14 +140,12 @@ class engine {
     return nullptr;
   }
 
-  /// Dense rows of this length start anywhere within 16 bytes, and move as vectors if they have room to shift.
-  static int room_for(int length) {
-    constexpr int width = tile::vector_length<T>;
-    return length % width == 0 ? length : least(length + width - 1, max_length);
-  }
-
   status make_plans(std::vector<index_t> lengths) {
     lengths.push_back(size().max_length);
+    // The shortest rows meet so few taps of any filter that they are always convolved directly.
+    int direct_length = static_cast<int>(least<index_t>(limits::direct_taps, size().max_length));
+    while (direct_length > 0 && !is_direct(direct_length)) --direct_length;
+    if (direct_length > 0) lengths.push_back(direct_length);
     std::sort(lengths.begin(), lengths.end());
     for (const index_t length : lengths) {
       plan next{static_cast<int>(length), method_for(static_cast<int>(length))};
@@ -194,7 +178,7 @@ class engine {
   }
 
   std::unique_ptr<shared_state<T>> state_;  // the methods refer to it
-  arithmetic math_;
+  precision mode_;
   std::vector<plan> plans_;  // by length
   buffer memory_;
 };

@@ -1,49 +1,12 @@
-// The ways to convolve with filters held in float or double: directly, or by a transform.
+// The ways to convolve with spectra held in float or double.
 #pragma once
 
 #include <tileweld/fft_conv/kernel_block.cuh>
-#include <tileweld/fft_conv/kernel_direct.cuh>
 #include <tileweld/fft_conv/kernel_long.cuh>
 #include <tileweld/fft_conv/method.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
-
-template <class T>
-class direct_method final : public method<T> {
- public:
-  explicit direct_method(const shared_state<T>& state)
-      : method<T>(state),
-        reach_(direct_reach::of(static_cast<int>(state.size.taps), static_cast<int>(state.size.lead))) {}
-
-  status prepare() override { return this->prepare_kernels(kernel_); }
-  void carve(arena& memory) override { tables_ = memory.take<float>(this->size().groups * direct_storage::table); }
-
-  status pack(const any_view<2>& filter, cudaStream_t stream) const override {
-    const index_t last = this->size().lead + reach_.before + direct_storage::margin;
-    return this->state().reverse(tables_, filter, last, direct_storage::table, stream);
-  }
-
-  status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
-    const int slack = moves_as_vectors(x, 0) ? 0 : tile::vector_length<T> - 1;
-    const direct_work work{reach_, divisor(ceil_div(x.length() + slack, warp_points))};
-    launch_shape blocks{{}, direct_warps * warp_size, direct_warps * sizeof(direct_storage)};
-    blocks.grid.x = static_cast<unsigned>(ceil_div(x.rows() * work.tiles.value(), direct_warps));
-    blocks.overlap_previous = this->device().hopper;
-    return launch(kernel_, blocks, this->device(), stream, launched(x, slack),
-                  this->bank_of(tables_, direct_storage::table), work);
-  }
-
-  int points() const override { return 2 * max_length; }
-  std::string name(const call<T>& /*x*/) const override {
-    return "direct, " + std::to_string(this->size().taps) + " taps";
-  }
-
- private:
-  decltype(&direct_kernel<T>) kernel_ = direct_kernel<T>;
-  direct_reach reach_;
-  float* tables_ = nullptr;
-};
 
 /// What the transforms in float and in double share: spectra in their own type.
 template <class T>
@@ -81,13 +44,52 @@ class full_width_method : public spectral_method<T> {
   point* spectra_ = nullptr;
 };
 
-template <class T, bool SmallTransforms>
-class float_block_method final : public full_width_method<T> {
+/// What the fused transforms in float share: the place of each skip connection.
+template <class T>
+class float_method : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
   status prepare() override {
     TILEWELD_TRY(full_width_method<T>::prepare());
+    return this->prepare_kernels(place_skips_);
+  }
+
+  void carve(arena& memory) override {
+    full_width_method<T>::carve(memory);
+    if (!this->size().has_skip) return;
+    spectrum_skips_ = memory.take<float>(this->size().channels);
+    late_skips_ = memory.take<float>(this->size().channels);
+  }
+
+  status pack(const any_view<2>& filter, cudaStream_t stream) const override {
+    TILEWELD_TRY(full_width_method<T>::pack(filter, stream));
+    if (!this->size().has_skip) return {};
+    return launch(place_skips_, {dim3(static_cast<unsigned>(this->size().groups)), place_skips_threads}, this->device(),
+                  stream, spectrum_skips_, late_skips_, this->state().skip, this->taps().of(filter),
+                  this->group_channels(), 1.0F / static_cast<float>(this->points()));
+  }
+
+ protected:
+  float_filters filters() const {
+    float_filters bank{this->spectra(), late_skips_};
+    bank.spectra.skip = spectrum_skips_;
+    return bank;
+  }
+
+ private:
+  decltype(&place_skips_kernel<real_t<T>>) place_skips_ = place_skips_kernel<real_t<T>>;
+  float* spectrum_skips_ = nullptr;
+  float* late_skips_ = nullptr;
+};
+
+template <class T, bool SmallTransforms>
+class float_block_method final : public float_method<T> {
+ public:
+  using float_method<T>::float_method;
+
+  status prepare() override {
+    TILEWELD_TRY(float_method<T>::prepare());
     kernel_ = block_kernel<T, line_points, first_radices>;
     if constexpr (SmallTransforms) {
       if (this->shape().first == 1) kernel_ = block_kernel<T, line_points, radices<1>>;
@@ -102,12 +104,11 @@ class float_block_method final : public full_width_method<T> {
   status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
     const int points = this->points();
     const int rows = rows_per_block(this->shape());
-    const block_work work{
-        this->shape().first,  divisor(points / line_points),     rows,
-        resident_ * rows / 4, 1.0F / static_cast<float>(points), resident_ <= this->device().multiprocessors};
+    const block_work work{this->shape().first, divisor(points / line_points), rows, resident_ * rows / 4,
+                          resident_ <= this->device().multiprocessors};
     launch_shape blocks = blocks_;
     blocks.grid.x = static_cast<unsigned>(ceil_div(x.rows(), rows));
-    return launch(kernel_, blocks, this->device(), stream, launched(x, points - x.length()), this->spectra(), work);
+    return launch(kernel_, blocks, this->device(), stream, launched(x), this->filters(), work);
   }
 
   std::string name(const call<T>& /*x*/) const override {
@@ -115,18 +116,18 @@ class float_block_method final : public full_width_method<T> {
   }
 
  private:
-  void (*kernel_)(launched_call<T>, filter_bank<complex>, block_work) = nullptr;
+  void (*kernel_)(launched_call<T>, float_filters, block_work) = nullptr;
   launch_shape blocks_;
   int resident_ = 0;
 };
 
 template <class T>
-class float_long_method final : public full_width_method<T> {
+class float_long_method final : public float_method<T> {
  public:
-  using full_width_method<T>::full_width_method;
+  using float_method<T>::float_method;
 
   status prepare() override {
-    TILEWELD_TRY(full_width_method<T>::prepare());
+    TILEWELD_TRY(float_method<T>::prepare());
     return this->prepare_resident(kernel_, blocks_, resident_);
   }
 
@@ -139,7 +140,7 @@ class float_long_method final : public full_width_method<T> {
   status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
     arena workspace(memory);
     const long_work work = work_for(x.rows(), workspace);
-    return this->launch_tickets(kernel_, blocks_, resident_, x, this->spectra(), work, stream);
+    return this->launch_tickets(kernel_, blocks_, resident_, x, this->filters(), work, stream);
   }
 
   std::string name(const call<T>& /*x*/) const override {
@@ -151,10 +152,10 @@ class float_long_method final : public full_width_method<T> {
     const transform_shape& shape = this->shape();
     const int column_bits = shape.outer_column_bits();
     const int inner_tiles = ceil_div(shape.points(), long_tile_points);
+    const int slots_in_l2 = this->device().l2_bytes / (shape.points() * static_cast<int>(sizeof(complex)));
     const ticket_office office =
-        open_office(shape.piece_points() >> column_bits, inner_tiles, rows, resident_, workspace);
-    return {office, shape, column_bits, workspace.take<complex>(index_t{office.schedule.slots} * shape.points()),
-            1.0F / static_cast<float>(shape.points())};
+        open_office(shape.piece_points() >> column_bits, inner_tiles, rows, resident_, slots_in_l2, workspace);
+    return {office, shape, column_bits, workspace.take<complex>(index_t{office.schedule.slots} * shape.points())};
   }
 
   decltype(&long_kernel<T>) kernel_ = long_kernel<T>;
@@ -190,7 +191,7 @@ class plain_method final : public full_width_method<T> {
     for (index_t first = 0, rows = 0; first < x.rows(); first += rows) {
       rows = transform_.batch(x.rows() - first);
       const auto apply = [&](plain_step step) {
-        return this->state().launch_each(rows * this->points(), kernel_, stream, step, launched(x, 0), this->spectra(),
+        return this->state().launch_each(rows * this->points(), kernel_, stream, step, launched(x), this->spectra(),
                                          scratch.rows, first, rows, this->form());
       };
       TILEWELD_TRY(apply(plain_step::load));

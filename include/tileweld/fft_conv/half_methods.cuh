@@ -94,9 +94,9 @@ class half_block_method final : public half_method<T> {
     if (takes_warps(x)) return run_in_warps(x, stream);
     launch_shape blocks = blocks_;
     blocks.grid.x = static_cast<unsigned>(x.rows());
-    const launched_call<T> rows = launched(x, this->points() - x.length());
+    const launched_call<T> rows = launched(x);
     half_block_work work = work_;
-    const int batch_points = blocks.threads * half_runs_in_flight * tile::vector_length<T>;
+    const int batch_points = blocks.threads * half_in_flight::plain * tile::vector_length<T>;
     work.prefetches = work.tile.points > batch_points || !rows.vectors || !rows.plain_inputs || !rows.plain_gates;
     return launch(kernel_, blocks, this->device(), stream, rows, this->filters(), work);
   }
@@ -112,10 +112,10 @@ class half_block_method final : public half_method<T> {
     const index_t blocks = least<index_t>(ceil_div(x.rows(), warp_kernel_threads / warp_size), resident_);
     launch_shape shape{dim3(static_cast<unsigned>(blocks)), warp_kernel_threads};
     shape.overlap_previous = this->device().hopper;
-    return launch(warp_kernel_, shape, this->device(), stream, launched(x, 0), this->filters());
+    return launch(warp_kernel_, shape, this->device(), stream, launched(x), this->filters(), has_whole_runs(x));
   }
 
-  void (*warp_kernel_)(launched_call<T>, half_filters) = nullptr;  // for the shortest rows
+  void (*warp_kernel_)(launched_call<T>, half_filters, bool) = nullptr;  // for the shortest rows
   int resident_ = 0;
   decltype(&half_block_kernel<T>) kernel_ = half_block_kernel<T>;
   launch_shape blocks_;
@@ -159,7 +159,7 @@ class half_long_method final : public half_method<T> {
   half_long_work work_for(index_t rows, arena& workspace) const {
     half_long_work work = work_;
     work.office = open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, resident_,
-                              workspace);
+                              this->device().l2_bytes / (work.row_points * half_point_bytes), workspace);
     const index_t slots = work.office.schedule.slots;
     work.unscales = workspace.take<float>(slots * max_half_outer_tiles);
     work.slots = workspace.take<uint4>(slots * work.row_points * half_point_bytes / tile::vector_bytes);

@@ -196,13 +196,13 @@ class half_tile {
     const std::uint32_t operand = kept(arch::shared_address(shared_) + row / line_rows * half_line_bytes +
                                        row_offset(row % line_rows) + lane / square_side * bank_group_bytes);
     const float lane_power = kept(square_convolver::lane_power(lane));
-    float step = __ldg(tables.steps + (first + least(arch::warp_index(), squares() - 1)));
+    float step = tables.steps[first + least(arch::warp_index(), squares() - 1)];
 #pragma unroll 1
     for (int index = arch::warp_index(); index < squares(); index += block_warps()) {
       const std::uint32_t address = operand + shape_.line_offset(index << square_line_bits);
       const square h = spectrum.load(first + index, lane);
       const square twist = square_convolver::twist(lane_power, step);
-      step = __ldg(tables.steps + (first + least(index + block_warps(), squares() - 1)));
+      step = tables.steps[first + least(index + block_warps(), squares() - 1)];
       const square y = convolver.convolve(square::load<true>(address), twist, h);
       __syncwarp();
       y.store<true>(address);

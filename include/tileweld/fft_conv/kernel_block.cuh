@@ -5,6 +5,7 @@
 #include <tileweld/arch/thread.cuh>
 #include <tileweld/fft_conv/block.cuh>
 #include <tileweld/fft_conv/io.cuh>
+#include <tileweld/fft_conv/skips.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
@@ -14,7 +15,6 @@ struct block_work {
   divisor team;    // the threads of a row
   int rows;        // in a block
   int rows_ahead;  // to those that will soon start; 0 for no prefetch
-  float scale;     // 1 / points
   bool is_alone;   // on its multiprocessor, where no other block hides the wait for the gates
 };
 
@@ -27,8 +27,7 @@ constexpr int resident_threads(int lines) { return lines == line_points ? max_bl
 ///                        <-- reals <--merge----------------------------------------------------------------'
 template <class T, int Lines, class Radices>
 __global__ void __launch_bounds__(resident_threads(Lines), 1)
-    block_kernel(const __grid_constant__ launched_call<T> x, const filter_bank<complex> spectra,
-                 const block_work work) {
+    block_kernel(const __grid_constant__ launched_call<T> x, const float_filters filters, const block_work work) {
   if constexpr (arch::has_sm80) {
     constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
     arch::let_next_grid_start();
@@ -39,25 +38,31 @@ __global__ void __launch_bounds__(resident_threads(Lines), 1)
     const int local_row = row_per_warp           ? arch::warp_index()
                           : Lines == line_points ? 0
                                                  : static_cast<int>(work.team.quotient(threadIdx.x));
-    const unsigned row = blockIdx.x * work.rows + local_row;
+    const auto row = [&] { return arch::fresh_block_index() * work.rows + local_row; };
     const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
+    using runs = in_flight<line_points / tile::vector_length<T>, 2>;  // all of a thread's points
     const auto mover_of = [&](unsigned which) {
-      return mover_for<float_runs_in_flight>(x, row_place(x, which), tile + local_row * team,
-                                             window_map{0, team * line_points}, rank(), team);
+      return mover_for<runs>(x, row_place(x, which), tile + local_row * team, window_map{0, team * line_points}, rank(),
+                             team);
     };
 
-    const row_place place(x, row);
+    const row_place place(x, row());
     block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
-    const complex* spectrum = spectra.of(place);
-    const float skip = spectra.skip_of(place);
+    const complex* spectrum = filters.spectra.of(place);
+    const float skip = filters.spectra.skip_of(place);
     if (place.sample == 0) {
       prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
     }
-    mover_of(row).load();
-    if (work.is_alone) mover_of(row).prefetch_post_gates();
-    if (work.rows_ahead > 0) mover_of(row + work.rows_ahead).prefetch_inputs();
-    block.convolve(spectrum, skip * work.scale);
-    mover_of(row).store();
+    mover_of(row()).load();
+    if (work.is_alone) mover_of(row()).prefetch_post_gates();
+    if (work.rows_ahead > 0) mover_of(row() + work.rows_ahead).prefetch_inputs();
+    block.convolve(spectrum, skip);
+    if (filters.late_skips != nullptr) {
+      const float late_skip = filters.late_skips[row_place(x, row()).channel];
+      if (late_skip != 0) mover_of(row()).add_inputs(late_skip);
+      block.synchronize();
+    }
+    mover_of(row()).store();
   }
 }
 

@@ -9,7 +9,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-inline constexpr int half_runs_in_flight = 4;
+using half_in_flight = in_flight<4, 1>;
 
 struct half_filters {
   filter_bank<stored_square> spectra;
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(half_resident_warps* warp_size, 1)
     // Between the passes nothing stays in registers: each step finds its row anew.
     const auto row = [&] { return row_place(x, arch::fresh_block_index()); };
     const auto mover_of = [&](const row_place& which) {
-      return mover_for<half_runs_in_flight>(x, which, tile, window_map{0, work.tile.points}, arch::fresh_thread_index(),
-                                            block_warps() * warp_size);
+      return mover_for<half_in_flight>(x, which, tile, window_map{0, work.tile.points}, arch::fresh_thread_index(),
+                                       block_warps() * warp_size);
     };
     const auto prefetches = [&] { return work.prefetches && (!arch::has_sm90a || arch::warp_index() == 0); };
 
@@ -171,8 +171,8 @@ class half_long_tiles {
     return {task.tile << column_bits(), work_.outer.points, column_bits(), work_.piece_points};
   }
   TILEWELD_DEVICE auto mover(const long_task& task) const {
-    return mover_for<half_runs_in_flight>(x_, row_place(x_, task.row), outer_, columns(task),
-                                          arch::fresh_thread_index(), half_long_threads);
+    return mover_for<in_flight<half_in_flight::plain, half_in_flight::filtered, 4>>(
+        x_, row_place(x_, task.row), outer_, columns(task), arch::fresh_thread_index(), half_long_threads);
   }
   TILEWELD_DEVICE float* unscales(const long_task& task) const {
     return work_.unscales + task.slot * max_half_outer_tiles;
@@ -210,8 +210,9 @@ class half_long_tiles {
   template <class Map>
   TILEWELD_DEVICE void read_slot(const long_task& task, const half_tile& tile, const Map& map) const {
     static_assert(max_half_outer_tiles <= half_long_threads);
-    for_each_vector(task, tile, map,
-                    [](uint4* near, const uint4* far) { arch::copy_async(arch::shared_address(near), far); });
+    for_each_vector(task, tile, map, [](uint4* in_block, const uint4* in_slot) {
+      arch::copy_async(arch::shared_address(in_block), in_slot);
+    });
     arch::commit_copies();
     const int i = arch::fresh_thread_index();
     if (i < work_.office.schedule.outer_tiles) scalars().unscales[i] = __ldcg(unscales(task) + i);
@@ -220,7 +221,7 @@ class half_long_tiles {
 
   template <class Map>
   TILEWELD_DEVICE void write_slot(const long_task& task, const half_tile& tile, const Map& map) const {
-    for_each_vector(task, tile, map, [](const uint4* near, uint4* far) { *far = *near; });
+    for_each_vector(task, tile, map, [](const uint4* in_block, uint4* in_slot) { *in_slot = *in_block; });
   }
 
   const launched_call<T>& x_;

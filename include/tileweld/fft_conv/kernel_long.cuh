@@ -3,6 +3,7 @@
 
 #include <tileweld/fft_conv/io.cuh>
 #include <tileweld/fft_conv/passes.cuh>
+#include <tileweld/fft_conv/skips.cuh>
 #include <tileweld/fft_conv/tickets.cuh>
 #include <tileweld/fft_conv/warp.cuh>
 
@@ -14,7 +15,6 @@ struct long_work {
   transform_shape shape;
   int column_bits;
   complex* slots;
-  float scale;  // 1 / points
 };
 
 struct long_storage {
@@ -32,30 +32,34 @@ TILEWELD_DEVICE void slot_pass(lines tile, complex* slot, int groups, int column
   for (int i = arch::fresh_thread_index() * width; i < groups << column_bits; i += long_threads * width) {
     const int group = i >> column_bits;
     const int column = i - (group << column_bits);
-    const slot_lines far{slot + group * Radix * stride + column, static_cast<unsigned>(stride)};
+    const slot_lines in_slot{slot + group * Radix * stride + column, static_cast<unsigned>(stride)};
     // Two pieces make whole lines.
     const int point = (group * Radix << column_bits) + column;
-    const lines near[] = {{&tile.point(point)->re}, {&tile.point(point + (1 << column_bits))->re}};
+    const lines in_block[] = {{&tile.point(point)->re}, {&tile.point(point + (1 << column_bits))->re}};
     const auto line_of = [&](int n) { return n / 2 * ((2 << column_bits) / line_points); };
     const float angle = angle_of(group);
     column_pass<Radix, width>(
-        [&](int n) { return FromSlot ? far.read<width>(n, 0) : near[n % 2].template read<width>(line_of(n), 0); },
-        [&](int n, complex_run<width> run) { FromSlot ? near[n % 2].write(line_of(n), 0, run) : far.write(n, 0, run); },
+        [&](int n) {
+          return FromSlot ? in_slot.read<width>(n, 0) : in_block[n % 2].template read<width>(line_of(n), 0);
+        },
+        [&](int n, complex_run<width> run) {
+          FromSlot ? in_block[n % 2].write(line_of(n), 0, run) : in_slot.write(n, 0, run);
+        },
         [&](complex* v) { Way == forward ? transform<forward, Radix>(v, angle) : merge<Radix>(v, angle); });
   }
 }
 
 /// A warp's segment, which waits in the tile or in the slot.
 struct segment_columns {
-  columns_of<lines> near;
-  columns_of<slot_lines> far;
-  bool is_near;
+  columns_of<lines> in_block;
+  columns_of<slot_lines> in_slot;
+  bool is_in_block;
 
   TILEWELD_DEVICE void read_column(complex (&column)[line_points], int first, int index) const {
-    is_near ? near.read_column(column, first, index) : far.read_column(column, first, index);
+    is_in_block ? in_block.read_column(column, first, index) : in_slot.read_column(column, first, index);
   }
   TILEWELD_DEVICE void write_column(const complex (&column)[line_points], int first, int index) const {
-    is_near ? near.write_column(column, first, index) : far.write_column(column, first, index);
+    is_in_block ? in_block.write_column(column, first, index) : in_slot.write_column(column, first, index);
   }
 };
 
@@ -63,9 +67,8 @@ struct segment_columns {
 template <class T>
 class long_tiles {
  public:
-  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const filter_bank<complex>& spectra, const long_work& work,
-                             lines tile)
-      : x_(x), spectra_(spectra), work_(work), tile_(tile) {}
+  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const float_filters& filters, const long_work& work, lines tile)
+      : x_(x), filters_(filters), work_(work), tile_(tile) {}
 
   TILEWELD_DEVICE void split(const long_task& task) const {
     mover(task).load();
@@ -89,18 +92,18 @@ class long_tiles {
         child_angle(child_angle(row_angle, piece / shape.outer, shape.first), piece % shape.outer, shape.outer);
     const auto piece_angle = [&](int /*group*/) { return angle; };
     complex* start = slot(task) + task.tile * long_tile_points;
-    const lines near = tile_ + warp * warp_size;
-    const segment_columns own{{near}, {{start + warp * warp_points}}, shared_piece};
+    const lines in_block = tile_ + warp * warp_size;
+    const segment_columns own{{in_block}, {{start + warp * warp_points}}, shared_piece};
     const row_place row(x_, task.row);
-    const complex* spectrum = spectra_.of(row) + segment * warp_points;
-    const float skip = spectra_.skip_of(row);
+    const complex* spectrum = filters_.spectra.of(row) + segment * warp_points;
+    const float skip = filters_.spectra.skip_of(row);
 
     if (shared_piece) {
       slot_pass<forward, true, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
       __syncthreads();
     }
-    float_warp<line_points, false> points(near, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
-    points.convolve(own, spectrum, skip * work_.scale);
+    float_warp<line_points, false> points(in_block, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
+    points.convolve<true>(own, spectrum, skip);
     if (shared_piece) {
       __syncthreads();
       slot_pass<backward, false, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
@@ -112,6 +115,11 @@ class long_tiles {
     task.sync_and_leave_slot();
     first_pass<backward>();
     __syncthreads();
+    const float late_skip = filters_.late_skips == nullptr ? 0 : filters_.late_skips[row_place(x_, task.row).channel];
+    if (late_skip != 0) {
+      mover(task).add_inputs(late_skip);
+      __syncthreads();
+    }
     mover(task).template store<true>();
   }
 
@@ -124,8 +132,8 @@ class long_tiles {
   }
 
   TILEWELD_DEVICE auto mover(const long_task& task) const {
-    return mover_for<float_runs_in_flight>(x_, row_place(x_, task.row), tile_, columns(task),
-                                           arch::fresh_thread_index(), long_threads);
+    using runs = in_flight<is_16_bit<T> ? 5 : 8, 2, 4>;
+    return mover_for<runs>(x_, row_place(x_, task.row), tile_, columns(task), arch::fresh_thread_index(), long_threads);
   }
 
   template <direction Way>
@@ -145,7 +153,7 @@ class long_tiles {
   }
 
   const launched_call<T>& x_;
-  const filter_bank<complex>& spectra_;
+  const float_filters& filters_;
   const long_work& work_;
   lines tile_;
 };
@@ -153,11 +161,11 @@ class long_tiles {
 /// A block owns one tile at a time, in shared memory; between tiles a row waits in a slot, which stays in L2.
 template <class T>
 __global__ void __launch_bounds__(long_threads, 2)
-    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ filter_bank<complex> spectra,
+    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ float_filters filters,
                 const __grid_constant__ long_work work) {
   if constexpr (arch::has_sm80) {
     auto& shared = *arch::dynamic_shared<long_storage>();
-    serve_tickets(work.office, shared.ticket, long_tiles<T>(x, spectra, work, {shared.tile}));
+    serve_tickets(work.office, shared.ticket, long_tiles<T>(x, filters, work, {shared.tile}));
   }
 }
 

@@ -151,6 +151,45 @@ TILEWELD_DEVICE Real operand_at(const operand<Real>& source, const row_place& ro
   return sum;
 }
 
+/// The value times its gate; 0 outside the row.
+template <class Real>
+TILEWELD_DEVICE Real input_at(const call<Real>& x, const row_place& row, int t) {
+  return is_inside(t, row.length) ? operand_at(x.value, row, t) * operand_at(x.pre_gate, row, t) : 0;
+}
+
+/// Adds the skip connection to a convolution's sum, and writes that through the gates.
+template <class Real>
+TILEWELD_DEVICE void write_output(const call<Real>& x, const row_place& row, int t, Real sum, Real skip) {
+  if (t >= row.extent) return;
+  if (skip != 0) sum += skip * input_at(x, row, t);
+  x.y(row.sample, row.channel, t) =
+      t < row.length ? sum * operand_at(x.post_gate, row, t) * operand_at(x.second_post_gate, row, t) : 0;
+}
+
+inline constexpr int plain_direct_points = 256;
+
+/// A short filter, tap by tap. A block takes 256 outputs of a row at a time, with their inputs in shared memory.
+template <class Real>
+__global__ void __launch_bounds__(plain_direct_points)
+    plain_direct_kernel(const launched_call<Real> x, const filter_bank<Real, Real> tables, const direct_reach reach) {
+  __shared__ Real inputs[plain_direct_points + max_direct_taps + direct_reach::step];
+  const int thread = static_cast<int>(threadIdx.x);
+  const int tiles = ceil_div(x.length(), plain_direct_points);
+  for (index_t unit = blockIdx.x; unit < x.rows() * tiles; unit += gridDim.x) {
+    const row_place row(x, static_cast<unsigned>(unit / tiles));
+    const int first = static_cast<int>(unit % tiles) * plain_direct_points;
+    for (int i = thread; i < plain_direct_points + reach.last - 1; i += plain_direct_points) {
+      inputs[i] = input_at(x, row, first - reach.before + i);
+    }
+    __syncthreads();
+    const Real* taps = tables.of(row) + direct_reach::margin;
+    Real sum = 0;
+    for (int c = reach.first; c < reach.last; ++c) sum += taps[c] * inputs[thread + c];
+    write_output(x, row, first + thread, sum, tables.skip_of(row));
+    __syncthreads();
+  }
+}
+
 enum class plain_step { load, multiply, store };
 
 /// What comes before, between and after the transforms of some rows, a point for each thread.
@@ -163,14 +202,11 @@ __global__ void plain_step_kernel(plain_step step, const launched_call<Real> x,
     const row_place row(x, static_cast<unsigned>(first_row + i / points));
     const int t = static_cast<int>(i % points);
     if (step == plain_step::load) {
-      const Real w = t < row.length ? operand_at(x.value, row, t) * operand_at(x.pre_gate, row, t) : 0;
-      scratch[i] = form.weight<Real>(t, forward) * w;
+      scratch[i] = form.weight<Real>(t, forward) * input_at(x, row, t);
     } else if (step == plain_step::multiply) {
-      scratch[i] = scratch[i] * (spectra.of(row)[t] + basic_complex<Real>{spectra.skip_of(row) / points, 0});
-    } else if (t < row.extent) {
-      const Real sum = (scratch[i] * form.weight<Real>(t, backward)).re;
-      x.y(row.sample, row.channel, t) =
-          t < row.length ? sum * operand_at(x.post_gate, row, t) * operand_at(x.second_post_gate, row, t) : 0;
+      scratch[i] = scratch[i] * spectra.of(row)[t];
+    } else {
+      write_output(x, row, t, (scratch[i] * form.weight<Real>(t, backward)).re, spectra.skip_of(row));
     }
   });
 }

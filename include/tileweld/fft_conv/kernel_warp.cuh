@@ -8,18 +8,26 @@ namespace detail::fft {
 
 inline constexpr int max_warp_squares = 2;
 inline constexpr int warp_kernel_threads = 128;
+inline constexpr int warp_run_length = 4;
 
-/// It has no edges to mend: rows are whole aligned vectors, with no short filters and no lengths of their own.
+/// This depends on no address, stride or length, so that a row has the same bits in every call.
 template <class T>
 bool suits_warp_kernel(const call<T>& x) {
-  const launched_call<T> rows = launched(x, 0);
-  return rows.vectors && rows.plain_inputs && rows.plain_gates && x.length() % 4 == 0 && !x.lengths.present();
+  const launched_call<T> rows = launched(x);
+  return rows.plain_inputs && rows.plain_gates;
+}
+
+/// Whether the rows are aligned runs from end to end. Others move element by element.
+template <class T>
+bool has_whole_runs(const call<T>& x) {
+  return moves_as_vectors(x) && is_aligned_like<T>(x.y, {}) && x.length() % warp_run_length == 0 &&
+         !x.lengths.present();
 }
 
 /// One row's points as a warp holds them: `Squares` planes, with a lane's share of each in two runs of four neighbours.
 template <class T, int Squares>
 class warp_row {
-  static constexpr int run_length = 4;
+  static constexpr int run_length = warp_run_length;
   static constexpr int runs = 2 * Squares;
   using raw_run = tile::vector<T, run_length>;
 
@@ -29,25 +37,37 @@ class warp_row {
     raw_run raw[runs] = {};
   };
 
-  TILEWELD_DEVICE warp_row(const row_place& row, int lane)
-      : row_(row), first_(index_at(plane::row(lane, 0)) * square_side + index_at(plane::column(lane, 0, 0))) {}
+  TILEWELD_DEVICE warp_row(const row_place& row, int lane, bool whole_runs)
+      : row_(row),
+        whole_runs_(whole_runs),
+        first_(index_at(plane::row(lane, 0)) * square_side + index_at(plane::column(lane, 0, 0))) {}
 
   TILEWELD_DEVICE fetched fetch(const view<const T, 3>& tensor) const {
     fetched loaded;
-    const int end = tensor.data() == nullptr ? 0 : row_.extent;
+    const int end = tensor.data() == nullptr ? 0 : row_.length;
     const T* start = row_.start(tensor);
+    if (whole_runs_) {
 #pragma unroll
-    for (int run = 0; run < runs; ++run) {
-      if (position(run) < end) loaded.raw[run] = *reinterpret_cast<const raw_run*>(start + position(run));
+      for (int run = 0; run < runs; ++run) {
+        if (position(run) < end) loaded.raw[run] = *reinterpret_cast<const raw_run*>(start + position(run));
+      }
+    } else {
+      for_each_element(end, [&](int run, int i, int t) { loaded.raw[run].items[i] = start[t * tensor.stride(2)]; });
     }
     return loaded;
   }
 
   TILEWELD_DEVICE void store(const view<T, 3>& tensor, const values& y) const {
     T* start = row_.start(tensor);
+    if (whole_runs_) {
 #pragma unroll
-    for (int run = 0; run < runs; ++run) {
-      if (position(run) < row_.extent) tile::store_vector(start + position(run), y[run]);
+      for (int run = 0; run < runs; ++run) {
+        if (position(run) < row_.extent) tile::store_vector(start + position(run), y[run]);
+      }
+    } else {
+      for_each_element(row_.extent, [&](int run, int i, int t) {
+        start[t * tensor.stride(2)] = convert<T>(t < row_.length ? y[run][i] : 0.0F);
+      });
     }
   }
 
@@ -97,7 +117,17 @@ class warp_row {
     return first_ + run / 2 * square_points + index_at(plane::row(0, run % 2)) * square_side;
   }
 
+  template <class F>
+  TILEWELD_DEVICE void for_each_element(int end, const F& f) const {
+#pragma unroll
+    for (int i = 0; i < runs * run_length; ++i) {
+      const int t = position(i / run_length) + i % run_length;
+      if (t < end) f(i / run_length, i % run_length, t);
+    }
+  }
+
   row_place row_;
+  bool whole_runs_;
   int first_;
 };
 
@@ -105,7 +135,8 @@ class warp_row {
 /// or 2, so it needs no product: piece k is the first plane plus or minus cis(1/8) times the second.
 template <class T, int Squares>
 __global__ void __launch_bounds__(warp_kernel_threads, Squares == 1 ? 6 : 4)
-    half_warp_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters) {
+    half_warp_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ half_filters filters,
+                     const bool whole_runs) {
   if constexpr (arch::has_sm80) {
     static_assert(Squares == 1 || Squares == max_warp_squares);
     using row_t = warp_row<T, Squares>;
@@ -119,14 +150,14 @@ __global__ void __launch_bounds__(warp_kernel_threads, Squares == 1 ? 6 : 4)
     square twists[Squares];
 #pragma unroll
     for (int k = 0; k < Squares; ++k) {
-      twists[k] = square_convolver::twist(square_convolver::lane_power(lane), __ldg(filters.tables.steps + k));
+      twists[k] = square_convolver::twist(square_convolver::lane_power(lane), filters.tables.steps[k]);
     }
     const auto multiply = [](float& value, float factor) { value *= factor; };
 
 #pragma unroll 1
     for (unsigned number = blockIdx.x * warps + arch::warp_index(); number < x.row_count; number += gridDim.x * warps) {
       const row_place place(x, number);
-      const row_t row(place, lane);
+      const row_t row(place, lane, whole_runs);
       const auto value = row.fetch(x.value.data);
       const auto pre_gate = row.fetch(x.pre_gate.data);
       const auto post_gate = row.fetch(x.post_gate.data);

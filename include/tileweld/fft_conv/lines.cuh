@@ -8,9 +8,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft {
 
-/// All of a thread's points are loaded at once.
-inline constexpr int float_runs_in_flight = line_points / 4;
-
 /// Width neighbouring points, moved by one access.
 template <int Width>
 struct alignas(Width * sizeof(complex)) complex_run {

@@ -21,6 +21,7 @@ TILEWELD_DEVICE void prefetch_bytes(const void* from, int bytes, int rank, int t
   }
 }
 
+// A tile is one or more strips of neighbouring positions, and `column` is an index's place in its strip.
 // In both maps, `index_of` undoes `position`, and gives an index outside the tile for a position that it does not hold.
 
 /// `points` neighbouring positions.
@@ -28,6 +29,9 @@ struct window_map {
   int offset;
   int points;
 
+  TILEWELD_DEVICE static int strips() { return 1; }
+  TILEWELD_DEVICE int strip_points() const { return points; }
+  TILEWELD_DEVICE static int column(int index) { return index; }
   TILEWELD_DEVICE int position(int index) const { return offset + index; }
   TILEWELD_DEVICE int index_of(int position) const { return position - offset; }
 
@@ -44,12 +48,15 @@ struct column_map {
   int column_bits;
   int stride;
 
+  TILEWELD_DEVICE int strips() const { return points >> column_bits; }
+  TILEWELD_DEVICE int strip_points() const { return 1 << column_bits; }
+  TILEWELD_DEVICE int column(int index) const { return index & (strip_points() - 1); }
   TILEWELD_DEVICE int position(int index) const {
     return offset + index + (index >> column_bits) * (stride - (1 << column_bits));
   }
   TILEWELD_DEVICE int index_of(int position) const {
-    const int column = position % stride - offset;
-    return column >> column_bits == 0 ? (position / stride << column_bits) + column : -1;
+    const int place = position % stride - offset;
+    return place >> column_bits == 0 ? (position / stride << column_bits) + place : -1;
   }
 };
 

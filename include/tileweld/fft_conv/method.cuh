@@ -46,10 +46,10 @@ class shared_state {
 };
 
 /// Schedules a long transform, and carves its counters.
-inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks,
+inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks, int slots_in_l2,
                                  arena& workspace) {
   ticket_office office;
-  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks);
+  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks, slots_in_l2);
   office.tiles_per_step = divisor(office.schedule.tiles_per_step());
   office.slots = divisor(office.schedule.slots);
   office.rows = static_cast<unsigned>(rows);
@@ -100,9 +100,9 @@ class method {
 
   template <class Item>
   filter_bank<Item, real_t<T>> bank_of(const Item* items, int pitch) const {
-    return {items, state_.skip, static_cast<unsigned>(pitch),
-            divisor(static_cast<int>(size().channels / size().groups))};
+    return {items, state_.skip, static_cast<unsigned>(pitch), divisor(group_channels())};
   }
+  int group_channels() const { return static_cast<int>(size().channels / size().groups); }
 
   template <class Kernel, class Filters, class Work>
   status launch_tickets(Kernel kernel, launch_shape blocks, int resident, const call<T>& x, const Filters& filters,
@@ -116,7 +116,7 @@ class method {
     blocks.grid.x = static_cast<unsigned>(least<index_t>(resident, x.rows() * schedule.tiles_per_step()));
     const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * (1 + schedule.slots);
     TILEWELD_TRY(from_cuda(cudaMemsetAsync(work.office.counters, 0, counter_bytes, stream), "clearing the counters"));
-    return launch(kernel, blocks, device(), stream, launched(x, points() - x.length()), filters, work);
+    return launch(kernel, blocks, device(), stream, launched(x), filters, work);
   }
 
  private:
@@ -142,6 +142,7 @@ class spectral_method : public method<T> {
 
  protected:
   transform_form form() const { return transform_.form(); }
+  used_taps taps() const { return {this->size(), length_}; }
 
   /// Calls keep(first filter, count, their spectra) for each batch, which lasts for the work that `keep` enqueues.
   template <class Keep>

@@ -29,8 +29,7 @@ fft_conv<T, Tiles>::~fft_conv() = default;
 template <class T, class Tiles>
 result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& weights, const fft_conv_options& options,
                                                       cudaStream_t stream) {
-  auto engine = detail::fft::engine<T, Tiles>::create(weights, options,
-                                                      detail::fft::arithmetic_for<T>(options.precision), stream);
+  auto engine = detail::fft::engine<T, Tiles>::create(weights, options, stream);
   TILEWELD_TRY(engine);
   return fft_conv(std::make_unique<state>(state{*std::move(engine)}));
 }

@@ -89,6 +89,21 @@ struct sizes {
   bool has_skip = false;
 };
 
+/// The taps that join two positions of a row of some length: `past` and `future` ones around the present one.
+struct used_taps {
+  int past;
+  int future;
+  index_t first;
+
+  used_taps(const sizes& size, int length)
+      : past(static_cast<int>(least<index_t>(size.taps - 1 - size.lead, length - 1))),
+        future(static_cast<int>(least<index_t>(size.lead, length - 1))),
+        first(size.lead - future) {}
+
+  int count() const { return past + 1 + future; }
+  any_view<2> of(const any_view<2>& filter) const { return filter.slice(1, first, count()); }
+};
+
 inline constexpr index_t max_rows = index_t{1} << 30;
 
 inline sizes sizes_of(const fft_conv_weights& weights, const fft_conv_options& options) {

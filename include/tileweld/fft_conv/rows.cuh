@@ -17,32 +17,32 @@ struct launched_call : call<T> {
   bool plain_gates;   // at most one, without a short filter
 };
 
-/// Convolution commutes with a shift, so rows that start off a 16-byte boundary are still moved as vectors, from the
-/// boundary before. That takes tensors that are all off by the same amount, and `slack` unused points to shift into.
+/// Whether each row of `tensor` is dense, and as far off a 16-byte boundary as that row of `other`.
 template <class T>
-bool moves_as_vectors(const call<T>& x, int slack) {
-  constexpr int width = tile::vector_length<T>;
-  const auto agrees = [](const view<const T, 3>& tensor, const view<const T, 3>& other) {
-    const auto gap = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(other.data());
-    const auto in_step = [&](int axis) {
-      return tensor.extent(axis) == 1 || (tensor.stride(axis) - other.stride(axis)) % width == 0;
-    };
-    return gap % tile::vector_bytes == 0 && tensor.stride(2) == 1 && in_step(0) && in_step(1);
+bool is_aligned_like(const view<const T, 3>& tensor, const view<const T, 3>& other) {
+  const auto gap = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(other.data());
+  const auto in_step = [&](int axis) {
+    return tensor.extent(axis) == 1 || (tensor.stride(axis) - other.stride(axis)) % tile::vector_length<T> == 0;
   };
-  const view<const T, 3> aligned;
-  bool vectors = agrees(x.y, slack >= width - 1 ? x.y : aligned);
+  return gap % tile::vector_bytes == 0 && tensor.stride(2) == 1 && in_step(0) && in_step(1);
+}
+
+/// Rows may start off a 16-byte boundary, if they do so by the same amount in all tensors.
+template <class T>
+bool moves_as_vectors(const call<T>& x) {
+  bool vectors = x.y.stride(2) == 1;
   for (const operand<T>* each : {&x.value, &x.pre_gate, &x.post_gate, &x.second_post_gate}) {
-    vectors = vectors && (!each->present() || agrees(each->data, x.y));
+    vectors = vectors && (!each->present() || is_aligned_like<T>(each->data, x.y));
   }
   return vectors;
 }
 
 template <class T>
-launched_call<T> launched(const call<T>& x, int slack) {
+launched_call<T> launched(const call<T>& x) {
   return {x,
           static_cast<unsigned>(x.rows()),
           divisor(static_cast<int>(x.y.extent(0))),
-          moves_as_vectors(x, slack),
+          moves_as_vectors(x),
           x.value.filter.taps == nullptr && x.pre_gate.filter.taps == nullptr,
           x.post_gate.filter.taps == nullptr && !x.second_post_gate.present()};
 }

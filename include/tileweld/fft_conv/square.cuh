@@ -150,8 +150,8 @@ struct stored_square {
   uint4 planes[2][warp_size];
 
   TILEWELD_DEVICE square load(int lane) const {
-    const uint4 re = __ldg(&planes[0][lane]);
-    const uint4 im = __ldg(&planes[1][lane]);
+    const uint4 re = planes[0][lane];
+    const uint4 im = planes[1][lane];
     return {{{re.x, re.y, re.z, re.w}}, {{im.x, im.y, im.z, im.w}}};
   }
 

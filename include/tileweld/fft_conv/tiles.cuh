@@ -20,7 +20,7 @@ struct fft_conv_tiles {
   /// Whether to compile the kernels that serve only rows of 2560 points and fewer. Without them those take a slower
   /// one, and in float a multiple of 1024 points, from 2048.
   static constexpr bool small_transforms = true;
-  /// Whether to compile the kernels for float's `tf32` and `bf16` modes. Without them, those compute as `fp32` does.
+  /// Whether to compile the transform in fp16. Without it, `tf32` and `bf16` compute as `fp32` does.
   static constexpr bool reduced_precision = true;
 };
 
@@ -35,7 +35,6 @@ inline constexpr int line_points = warp_size;  // also the points that one threa
 inline constexpr int line_bytes = line_points * 2 * sizeof(float) + 16;
 inline constexpr int warp_points = warp_size * line_points;
 inline constexpr int short_segment_lines = 8;
-inline constexpr int min_points = short_segment_lines * line_points;
 
 inline constexpr int long_threads = 256;
 inline constexpr int long_tile_points = long_threads * line_points;
@@ -143,22 +142,33 @@ struct long_schedule {
   constexpr index_t tickets(index_t rows) const { return (rows + 2 * lag) * tiles_per_step(); }
 };
 
-/// The lag lets a tile's inputs be finished by the time it is taken, and no more, so that the slots stay in L2.
-constexpr long_schedule choose_schedule(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks) {
+/// The lag lets a tile's inputs be finished by the time it is taken. Spare slots save the waiting that remains, half by
+/// a longer lag and half by resting between a merge and the next split, while all of them fit in two fifths of L2.
+constexpr long_schedule choose_schedule(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks,
+                                        int slots_in_l2) {
   long_schedule schedule{outer_tiles, inner_tiles};
-  schedule.lag = static_cast<int>(least<index_t>(ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step()), rows));
-  schedule.slots = static_cast<int>(least<index_t>(2 * schedule.lag + 1, rows));
+  const int least_lag = ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step());
+  const int least_slots = 2 * least_lag + 1;
+  const int spare = clamped(slots_in_l2 * 2 / 5 - least_slots, 0, least_lag);
+  schedule.lag = static_cast<int>(least<index_t>(least_lag + spare / 4, rows));
+  schedule.slots = static_cast<int>(least<index_t>(least_slots + spare, rows));
   return schedule;
 }
 
-/// How far a direct convolution reads before and after its outputs, in whole steps of the tensor cores.
+/// What a direct convolution reads. Entry `margin + c` of its table weighs input c of those that an output reads.
 struct direct_reach {
-  static constexpr int step = 8;
-  int before = 0;
-  int after = 0;
+  static constexpr int step = 8;  // of the tensor cores
+  static constexpr int margin = step;
+  static constexpr int table = round_up(margin + line_points + max_direct_taps + step, warp_size);
 
-  static constexpr direct_reach of(int taps, int lead) {
-    return {round_up(taps - 1 - lead, step), round_up(lead, step)};
+  int before = 0;  // the inputs before and after an output's own, in whole steps
+  int after = 0;
+  int first = 0;  // the filter's taps are those from `first` to below `last`; the others are 0
+  int last = 0;
+
+  static constexpr direct_reach of(int past, int future) {
+    const int before = round_up(past, step);
+    return {before, round_up(future, step), before - past, before + future + 1};
   }
 };
 

@@ -37,11 +37,11 @@ class float_warp {
       : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
 
   /// Multiplies the lines behind `columns` by the polynomial with the spectrum `spectrum` + `constant`, and by 32
-  /// Lines.
-  template <class Columns>
+  /// Lines. A `Streaming` spectrum is the first to be evicted, so that it displaces no scratch from L2.
+  template <bool Streaming = false, class Columns>
   TILEWELD_DEVICE void convolve(const Columns& columns, const complex* spectrum, float constant) {
     split(columns);
-    multiply(spectrum, constant);
+    multiply<Streaming>(spectrum, constant);
     merge(columns);
   }
 
@@ -78,12 +78,14 @@ class float_warp {
     transform<forward, line_points>(v_, child_angle(angle_, lane_ % Lines, Lines));
   }
 
+  template <bool Streaming>
   TILEWELD_DEVICE void multiply(const complex* spectrum, float constant) {
 #pragma unroll
     for (int k = 0; k < line_points; k += 2) {
-      const auto pair = *reinterpret_cast<const complex_run<2>*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
-      v_[k] = v_[k] * complex{pair.points[0].re + constant, pair.points[0].im};
-      v_[k + 1] = v_[k + 1] * complex{pair.points[1].re + constant, pair.points[1].im};
+      const auto* from = reinterpret_cast<const float4*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
+      const float4 pair = Streaming ? __ldcs(from) : *from;
+      v_[k] = v_[k] * complex{pair.x + constant, pair.y};
+      v_[k + 1] = v_[k + 1] * complex{pair.z + constant, pair.w};
     }
   }
 

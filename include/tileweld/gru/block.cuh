@@ -34,7 +34,7 @@ class block_gru {
   /// Opaque. Above 48 KB, which fp32 needs past 96 units, it must be dynamic shared memory.
   class storage {
     friend block_gru;
-    uint4 states_[2][layout::bytes / sizeof(uint4)];
+    uint4 state_[layout::bytes / sizeof(uint4)];
     uint4 parking_[depth][detail::greatest(weights::parked_fragments, 1)];
     float peaks_[depth][samples];
   };
@@ -49,23 +49,23 @@ class block_gru {
       return unit < Hidden && k < Hidden ? w_hh(gate * Hidden + unit, k) : 0;
     };
     const int lane = detail::arch::lane_index();
-    float peak = 0;
-    for (int i = lane; i < tile_rows * Hidden; i += detail::warp_size) {
-      peak = fmaxf(peak, fabsf(at(i / Hidden % gates, warp() * tile_units + i / Hidden / gates, i % Hidden)));
+#pragma unroll
+    for (int i = 0; i < gates * 2; ++i) {
+      const int gate = i / 2;
+      const int u = i % 2;
+      float peak = 0;
+      for (int k = lane % 4; k < Hidden; k += 4) peak = fmaxf(peak, fabsf(at(gate, unit(u), k)));
+      constants_[u][recurrent_unscales + gate] = exact_inverse(operand_scale(detail::tile::max_over_lanes<4>(peak)));
+      constants_[u][gate == new_gate ? recurrent_bias : gate] = unit(u) < Hidden ? b_hh(gate * Hidden + unit(u)) : 0;
     }
-    const float scale = weight_scale(detail::tile::max_over_lanes(peak));
-    unscale_ = 1 / scale;
     weights_.load(shared_.parking_[warp()], [&](int k, int part, int gate) {
       const auto word = [&](int i) {
-        const int unit = warp() * tile_units + fragment_unit(lane, i);
+        const float scale = exact_inverse(constants_[i % 2][recurrent_unscales + gate]);
         const int column = k * fragment_depth + fragment_k(lane, i);
-        return operand_pair(scale * at(gate, unit, column), scale * at(gate, unit, column + 1), part);
+        return operand_pair(scale * at(gate, unit(i % 2), column), scale * at(gate, unit(i % 2), column + 1), part);
       };
       return uint4{word(0), word(1), word(2), word(3)};
     });
-#pragma unroll
-    for (int i = 0; i < gates * 2; ++i)
-      bias_[i % 2][i / 2] = unit(i % 2) < Hidden ? b_hh(i / 2 * Hidden + unit(i % 2)) : 0;
   }
 
   /// `state(sample, unit)` returns a float.
@@ -73,23 +73,7 @@ class block_gru {
   TILEWELD_DEVICE void set_state(const State& state) {
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (int u = 0; u < 2; ++u) h_[i][u] = unit(u) < Hidden ? state(sample(i), unit(u)) : 0;
-      float peak = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
-#pragma unroll
-      for (int distance = 4; distance < detail::warp_size; distance *= 2) {
-        peak = fmaxf(peak, __shfl_xor_sync(detail::all_lanes, peak, distance));
-      }
-      if (detail::arch::lane_index() < 4) shared_.peaks_[warp()][sample(i)] = peak;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float peak = 0;
-      for (int other = 0; other < depth; ++other) peak = fmaxf(peak, shared_.peaks_[other][sample(i)]);
-      scale_[i] = detail::gru::state_scale(peak);
-    }
+    for (int i = 0; i < 4; ++i) h_[i / 2][i % 2] = unit(i % 2) < Hidden ? state(sample(i / 2), unit(i % 2)) : 0;
     publish();
   }
 
@@ -97,14 +81,16 @@ class block_gru {
   /// ends with a block barrier, so every thread then sees what `output` wrote.
   template <class Input, class Output>
   TILEWELD_DEVICE void step(const Input& input, const Output& output) {
-    const auto sums = weights_.template multiply<layout>(detail::arch::shared_address(shared_.states_[current_]) +
-                                                         layout::matrix_row(0));
+    const auto sums =
+        weights_.template multiply<layout>(detail::arch::shared_address(shared_.state_) + layout::matrix_row(0));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
       for (int u = 0; u < 2; ++u) {
         if (unit(u) >= Hidden) continue;
-        detail::gru::unit_terms<parts> terms{{}, {bias_[u][0], bias_[u][1], 0, bias_[u][2]}, {}, unscale_ / scale_[i]};
+        detail::gru::unit_terms<parts> terms{{}, {}, {}, detail::gru::exact_inverse(scale_[i])};
+#pragma unroll
+        for (int kind = 0; kind < detail::gru::step_constants; ++kind) terms.constants[kind] = constants_[u][kind];
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) {
           terms.input[gate] = input(sample(i), gate * Hidden + unit(u));
@@ -122,11 +108,25 @@ class block_gru {
   TILEWELD_DEVICE static int unit(int u) { return static_cast<int>(threadIdx.x) / 4 * 2 + u; }
   TILEWELD_DEVICE static int sample(int i) { return static_cast<int>(threadIdx.x) % 4 + i * detail::gru::half_group; }
 
+  /// The inputs to come are unknown, so each state is scaled by its own peak.
   TILEWELD_DEVICE void publish() {
-    current_ ^= 1;
-    auto* buffer = reinterpret_cast<unsigned char*>(shared_.states_[current_]);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      float peak = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
+#pragma unroll
+      for (int distance = 4; distance < detail::warp_size; distance *= 2) {
+        peak = fmaxf(peak, __shfl_xor_sync(detail::all_lanes, peak, distance));
+      }
+      if (detail::arch::lane_index() < 4) shared_.peaks_[warp()][sample(i)] = peak;
+    }
+    __syncthreads();
+    auto* buffer = reinterpret_cast<unsigned char*>(shared_.state_);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float peak = 0;
+#pragma unroll
+      for (int other = 0; other < depth; ++other) peak = fmaxf(peak, shared_.peaks_[other][sample(i)]);
+      scale_[i] = detail::gru::operand_scale(peak);
       detail::gru::store_operands<parts>(buffer + layout::offset(sample(i), unit(0)), layout::part_bytes, h_[i],
                                          scale_[i]);
     }
@@ -135,11 +135,9 @@ class block_gru {
 
   storage& shared_;
   weights weights_;
-  float bias_[2][gates];
+  float constants_[2][detail::gru::step_constants] = {};
   float h_[2][2];
   float scale_[2];
-  float unscale_;
-  int current_ = 0;
 };
 
 TILEWELD_END_NAMESPACE

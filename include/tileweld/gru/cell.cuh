@@ -1,7 +1,7 @@
 // The arithmetic of one GRU step, which all kernels share: operands, gates, and a warp's product.
 //
-// The recurrent product runs on __half operands whatever the element type. A state never exceeds the larger of 1 and
-// its initial peak, so one power of two for each sample, and one for each matrix, keeps every operand in range.
+// The recurrent product runs on __half operands whatever the element type, under a power of two for each sample and one
+// for each row of weights. An operand keeps 40 bits below its scale's bound, and with a low part 51.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -16,16 +16,16 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-inline constexpr int operand_exponent = 14;
+inline constexpr int operand_exponent = 15;
 inline constexpr float low_part_scale = 2048;
 
-TILEWELD_DEVICE float weight_scale(float peak) { return tile::scale_to_exponent(peak, operand_exponent); }
-TILEWELD_DEVICE float state_scale(float peak) { return tile::scale_to_exponent(fmaxf(peak, 1), operand_exponent); }
-
-/// Of a scale, which is a power of two.
-TILEWELD_DEVICE float exact_inverse(float scale) {
-  return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
+/// Brings a bound into the last binade of __half, short of the values that round to infinity.
+TILEWELD_DEVICE float operand_scale(float bound) {
+  constexpr float margin = 1 + 0x1p-8F;
+  return tile::scale_to_exponent(margin * bound, operand_exponent);
 }
+
+using tile::exact_inverse;
 
 /// One part of two scaled values.
 TILEWELD_DEVICE std::uint32_t operand_pair(float even, float odd, int part) {
@@ -48,28 +48,51 @@ TILEWELD_DEVICE void store_operands(unsigned char* to, int part_bytes, const flo
   }
 }
 
-template <int Parts>
-inline constexpr tile::accuracy gate_accuracy = Parts == 1 ? tile::accuracy::fast : tile::accuracy::full;
-
-/// What enters one unit's gates: the input's projection, the biases, and the recurrent sums with their scale.
+/// What enters one unit's gates. The sigmoids keep their relative accuracy in every precision: what a shut gate lets
+/// through may be all that there is, or add up over thousands of steps.
 template <int Parts, class Real = float>
 struct unit_terms {
-  Real input[gates];
-  Real bias[bias_kinds];
-  Real sum[gates];
-  Real unscale;
+  static constexpr tile::accuracy level =
+      Parts == 1 && std::is_same_v<Real, float> ? tile::accuracy::fast : tile::accuracy::full;
 
-  TILEWELD_DEVICE Real open(int gate) const {
-    return tile::sigmoid<gate_accuracy<Parts>>(sum[gate] * unscale + (input[gate] + bias[gate]));
+  Real input[gates];  // the projection
+  Real constants[step_constants];
+  Real sum[gates];  // with W_hh, at the scales of its row and of the state
+  Real unscale;     // of the state
+
+  /// The argument of the reset or the update gate's sigmoid.
+  TILEWELD_DEVICE Real logit(int gate) const { return recurrent(gate, input[gate] + constants[gate]); }
+
+  TILEWELD_DEVICE Real reset() const { return tile::sigmoid<tile::accuracy::full>(logit(reset_gate)); }
+
+  TILEWELD_DEVICE Real next_state(Real h, Real reset_value, Real update_logit) const {
+    const Real fresh = tile::tanh<level>(reset_value * recurrent(new_gate, constants[recurrent_bias]) +
+                                         (input[new_gate] + constants[new_gate]));
+    // Of z and 1 - z, the lesser cannot be had from the other.
+    const Real lesser = sigmoid_of_negative(-::fabs(update_logit));
+    const bool keeps = update_logit > 0;
+    return ::fma(keeps ? lesser : 1 - lesser, fresh, keeps ? h - lesser * h : lesser * h);
   }
 
-  TILEWELD_DEVICE Real next_state(Real h, Real reset, Real update) const {
-    const Real recurrent = sum[new_gate] * unscale + bias[recurrent_bias];
-    const Real fresh = tile::tanh<gate_accuracy<Parts>>(reset * recurrent + (input[new_gate] + bias[new_gate]));
-    return update * (h - fresh) + fresh;
+  TILEWELD_DEVICE Real next_state(Real h) const { return next_state(h, reset(), logit(update_gate)); }
+
+  /// The special-function units bound a small layer's step, so the fast form takes 1 / (1 + e) from a polynomial, to
+  /// 5e-5.
+  TILEWELD_DEVICE static Real sigmoid_of_negative(Real x) {
+    if constexpr (level == tile::accuracy::fast) {
+      const float e = arch::exp2_approx(tile::log2_e * x);
+      const float high_terms = fmaf(fmaf(-0.1044857F, e, 0.41794289F), e, -0.77057969F);
+      return e * fmaf(fmaf(fmaf(high_terms, e, 0.95342452F), e, -0.99627654F), e, 0.99994903F);
+    } else {
+      return tile::sigmoid<level>(x);
+    }
   }
 
-  TILEWELD_DEVICE Real next_state(Real h) const { return next_state(h, open(reset_gate), open(update_gate)); }
+  TILEWELD_DEVICE Real recurrent(int gate, Real addend) const {
+    // The first form multiplies the scales once for all steps; split operands leave no registers for that.
+    const Real of_row = constants[recurrent_unscales + gate];
+    return Parts == 1 ? sum[gate] * (of_row * unscale) + addend : sum[gate] * unscale * of_row + addend;
+  }
 };
 
 /// A tile's three 16 x 8 sums. The cross terms of split operands are summed apart, at their own scale.

@@ -65,10 +65,25 @@ class engine {
   const device_facts& device() const { return device_; }
   std::size_t held_bytes() const { return memory_.bytes(); }
 
-  /// A call without samples has no segments.
-  std::vector<segment> plan(const gru_args<T>& args) const {
-    if (batch_of(args) == 0) return {};
-    return plan_segments<T>(stack_, menu_, batch_of(args), device_);
+  /// For the whole card.
+  std::vector<segment> plan(const gru_args<T>& args) const { return plan(args, menu_, device_); }
+
+  /// For what `stream` may use, within `workspace_bytes`.
+  result<std::vector<segment>> plan(const gru_args<T>& args, cudaStream_t stream) const {
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    const std::optional<device_facts>& share = *partition;
+    if (!share) return plan(args);
+    kernel_menu menu = menu_;
+    TILEWELD_TRY(count_teams(menu, *share, stream));
+    std::vector<segment> segments = plan(args, menu, *share);
+    return carve(nullptr, args, segments).bytes <= workspace_bytes(args) ? segments : plan(args, grid_alone(), *share);
+  }
+
+  /// It also covers the grid kernel, which runs in any share of the card and needs the same in each.
+  std::size_t workspace_bytes(const gru_args<T>& args) const {
+    return greatest(carve(nullptr, args, plan(args)).bytes,
+                    carve(nullptr, args, plan(args, grid_alone(), device_)).bytes);
   }
 
   bool takes_step_kernel(const gru_args<T>& args) const {
@@ -106,6 +121,28 @@ class engine {
 
   static int batch_of(const gru_args<T>& args) { return static_cast<int>(args.x.extent(1)); }
 
+  /// A call without samples has no segments.
+  std::vector<segment> plan(const gru_args<T>& args, const kernel_menu& menu, const device_facts& device) const {
+    if (batch_of(args) == 0) return {};
+    return plan_segments<T>(stack_, menu, batch_of(args), device);
+  }
+
+  kernel_menu grid_alone() const {
+    kernel_menu menu;
+    menu.parts = menu_.parts;
+    return menu;
+  }
+
+  status count_teams(kernel_menu& menu, const device_facts& device, cudaStream_t stream) const {
+    for (team_shape& team : menu.teams) {
+      const launch_shape shape{{}, team.threads(), team.memory(false).bytes, team.blocks};
+      const result<int> blocks = resident_blocks(resident_of(team), shape, device, stream);
+      TILEWELD_TRY(blocks);
+      team.at_once = *blocks / team.blocks;
+    }
+    return {};
+  }
+
   static view<T, 3> rows_in(T* data, index_t steps, index_t batch, index_t width, index_t pitch) {
     return {data, {steps, batch, width}, {batch * pitch, pitch, 1}};
   }
@@ -127,7 +164,7 @@ class engine {
         wide_ = {wide_kernel<T, Parts, 1>};
         if constexpr (Parts == 1) wide_.push_back(wide_kernel<T, Parts, 2>);
         menu_.wide = device_.hopper;
-        for (const wide_function kernel : wide_) TILEWELD_TRY(prepare_kernel(kernel, device_));
+        for (const wide_function kernel : wide_) TILEWELD_TRY(menu_.wide ? prepare_kernel(kernel, device_) : status());
       }
       std::vector<resident_shape> shapes;
       if constexpr (automatic) {
@@ -148,13 +185,8 @@ class engine {
         offer<Parts, Tiles::max_hidden, Tiles::splits>(shapes);
       }
       menu_.teams = possible_teams(shapes, stack_.hidden, device_);
-      for (team_shape& team : menu_.teams) {
-        TILEWELD_TRY(prepare_kernel(resident_of(team), device_));
-        const result<int> blocks =
-            resident_blocks(resident_of(team), {{}, team.threads(), team.memory(false).bytes, team.blocks}, device_);
-        TILEWELD_TRY(blocks);
-        team.at_once = *blocks / team.blocks;
-      }
+      for (const team_shape& team : menu_.teams) TILEWELD_TRY(prepare_kernel(resident_of(team), device_));
+      TILEWELD_TRY(count_teams(menu_, device_, nullptr));
     }
     return {};
   }
@@ -262,8 +294,8 @@ class engine {
   status recur(const pass<T>& work, const segment& part, const any_view<3>& initial_state, cudaStream_t stream) const {
     launch_shape shape = elementwise_shape(work.row_of(work.cells, 0) * begin_threads, device_);
     shape.overlap_previous = device_.hopper;
-    TILEWELD_TRY(
-        launch(begin_pass_portable<T>, shape, device_, stream, work, initial_state, counters_of(part, work.batch)));
+    TILEWELD_TRY(launch(begin_pass_portable<T>, shape, device_, stream, work, initial_state,
+                        counters_of(part, work.batch), menu_.parts));
 
     const kernel_choice& choice = part.choice;
     if (choice.kind == kernel_kind::resident) {
@@ -280,7 +312,7 @@ class engine {
       shape.cooperative = true;
       return launch(wide_[static_cast<std::size_t>(wide.tiles - 1)], shape, device_, stream, work, wide);
     }
-    grid_shape grid = choose_grid(work.hidden, work.batch, work.cells, menu_.parts, device_);
+    grid_shape grid = choice.grid;
     if (std::is_same_v<T, double>) grid.cached_bytes = 0;
     shape = {dim3(static_cast<unsigned>(grid.blocks)), block_threads, grid_partial_bytes + grid.cached_bytes};
     shape.cooperative = true;

@@ -134,7 +134,7 @@ inline constexpr int wide_counter_spacing = 32;  // a cache line for each group
 /// Its operands are panels of this depth.
 inline constexpr int panel_depth = 64;
 inline constexpr int wide_max_stages = 16;
-inline constexpr int wide_header_bytes = 1024;
+inline constexpr int wide_header_bytes = 2048;
 
 /// The panels of the state in one stage of its ring. A stage takes some 200 cycles to pass, which is longer than the
 /// product of one panel with a single tile.

@@ -84,7 +84,7 @@ struct cluster_block {
     const thread_place me = place_of(warp, arch::lane_index());
     const int samples_left = job.count - me.split * warp_samples;
     const packed_cells<float> packed = work.weights.from(job.cell);
-    const unit_biases<Parts, units> biases(packed, me.unit);
+    const held_constants<Parts, units> constants(packed, me.unit);
     owned_state<T, Parts, units> state(work, job.cell, job.sample(me.sample), me.unit, me.sample < job.count);
     weights_type weights;
     load_share(weights, team, warp, packed.recurrent, work.hidden, first_tile + me.tile, me.split * Depth);
@@ -118,20 +118,24 @@ struct cluster_block {
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, 0, job.count > half_group, copy);
       arch::sync_threads(first_tile_barrier + me.tile, Splits * warp_size);
-      header.steps.release(slot_of(step));
+      // The release's fence holds up the send. But it starts the feeding warps, whose split products need the time.
+      if constexpr (Parts == 2) header.steps.release(slot_of(step));
       if (samples_left > 0) {
         float totals[gates][units];
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) partials.add_up(totals[gate], gate, copy);
-        state.advance(time, [&](int u) { return biases.terms(input, totals, u); });
+        state.advance(time, [&](int u) { return constants.terms(input, totals, u); });
         sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage], team.blocks);
-        if (!feeds()) state.write_output(time);
       }
+      if constexpr (Parts == 1) header.steps.release(slot_of(step));
+      if (samples_left > 0 && !feeds()) state.write_output(time);
     }
 
+    // Found again, so that the loop need not hold them.
     const int thread = arch::fresh_thread_index();
     const thread_place last = place_of(thread / warp_size, thread % warp_size);
-    if (last.sample < job.count) state.finish(work, job.cell, job.first_sample + last.sample, last.unit);
+    const assignment done(work, team, work.chained ? header.await_ticket() : arch::fresh_block_index() / team.blocks);
+    if (last.sample < done.count) state.finish(work, done.cell, done.first_sample + last.sample, last.unit);
     // The block must outlive the last stores into it.
     header.steps.wait(slot_of(work.steps));
     header.steps.release(slot_of(work.steps));
@@ -142,9 +146,14 @@ struct cluster_block {
   TILEWELD_DEVICE void feed(int warp) const {
     const int tile = warp % tiles;
     const int split = warp / tiles;
+    const packed_cells<float> next = work.weights.from(job.cell + 1);
     weights_type weights;
-    load_share(weights, team, team.tiles * Splits + warp, work.weights.from(job.cell + 1).input, work.hidden,
-               first_tile + tile, split * Depth);
+    load_share(weights, team, team.tiles * Splits + warp, next.input, work.hidden, first_tile + tile, split * Depth);
+    const int unit = (first_tile + tile) * tile_units + fragment_unit(arch::lane_index(), 0);
+    float unscales[gates][2];
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate)
+      tile::load_vector(unscales[gate], &next.constant(input_unscales + gate, unit));
     const shared_place rows(resident_shape::header_bytes + layout::matrix_row(split * Depth));
     tile::ring_position at;
 #pragma unroll 1
@@ -154,8 +163,8 @@ struct cluster_block {
       const tile_sums<Parts> sums = weights.template multiply<layout>(rows.address(buffer_start(step)));
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) {
-        product_of(at.stage, tile, split, gate) = {sums.total(gate, 0, 0), sums.total(gate, 1, 0),
-                                                   sums.total(gate, 0, 1), sums.total(gate, 1, 1)};
+        const auto total = [&](int sample, int u) { return sums.total(gate, sample, u) * unscales[gate][u]; };
+        product_of(at.stage, tile, split, gate) = {total(0, 0), total(1, 0), total(0, 1), total(1, 1)};
       }
       header.drains.full[at.stage].arrive();
     }
@@ -167,8 +176,7 @@ struct cluster_block {
     const int lane = arch::lane_index();
     const int sample = lane % half_group;
     const auto unscale_of = [&](int in_team) {
-      return exact_inverse(work.weights.scales[job.cell + 1].y) *
-             exact_inverse(work.state_scales[work.row_of(job.cell, job.sample(in_team))]);
+      return exact_inverse(work.state_scales[work.row_of(job.cell, job.sample(in_team))]);
     };
     const float unscale[] = {unscale_of(sample), unscale_of(sample + half_group)};
     const index_t stride = drain_warps * job.step_stride(work);
@@ -244,7 +252,7 @@ struct cluster_block {
 //
 // There the clusters take their cells by ticket, in order, so one only ever waits for another that is already running.
 template <class T, int Parts, int Depth, int Splits>
-__global__ void __launch_bounds__(cluster_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(cluster_threads), 1)
     cluster_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ team_launch team) {
   if constexpr (arch::has_sm90a) {
     constexpr int product_registers = 232;

@@ -61,7 +61,7 @@ struct grid_item {
       found.input[gate] = convert<real>(work.projection(cell, time, sample())[projection_column(gate, unit())]);
     }
 #pragma unroll
-    for (int kind = 0; kind < bias_kinds; ++kind) found.bias[kind] = packed.biases[kind * packed.padded + unit()];
+    for (int kind = 0; kind < step_constants; ++kind) found.constants[kind] = packed.constant(kind, unit());
 
     if constexpr (std::is_same_v<T, double>) {
       const auto* matrix = reinterpret_cast<const double*>(packed.recurrent);
@@ -72,7 +72,7 @@ struct grid_item {
         for (int gate = First; gate < Last; ++gate) found.sum[gate] += matrix[projection_column(gate, unit())] * h[k];
       }
     } else {
-      found.unscale = 1 / packed.scales->x / work.state_scales[work.row_of(cell, sample())];
+      found.unscale = exact_inverse(work.state_scales[work.row_of(cell, sample())]);
       multiply<First, Last>(found.sum, copy);
     }
     return found;
@@ -146,8 +146,8 @@ struct grid_item {
 // grid barrier ends each step. A block takes one tile of 16 units for a share of the batch, and keeps the tile's
 // weights in shared memory if they fit; on a smaller card or for a wider layer it takes several and reads them from L2.
 //
-// With the reset gate before the product a step has two halves: the first leaves r h in a third copy, and z in the
-// next state's place.
+// With the reset gate before the product a step has two halves: the first leaves r h in a third copy, and z's logit in
+// the next state's place.
 template <class T, int Parts>
 __global__ void __launch_bounds__(block_threads, 1)
     grid_kernel_portable(const __grid_constant__ pass<T> work, const __grid_constant__ grid_shape grid,
@@ -183,8 +183,8 @@ __global__ void __launch_bounds__(block_threads, 1)
         for_each_item([&](const item_type& item) {
           const auto terms = item.template terms<reset_gate, new_gate>(work.time_of(item.cell, step), current);
           if (!item.owned()) return;
-          *item.state(reset_copy) = terms.open(reset_gate) * *item.state(current);
-          *item.state(1 - current) = terms.open(update_gate);
+          *item.state(reset_copy) = terms.reset() * *item.state(current);
+          *item.state(1 - current) = terms.logit(update_gate);
         });
         barrier.sync();
       }

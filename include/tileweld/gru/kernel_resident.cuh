@@ -66,6 +66,7 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
                                   const Weights& weights) {
   constexpr resident_shape shape{Depth, 1, Parts, sizeof(T)};
   constexpr int ahead = shape.ring_steps() - 1;
+  constexpr bool parks = shape.held() < Depth;
   using layout = state_tile<Parts, shape.width()>;
   const int tile = arch::warp_index();
   const int lane = arch::lane_index();
@@ -75,7 +76,7 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
   const int direction = work.sweep_of(job.cell).reverse ? -1 : 1;
   const index_t step_stride = job.step_stride(work);
 
-  const unit_biases<Parts, 2> biases(work.weights.from(job.cell), unit);
+  held_constants<Parts, 2> constants(work.weights.from(job.cell), unit);
   owned_state<T, Parts, 2> states[Halves];
 #pragma unroll
   for (int half = 0; half < Halves; ++half) {
@@ -101,6 +102,8 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
     sums = weights.template multiply<layout>(rows.address(buffer));
 #pragma unroll
     for (int half = 0; half < Halves; ++half) ring.read(input[half], half);
+    // A product that parks weights has no registers for these either.
+    if constexpr (parks) constants = {work.weights.from(job.cell), unit};
     ring.request(step + ahead < work.steps, step_stride);
   };
 
@@ -113,7 +116,7 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
       float totals[gates][2];
 #pragma unroll
       for (int i = 0; i < gates * 2; ++i) totals[i / 2][i % 2] = sums.total(i / 2, half, i % 2);
-      states[half].advance(time, [&](int u) { return biases.terms(input[half], totals, u); });
+      states[half].advance(time, [&](int u) { return constants.terms(input[half], totals, u); });
       states[half].store_operands(mine[half].at(buffer), layout::part_bytes);
     }
     begin_step(step + 1);

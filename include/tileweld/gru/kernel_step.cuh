@@ -109,8 +109,7 @@ TILEWELD_DEVICE void prefetch_tile(const single_step<T>& work, int direction, in
   const index_t fragments = tile_fragments(Parts, work.hidden);
   prefetch(packed.recurrent + tile * fragments, fragments * sizeof(uint4));
   prefetch(&input(tile * tile_rows, 0), tile_rows * input.stride(0) * sizeof(T));
-  prefetch(packed.biases, bias_kinds * packed.padded * sizeof(float));
-  prefetch(packed.scales, sizeof(float2));
+  prefetch(packed.constants, step_constants * packed.padded * sizeof(float));
 }
 
 // A block takes a tile, and a warp two units, of one sample (blockIdx.y) in one direction (blockIdx.z), and multiplies
@@ -132,8 +131,8 @@ __global__ void __launch_bounds__(step_threads, 1) step_kernel_portable(const __
 
     unit_terms<Parts> mine{};
 #pragma unroll
-    for (int kind = 0; kind < bias_kinds; ++kind) mine.bias[kind] = packed.biases[kind * packed.padded + unit];
-    mine.unscale = exact_inverse(packed.scales->x);
+    for (int kind = 0; kind < step_constants; ++kind) mine.constants[kind] = packed.constant(kind, unit);
+    mine.unscale = 1;
     const bool live = !work.lengths.present() || work.lengths(sample) > 0;
 
     auto* h = arch::dynamic_shared<float>();

@@ -17,7 +17,7 @@ struct wide_header {
   /// Each warpgroup has its own, or it could mistake a phase of the other's turn for its own.
   arch::mbarrier full[wide_warpgroups][wide_max_stages];
   arch::mbarrier empty[wide_max_stages];
-  float biases[bias_kinds][2 * tile_units];
+  float constants[step_constants][2 * tile_units];
 };
 static_assert(sizeof(wide_header) <= wide_header_bytes);
 
@@ -89,9 +89,9 @@ struct wide_block {
         }
       }
     }
-    if (const int i = static_cast<int>(threadIdx.x); i < bias_kinds * block_units) {
-      header.biases[i / block_units][i % block_units] =
-          packed.biases[i / block_units * packed.padded + rank * block_units + i % block_units];
+    if (const int i = static_cast<int>(threadIdx.x); i < step_constants * block_units) {
+      header.constants[i / block_units][i % block_units] =
+          packed.constant(i / block_units, rank * block_units + i % block_units);
     }
   }
 
@@ -232,7 +232,9 @@ struct wide_block {
         states[half].advance(time, [&](int u) {
           unit_terms<Parts> terms{};
 #pragma unroll
-          for (int kind = 0; kind < bias_kinds; ++kind) terms.bias[kind] = header.biases[kind][unit_in_block + u];
+          for (int kind = 0; kind < step_constants; ++kind) {
+            terms.constants[kind] = header.constants[kind][unit_in_block + u];
+          }
 #pragma unroll
           for (int gate = 0; gate < gates; ++gate) {
             terms.input[gate] = convert<float>(inputs[half][gate].items[u]);
@@ -264,7 +266,7 @@ struct wide_block {
 // The launch is cooperative, so the blocks that a counter waits for are all running. Where a team has two groups, one's
 // product hides the other's trip through L2.
 template <class T, int Parts, int Tiles>
-__global__ void __launch_bounds__(wide_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(wide_threads), 1)
     wide_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ wide_shape wide) {
   if constexpr (arch::has_sm90a) {
     using block_type = wide_block<T, Parts, Tiles>;

@@ -17,9 +17,13 @@ inline constexpr int fragment_depth = 16;
 inline constexpr int fragment_bytes = 512;
 inline constexpr int half_bytes = 2;
 
-/// The reset, update and new gates' input biases, the first two with their recurrent ones, and then b_hn.
-inline constexpr int bias_kinds = 4;
-inline constexpr int recurrent_bias = 3;
+/// Each unit has these constants: the three gates' input biases, the first two with their recurrent ones; b_hn; and
+/// for each of its rows of W_hh, and then of W_ih, the inverse of the power of two that it was packed with.
+inline constexpr int recurrent_bias = gates;
+inline constexpr int recurrent_unscales = recurrent_bias + 1;
+inline constexpr int input_unscales = recurrent_unscales + gates;
+inline constexpr int unit_constants = input_unscales + gates;
+inline constexpr int step_constants = input_unscales;  // those that the gates need
 
 /// H is padded with zero weights to two tiles, the depth of one ldmatrix.
 TILEWELD_HOST_DEVICE constexpr int padded_hidden(int hidden) { return round_up(hidden, 2 * tile_units); }
@@ -54,19 +58,16 @@ template <class Real>
 struct packed_cells {
   const uint4* recurrent = nullptr;  // fragments; for double, plain [depth][projection_column]
   const uint4* input = nullptr;      // fragments of W_ih, where a cell can be fed by the one before it
-  const float2* scales = nullptr;    // the powers of two that W_hh (x) and W_ih (y) were multiplied by
-  const Real* biases = nullptr;      // [bias_kinds][padded H]
+  const Real* constants = nullptr;   // [unit_constants][padded H]
   index_t matrix_size = 0;           // in uint4
   int padded = 0;
 
   TILEWELD_HOST_DEVICE packed_cells from(int cell) const {
-    return {recurrent + cell * matrix_size,
-            input == nullptr ? nullptr : input + cell * matrix_size,
-            scales + cell,
-            biases + index_t{cell} * bias_kinds * padded,
-            matrix_size,
-            padded};
+    return {recurrent + cell * matrix_size, input == nullptr ? nullptr : input + cell * matrix_size,
+            constants + index_t{cell} * unit_constants * padded, matrix_size, padded};
   }
+
+  TILEWELD_HOST_DEVICE const Real& constant(int kind, int unit) const { return constants[kind * padded + unit]; }
 };
 
 /// One direction's share of a pass: the times from `begin` on, walked up or down.

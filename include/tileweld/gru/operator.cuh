@@ -58,17 +58,18 @@ status gru<T, Tiles>::set_weights(const std::vector<gru_layer>& layers, cudaStre
 template <class T, class Tiles>
 std::size_t gru<T, Tiles>::workspace_bytes(const gru_args<T>& args) const {
   if (!detail::gru::has_valid_sizes(state_->stack(), args)) return 0;
-  return state_->carve(nullptr, args, state_->plan(args)).bytes;
+  return state_->workspace_bytes(args);
 }
 
 template <class T, class Tiles>
 status gru<T, Tiles>::run(const gru_args<T>& args, device_span workspace, cudaStream_t stream) const {
   detail::checker check;
   TILEWELD_TRY(detail::gru::check_call(check, state_->stack(), args));
-  const std::vector<detail::gru::segment> segments = state_->plan(args);
-  check.workspace(workspace, state_->carve(nullptr, args, segments).bytes);
+  check.workspace(workspace, state_->workspace_bytes(args));
   TILEWELD_TRY(check.verdict_on(state_->device()));
-  return state_->run(args, segments, workspace.data, stream);
+  const result<std::vector<detail::gru::segment>> segments = state_->plan(args, stream);
+  TILEWELD_TRY(segments);
+  return state_->run(args, *segments, workspace.data, stream);
 }
 
 template <class T, class Tiles>

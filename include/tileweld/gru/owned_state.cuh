@@ -15,7 +15,7 @@ class owned_state {
   /// Where `owned` is false the thread shadows the sample: it never advances and writes nothing.
   TILEWELD_DEVICE owned_state(const pass<T>& work, int cell, int sample, int unit, bool owned)
       : scale_(work.state_scales[work.row_of(cell, sample)]),
-        unscale_(exact_inverse(work.weights.scales[cell].x) * exact_inverse(scale_)),
+        unscale_(exact_inverse(scale_)),
         end_(owned ? work.end_of(cell, sample) : 0) {
     tile::load_vector(h_, work.state(cell, sample) + unit);
     const sweep<T>& walk = work.sweep_of(cell);
@@ -30,7 +30,7 @@ class owned_state {
     }
   }
 
-  /// `terms_of(u)` returns a unit's `unit_terms`, but for their scale.
+  /// `terms_of(u)` returns a unit's `unit_terms`, but for the state's scale.
   template <class Terms>
   TILEWELD_DEVICE void advance(int time, const Terms& terms_of) {
 #pragma unroll

@@ -46,31 +46,31 @@ struct cell_target {
   index_t pitch;
   uint4* recurrent;
   uint4* input;  // null where no cell can feed this one
-  float2* peaks;
-  float2* scales;
-  sum_t<T>* biases;
+  sum_t<T>* constants;
   int parts;
   bool round_to_tf32;
 };
 
-/// The largest finite magnitudes of W_hh and W_ih. Non-negative floats order as their bits do.
+/// Finds the scale of each row that becomes fragments, a warp to a row.
 template <class T>
-__global__ void find_peaks_portable(const __grid_constant__ cell_source source, float2* peaks) {
-  const auto raise = [](const any_view<2>& matrix, float& peak) {
-    float largest = 0;
-    for_each_index(matrix.size(), [&](index_t i) {
-      const float magnitude = fabsf(matrix.load<float>(i / matrix.extent(1), i % matrix.extent(1)));
-      if (isfinite(magnitude)) largest = fmaxf(largest, magnitude);
-    });
-    largest = tile::max_over_lanes(largest);
-    if (arch::lane_index() == 0) atomicMax(reinterpret_cast<unsigned*>(&peak), __float_as_uint(largest));
-  };
-  raise(source.given.w_hh, peaks->x);
-  raise(source.given.w_ih, peaks->y);
+__global__ void scale_rows_portable(const __grid_constant__ cell_source source,
+                                    const __grid_constant__ cell_target<T> target) {
+  const int padded = padded_hidden(source.hidden);
+  for_each_index(index_t{2} * gates * padded * warp_size, [&](index_t i) {
+    const auto row = static_cast<int>(i / warp_size);
+    const any_view<2>& matrix = row < gates * padded ? source.given.w_hh : source.given.w_ih;
+    float peak = 0;
+    for (int k = arch::lane_index(); k < source.hidden; k += warp_size) {
+      peak = fmaxf(peak, fabsf(source.weight<float>(matrix, row / padded % gates, row % padded, k)));
+    }
+    const float unscale = std::is_same_v<T, double> ? 1 : exact_inverse(operand_scale(tile::max_over_lanes(peak)));
+    if (arch::lane_index() == 0) target.constants[recurrent_unscales * padded + row] = unscale;
+  });
 }
 
-TILEWELD_DEVICE void pack_fragments(const cell_source& source, const any_view<2>& matrix, float scale, int parts,
-                                    uint4* to) {
+/// `unscales` is [gate][padded H].
+TILEWELD_DEVICE void pack_fragments(const cell_source& source, const any_view<2>& matrix, const float* unscales,
+                                    int parts, uint4* to) {
   const int tiles = tile_count(source.hidden);
   constexpr int words = 4;
   for_each_index(tiles * tile_fragments(parts, source.hidden) * words, [&](index_t i) {
@@ -81,6 +81,7 @@ TILEWELD_DEVICE void pack_fragments(const cell_source& source, const any_view<2>
     const int block = fragment / gates / parts;
     const int unit = block / tiles * tile_units + fragment_unit(lane, word);
     const int k = block % tiles * fragment_depth + fragment_k(lane, word);
+    const float scale = exact_inverse(unscales[gate * tiles * tile_units + unit]);
     reinterpret_cast<std::uint32_t*>(to)[i] =
         operand_pair(scale * source.weight<float>(matrix, gate, unit, k),
                      scale * source.weight<float>(matrix, gate, unit, k + 1), fragment / gates % parts);
@@ -94,8 +95,8 @@ __global__ void pack_cell_portable(const __grid_constant__ cell_source source,
     using real = sum_t<T>;
     const int padded = padded_hidden(source.hidden);
     const index_t width = index_t{gates} * padded;
-    for_each_index(index_t{bias_kinds} * padded, [&](index_t i) {
-      target.biases[i] = source.bias<real>(static_cast<int>(i / padded), static_cast<int>(i % padded));
+    for_each_index(index_t{recurrent_unscales} * padded, [&](index_t i) {
+      target.constants[i] = source.bias<real>(static_cast<int>(i / padded), static_cast<int>(i % padded));
     });
     for_each_index(width * target.pitch, [&](index_t i) {
       real value = source.weight<real>(source.given.w_ih, static_cast<int>(i / target.pitch), i % target.pitch);
@@ -111,10 +112,11 @@ __global__ void pack_cell_portable(const __grid_constant__ cell_source source,
             source.weight<double>(source.given.w_hh, static_cast<int>(i % width), i / width);
       });
     } else {
-      const float2 scales{weight_scale(target.peaks->x), weight_scale(target.peaks->y)};
-      if (blockIdx.x == 0 && threadIdx.x == 0) *target.scales = scales;
-      pack_fragments(source, source.given.w_hh, scales.x, target.parts, target.recurrent);
-      if (target.input != nullptr) pack_fragments(source, source.given.w_ih, scales.y, target.parts, target.input);
+      const auto pack = [&](const any_view<2>& matrix, int first_unscale, uint4* to) {
+        pack_fragments(source, matrix, target.constants + first_unscale * padded, target.parts, to);
+      };
+      pack(source.given.w_hh, recurrent_unscales, target.recurrent);
+      if (target.input != nullptr) pack(source.given.w_ih, input_unscales, target.input);
     }
   }
 }
@@ -135,9 +137,7 @@ class packed_stack {
     cells_.padded = padded;
     cells_.recurrent = memory.take<uint4>(stack.cells * matrix_size);
     cells_.input = can_chain ? memory.take<uint4>(stack.cells * matrix_size) : nullptr;
-    cells_.scales = memory.take<float2>(stack.cells);
-    cells_.biases = memory.take<sum_t<T>>(index_t{stack.cells} * bias_kinds * padded);
-    peaks_ = memory.take<float2>(stack.cells);
+    cells_.constants = memory.take<sum_t<T>>(index_t{stack.cells} * unit_constants * padded);
     for (const layer_shape& layer : stack.layers) {
       const index_t pitch = round_up(layer.inputs, tile::vector_length<T>);
       for (int direction = 0; direction < layer.directions; ++direction) {
@@ -147,13 +147,12 @@ class packed_stack {
   }
 
   static status prepare(const device_facts& device) {
-    TILEWELD_TRY(prepare_kernel(find_peaks_portable<T>, device));
+    TILEWELD_TRY(prepare_kernel(scale_rows_portable<T>, device));
     return prepare_kernel(pack_cell_portable<T>, device);
   }
 
   status pack(const std::vector<gru_layer>& layers, const stack_shape& stack, const gru_options& options,
               const device_facts& device, cudaStream_t stream) {
-    TILEWELD_TRY(from_cuda(cudaMemsetAsync(peaks_, 0, projections_.size() * sizeof(float2), stream), "packing"));
     for (std::size_t i = 0; i < layers.size(); ++i) {
       const layer_shape& layer = stack.layers[i];
       for (int direction = 0; direction < layer.directions; ++direction) {
@@ -165,13 +164,11 @@ class packed_stack {
                                     matrix.stride(0),
                                     const_cast<uint4*>(to.recurrent),
                                     layer.inputs == stack.hidden ? const_cast<uint4*>(to.input) : nullptr,
-                                    peaks_ + cell,
-                                    const_cast<float2*>(to.scales),
-                                    const_cast<sum_t<T>*>(to.biases),
+                                    const_cast<sum_t<T>*>(to.constants),
                                     parts_,
                                     parts_ == 1};
         const launch_shape shape = elementwise_shape(matrix.extent(0) * greatest(layer.inputs, to.padded), device);
-        TILEWELD_TRY(launch(find_peaks_portable<T>, shape, device, stream, source, target.peaks));
+        TILEWELD_TRY(launch(scale_rows_portable<T>, shape, device, stream, source, target));
         TILEWELD_TRY(launch(pack_cell_portable<T>, shape, device, stream, source, target));
       }
     }
@@ -184,7 +181,6 @@ class packed_stack {
  private:
   int parts_ = 1;
   packed_cells<sum_t<T>> cells_;
-  float2* peaks_ = nullptr;
   std::vector<view<T, 2>> projections_;
 };
 

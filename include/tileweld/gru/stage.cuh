@@ -4,6 +4,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/launch.cuh>
 #include <tileweld/gru/cell.cuh>
+#include <tileweld/tile/block_peak.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
@@ -29,29 +30,60 @@ __global__ void align_rows_portable(const __grid_constant__ view<const T, 3> x, 
 
 inline constexpr int begin_threads = 256;
 
+/// The size of all that feeds a sample's state during a pass: the initial state, and the new gate's biases and inputs.
+/// In a chain, the layers below stand in for the inputs. It looks no further once it has found `enough`.
+template <class T>
+TILEWELD_DEVICE float peak_of_sources(const pass<T>& work, const any_view<3>& initial_state, int cell, int sample,
+                                      float enough) {
+  constexpr float largest_operand = 1 << operand_exponent;
+  const int hidden = work.hidden;
+  float peak = 0;
+  float gain = 1;
+  for (;; --cell) {
+    const packed_cells<float> packed = work.weights.from(cell);
+    peak = fmaxf(peak, gain * tile::block_peak(hidden, [&](int unit) {
+                         const float h = initial_state.present() ? initial_state.load<float>(cell, sample, unit) : 0;
+                         return fabsf(h) + fabsf(packed.constant(new_gate, unit)) +
+                                fabsf(packed.constant(recurrent_bias, unit));
+                       }));
+    if (peak >= enough || !work.chained || cell == 0) break;
+    gain *= fmaxf(1, largest_operand * tile::block_peak(hidden, [&](int unit) {
+                       return packed.constant(input_unscales + new_gate, unit);
+                     }));
+  }
+  for (int first = 0, end = work.end_of(cell, sample); first < end && peak < enough; first = 2 * first + 1) {
+    peak = fmaxf(peak, gain * tile::block_peak(index_t{least(first + 1, end - first)} * hidden, [&](index_t i) {
+                         return work.projection(cell, first + static_cast<int>(i / hidden),
+                                                sample)[projection_column(new_gate, static_cast<int>(i % hidden))];
+                       }));
+  }
+  return peak;
+}
+
 /// Zeroes a pass's counters, widens its initial state, and finds each sample's scale. A block takes a sample at a time.
+///
+/// A state never exceeds the larger of 1 and its initial peak. Where all its sources are tiny, that bound would leave
+/// it no bits: it is lowered until the operands' `parts` just resolve them, and the rest of the range is room to grow.
 template <class T>
 __global__ void __launch_bounds__(begin_threads)
     begin_pass_portable(const __grid_constant__ pass<T> work, const __grid_constant__ any_view<3> initial_state,
-                        index_t counters) {
-  __shared__ float peaks[begin_threads / warp_size];
+                        index_t counters, int parts) {
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
   for_each_index(counters, [&](index_t i) { work.counters[i] = 0; });
   for (index_t row = blockIdx.x; row < work.row_of(work.cells, 0); row += gridDim.x) {
-    float peak = 0;
-    for (int unit = static_cast<int>(threadIdx.x); unit < work.weights.padded; unit += begin_threads) {
+    const auto cell = static_cast<int>(row / work.batch);
+    const auto sample = static_cast<int>(row % work.batch);
+    float bound = tile::block_peak(work.weights.padded, [&](int unit) {
       const bool given = unit < initial_state.extent(2);
-      const auto h = given ? initial_state.load<sum_t<T>>(row / work.batch, row % work.batch, unit) : 0;
-      work.states[row * work.weights.padded + unit] = h;
-      peak = fmaxf(peak, fabsf(static_cast<float>(h)));
+      return work.state(cell, sample)[unit] = given ? initial_state.load<sum_t<T>>(cell, sample, unit) : 0;
+    });
+    if constexpr (!std::is_same_v<T, double>) {
+      const float resolved = parts == 1 ? 0x1p-28F : 0x1p-32F;  // under a bound of 1
+      const float sources = bound >= resolved ? bound : peak_of_sources(work, initial_state, cell, sample, resolved);
+      bound = fmaxf(bound, fminf(1, sources / resolved));
     }
-    peak = tile::max_over_lanes(peak);
-    if (arch::lane_index() == 0) peaks[threadIdx.x / warp_size] = peak;
-    __syncthreads();
-    for (const float other : peaks) peak = fmaxf(peak, other);
-    if (threadIdx.x == 0) work.state_scales[row] = state_scale(peak);
-    __syncthreads();
+    if (threadIdx.x == 0) work.state_scales[row] = operand_scale(bound);
   }
 }
 

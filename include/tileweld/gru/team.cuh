@@ -73,31 +73,29 @@ TILEWELD_DEVICE void load_share(warp_weights<Parts, Depth, Held>& weights, const
   const int depths = tile_count(hidden) - first_depth;
   auto* parking = reinterpret_cast<uint4*>(arch::dynamic_shared() + team.memory.parking);
   weights.load(parking + warp * weights.parked_fragments, [&](int k, int part, int gate) {
-    return k < depths ? __ldg(mine + fragment_index(Parts, k, part, gate)) : uint4{};
+    return k < depths ? mine[fragment_index(Parts, k, part, gate)] : uint4{};
   });
 }
 
-/// The biases of a thread's neighbouring units.
+/// The constants of a thread's neighbouring units.
 template <int Parts, int Units>
-class unit_biases {
+class held_constants {
  public:
-  TILEWELD_DEVICE unit_biases(const packed_cells<float>& packed, int unit) {
+  TILEWELD_DEVICE held_constants(const packed_cells<float>& packed, int unit) {
 #pragma unroll
-    for (int kind = 0; kind < bias_kinds; ++kind) {
-      tile::load_vector(values_[kind], packed.biases + kind * packed.padded + unit);
-    }
+    for (int kind = 0; kind < step_constants; ++kind) tile::load_vector(values_[kind], &packed.constant(kind, unit));
   }
 
   TILEWELD_DEVICE unit_terms<Parts> terms(const float (&input)[gates][Units], const float (&sums)[gates][Units],
                                           int u) const {
-    return {{input[0][u], input[1][u], input[2][u]},
-            {values_[0][u], values_[1][u], values_[2][u], values_[3][u]},
-            {sums[0][u], sums[1][u], sums[2][u]},
-            1};
+    unit_terms<Parts> made{{input[0][u], input[1][u], input[2][u]}, {}, {sums[0][u], sums[1][u], sums[2][u]}, 1};
+#pragma unroll
+    for (int kind = 0; kind < step_constants; ++kind) made.constants[kind] = values_[kind][u];
+    return made;
   }
 
  private:
-  float values_[bias_kinds][Units];
+  float values_[step_constants][Units];
 };
 
 }  // namespace detail::gru

@@ -38,6 +38,8 @@ struct kernel_choice {
   bool chained = false;
   // Of the wide kernel:
   wide_shape wide;
+  // Of the grid kernel:
+  grid_shape grid = {};
 };
 
 /// The kernels that an operator was compiled with.
@@ -89,9 +91,9 @@ inline double projection_cycles(int hidden, int batch, int parts, const device_f
 inline kernel_choice choose_kernel(const kernel_menu& menu, int hidden, int batch, int layers, int directions,
                                    const device_facts& device) {
   const double projections = (layers - 1) * projection_cycles(hidden, batch, menu.parts, device);
-  const grid_shape grid = choose_grid(hidden, batch, directions, menu.parts, device);
   kernel_choice best;
-  best.cycles = layers * step_cycles(grid, hidden, batch, directions, menu.parts) + projections;
+  best.grid = choose_grid(hidden, batch, directions, menu.parts, device);
+  best.cycles = layers * step_cycles(best.grid, hidden, batch, directions, menu.parts) + projections;
   const auto consider = [&](const kernel_choice& other) {
     if (other.cycles < best.cycles || (menu.fixed && best.kind == kernel_kind::grid)) best = other;
   };

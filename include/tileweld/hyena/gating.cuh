@@ -1,9 +1,11 @@
 // The layout and the schedule of the gating projection, an in-projection that also applies the short filters and
-// multiplies two of the streams. All of it runs without a GPU.
+// may multiply two of the streams. All of it runs without a GPU.
 #pragma once
 
 #include <tileweld/hyena/problem.cuh>
 #include <tileweld/hyena/tiles.cuh>
+
+#include <algorithm>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyenas::gating {
@@ -24,6 +26,15 @@ inline constexpr int loaded_tokens = tile_runs * loaded_run_tokens;  // with the
 /// memory.
 inline constexpr int register_stages = 8;
 inline constexpr int max_stages = 12;
+inline constexpr int stage_depth = line_bytes / 2;
+inline constexpr int max_inputs = max_stages * stage_depth;
+
+/// Whether two streams are stored as their product. The causal form defines its own: the value times the last gate. The
+/// base form applies its gates one by one, so the product of two needs a type with float's exponents.
+template <class T>
+constexpr bool stores_product(hyena_form form) {
+  return form == hyena_form::causal || !std::is_same_v<T, __half>;
+}
 
 /// A tile's sample and its first token there.
 struct tile_place {
@@ -41,10 +52,13 @@ struct strip {
 /// sixteen channels of another stream. Neighbouring warps take turns, so that all blocks store equally much.
 struct row_order {
   row_order() = default;
-  explicit row_order(const sizes& size)
+  row_order(const sizes& size, bool with_product)
       : streams(static_cast<int>(size.streams())),
-        first_factor(static_cast<int>(size.form == hyena_form::base ? size.gate_stream(0) : size.value_stream() - 1)),
-        clusters(static_cast<int>(ceil_div(streams * round_up(size.channels, warp_rows), cluster_rows))) {}
+        first_factor(streams),
+        clusters(static_cast<int>(ceil_div(streams * round_up(size.channels, warp_rows), cluster_rows))) {
+    if (!with_product) return;
+    first_factor = static_cast<int>(size.form == hyena_form::base ? size.gate_stream(0) : size.value_stream() - 1);
+  }
 
   TILEWELD_HOST_DEVICE bool multiplies(int warp) const {
     return warp % streams == first_factor || warp % streams == first_factor + 1;
@@ -58,29 +72,33 @@ struct row_order {
   }
 
   int streams = 0;
-  int first_factor = 0;  // the product of this stream and the next takes this one's place
+  int first_factor = 0;  // the product of this stream and the next takes this one's place; `streams` for none
   int clusters = 0;      // that hold all the weights between them
 };
 
-/// What follows the product in one row: out[t] = offset + sum over k of taps[k] sum[t + k - left].
+/// What follows the product in one row: out[t] = offset + sum over k of taps[k] (unit sum[t + k - left] + bias).
 struct alignas(16) row_filter {
   float taps[window];
-  float offset;   // both biases
-  float outside;  // the sum that stands for the zeros around a sample: the projection's bias, negated
+  float offset;
+  float unit;  // what 1 in the row's weights stands for
+  float bias;
 };
 
-/// The operands' type. Floats are scaled to __half beforehand, run by run and row by row.
+/// The operands' type. Floats are scaled to __half beforehand.
 template <class T>
 using operand_t = std::conditional_t<is_16_bit<T>, T, __half>;
-inline constexpr int stage_depth = line_bytes / 2;
 
 /// Whether the weights suit it, on a card that holds `clusters` at once. Whole copies of them must fill most of those.
-inline bool takes_weights(const sizes& size, int clusters) {
+///
+/// A short filter is padded to the window with zeros, which carry a NaN past its reach. Only a long filter that goes
+/// through a transform, and so spreads the NaN over its row anyway, allows that.
+inline bool takes_weights(const sizes& size, const row_order& order, int clusters) {
   constexpr int fewest_copies = 3;
-  bool takes = size.inputs <= max_stages * stage_depth && size.value_filter.taps <= window &&
-               fewest_copies * row_order(size).clusters <= clusters;
-  for (const filter_size& filter : size.gate_filters) takes = takes && filter.taps <= window;
-  return takes;
+  bool may_pad = false;
+  for (const filter_size& filter : size.long_filters) may_pad = may_pad || filter.taps > fft::max_direct_taps;
+  const auto fits = [&](const filter_size& filter) { return may_pad ? filter.taps <= window : filter.taps == window; };
+  return size.inputs <= max_inputs && fewest_copies * order.clusters <= clusters && fits(size.value_filter) &&
+         std::all_of(size.gate_filters.begin(), size.gate_filters.end(), fits);
 }
 
 /// Whether the input suits it. Each sample ends in a ragged tile, which may add half to the work. The streams of short

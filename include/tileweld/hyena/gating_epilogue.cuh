@@ -22,33 +22,32 @@ using tile_sums = float[loaded_tokens / 2];
 TILEWELD_DEVICE constexpr int sum_index(int half, int n) { return n / 2 * 4 + 2 * half + n % 2; }
 
 /// Filters the lane's row of strip `half`, whose first sum is token `first`. Each result takes the place of the first
-/// sum of its window. `unit` is what 1 in the lane's tokens stands for.
+/// sum of its window. `token_unit` is what 1 in the lane's tokens stands for.
 template <class T>
-TILEWELD_DEVICE void filter_row(tile_sums& sums, int half, row_filter filter, float unit, int first, int length) {
+TILEWELD_DEVICE void filter_row(tile_sums& sums, int half, const row_filter& filter, float token_unit, int first,
+                                int length) {
   const int lane = arch::lane_index();
   const auto sum = [&](int n) -> float& { return sums[sum_index(half, n)]; };
+  const float unit = is_16_bit<T> ? 1 : filter.unit * token_unit;
+#pragma unroll
+  for (int n = 0; n < loaded_run_tokens; ++n) sum(n) = fmaf(sum(n), unit, filter.bias);
   if (first < 0 || first + tile_tokens + window - 1 > length) {
 #pragma unroll
     for (int n = 0; n < loaded_run_tokens; ++n) {
       const int token =
           first + (is_16_bit<T> ? tile::sum_column(lane, sum_index(0, n)) : lane % tile_runs * run_tokens + n);
-      sum(n) = static_cast<unsigned>(token) < static_cast<unsigned>(length) ? sum(n) * unit : filter.outside;
+      if (static_cast<unsigned>(token) >= static_cast<unsigned>(length)) sum(n) = 0;
     }
-  } else {
-#pragma unroll
-    for (float& tap : filter.taps) tap *= unit;
   }
 
 #pragma unroll
   for (int n = 0; n < run_tokens; n += 2) {
-    float2 next{sum(n + 2), sum(n + 3)};
+    float inputs[] = {sum(n), sum(n + 1), sum(n + 2), sum(n + 3)};
     if constexpr (is_16_bit<T>) {
-      // Shuffles compete with the tensor cores for shared memory, so the pair travels rounded, as one word.
-      const std::uint32_t own = arch::pack<T>(sum(n), sum(n + 1));
-      const std::uint32_t following = arch::pack<T>(next.x, next.y);
-      next = arch::unpack<T>(__shfl_sync(all_lanes, lane % tile_runs == 0 ? following : own, lane + 1, tile_runs));
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        inputs[2 + i] = __shfl_sync(all_lanes, lane % tile_runs == 0 ? inputs[2 + i] : inputs[i], lane + 1, tile_runs);
     }
-    const float inputs[] = {sum(n), sum(n + 1), next.x, next.y};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       sum(n + i) = filter.offset;

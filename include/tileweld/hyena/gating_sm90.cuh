@@ -6,11 +6,14 @@
 //                        registers for the first 8 stages and in shared memory after that. The two consumers take
 //                        turns, so that one's filters and stores hide behind the other's products.
 //     its warps          filter their sums along the tokens, multiply their two strips if those are a pair, and store.
+//
+// A tile of floats that has small values passes twice: first their plane, then the main one.
 #pragma once
 
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/wgmma.cuh>
+#include <tileweld/hyena/gating_copy.cuh>
 #include <tileweld/hyena/gating_epilogue.cuh>
 #include <tileweld/tile/pipeline.cuh>
 
@@ -42,7 +45,7 @@ struct params {
   CUtensorMap x;
   CUtensorMap streams;  // [batch, streams, channels, length]; for floats, the last in runs
   const row_filter* filters;
-  view<const float, 2> units;  // of a float x's copy
+  half_copy copy;  // of a float x
   row_order order;
   int batch;
   int length;
@@ -64,14 +67,12 @@ struct params {
     return arch::shared_address(shared.pool) + ring_start + at.stage * token_stage_bytes;
   }
 
-  template <class Body>
-  TILEWELD_DEVICE void for_each_tile(const Body& body) const {
-    for (tile_place at = place_of(static_cast<int>(blockIdx.x) / (cluster_blocks * order.clusters));
-         at.sample < batch;) {
-      body(at);
-      at = {at.sample + step.sample, at.token + step.token};
-      if (at.token >= padded_length) at = {at.sample + 1, at.token - padded_length};
-    }
+  TILEWELD_DEVICE tile_place first_tile() const {
+    return place_of(static_cast<int>(blockIdx.x) / (cluster_blocks * order.clusters));
+  }
+  TILEWELD_DEVICE tile_place tile_after(tile_place at) const {
+    at = {at.sample + step.sample, at.token + step.token};
+    return at.token < padded_length ? at : tile_place{at.sample + 1, at.token - padded_length};
   }
 };
 
@@ -94,16 +95,27 @@ TILEWELD_DEVICE void produce(const params& call, storage& shared) {
   }
 
   bool own_turn = arch::cluster_rank() == 0;
-  call.for_each_tile([&](tile_place tile) {
-    const int first = is_16_bit<T> ? tile.token - call.left : tile.token / tile_tokens * loaded_tokens;
+  const auto load_tile = [&](int sample, int first) {
 #pragma unroll 1
     for (int stage = 0; stage < call.stages; ++stage, at.advance(call.ring_size), own_turn = !own_turn) {
       arch::mbarrier& full = shared.ring.acquire(at, token_stage_bytes);
       if (!own_turn) continue;
-      arch::tma_load_multicast(call.stage_address(shared, at), call.x, {tile.sample, first, stage * stage_depth}, full,
+      arch::tma_load_multicast(call.stage_address(shared, at), call.x, {sample, first, stage * stage_depth}, full,
                                both_blocks);
     }
-  });
+  };
+  for (tile_place tile = call.first_tile(); tile.sample < call.batch; tile = call.tile_after(tile)) {
+    if constexpr (is_16_bit<T>) {
+      load_tile(tile.sample, tile.token - call.left);
+    } else {
+      const int first = tile.token / tile_tokens * loaded_tokens;
+      bool has_small_values = false;
+#pragma unroll
+      for (int run = 0; run < tile_runs; ++run) has_small_values |= call.copy.units_of(tile)[run].has_small_values();
+      if (has_small_values) load_tile(call.batch + tile.sample, first);
+      load_tile(tile.sample, first);
+    }
+  }
   // The other block's consumers arrive at this block's barriers, so it stays until they have.
   for (int i = 0; i < call.ring_size; ++i, at.advance(call.ring_size)) shared.ring.wait_until_free(at);
 }
@@ -125,23 +137,21 @@ class multiplier {
         arch::load_matrices(weights_[stage][slice], call.stage_address(shared, at_) +
                                                         line_tile::offset(warp * warp_rows + lane % warp_rows, byte));
       }
-      arch::pin(weights_[stage]);
-      __syncwarp();
-      release(at_.stage);
+      shared.ring.release_as_warp(at_, cluster_blocks);
       at_.advance(call.ring_size);
     }
     shared.weights_arrived.wait(0);
     if (consumer_ == 1) pass_turn();
   }
 
-  TILEWELD_DEVICE void multiply(tile_sums& sum) {
+  TILEWELD_DEVICE void multiply(tile_sums& sum, bool accumulate) {
     await_turn();
     arch::wgmma_fence(sum);
 #pragma unroll
     for (int stage = 0; stage < register_stages; ++stage) {
       if (stage > 0 && stage >= call_.stages) break;
       take_stage(stage, [&](int slice, std::uint64_t tokens) {
-        arch::wgmma<T>(sum, weights_[stage][slice], tokens, stage + slice > 0);
+        arch::wgmma<T>(sum, weights_[stage][slice], tokens, accumulate || stage + slice > 0);
       });
     }
 #pragma unroll 1
@@ -152,8 +162,8 @@ class multiplier {
                        tokens);
       });
     }
-    arch::wgmma_wait<0>(sum);
-    release(previous_stage());
+    shared_.ring.release_after_wgmma<0>({previous_stage()}, cluster_blocks);
+    arch::pin(sum);
   }
 
   /// The last turn that was passed to the first consumer is still open.
@@ -171,18 +181,11 @@ class multiplier {
       issue(slice, line_tile::k_major(call_.stage_address(shared_, at_), 0, slice * line_bytes / slices));
     arch::wgmma_commit();
     if (stage + 1 == call_.lead) pass_turn();
-    if (stage > 0) {
-      arch::wgmma_wait<1>();
-      release(previous_stage());
-    }
+    if (stage > 0) shared_.ring.release_after_wgmma<1>({previous_stage()}, cluster_blocks);
     at_.advance(call_.ring_size);
   }
 
   TILEWELD_DEVICE int previous_stage() const { return (at_.stage == 0 ? call_.ring_size : at_.stage) - 1; }
-
-  TILEWELD_DEVICE void release(int stage) const {
-    if (arch::lane_index() < cluster_blocks) shared_.ring.empty[stage].arrive_in_block(arch::lane_index());
-  }
 
   TILEWELD_DEVICE void await_turn() const { arch::sync_threads(1 + consumer_, consumer_threads); }
   TILEWELD_DEVICE void pass_turn() const { arch::arrive_threads(2 - consumer_, consumer_threads); }
@@ -205,26 +208,40 @@ TILEWELD_DEVICE void consume(const params& call, storage& shared, int warp) {
   const row_filter filter[] = {filters[0], filters[strip_rows]};
   strip_writer<T> out(call.streams, shared.slots[warp]);
   tile_sums sum;
-  call.for_each_tile([&](tile_place tile) {
-    const float unit =
-        is_16_bit<T> ? 1 : call.units(tile.sample, tile.token / run_tokens + arch::lane_index() % tile_runs);
-    product.multiply(sum);
+  // A tile's products depend on its units, which are therefore fetched a tile ahead.
+  const auto fetch_unit = [&](tile_place tile) {
+    if (is_16_bit<T> || tile.sample >= call.batch) return run_unit{1};
+    return call.copy.units_of(tile)[arch::lane_index() % tile_runs];
+  };
+  run_unit next_unit = fetch_unit(call.first_tile());
+  for (tile_place tile = call.first_tile(); tile.sample < call.batch; tile = call.tile_after(tile)) {
+    const run_unit unit = next_unit;
+    next_unit = fetch_unit(call.tile_after(tile));
+    const bool has_small_values = !is_16_bit<T> && __any_sync(all_lanes, unit.has_small_values());
+#pragma unroll 1
+    for (bool is_main = !has_small_values;; is_main = true) {
+      product.multiply(sum, is_main && has_small_values);
+      if (is_main) break;
+#pragma unroll
+      for (int i = 0; i < loaded_tokens / 2; ++i) sum[i] = unit.has_small_values() ? sum[i] * small_unit : 0;
+    }
     // The first of two strips leaves the slot while the second is filtered.
-    filter_row<T>(sum, 1, filter[1], unit, tile.token - call.left, call.length);
+    filter_row<T>(sum, 1, filter[1], unit.value(), tile.token - call.left, call.length);
     if (!multiplies) out.write(sum, 1, tile, {place.stream, place.first_channel + strip_rows});
-    filter_row<T>(sum, 0, filter[0], unit, tile.token - call.left, call.length);
+    filter_row<T>(sum, 0, filter[0], unit.value(), tile.token - call.left, call.length);
     if (multiplies) {
 #pragma unroll
       for (int n = 0; n < run_tokens; ++n) sum[sum_index(0, n)] *= sum[sum_index(1, n)];
     }
     out.write(sum, 0, tile, place);
-  });
+  }
   product.finish();
   arch::wait_for_store_reads();
 }
 
 template <class T>
-__global__ void __launch_bounds__(threads, 1) gating_projection_sm90(const __grid_constant__ params call) {
+__global__ void __launch_bounds__(hopper_bound(threads), 1)
+    gating_projection_sm90(const __grid_constant__ params call) {
   if constexpr (arch::has_sm90a) {
     storage& shared = *arch::dynamic_shared<storage>();
     if (threadIdx.x == 0) {

@@ -50,10 +50,7 @@ using taps_reader = std::function<status(const fft_conv_weights&)>;
 template <class T, class Tiles>
 class mixer_core {
   using real = sum_t<T>;
-  /// The errors of transforms in fp16 add up along a chain of them. Three exceed every bound but bfloat16's.
-  static constexpr fft::arithmetic chain_arithmetic =
-      std::is_same_v<T, __nv_bfloat16> ? fft::arithmetic::fp16 : fft::arithmetic::fp32;
-  using long_convolution = fft::engine<T, Tiles, chain_arithmetic>;
+  using long_convolution = fft::engine<T, Tiles>;
 
   static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<hyena_tiles, Tiles>,
                 "Tiles must be automatic_tiles or derive from hyena_tiles");
@@ -81,13 +78,13 @@ class mixer_core {
     convolution.channels = size_.channels;
     convolution.lengths = options.lengths;
     convolution.use_cufft = options.use_cufft;
-    const fft::arithmetic math =
-        weights.long_filters.size() > 1 ? chain_arithmetic : fft::arithmetic_for<T>(options.precision);
+    // The errors of transforms in fp16 add up along a chain of them. Three exceed every bound but bfloat16's.
+    if (weights.long_filters.size() > 1 && !std::is_same_v<T, __nv_bfloat16>) convolution.precision = precision::fp32;
     for (const hyena_filter& filter : weights.long_filters) {
       const result<fft_conv_weights> taps = make_taps(filter, stream);
       TILEWELD_TRY(taps);
       if (reader) TILEWELD_TRY(reader(*taps));
-      result<long_convolution> engine = long_convolution::create(*taps, convolution, math, stream);
+      result<long_convolution> engine = long_convolution::create(*taps, convolution, stream);
       TILEWELD_TRY(engine);
       engines_.push_back(*std::move(engine));
     }
@@ -117,8 +114,11 @@ class mixer_core {
     return workspace_bytes(args.value.extent(0), args.value.extent(2));
   }
 
-  const packed_layer<real>& value_filter() const { return value_filter_; }
-  const packed_layer<real>& gate_filter(index_t gate) const { return gate_filters_[static_cast<std::size_t>(gate)]; }
+  /// Of one of an in-projection's streams.
+  const packed_layer<real>& short_filter_of(index_t stream) const {
+    if (stream == size_.value_stream()) return value_filter_;
+    return gate_filters_[static_cast<std::size_t>(stream - size_.gate_stream(0))];
+  }
 
   mixer_call<T> with_filters(const hyena_mixer_args<T>& args) const {
     mixer_call<T> call{filtered(args.value, value_filter_), {}, args.y};

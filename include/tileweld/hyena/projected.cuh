@@ -71,7 +71,9 @@ class hyena_core {
     TILEWELD_TRY(project_in_.initialize(options.precision, device()));
     TILEWELD_TRY(project_out_.initialize(options.precision, device()));
     TILEWELD_TRY(project_and_gate_.initialize(size(), options.precision, device()));
-    if (project_and_gate_.is_used() && size().order() == 2) TILEWELD_TRY(toeplitz_.initialize(size(), device()));
+    if (project_and_gate_.is_used() && gating::stores_product<T>(size().form)) {
+      TILEWELD_TRY(toeplitz_.initialize(size(), options.precision, device()));
+    }
     result<buffer> memory = buffer::allocate(carve(nullptr), options.allocator, stream);
     TILEWELD_TRY(memory);
     memory_ = *std::move(memory);
@@ -155,12 +157,8 @@ class hyena_core {
 
   status pack_projections(const hyena_weights& weights, cudaStream_t stream) const {
     TILEWELD_TRY(in_proj_.pack(weights.in_proj.weight, weights.in_proj.bias, device(), stream));
-    const auto pack_stream = [&](index_t which, const packed_layer<sum_t<T>>& filter) {
-      return project_and_gate_.pack(size(), which, in_proj_, filter, device(), stream);
-    };
-    TILEWELD_TRY(pack_stream(size().value_stream(), mixer_.value_filter()));
-    for (index_t i = 0; i < size().order(); ++i)
-      TILEWELD_TRY(pack_stream(size().gate_stream(i), mixer_.gate_filter(i)));
+    const auto filter_of = [&](index_t which) -> const auto& { return mixer_.short_filter_of(which); };
+    TILEWELD_TRY(project_and_gate_.pack(size(), in_proj_, filter_of, device(), stream));
     return out_proj_.pack(weights.out_proj.weight, weights.out_proj.bias, device(), stream);
   }
 
@@ -168,7 +166,7 @@ class hyena_core {
     return [this, stream](const fft_conv_weights& taps) { return toeplitz_.pack(taps, device(), stream); };
   }
 
-  /// It has no short filters and one gate, so it can only follow the gating projection.
+  /// It has no short filters and one gate, so it can only follow a gating projection that stores a product.
   toeplitz::schedule toeplitz_plan(const view<const T, 3>& x) const {
     return project_and_gate_.takes(x) ? toeplitz_.plan(x.extent(0), x.extent(1), device()) : toeplitz::schedule{};
   }
@@ -179,6 +177,7 @@ class hyena_core {
     if (!gated) return mixer_.with_filters(args);
     mixer_call<T> call{{args.value, {}}, {}, mixed};
     for (const view<const T, 3>& gate : args.gates) call.gates.push_back({gate, {}});
+    if (!gating::stores_product<T>(size().form)) return call;
     if (size().form == hyena_form::base) {
       call.gates.erase(call.gates.begin() + 1);
     } else {
@@ -207,7 +206,7 @@ class hyena_core {
 
   mixer_core<T, Tiles> mixer_;
   gating::projection<T, has_gating> project_and_gate_;
-  toeplitz::convolution<T, has_gating && wanted::toeplitz_product> toeplitz_;
+  toeplitz::convolution<T, has_gating && wanted::reduced_precision && wanted::toeplitz_product> toeplitz_;
   projection<T, Tiles, add_row_bias<sum_t<T>>, major::k> project_in_;
   projection<T, Tiles, add_column_bias<sum_t<T>>, major::mn> project_out_;
   buffer memory_;

@@ -39,9 +39,11 @@ __global__ void make_tables(const view<std::int32_t, 2> tables, float* units, co
 template <class T, bool Wanted>
 class convolution {
  public:
-  /// Without this call, or for wider types, it takes no shape.
-  status initialize(const sizes& size, const device_facts& device) {
+  /// Without this call it takes no shape. Nor does it where float's accuracy is asked for, since it rounds the taps to
+  /// T; nor for filters that are short enough to promise a NaN its reach, since it multiplies by the zeros around them.
+  status initialize(const sizes& size, precision mode, const device_facts& device) {
     if constexpr (Wanted && is_16_bit<T>) {
+      if (mode == precision::fp32 || size.order() != 2 || size.long_filters[0].taps <= fft::max_direct_taps) return {};
       static_assert(sizeof(storage) <= hopper_shared_bytes);
       kernel_ = toeplitz_sm90<T>;
       pack_ = make_tables<T>;

@@ -249,7 +249,7 @@ TILEWELD_DEVICE void consume(const params& call, storage& shared, int consumer, 
 }
 
 template <class T>
-__global__ void __launch_bounds__(threads, 1) toeplitz_sm90(const __grid_constant__ params call) {
+__global__ void __launch_bounds__(hopper_bound(threads), 1) toeplitz_sm90(const __grid_constant__ params call) {
   if constexpr (arch::has_sm90a) {
     storage& shared = *arch::dynamic_shared<storage>();
     if (threadIdx.x == 0) {

@@ -43,18 +43,24 @@ struct scaled_silu {
   }
 };
 
-/// x (1 + tanh(x p(x^2))) / 2. With a quadratic p this is also the exact GELU, to 3e-5.
-struct fast_gelu : unscaled_input {
-  static constexpr int unrolled = few_unrolled<tile::accuracy::fast>;
+/// x sigmoid(2 x p(x^2)): SiLU and the approximate GELUs. With a quadratic p it is also the exact GELU, to 3e-5.
+/// `Tail` is the accuracy of the sigmoid.
+template <tile::accuracy Level, tile::accuracy Tail>
+struct gated_unit : unscaled_input {
+  static constexpr int unrolled = few_unrolled<Level>;
   float constant;
   float linear;
   float quadratic;
 
   TILEWELD_DEVICE float operator()(float x) const {
-    constexpr float saturated = 36;  // past it tanh is 1, and the quadratic would turn back
-    const float square = fminf(x * x, saturated);
-    const float half = 0.5F * x;
-    return fmaf(half, arch::tanh_approx(x * fmaf(fmaf(quadratic, square, linear), square, constant)), half);
+    if constexpr (Tail == tile::accuracy::fast) {
+      constexpr float saturated = 36;  // past it tanh is 1, and the quadratic would turn back
+      const float square = fminf(x * x, saturated);
+      const float half = 0.5F * x;
+      return fmaf(half, arch::tanh_approx(x * fmaf(fmaf(quadratic, square, linear), square, constant)), half);
+    } else {
+      return x * tile::sigmoid<Tail>(2 * x * fmaf(linear * x, x, constant));
+    }
   }
 };
 
@@ -74,10 +80,13 @@ struct exponential_unit : unscaled_input {
   }
 };
 
-/// A choice of activations that share one `input_scale`. `visit` calls `body` with the functor.
+/// A choice of activations that share one `input_scale`. `visit` calls `body` with the functor. This one is the default
+/// activation, on weights without traits.
 template <tile::accuracy Level>
-struct only_silu {
+struct plain_silu {
   static constexpr float input_scale = scaled_silu<Level>::input_scale;
+  static constexpr bool hides_infinity = false;
+  weight_traits traits{};
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
@@ -86,11 +95,14 @@ struct only_silu {
 };
 
 template <tile::accuracy Level>
-struct all_but_silu : unscaled_input {
+struct general_choice : unscaled_input {
+  static constexpr bool hides_infinity = true;
   const activation_form& form;
+  weight_traits traits;
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
+    constexpr tile::accuracy full = tile::accuracy::full;
     const activation_kind kind = form.kind;
     if (kind == activation_kind::relu) {
       body(plain_activation<activation_kind::relu, Level>{});
@@ -98,41 +110,55 @@ struct all_but_silu : unscaled_input {
       body(plain_activation<activation_kind::tanh, Level>{});
     } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
       body(exponential_unit<Level>{{}, form.terms[0], form.terms[1]});
-    } else if constexpr (Level == tile::accuracy::fast) {
-      body(fast_gelu{{}, form.terms[0], form.terms[1], form.terms[2]});
+    } else if (Level != full && !traits.exposed_tails) {
+      if constexpr (Level != full) body(gated_unit<Level, Level>{{}, form.terms[0], form.terms[1], form.terms[2]});
     } else if (kind == activation_kind::gelu) {
-      body(plain_activation<activation_kind::gelu, Level>{});
+      body(plain_activation<activation_kind::gelu, full>{});
     } else {
-      body(plain_activation<activation_kind::gelu_tanh, Level>{});
+      body(gated_unit<Level, full>{{}, form.terms[0], form.terms[1], 0});
     }
   }
 };
-
-/// Calls `body` with the choice that holds an activation. Around a whole solve, it spares the default one the branches,
-/// which cost a tenth of a small network's time.
-template <tile::accuracy Level, class Body>
-TILEWELD_DEVICE void with_choice(const activation_form& form, const Body& body) {
-  if (form.kind == activation_kind::silu) {
-    body(only_silu<Level>{});
-  } else {
-    body(all_but_silu<Level>{{}, form});
-  }
-}
 
 /// The choice of all activations. Their `input_scale` is known only at run time.
 template <tile::accuracy Level>
 struct any_activation {
   const activation_form& form;
+  weight_traits traits;
 
-  TILEWELD_DEVICE float input_scale() const {
-    return form.kind == activation_kind::silu ? scaled_silu<Level>::input_scale : 1;
+  TILEWELD_DEVICE bool is_plain_silu() const {
+    return form.kind == activation_kind::silu && !traits.uneven && !traits.exposed_tails;
+  }
+
+  TILEWELD_DEVICE float input_scale() const { return is_plain_silu() ? plain_silu<Level>::input_scale : 1; }
+
+  /// Calls `body` with the narrower choice that holds. Around a whole solve, it spares the default one the branches,
+  /// which cost a tenth of a small network's time.
+  template <class Body>
+  TILEWELD_DEVICE void narrow(const Body& body) const {
+    if (is_plain_silu()) {
+      body(plain_silu<Level>{});
+    } else {
+      body(general_choice<Level>{{}, form, traits});
+    }
   }
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
-    with_choice<Level>(form, [&](auto choice) { choice.visit(body); });
+    narrow([&](auto choice) { choice.visit(body); });
   }
 };
+
+/// Traits that do not concern the arithmetic become constants, so their code is not compiled. The whole warp
+/// calls it.
+template <class Arithmetic>
+TILEWELD_DEVICE any_activation<accuracy_of<Arithmetic>> activation_of(const packed_network& network) {
+  const weight_traits found = *network.traits;
+  // A vote tells the compiler that the warp does not diverge on a trait, which keeps its uniform registers in use.
+  const auto uniform = [](bool trait) { return __any_sync(all_lanes, trait) != 0; };
+  return {network.function,
+          {Arithmetic::scaled_weights && uniform(found.uneven), !Arithmetic::split && uniform(found.exposed_tails)}};
+}
 
 /// Replaces values that are already scaled. A long function takes a few at a time in a loop, to keep the code and its
 /// compilation short; registers cannot be indexed, so the values move up instead.

@@ -7,14 +7,18 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
-/// to = clamp(from + the weighted slopes), and the same rounded to T in `operand` where that is given.
+/// How the wide kernels store the input of a product. __half has too little range before a row's peak is known.
+template <class T>
+using wide_element_t = std::conditional_t<std::is_same_v<T, __half>, float, T>;
+
+/// to = clamp(from + the weighted slopes), and the same in `operand` where that is given.
 template <class T>
 struct combination {
   using real = sum_t<T>;
 
   view<const real, 2> from;
   view<real, 2> to;
-  view<T, 2> operand{};
+  view<wide_element_t<T>, 2> operand{};
   view<const real, 3> slopes{};  // as many as count
   real weights[ode_tableau::max_stages] = {};
   real low = -std::numeric_limits<real>::infinity();
@@ -29,7 +33,7 @@ __global__ void combine_kernel(const __grid_constant__ combination<T> job) {
     sum_t<T> value = job.from(sample, feature);
     for (int j = 0; j < job.slopes.extent(0); ++j) value += job.weights[j] * job.slopes(j, sample, feature);
     job.to(sample, feature) = clamped(value, job.low, job.high);
-    if (job.operand.data() != nullptr) job.operand(sample, feature) = convert<T>(value);
+    if (job.operand.data() != nullptr) job.operand(sample, feature) = convert<wide_element_t<T>>(value);
   });
 }
 

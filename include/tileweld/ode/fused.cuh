@@ -86,7 +86,7 @@ std::vector<compiled_kernel> compiled_kernels() {
       add_resident_kernel<Arithmetic, 8, 64, 512, 8>(kernels);
     }
     // Float compiles two arithmetics, so it goes without these.
-    if constexpr (!Arithmetic::scaled) {
+    if constexpr (!Arithmetic::scaled_weights) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<64, 192, 2>>(kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
     }
@@ -97,18 +97,18 @@ std::vector<compiled_kernel> compiled_kernels() {
     add_streaming_kernels<Arithmetic, 128>(kernels);
     add_streaming_kernels<Arithmetic, 64>(kernels);
     add_block_kernels<Arithmetic, 8>(kernels);
-    add_block_kernels<Arithmetic, Arithmetic::scaled ? 16 : 32>(kernels);
+    add_block_kernels<Arithmetic, Arithmetic::scaled_weights ? 16 : 32>(kernels);
   }
   return kernels;
 }
 
-/// Loads a kernel, and gives the blocks that the card holds at once.
-inline result<int> prepare_fused(const fused_kernel& kernel, const launch_shape& shape, const device_facts& device) {
-  const auto prepare = [&](auto function) -> result<int> {
-    TILEWELD_TRY(prepare_kernel(function, device));
-    return resident_blocks(function, shape, device);
-  };
-  return std::visit(prepare, kernel);
+inline status prepare_fused(const fused_kernel& kernel, const device_facts& device) {
+  return std::visit([&](auto function) { return prepare_kernel(function, device); }, kernel);
+}
+
+inline result<int> resident_fused(const fused_kernel& kernel, const launch_shape& shape, const device_facts& device,
+                                  cudaStream_t stream) {
+  return std::visit([&](auto function) { return resident_blocks(function, shape, device, stream); }, kernel);
 }
 
 template <class T>

@@ -27,7 +27,7 @@ struct streaming_storage {
   unsigned char inputs[Arithmetic::planes][input_tile::bytes];
   slab_ring weights;
   alignas(16) float biases[streaming_consumers][Width];
-  __nv_bfloat162 peaks[columns / Width][warpgroup_samples / 2];  // of each slice, for float alone
+  __nv_bfloat162 peaks[columns / Width][warpgroup_samples / 2];  // of each slice, where they are scaled
   arch::mbarrier inputs_are_free;                                // the whole cluster has multiplied them
   arch::mbarrier copies_have_come;                               // from all other blocks
 };
@@ -42,6 +42,7 @@ class streaming_mlp {
 
  public:
   static constexpr bool takes_activation = false;
+  static constexpr bool scales_on_request = false;
   static constexpr int threads = streaming_consumers * warpgroup_size;
   static constexpr int state_slice = Width / 4;
   static constexpr int values = state_slice / 2;
@@ -68,9 +69,10 @@ class streaming_mlp {
   TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
                                   float (&velocity)[values]) {
     const int last = network_.layers - 1;
-    const any_activation<accuracy_of<Arithmetic>> activation{network_.function};
-    const float to_input = activation.input_scale();
-    float2 unscales = publish(x, 0);
+    const float to_input = activation_.input_scale();
+#pragma unroll
+    for (int i = 0; i < values; ++i) velocity[i] = x[i];
+    float2 unscales = publish(velocity, 0);
 #pragma unroll 1
     for (int layer = 0; layer < last; ++layer) {
       const int column = bias_column<Width>(layer);
@@ -80,7 +82,7 @@ class streaming_mlp {
       share_biases<Width>({to_input * biases.x, to_input * biases.y});
       if (layer == 0 && terms.sample_rows != nullptr) add_sample_rows(sums, unscales, terms, slice() * Width, live);
       add_biases_and_activate(sums, {to_input * unscales.x, to_input * unscales.y}, shared().biases[consumer_],
-                              activation);
+                              activation_);
       unscales = publish(sums, layer + 1);
     }
     const float2 biases = biases_of(last, bias_column<state_slice>(last));
@@ -108,7 +110,7 @@ class streaming_mlp {
     arch::sync_threads(2 + consumer_, warpgroup_size);
   }
 
-  /// Float slices say this with their peaks instead.
+  /// Scaled slices say this with their peaks instead.
   TILEWELD_DEVICE void free_inputs() const {
     if (const int lane = arch::lane_index(); !Arithmetic::scaled && lane < cluster_) {
       shared().inputs_are_free.arrive_in_block(lane);
@@ -120,7 +122,7 @@ class streaming_mlp {
   TILEWELD_DEVICE float2 claim_inputs(const float (&outputs)[Count]) const {
     arch::mbarrier& barrier = shared().inputs_are_free;
     if constexpr (Arithmetic::scaled) {
-      const __nv_bfloat162 own = sample_peaks(outputs);
+      const __nv_bfloat162 own = peaks_over_lanes<1, 4>(lane_peaks(outputs));
       const int pair = thread() / 4;
       const int slices = cluster_ * streaming_consumers;
       __nv_bfloat162& place = shared().peaks[slice()][pair];
@@ -149,8 +151,9 @@ class streaming_mlp {
 
   /// Makes this slice part of `layer`'s inputs in every block. It returns what unscales that layer's sums.
   template <int Count>
-  TILEWELD_DEVICE float2 publish(const float (&outputs)[Count], int layer) const {
+  TILEWELD_DEVICE float2 publish(float (&outputs)[Count], int layer) const {
     constexpr int slice_bytes = input_tile::plain_offset(0, 2 * Count);
+    if (activation_.traits.uneven) scale_features(outputs, network_.column_factors(layer) + slice() * 2 * Count);
     const float2 scales = claim_inputs(outputs);
     const int lane = arch::lane_index();
     const std::uint32_t own = arch::shared_address(shared().inputs) + rank_ * streaming_consumers * slice_bytes;
@@ -180,7 +183,7 @@ class streaming_mlp {
         }
       }
     }
-    return Arithmetic::scaled ? inverses_of(scales, __ldg(network_.unscales + layer)) : scales;
+    return unscales_of<Arithmetic>(scales, network_, layer);
   }
 
   template <int Count>
@@ -193,14 +196,10 @@ class streaming_mlp {
     const std::uint64_t inputs = input_tile::k_major(arch::shared_address(shared().inputs));
     const std::uint64_t weights =
         slab_descriptor(arch::shared_address(ring.stages) + consumer_ * slab_bytes / streaming_consumers);
-    // The tensor cores truncate as they accumulate, so the small terms have a sum of their own.
     [[maybe_unused]] float cross[Arithmetic::split ? Count : 1] = {};
 #pragma unroll
     for (int i = 0; i < Count; ++i) sums[i] = 0;
     int previous = -1;
-    const auto release = [&] {
-      if (previous >= 0 && arch::lane_index() == 0) ring.barriers.empty[previous].arrive();
-    };
     const auto multiply_stages = [&](int first, int end) {
 #pragma unroll 1
       for (int stage = first; stage < end; ++stage) {
@@ -219,8 +218,7 @@ class streaming_mlp {
           }
         }
         arch::wgmma_commit();
-        arch::wgmma_wait<1>();
-        release();
+        if (previous >= 0) ring.barriers.release_after_wgmma<1>({previous});
         previous = at_.stage;
         at_.advance(slab_ring::size);
       }
@@ -230,17 +228,18 @@ class streaming_mlp {
     parity_ ^= 1;
     multiply_stages(order.own_end, order.stages);
     multiply_stages(0, order.own_first);
-    arch::wgmma_wait<0>(sums);
-    release();
+    ring.barriers.release_after_wgmma<0>({previous});
+    arch::pin(sums);
     free_inputs();
     if constexpr (Arithmetic::split) {
       arch::pin(cross);
-#pragma unroll
-      for (int i = 0; i < Count; ++i) sums[i] += cross[i];
+      add_cross_terms(sums, cross);
     }
+    if (activation_.traits.uneven) scale_features(sums, network_.row_factors(layer) + slice() * 2 * Count);
   }
 
   const packed_network& network_;
+  any_activation<accuracy_of<Arithmetic>> activation_ = activation_of<Arithmetic>(network_);
   int rank_;
   int cluster_;
   int consumer_ = arch::warpgroup_index();
@@ -249,7 +248,7 @@ class streaming_mlp {
 };
 
 template <class Arithmetic, int Width>
-__global__ void __launch_bounds__((streaming_consumers + 1) * warpgroup_size, 1)
+__global__ void __launch_bounds__(hopper_bound((streaming_consumers + 1) * warpgroup_size), 1)
     streaming_kernel(const __grid_constant__ solve_params p, const __grid_constant__ slab_maps maps) {
   if constexpr (arch::has_sm90a) {
     using mlp_type = streaming_mlp<Arithmetic, Width>;

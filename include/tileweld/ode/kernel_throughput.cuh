@@ -24,6 +24,7 @@ class warpgroup_mlp {
   using operand = typename Arithmetic::operand;
   static constexpr int planes = Arithmetic::planes;
   static constexpr int hidden = Tiles::hidden;
+  static constexpr int warps = warpgroup_size / warp_size;
   static constexpr int state_depth = round_up(Tiles::state, slab_depth);
   static_assert(hidden % 64 == 0 && hidden <= 256, "Tiles::hidden is 64, 128, 192 or 256");
   static_assert(Tiles::state == 8 || (Tiles::state % 16 == 0 && Tiles::state <= least(hidden, 128)),
@@ -32,11 +33,14 @@ class warpgroup_mlp {
 
  public:
   static constexpr bool takes_activation = true;
-  static constexpr tile::accuracy level = accuracy_of<Arithmetic>;
+  // The widest tiles have no registers for the choice, and hide most of the scaling behind their products.
+  static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights && hidden < 256;
+  using arithmetic = Arithmetic;
   static constexpr bool takes_turns = Tiles::warpgroups == 2 && Path == path::hopper;
   static constexpr int threads = Tiles::warpgroups * warpgroup_size;
   static constexpr int values = Tiles::state / 2;
-  TILEWELD_DEVICE static int sample(unsigned thread, int i) {
+  static constexpr int sample_lanes = 4;
+  TILEWELD_DEVICE static constexpr int sample(unsigned thread, int i) {
     return tile::sum_row(static_cast<int>(thread % warpgroup_size), i);
   }
   TILEWELD_DEVICE static int feature(unsigned thread, int i) {
@@ -51,10 +55,11 @@ class warpgroup_mlp {
 #pragma unroll 1
     for (int layer = 1; layer < last; ++layer) stage_weights<hidden, hidden>(layer, middle_start(layer));
     arch::commit_copies();
+    const float input_scale = activation_of<Arithmetic>(network).input_scale();
     for (unsigned i = threadIdx.x + hidden; i < static_cast<unsigned>(network.layers * hidden); i += threads) {
       const auto layer = static_cast<int>(i / hidden);
       const auto column = static_cast<int>(i % hidden);
-      const float scale = layer == last ? 1 : any_activation<level>{network.function}.input_scale();
+      const float scale = layer == last ? 1 : input_scale;
       bias_row(layer)[bias_slot(column)] = scale * network.biases[network.first_bias[layer] + column];
     }
     arch::wait_for_copies();
@@ -65,47 +70,68 @@ class warpgroup_mlp {
   template <class Activation>
   TILEWELD_DEVICE void operator()(Activation activation, const float (&x)[values], float t,
                                   const first_layer_terms<float>& terms, int live, float (&velocity)[values]) const {
-    float sums[hidden / 2];
+    const bool uneven = activation.traits.uneven;
+#pragma unroll
+    for (int i = 0; i < values; ++i) velocity[i] = x[i];
     operands<state_depth> state;
-    float2 unscales = round_to_operands(state, x, 0);
-    multiply(sums, state, layout.first);
+    float2 unscales = round_to_operands(state, velocity, 0, uneven);
+    product<hidden> parts;
+    float (&sums)[hidden / 2] = parts[0];
+    multiply(parts, state, layout.first);
     pass_turn();
     const float* biases = compose_first_biases(terms, t, activation.input_scale);
-    finish(sums);
+    finish(parts, 0, uneven);
     if (__builtin_expect(terms.sample_rows != nullptr, false)) add_sample_rows(sums, unscales, terms, 0, live);
 
     operands<hidden> activations;
 #pragma unroll 1
     for (int layer = 1;; ++layer) {
+      mark_overflow<warpgroup_mlp, Activation>(sums[0], sums[2]);
       add_biases_and_activate(sums, {activation.input_scale * unscales.x, activation.input_scale * unscales.y}, biases,
                               activation);
-      unscales = round_to_operands(activations, sums, layer);
+      unscales = round_to_operands(activations, sums, layer, uneven);
       biases = bias_row(layer);
       take_turn();
       if (layer == network_.layers - 1) break;
-      multiply(sums, activations, middle_start(layer));
+      multiply(parts, activations, middle_start(layer));
       pass_turn();
-      finish(sums);
+      finish(parts, layer, uneven);
     }
-    multiply(velocity, activations, layout.last);
-    finish(velocity);
+    product<Tiles::state> last;
+    multiply(last, activations, layout.last);
+    finish(last, network_.layers - 1, uneven);
+#pragma unroll
+    for (int i = 0; i < values; ++i) velocity[i] = last[0][i];
     add_biases(velocity, unscales, biases);
   }
 
   // Left alone, two warpgroups fall into step: both multiply, then both activate. So a pair takes turns at the tensor
-  // cores. Both must then make the same number of calls.
+  // cores. Both must then make the same number of calls, so a tile's second solve keeps the turn throughout.
   TILEWELD_DEVICE void set_paired(bool paired) { paired_ = takes_turns && paired; }
   TILEWELD_DEVICE void take_turn() const {
-    if (paired_) arch::sync_threads(1 + static_cast<int>(threadIdx.x / warpgroup_size), threads);
+    if (paired_ && !solves_again()) arch::sync_threads(1 + static_cast<int>(threadIdx.x / warpgroup_size), threads);
   }
   TILEWELD_DEVICE void pass_turn() const {
-    if (paired_) arch::arrive_threads(2 - static_cast<int>(threadIdx.x / warpgroup_size), threads);
+    if (paired_ && !solves_again()) arch::arrive_threads(2 - static_cast<int>(threadIdx.x / warpgroup_size), threads);
   }
+
+  /// The whole warpgroup calls it. The warps vote through their rows of first biases.
+  TILEWELD_DEVICE void scale_if_any(bool wanted) {
+    constexpr int first_free_barrier = 3;
+    const int group = warp_ / warps;
+    scaled_ = any_of_warps<warps>(wanted, bias_row(max_layers + group * warps), hidden, first_free_barrier + group);
+  }
+  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? scaled_ != 0 : Arithmetic::scaled; }
 
  private:
   template <int Depth>
   using operands = std::uint32_t[Depth / slab_depth][planes][4];
 
+  /// The sums of the high planes, and then those of a high plane with a low one.
+  template <int Outputs>
+  using product = float[planes][Outputs / 2];
+
+  TILEWELD_DEVICE bool solves_again() const { return scales_on_request && scaled(); }
   TILEWELD_DEVICE static int middle_start(int layer) { return layout.middle + (layer - 1) * layout.middle_bytes; }
 
   TILEWELD_DEVICE static float* bias_row(int row) {
@@ -148,20 +174,30 @@ class warpgroup_mlp {
     return row;
   }
 
-  /// Returns what unscales `layer`'s sums.
+  /// Overwrites `inputs`, and returns what unscales `layer`'s sums.
   template <int Blocks, int Count>
-  TILEWELD_DEVICE float2 round_to_operands(std::uint32_t (&a)[Blocks][planes][4], const float (&inputs)[Count],
-                                           int layer) const {
-    float2 scales{1, 1};
-    if constexpr (Arithmetic::scaled) scales = scales_for(__bfloat1622float2(sample_peaks(inputs)));
+  TILEWELD_DEVICE float2 round_to_operands(std::uint32_t (&a)[Blocks][planes][4], float (&inputs)[Count], int layer,
+                                           bool uneven) const {
+    const auto round = [&](float2 scales) {
 #pragma unroll
-    for (int block = 0; block < Blocks; ++block) round_block<Arithmetic>(a[block], inputs, block, scales);
-    return Arithmetic::scaled ? inverses_of(scales, __ldg(network_.unscales + layer)) : scales;
+      for (int block = 0; block < Blocks; ++block) round_block<Arithmetic>(a[block], inputs, block, scales);
+    };
+    if (uneven) scale_features(inputs, network_.column_factors(layer));
+    // Ahead of the branch, the rounding hides behind the activations. Only narrow tiles have the registers for that.
+    constexpr bool rounds_early = scales_on_request && hidden == 64;
+    if constexpr (rounds_early) round({1, 1});
+    if (__builtin_expect(!scaled(), true)) {
+      if constexpr (!rounds_early) round({1, 1});
+      return {1, 1};
+    }
+    const float2 scales = scales_for(__bfloat1622float2(peaks_over_lanes<1, 4>(lane_peaks(inputs))));
+    round(scales);
+    return unscales_of<Arithmetic>(scales, network_, layer);
   }
 
-  /// Starts sums = a W^T. Split operands take three passes, the small cross terms first.
+  /// Starts sums = a W^T. Split operands take three passes.
   template <int Count, int Blocks>
-  TILEWELD_DEVICE static void multiply(float (&sums)[Count], std::uint32_t (&a)[Blocks][planes][4], int start) {
+  TILEWELD_DEVICE static void multiply(float (&sums)[planes][Count], std::uint32_t (&a)[Blocks][planes][4], int start) {
     constexpr int passes = Arithmetic::split ? 3 : 1;
     constexpr int slab_bytes = 2 * Count * slab_row_bytes;
     const std::uint32_t weights = arch::shared_address(arch::dynamic_shared()) + start;
@@ -169,17 +205,17 @@ class warpgroup_mlp {
       arch::wgmma_fence(a);
     } else {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) sums[i] = 0;
+      for (int i = 0; i < planes * Count; ++i) sums[i / Count][i % Count] = 0;
     }
 #pragma unroll
-    for (int pass = passes - 1; pass >= 0; --pass) {
+    for (int pass = 0; pass < passes; ++pass) {
+      float (&to)[Count] = sums[least(pass, 1)];
 #pragma unroll
       for (int k = 0; k < Blocks; ++k) {
         const std::uint32_t (&inputs)[4] = a[k][pass % 2];
         const int slab = (k * planes + pass / 2) * slab_bytes;
         if constexpr (Path == path::hopper) {
-          arch::wgmma<operand>(sums, inputs, tile::advance(slab_descriptor(weights), slab),
-                               pass != passes - 1 || k != 0);
+          arch::wgmma<operand>(to, inputs, tile::advance(slab_descriptor(weights), slab), pass == 2 || k != 0);
         } else {
           const std::uint32_t row =
               weights + slab + offset_in_slab(arch::lane_index() % 8, arch::lane_index() / 8 % 2 * 8);
@@ -187,7 +223,7 @@ class warpgroup_mlp {
           for (int i = 0; i < Count; i += 4) {
             std::uint32_t b[2];
             arch::load_matrices(b, row + offset_in_slab(2 * i, 0));
-            arch::mma<operand>(reinterpret_cast<float (&)[4]>(sums[i]), inputs, b[0], b[1]);
+            arch::mma<operand>(reinterpret_cast<float (&)[4]>(to[i]), inputs, b[0], b[1]);
           }
         }
       }
@@ -195,18 +231,25 @@ class warpgroup_mlp {
     if constexpr (Path == path::hopper) arch::wgmma_commit();
   }
 
+  /// Leaves the whole sums in the first part.
   template <int Count>
-  TILEWELD_DEVICE static void finish(float (&sums)[Count]) {
-    if constexpr (Path == path::hopper) arch::wgmma_wait<0>(sums);
+  TILEWELD_DEVICE void finish(float (&parts)[planes][Count], int layer, bool uneven) const {
+    if constexpr (Path == path::hopper) {
+      arch::wgmma_wait<0>(parts[0]);
+      if constexpr (Arithmetic::split) arch::pin(parts[1]);
+    }
+    if constexpr (Arithmetic::split) add_cross_terms(parts[0], parts[1]);
+    if (uneven) scale_features(parts[0], network_.row_factors(layer));
   }
 
   const packed_network& network_;
   int warp_ = arch::warp_index();
   bool paired_ = false;
+  unsigned scaled_ = 0;
 };
 
 template <class Arithmetic, class Tiles, path Path>
-__global__ void __launch_bounds__(Tiles::warpgroups* warpgroup_size, 1)
+__global__ void __launch_bounds__(hopper_bound(Tiles::warpgroups* warpgroup_size, Path == path::hopper), 1)
     throughput_kernel(const __grid_constant__ solve_params p) {
   if constexpr (Path == path::hopper ? arch::has_sm90a : arch::has_sm80) {
     using mlp_type = warpgroup_mlp<Arithmetic, Tiles, Path>;

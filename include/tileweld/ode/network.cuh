@@ -1,6 +1,6 @@
 // The packed network that the fused kernels read, and the arithmetic that they do on it.
 //
-// Each weight matrix is zero-padded to units of 32 x 32. Float weights are scaled by a power of two for each layer, and
+// Each weight matrix is zero-padded to units of 32 x 32. Float weights are scaled by powers of two (survey.cuh), and
 // split into a high and a low plane of __half. The matrix is kept in two forms.
 //
 // For mma, as units, row by row. A unit is four A fragments for each plane, in lane order, so a warp loads a fragment
@@ -25,8 +25,11 @@ inline constexpr int unit_fragments = 4;
 /// Every layer's biases are padded with zeros to at least this width.
 inline constexpr int least_bias_width = 512;
 
-/// Scaled __half operands peak in [2^14, 2^15): one binade under overflow, and far above the subnormals.
-inline constexpr int peak_exponent = 14;
+/// No layer of a packed network is wider.
+inline constexpr int widest_packed = 2048;
+
+/// Low planes are multiplied by this, which keeps them out of the subnormals. Their products have a sum of their own.
+inline constexpr float low_plane_scale = 2048;
 
 template <class T>
 inline constexpr int stored_planes = std::is_same_v<T, float> ? 2 : 1;
@@ -58,8 +61,9 @@ struct arithmetic {
   static_assert(is_16_bit<T> || std::is_same_v<T, float>, "the fused kernels take float, __half or __nv_bfloat16");
   using element = T;
   using operand = std::conditional_t<is_16_bit<T>, T, __half>;
-  static constexpr bool scaled = !is_16_bit<T>;
-  static constexpr bool split = scaled && Mode == precision::fp32;
+  static constexpr bool scaled = std::is_same_v<operand, __half>;  // the activations, sample by sample
+  static constexpr bool scaled_weights = !is_16_bit<T>;
+  static constexpr bool split = scaled_weights && Mode == precision::fp32;
   static constexpr int planes = split ? 2 : 1;
 };
 
@@ -69,13 +73,25 @@ struct activation_form {
     const auto set = [&](float first, float second, float third) {
       terms[0] = first, terms[1] = second, terms[2] = third;
     };
+    if (kind == activation_kind::silu) set(0.5F, 0, 0);
+    if (kind == activation_kind::gelu_sigmoid) set(0.851F, 0, 0);
     if (kind == activation_kind::gelu) set(0.797507884F, 0.0370056460F, -0.000351516789F);
     if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F, 0);
     if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F, 0);
   }
 
+  /// Below this input, a gated form lets less than 5% through.
+  float shut_input() const { return -1.5F / terms[0]; }
+
   activation_kind kind;
-  float terms[3] = {1, 1, 0};  // see `fast_gelu` and `exponential_unit`
+  float terms[3] = {1, 1, 0};  // see `gated_unit` and `exponential_unit`
+};
+
+/// What the packers found in the weights that takes slower code. It lies on the device, where `set_weights` may change
+/// it under a captured graph.
+struct alignas(2) weight_traits {
+  bool uneven;         // some rows or columns have factors other than 1
+  bool exposed_tails;  // the value of a shut unit may matter
 };
 
 struct packed_network {
@@ -84,11 +100,17 @@ struct packed_network {
   const float* biases = nullptr;        // each layer's, padded
   const float* time_weights = nullptr;  // the first layer's time column, padded; zeros if the time is not a scalar
   const float* unscales = nullptr;      // for each layer, the inverse of the scale of float weights
+  const float* factors = nullptr;       // of float weights: [layer][rows, columns][widest_packed]
+  const weight_traits* traits = nullptr;
   int layers = 0;
   int blocks[max_layers + 1] = {};      // the state's width and each layer's outputs, in units
   int first_unit[max_layers + 1] = {};  // of each layer; then the total
   int first_bias[max_layers + 1] = {};
   activation_form function;
+
+  /// Where the weights are `uneven`, these multiply a layer's inputs before the product, and its sums afterwards.
+  TILEWELD_HOST_DEVICE const float* column_factors(int layer) const { return row_factors(layer) + widest_packed; }
+  TILEWELD_HOST_DEVICE const float* row_factors(int layer) const { return factors + layer * 2 * widest_packed; }
 
   /// A unit of zeros follows the last layer. Kernels of fixed widths read it where the network is narrower.
   TILEWELD_HOST_DEVICE int zero_unit() const { return first_unit[layers]; }

@@ -1,5 +1,5 @@
-// How activations become tensor-core operands. Float ones are scaled, sample by sample, so that the largest just fits a
-// __half.
+// How a sample's floats become operands of the tensor cores. Where those are __half, a power of two for each sample
+// keeps them in range.
 #pragma once
 
 #include <tileweld/ode/network.cuh>
@@ -8,11 +8,14 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
 
+/// Scaled operands peak in [2^15, 2^16), which leaves them 40 bits below the peak, and with a low plane 51.
+inline constexpr int peak_exponent = 15;
+
 /// The peaks of two samples, over the lanes whose numbers differ in the bits from `First` up to `End`. In bfloat16, one
-/// shuffle carries both.
+/// shuffle carries both, and a peak that would round to infinity in __half has rounded to the next binade.
 template <int First, int End>
-TILEWELD_DEVICE __nv_bfloat162 peaks_over_lanes(float peak, float other_peak) {
-  __nv_bfloat162 peaks = __floats2bfloat162_rn(peak, other_peak);
+TILEWELD_DEVICE __nv_bfloat162 peaks_over_lanes(float2 own) {
+  __nv_bfloat162 peaks = __floats2bfloat162_rn(own.x, own.y);
 #pragma unroll
   for (int distance = First; distance < End; distance *= 2) {
     peaks = __hmax2(peaks, __shfl_xor_sync(all_lanes, peaks, distance));
@@ -36,16 +39,21 @@ TILEWELD_DEVICE float2 scales_for(float2 peaks) {
 
 /// `factor` over two powers of two.
 TILEWELD_DEVICE float2 inverses_of(float2 scales, float factor = 1) {
-  const auto inverse = [](float scale) { return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale)); };
-  return {factor * inverse(scales.x), factor * inverse(scales.y)};
+  return {factor * tile::exact_inverse(scales.x), factor * tile::exact_inverse(scales.y)};
+}
+
+/// What unscales a layer's sums of two samples.
+template <class Arithmetic>
+TILEWELD_DEVICE float2 unscales_of(float2 scales, const packed_network& network, int layer) {
+  return inverses_of(scales, Arithmetic::scaled_weights ? __ldg(network.unscales + layer) : 1);
 }
 
 /// Two neighbouring features of one sample, as a word of each plane.
 template <class Arithmetic>
 TILEWELD_DEVICE void round_pair(std::uint32_t (&words)[Arithmetic::planes], float even, float odd, float scale) {
-  if constexpr (Arithmetic::scaled) even *= scale, odd *= scale;
+  even *= scale, odd *= scale;
   if constexpr (Arithmetic::split) {
-    const tile::halves both = tile::split_pair(even, odd);
+    const tile::halves both = tile::split_pair(even, odd, low_plane_scale);
     words[0] = both.high;
     words[1] = both.low;
   } else {

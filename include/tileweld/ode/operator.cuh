@@ -66,7 +66,8 @@ struct ode<T, Tiles>::state {
       kernel.scaled = std::is_same_v<T, float>;
       if (!detail::flow::can_run(kernel, shape, planes, device)) continue;
       if (kernel.family != ode_kernel::wide) {
-        const result<int> resident = detail::flow::prepare_fused(function, launch_shape(kernel, 0), device);
+        TILEWELD_TRY(detail::flow::prepare_fused(function, device));
+        const result<int> resident = detail::flow::resident_fused(function, launch_shape(kernel, 0), device, nullptr);
         TILEWELD_TRY(resident);
         if (*resident == 0) continue;
         kernel.resident = *resident;
@@ -87,9 +88,57 @@ struct ode<T, Tiles>::state {
     return projector.prepare(weights, device);
   }
 
-  plan make_plan(const ode_args<T>& args, void* workspace) const {
+  /// The fastest candidate on the whole card.
+  std::size_t choose(const ode_args<T>& args) const {
+    return detail::flow::choose(candidates, shape, planes, args.x.extent(0), device);
+  }
+
+  /// The fastest in what `stream` may use, within `scratch_bytes`. It keeps the whole card's grid, and so its scratch.
+  result<std::size_t> choose(const ode_args<T>& args, cudaStream_t stream) const {
+    const result<std::optional<detail::device_facts>> partition = detail::partition_of(stream, device);
+    TILEWELD_TRY(partition);
+    const std::optional<detail::device_facts>& share = *partition;
+    if (!share) return choose(args);
+    const std::size_t available = scratch_bytes(args);
+    std::vector<candidate> possible;
+    std::vector<std::size_t> indices;
+    for (std::size_t i = 0; i < candidates.size(); ++i) {
+      candidate kernel = candidates[i];
+      if (make_plan(args, i, nullptr).bytes > available) continue;
+      if (kernel.family != ode_kernel::wide) {
+        const result<int> resident =
+            detail::flow::resident_fused(functions[i], launch_shape(kernel, 0), *share, stream);
+        TILEWELD_TRY(resident);
+        if (*resident == 0) continue;
+        kernel.resident = *resident;
+      }
+      possible.push_back(kernel);
+      indices.push_back(i);
+    }
+    if (possible.empty()) {
+      return detail::fail(errc::unsupported,
+                          "the stream's green context, of %d multiprocessors, holds no cluster of the kernels that "
+                          "options.kernel allows; leave it automatic",
+                          share->multiprocessors);
+    }
+    return indices[detail::flow::choose(possible, shape, planes, args.x.extent(0), *share)];
+  }
+
+  /// It also covers some kernel without clusters, which runs in any share of the card.
+  std::size_t scratch_bytes(const ode_args<T>& args) const {
+    const std::size_t fastest = make_plan(args, choose(args), nullptr).bytes;
+    std::optional<std::size_t> fewest;
+    for (std::size_t i = 0; i < candidates.size(); ++i) {
+      if (candidates[i].cluster > 1) continue;
+      const std::size_t bytes = make_plan(args, i, nullptr).bytes;
+      if (bytes <= fastest) return fastest;
+      fewest = detail::least(bytes, fewest.value_or(bytes));
+    }
+    return fewest.value_or(fastest);
+  }
+
+  plan make_plan(const ode_args<T>& args, std::size_t chosen, void* workspace) const {
     const index_t batch = args.x.extent(0);
-    const std::size_t chosen = detail::flow::choose(candidates, shape, planes, batch, device);
     const candidate& kernel = candidates[chosen];
     const bool conditioned = args.conditioning.size() > 0 && args.conditioning.extent(0) > 1;
     const index_t chunk = detail::flow::chunk_samples(kernel, shape, batch, conditioned, device);
@@ -110,12 +159,12 @@ struct ode<T, Tiles>::state {
   }
 
   std::size_t workspace_bytes(const ode_args<T>& args, goal wanted) const {
-    return check(args, wanted) ? make_plan(args, nullptr).bytes : 0;
+    return check(args, wanted) ? scratch_bytes(args) : 0;
   }
 
   description describe(const ode_args<T>& args, goal wanted) const {
     if (const status valid = check(args, wanted); !valid) return {path::portable, "", valid.message(), memory.bytes()};
-    const candidate& kernel = candidates[make_plan(args, nullptr).kernel];
+    const candidate& kernel = candidates[choose(args)];
     return {kernel.path, detail::flow::name_of(kernel), device.why_portable, memory.bytes()};
   }
 
@@ -140,9 +189,11 @@ struct ode<T, Tiles>::state {
     namespace flow = detail::flow;
     detail::checker checker;
     TILEWELD_TRY(flow::check_call(checker, shape, args, wanted));
-    const plan chosen = make_plan(args, workspace.data);
-    checker.workspace(workspace, chosen.bytes);
+    checker.workspace(workspace, scratch_bytes(args));
     TILEWELD_TRY(checker.verdict_on(device));
+    const result<std::size_t> kernel = choose(args, stream);
+    TILEWELD_TRY(kernel);
+    const plan chosen = make_plan(args, *kernel, workspace.data);
 
     const index_t batch = args.x.extent(0);
     if (batch == 0) return {};

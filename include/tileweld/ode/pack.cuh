@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/launch.cuh>
+#include <tileweld/ode/survey.cuh>
 #include <tileweld/ode/tiles.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/split.cuh>
@@ -23,25 +24,9 @@ __global__ void copy_padded(any_view<2> from, view<To, 2> to) {
   });
 }
 
-inline constexpr int scale_threads = 1024;
-
-/// One block finds the power of two that float weights are divided by before they become __half.
-template <class T>
-__global__ void __launch_bounds__(scale_threads) find_unscale(view<const T, 2> dense, float* unscale) {
-  __shared__ float peaks[scale_threads / warp_size];
-  float peak = 0;
-#pragma unroll 8
-  for (index_t i = threadIdx.x; i < dense.size(); i += scale_threads) peak = fmaxf(peak, fabsf(dense.data()[i]));
-  peak = tile::max_over_lanes(peak);
-  if (arch::lane_index() == 0) peaks[threadIdx.x / warp_size] = peak;
-  __syncthreads();
-  peak = tile::max_over_lanes(peaks[arch::lane_index()]);
-  if (threadIdx.x == 0) *unscale = 1 / tile::scale_to_exponent(peak, peak_exponent);
-}
-
 /// From a dense matrix of whole units, to both packed forms.
 template <class T>
-__global__ void pack_weights(view<const T, 2> dense, const float* unscale, std::uint32_t* units, std::uint32_t* slabs) {
+__global__ void pack_weights(view<const T, 2> dense, layer_scales scales, std::uint32_t* units, std::uint32_t* slabs) {
   if constexpr (arch::has_sm80) {
     constexpr int plane_words = unit_width * unit_width / 2;
     const auto across = static_cast<int>(dense.extent(1)) / unit_width;
@@ -61,7 +46,10 @@ __global__ void pack_weights(view<const T, 2> dense, const float* unscale, std::
       if constexpr (is_16_bit<T>) {
         write(0, *reinterpret_cast<const std::uint32_t*>(pair));
       } else {
-        const tile::halves both = tile::split_pair(pair[0] / *unscale, pair[1] / *unscale);
+        const auto scaled = [&](int k) {
+          return pair[k] == 0 ? 0 : pair[k] / scales.rows[output] / scales.columns[input + k] / *scales.unscale;
+        };
+        const tile::halves both = tile::split_pair(scaled(0), scaled(1), low_plane_scale);
         write(0, both.high);
         write(1, both.low);
       }
@@ -89,10 +77,14 @@ struct stored_weights {
     conditioning = matrix(real{}, pitch(), shape.columns.conditioning.count);
     zeros = matrix(real{}, 1, pitch());
     if constexpr (packable) {
+      packed.traits = traits = memory.take<weight_traits>(1);
       if (!has_packed_form(shape)) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.slabs = slabs = memory.take<uint4>(index_t{packed.zero_unit()} * unit_vectors<T>);
-      packed.unscales = unscales = memory.take<float>(shape.layers);
+      if constexpr (std::is_same_v<T, float>) {
+        packed.unscales = unscales = memory.take<float>(shape.layers);
+        packed.factors = memory.take<float>(index_t{2} * shape.layers * widest_packed);
+      }
       packed.biases = biases;
       packed.time_weights = time.data();
     }
@@ -118,24 +110,41 @@ struct stored_weights {
       TILEWELD_TRY(
           from_cuda(cudaMemsetAsync(zero_unit, 0, sizeof(uint4) * unit_vectors<T>, stream), "cudaMemsetAsync"));
     }
+    if (packable) TILEWELD_TRY(from_cuda(cudaMemsetAsync(traits, 0, sizeof(weight_traits), stream), "cudaMemsetAsync"));
     for (int i = 0; i < shape.layers; ++i) {
       const linear_weights& layer = weights.layers[i].linear;
       TILEWELD_TRY(copy(i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
       TILEWELD_TRY(copy(layer.bias.broadcast(0),
                         view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i])));
-      if (units != nullptr) TILEWELD_TRY(pack_layer(i, device, stream));
+      TILEWELD_TRY(survey_tails(i, layer.weight, device, stream));
+      if (units != nullptr) TILEWELD_TRY(pack_layer(i, shape.widths[i], device, stream));
     }
     return {};
   }
 
-  status pack_layer(int layer, const device_facts& device, cudaStream_t stream) const {
+  /// `given` is the caller's matrix. The biases of the layer before have been copied.
+  status survey_tails(int layer, const any_view<2>& given, const device_facts& device, cudaStream_t stream) const {
+    if constexpr (packable) {
+      const any_view<2> lines = layer == 0 ? given.transposed() : given;
+      TILEWELD_TRY(launch(find_exposed_tails<real>, elementwise_shape(lines.extent(0) * warp_size, device), device,
+                          stream, lines, layer == 0 ? nullptr : biases + packed.first_bias[layer - 1],
+                          packed.function.shut_input(), traits));
+    }
+    return {};
+  }
+
+  status pack_layer(int layer, int inputs, const device_facts& device, cudaStream_t stream) const {
+    layer_scales scales{};
     if constexpr (std::is_same_v<T, float>) {
-      TILEWELD_TRY(launch(find_unscale<T>, {dim3(1), scale_threads}, device, stream, dense[layer], unscales + layer));
+      scales = {unscales + layer, const_cast<float*>(packed.row_factors(layer)),
+                const_cast<float*>(packed.column_factors(layer))};
+      TILEWELD_TRY(
+          launch(balance_layer<T>, {dim3(1), balance_threads}, device, stream, dense[layer], inputs, scales, traits));
     }
     if constexpr (packable) {
       const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
       TILEWELD_TRY(launch(pack_weights<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream,
-                          dense[layer], unscales + layer, &units[first].x, &slabs[first].x));
+                          dense[layer], scales, &units[first].x, &slabs[first].x));
     }
     return {};
   }
@@ -149,6 +158,7 @@ struct stored_weights {
   uint4* units = nullptr;
   uint4* slabs = nullptr;
   float* unscales = nullptr;
+  weight_traits* traits = nullptr;
 };
 
 }  // namespace detail::flow

@@ -60,9 +60,10 @@ inline void check_weights(checker& check, const ode_weights& weights, const netw
 /// Reads the shape off the weights, and checks them and the options.
 inline result<network_shape> check_network(checker& check, const ode_weights& weights, const ode_options& options) {
   using kind = activation_kind;
-  const kind known[] = {kind::silu, kind::gelu, kind::gelu_tanh, kind::elu, kind::selu, kind::tanh, kind::relu};
+  const kind known[] = {kind::silu, kind::gelu, kind::gelu_tanh, kind::gelu_sigmoid,
+                        kind::elu,  kind::selu, kind::tanh,      kind::relu};
   check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
-                "activation is kind %d; expected silu, gelu, gelu_tanh, elu, selu, tanh or relu",
+                "activation is kind %d; expected silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu",
                 static_cast<int>(options.activation.kind));
   check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::streaming,
                 "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
@@ -135,7 +136,7 @@ int trajectory_slot(const ode_args<T>& args, index_t step) {
 template <class T>
 void check_times(checker& check, const ode_args<T>& args, goal wanted) {
   // Half of the range, so that the difference of two times is finite too.
-  const auto finite = [](double t) { return std::abs(t) <= std::numeric_limits<ode_state_t<T>>::max() / 2; };
+  const auto finite = [](double t) { return std::abs(t) <= (std::numeric_limits<ode_state_t<T>>::max)() / 2; };
   check.require(args.steps.has_value() == args.times.empty(), "%s; expected one of the two",
                 args.steps ? "both steps and times are set" : "neither steps nor times is set");
   check.require(step_count(args) >= 0 && step_count(args) <= max_steps, "steps is %lld; expected 0 to %lld",

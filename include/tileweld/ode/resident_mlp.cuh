@@ -33,7 +33,7 @@ class resident_mlp {
 
   struct storage {
     arch::mbarrier barriers[2];
-    float unscales[max_layers];
+    float unscales[max_layers];                            // of float weights; else the votes of `scale_if_any`
     alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
     float4 first_terms[Hidden / 2];                        // of two features: their biases, then their time weights
     block state[state_blocks][groups];
@@ -46,15 +46,22 @@ class resident_mlp {
 
  public:
   static constexpr bool takes_activation = true;
-  static constexpr tile::accuracy level = accuracy_of<Arithmetic>;
+  static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights;
+  using arithmetic = Arithmetic;
   static constexpr int values = 4;
-  TILEWELD_DEVICE static int sample(unsigned thread, int i) { return static_cast<int>(thread / warp_size * 2) + i % 2; }
+  static constexpr int sample_lanes = warp_size;
+  TILEWELD_DEVICE static constexpr int sample(unsigned thread, int i) {
+    return static_cast<int>(thread / warp_size * 2) + i % 2;
+  }
   TILEWELD_DEVICE static int feature(unsigned thread, int i) {
     return static_cast<int>(thread % warp_size * 2) + i / 2;
   }
 
   /// The whole cluster calls it.
   TILEWELD_DEVICE resident_mlp(const packed_network& network, int rank) : network_(network), rank_(rank) {
+    // The stored biases and scales of the hidden layers include the activation's.
+    const float input_scale = activation_of<Arithmetic>(network).input_scale();
+    const auto to_input = [&](int layer) { return layer == last() ? 1 : input_scale; };
     // Warp w copies the biases of layer w + 1. The first layer's barriers publish them.
     static_assert(max_layers - 1 == block_warps && Hidden <= least_bias_width);
     if (const int layer = warp_ + 1; layer <= last()) {
@@ -66,21 +73,30 @@ class resident_mlp {
             to_input(layer) * __ldg(network.biases + network.first_bias[layer] + feature);
       }
     }
-    if (const auto layer = static_cast<int>(threadIdx.x); Arithmetic::scaled && layer <= last()) {
+    if (const auto layer = static_cast<int>(threadIdx.x); Arithmetic::scaled_weights && layer <= last()) {
       shared().unscales[layer] = to_input(layer) * network.unscales[layer];
     }
     if constexpr (Cluster > 1) arch::cluster_wait();
   }
 
+  /// The whole block calls it. The blocks of a cluster hold the same state, so they agree.
+  TILEWELD_DEVICE void scale_if_any(bool wanted) {
+    scaled_ = any_of_warps<block_warps>(wanted, shared().unscales, 1, 1);
+  }
+  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? scaled_ != 0 : Arithmetic::scaled; }
+
   template <class Activation>
   TILEWELD_DEVICE void operator()(Activation activation, const quad& x, float t, const first_layer_terms<float>& terms,
                                   int live, quad& velocity) {
-    if (holds_pairs()) publish_pairs<state_blocks>(x, shared().state);
+    quad point = {x[0], x[1], x[2], x[3]};
+    if (activation.traits.uneven) scale_quad(point, network_.column_factors(0) + 2 * fresh_lane());
+    if (holds_pairs()) publish_pairs<state_blocks>(point, shared().state);
     first_layer(activation, t, terms, live);
 #pragma unroll 1
     for (int layer = 1; layer < last() - 1; ++layer) middle_layer<true>(activation, layer, live);
     if (last() > 1) middle_layer<false>(activation, last() - 1, live);
-    last_layer(last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live, velocity);
+    last_layer(activation.traits.uneven, last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live,
+               velocity);
   }
 
  private:
@@ -93,15 +109,23 @@ class resident_mlp {
     return *reinterpret_cast<storage*>(start + zero);
   }
   TILEWELD_DEVICE int last() const { return network_.layers - 1; }
+  TILEWELD_DEVICE static int fresh_lane() { return arch::fresh_thread_index() % warp_size; }
+  /// For an address that the fullest tiles have no register to keep.
+  TILEWELD_DEVICE int short_lived_lane() const {
+    return groups > 1 || (scales_on_request && Cluster == 1) ? fresh_lane() : lane_;
+  }
   TILEWELD_DEVICE bool holds_pairs() const { return pair_warps == block_warps || warp_ < pair_warps; }
   TILEWELD_DEVICE int pair_group() const { return groups == 1 ? 0 : warp_ / group_pairs; }
 
-  /// The stored biases and scales of the hidden layers include the activation's.
-  TILEWELD_DEVICE float to_input(int layer) const {
-    return layer == last() ? 1 : any_activation<level>{network_.function}.input_scale();
-  }
   TILEWELD_DEVICE float factor_of(int layer, float unscaled) const {
-    return Arithmetic::scaled ? shared().unscales[layer] : unscaled;
+    return Arithmetic::scaled_weights ? shared().unscales[layer] : unscaled;
+  }
+
+  /// Calls `body(scaled(), lane)`, with one branch for all of its products. The rare one keeps no address in a
+  /// register.
+  template <class Body>
+  TILEWELD_DEVICE void with_scaling(const Body& body) const {
+    __builtin_expect(scaled(), false) ? body(true, scales_on_request ? fresh_lane() : lane_) : body(false, lane_);
   }
 
   /// Of two features, counted from this block's first.
@@ -122,23 +146,30 @@ class resident_mlp {
     for (int i = 1; i < Count; ++i) add_vector(total, terms[i]);
   }
 
+  /// Where the weights are uneven, applies their factors to one of this warp's `Jobs` blocks of outputs.
+  template <int Jobs, class Activation>
+  TILEWELD_DEVICE static void scale_job(Activation activation, float* sums, const float* factors, int job = 0) {
+    if (!activation.traits.uneven) return;
+    const int thread = arch::fresh_thread_index();
+    const float* mine = factors + (thread / warp_size * Jobs + job) * unit_width + thread % warp_size / 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) scale_quad(sums + 4 * i, mine + 16 * i);
+  }
+
   /// With one block, the two halves of the warp hold the same values.
   template <int Blocks>
   TILEWELD_DEVICE void publish_pairs(const float* pairs, group_blocks* to) const {
     constexpr int block_pairs = unit_width / 2;
     const bool holds = Blocks == 2 || lane_ < block_pairs;
-    // Two groups have no register to keep this address in.
-    const int lane = groups == 1 ? lane_ : arch::fresh_thread_index() % warp_size;
+    const int lane = short_lived_lane();
     block& mine = to[lane / block_pairs % Blocks][pair_group()];
     float2 scales{1, 1};
-    if constexpr (Arithmetic::scaled) {
-      const auto peak = [&](int i) {
-        const float magnitude = fmaxf(fabsf(pairs[i]), fabsf(pairs[2 + i]));
-        return arch::warp_peak(holds ? magnitude : 0.0F);
-      };
-      scales = scales_for({peak(0), peak(1)});
+    if (scaled()) {
+      constexpr float margin = 1 + 0x1p-8F;  // for a peak that would round to infinity
+      const auto peak = [&](int i) { return holds ? margin * fmaxf(fabsf(pairs[i]), fabsf(pairs[2 + i])) : 0; };
+      scales = scales_for({arch::warp_peak(peak(0)), arch::warp_peak(peak(1))});
     }
-    if (holds) mine.store(warp_ % group_pairs, lane % block_pairs, pairs, scales, lane % block_pairs == 0);
+    if (holds) mine.store(warp_ % group_pairs, lane % block_pairs, pairs, scales, scaled() && lane % block_pairs == 0);
   }
 
   template <class Activation>
@@ -164,11 +195,19 @@ class resident_mlp {
     __syncthreads();
 
     float sums[groups][4 * halves] = {};
+    with_scaling([&](bool scaled, int lane) {
 #pragma unroll
-    for (int k = 0; k < state_blocks; ++k) {
-      const auto& units = weights_.first(k);
+      for (int k = 0; k < state_blocks; ++k) {
+        const auto& units = weights_.first(k);
 #pragma unroll
-      for (int group = 0; group < groups; ++group) multiply(sums[group], units, shared().state[k][group], lane_);
+        for (int group = 0; group < groups; ++group)
+          multiply(sums[group], units, shared().state[k][group], lane, scaled);
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < groups * first_jobs; ++i) {
+      scale_job<first_jobs>(activation, sums[i / first_jobs] + i % first_jobs * 8, network_.row_factors(0),
+                            i % first_jobs);
     }
 #pragma unroll
     for (int i = 0; i < groups * halves; ++i) {
@@ -187,8 +226,10 @@ class resident_mlp {
 #pragma unroll
     for (int i = 0; i < groups * first_jobs; ++i) {
       float* job = sums[i / first_jobs] + i % first_jobs * 8;
+      mark_overflow<resident_mlp, Activation>(job[0], job[1]);
       activate<8>(activation, job);
-      shared().hidden[0][warp_ * first_jobs + i % first_jobs][i / first_jobs].publish(job, lane_);
+      scale_job<first_jobs>(activation, job, network_.column_factors(1), i % first_jobs);
+      shared().hidden[0][warp_ * first_jobs + i % first_jobs][i / first_jobs].publish(job, lane_, scaled());
     }
     __syncthreads();
   }
@@ -201,18 +242,24 @@ class resident_mlp {
     const float factor = factor_of(layer, activation.input_scale);
 
     const auto multiply_group = [&](float (&sums)[8], int group) {
+      with_scaling([&](bool scaled, int lane) {
 #pragma unroll
-      for (int k = 0; k < weights::middle_depth; ++k) multiply(sums, weights_.middle(k), inputs[k][group], lane_);
+        for (int k = 0; k < weights::middle_depth; ++k)
+          multiply(sums, weights_.middle(k), inputs[k][group], lane, scaled);
+      });
     };
     if constexpr (Cluster == 1) {
       float sums[8] = {};
       multiply_group(sums, 0);
+      scale_job<1>(activation, sums, network_.row_factors(layer));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         add_bias(sums + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
       }
+      mark_overflow<resident_mlp, Activation>(sums[0], sums[1]);
       activate<8>(activation, sums);
-      outputs[warp_][0].publish(sums, lane_);
+      scale_job<1>(activation, sums, network_.column_factors(layer + 1));
+      outputs[warp_][0].publish(sums, lane_, scaled());
       __syncwarp();
       if (!More) return;
       weights_.load_middle(layer + 1);
@@ -247,24 +294,34 @@ class resident_mlp {
 #pragma unroll
     for (int i = 0; i < own_blocks / blocks; ++i) {
       const int first = i * blocks * unit_width;
+      const auto scale = [&](const float* factors) {
+        if (activation.traits.uneven)
+          scale_quad(totals[i], factors + rank_ * own_width + first + 2 * fresh_lane() % own_width);
+      };
       add_up(totals[i], shared().middle_sums, first);
+      scale(network_.row_factors(layer));
       add_bias(totals[i], factor, biases_of(layer, first + 2 * lane_ % own_width));
+      mark_overflow<resident_mlp, Activation>(totals[i][0], totals[i][1]);
       activate<4>(activation, totals[i]);
+      scale(network_.column_factors(layer + 1));
     }
 #pragma unroll
     for (int i = 0; i < own_blocks / blocks; ++i) publish_pairs<blocks>(totals[i], outputs + i * blocks);
   }
 
-  TILEWELD_DEVICE void last_layer(const group_blocks* own, int live, quad& velocity) {
+  TILEWELD_DEVICE void last_layer(bool uneven, const group_blocks* own, int live, quad& velocity) {
     // In a cluster, the warps that have no group of their own compute the same sums as another, and share the sending.
     const int group = groups == 1 ? 0 : warp_ / state_halves % groups;
     constexpr int last_halves = weights::last_halves;
     constexpr int last_depth = weights::last_depth;
     float sums[4 * last_halves] = {};
+    with_scaling([&](bool scaled, int /*lane*/) {
 #pragma unroll
-    for (int k = 0; k < last_depth; ++k) {
-      multiply<last_depth * last_halves <= 2>(sums, weights_.last(k), own[Cluster == 1 ? warp_ : k][group], lane_);
-    }
+      for (int k = 0; k < last_depth; ++k) {
+        multiply<last_depth * last_halves <= 2>(sums, weights_.last(k), own[Cluster == 1 ? warp_ : k][group], lane_,
+                                                scaled);
+      }
+    });
 
     auto& gathered = shared().velocities[Cluster == 1 ? 0 : exchanges_.parity()];
     const float factor = factor_of(last(), 1);
@@ -280,10 +337,11 @@ class resident_mlp {
       const int live_pairs = ceil_div(live, 2);
       const uint4 bits{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]),
                        __float_as_uint(sums[3])};
-      if (group * group_pairs + lane_ % 4 < live_pairs) {
+      const int lane = short_lived_lane();
+      if (group * group_pairs + lane % 4 < live_pairs) {
 #pragma unroll
         for (int peer = 0; peer < Cluster; peer += senders) {
-          exchanges_.send(&gathered[group][rank_].of_lane(warp_ % state_halves, lane_), bits,
+          exchanges_.send(&gathered[group][rank_].of_lane(warp_ % state_halves, lane), bits,
                           peer + warp_ / (state_halves * groups));
         }
       }
@@ -295,6 +353,7 @@ class resident_mlp {
     velocity[0] = velocity[1] = velocity[2] = velocity[3] = 0;
     if (!holds_pairs()) return;
     add_up(velocity, gathered);
+    if (uneven) scale_quad(velocity, network_.row_factors(last()) + 2 * fresh_lane() % State);
     add_bias(velocity, factor, biases);
   }
 
@@ -305,6 +364,7 @@ class resident_mlp {
   std::uint32_t shared_address_ = __shfl_sync(all_lanes, arch::shared_address(arch::dynamic_shared()), 0);
   int lane_ = static_cast<int>(computed_here(threadIdx.x) % warp_size);
   bool has_first_terms_ = false;
+  unsigned scaled_ = 0;
   exchange_sequence exchanges_{shared().barriers, Cluster};
   weights weights_{network_, rank_, warp_, reinterpret_cast<uint4*>(&shared() + 1) + lane_};
 };

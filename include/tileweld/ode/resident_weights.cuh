@@ -12,7 +12,7 @@ class resident_weights {
 
  public:
   static constexpr resident_layout layout{
-      Arithmetic::planes, Arithmetic::scaled, Samples / mma_samples, State, Hidden, Cluster};
+      Arithmetic::planes, Arithmetic::scaled_weights, Samples / mma_samples, State, Hidden, Cluster};
   static constexpr int state_blocks = State / unit_width;
   static constexpr int own_blocks = Hidden / unit_width / Cluster;
   // A warp computes `first_jobs` blocks of the first layer's outputs, and one of `parts` parts of a block of the

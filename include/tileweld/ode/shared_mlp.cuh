@@ -28,6 +28,7 @@ class shared_mlp {
 
  public:
   static constexpr bool takes_activation = false;
+  static constexpr bool scales_on_request = false;
   static constexpr int values = groups * group_values;
   TILEWELD_DEVICE static int sample(unsigned thread, int i) {
     return static_cast<int>(thread % 4 * 2) + i / group_values * mma_samples + i % 2;
@@ -47,11 +48,11 @@ class shared_mlp {
     if (const int layer = thread / block_warps; layer < network.layers) {
       const layer_share share = share_of(network, layer, rank, cluster);
       warp_task task = task_of(network, layer, share, thread % block_warps);
-      task.unscale = Arithmetic::scaled ? network.unscales[layer] : 1;
+      task.unscale = Arithmetic::scaled_weights ? network.unscales[layer] : 1;
       shared().tasks[layer][thread % block_warps] = task;
       if (thread % block_warps == 0) shared().own_outputs[layer] = share.outputs;
     }
-    if constexpr (arch::has_sm90a) {
+    if constexpr (arch::has_sm90) {
       if (cluster > 1) arch::cluster_wait();
     }
     __syncthreads();
@@ -61,7 +62,10 @@ class shared_mlp {
   TILEWELD_DEVICE void operator()(const float (&x)[values], float t, const first_layer_terms<float>& terms, int live,
                                   float (&sums)[values]) {
     const block* inputs = at<block>(layout_.state);
-    if (warp_ < network_.blocks[0]) publish(x, at<block>(layout_.state) + warp_ * groups);
+#pragma unroll
+    for (int i = 0; i < values; ++i) sums[i] = x[i];
+    scale_features(sums, network_.column_factors(0), warp_);
+    if (warp_ < network_.blocks[0]) publish(sums, at<block>(layout_.state) + warp_ * groups);
     warp_task task = shared().tasks[0][warp_];
     __syncthreads();
 
@@ -87,6 +91,8 @@ class shared_mlp {
 
         if (task.parts > 1) sum_over_warps(sums, task);
         if (last && task.exchanged) sum_over_blocks(sums, task, live);
+        const int output = task.output + job * block_warps;
+        scale_features(sums, network_.row_factors(layer), output);
 #pragma unroll
         for (int i = 0; i < values; i += 4) add_bias(sums + i, task.unscale, biases[i / 4 % 2]);
         if (last) return;
@@ -97,11 +103,11 @@ class shared_mlp {
           for (int i = 0; i < values; i += 4)
             add_sample_rows(sums + i, terms, sample(thread, i), live, bias_at + feature(0, i));
         }
-        const any_activation<accuracy_of<Arithmetic>> activation{network_.function};
 #pragma unroll
-        for (int i = 0; i < values; ++i) sums[i] *= activation.input_scale();
-        activate<values>(activation, sums);
-        publish(sums, outputs + (task.output + job * block_warps) * groups);
+        for (int i = 0; i < values; ++i) sums[i] *= activation_.input_scale();
+        activate<values>(activation_, sums);
+        scale_features(sums, network_.column_factors(layer + 1), output);
+        publish(sums, outputs + output * groups);
       } while (++job < task.jobs);
       __syncthreads();
       if (task.exchanged) {
@@ -153,6 +159,14 @@ class shared_mlp {
     if (depth > 0) multiply_units<1>(sums, inputs);
   }
 
+  /// Where the weights are uneven, applies the factors of one block of features.
+  TILEWELD_DEVICE void scale_features(float (&sums)[values], const float* factors, int features) const {
+    if (__builtin_expect(!activation_.traits.uneven, true)) return;
+    const float* mine = factors + features * unit_width + feature(arch::fresh_thread_index() % warp_size, 0);
+#pragma unroll
+    for (int i = 0; i < values; i += 4) scale_quad(sums + i, mine + feature(0, i));
+  }
+
   TILEWELD_DEVICE static void publish(const float (&sums)[values], block* blocks) {
 #pragma unroll
     for (int group = 0; group < groups; ++group) blocks[group].publish(sums + group * group_values, arch::lane_index());
@@ -198,7 +212,7 @@ class shared_mlp {
   /// first `vectors` vectors.
   template <class Item>
   TILEWELD_DEVICE void all_gather(const Item* items, block_range own, int total, int vectors) {
-    if constexpr (arch::has_sm90a) {
+    if constexpr (arch::has_sm90) {
       const int rank_bits = 31 - __clz(cluster_);
 #pragma unroll 1
       for (int i = warp_; i < own.count * groups * cluster_; i += block_warps) {
@@ -212,6 +226,7 @@ class shared_mlp {
   }
 
   const packed_network& network_;
+  any_activation<accuracy_of<Arithmetic>> activation_ = activation_of<Arithmetic>(network_);
   unsigned char* storage_;
   block_layout layout_;
   int rank_;

@@ -7,6 +7,7 @@
 #include <tileweld/ode/activation.cuh>
 #include <tileweld/ode/integrator.cuh>
 #include <tileweld/ode/network.cuh>
+#include <tileweld/ode/overflow.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::flow {
@@ -53,7 +54,7 @@ struct integrator_access {
 
 /// Hides a value's origin, so that the compiler derives addresses from it here and does not keep them in registers
 /// through the whole solve.
-TILEWELD_DEVICE unsigned computed_here(unsigned value) { return __shfl_sync(all_lanes, value, arch::lane_index()); }
+TILEWELD_DEVICE unsigned computed_here(unsigned value) { return __shfl_xor_sync(all_lanes, value, 0); }
 
 TILEWELD_DEVICE float2 load_pair(const float* constants) { return __ldg(reinterpret_cast<const float2*>(constants)); }
 
@@ -120,53 +121,68 @@ struct state_tile {
 };
 
 /// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and `feature`, and evaluates
-/// the network on them; if it `takes_activation`, the solve is compiled for each choice of `with_choice`. The state
-/// stays in registers from the load to the store.
+/// the network on them; if it `takes_activation`, the solve is compiled for each choice that `any_activation` narrows
+/// to. The state stays in registers from the load to the store. overflow.cuh says when it takes a second solve.
 template <int Threads, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
+  sample_set unsolved = all_lanes;
   // A value's place is the sum of its thread's and its own, which is a constant.
-  const auto for_each_held = [&](const auto& tensor, index_t start, const auto& body) {
+  const auto for_each_held = [&](const auto& tensor, index_t start, sample_set samples, const auto& body) {
     constexpr int axis = std::decay_t<decltype(tensor)>::rank - 2;
     const unsigned thread = computed_here(threadIdx.x);
     const int sample = Mlp::sample(thread, 0);
     const int feature = own.first_feature + Mlp::feature(thread, 0);
+    const unsigned own_bits = Mlp::scales_on_request ? samples >> thread % warp_size / 2 * 2 : all_lanes;
     const int features_left = static_cast<int>(tensor.extent(axis + 1)) - feature;
     index_t at = start + index_t{own.first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
 #pragma unroll
     for (int i = 0; i < values; ++i) {
-      if (Mlp::sample(0, i) < own.live - sample && Mlp::feature(0, i) < features_left) body(i, tensor.data()[at]);
+      const bool wanted = (own_bits >> (Mlp::sample(0, i) == 0 ? 0 : 1) & 1) != 0;
+      if (wanted && Mlp::sample(0, i) < own.live - sample && Mlp::feature(0, i) < features_left)
+        body(i, tensor.data()[at]);
       at += (Mlp::sample(0, i + 1) - Mlp::sample(0, i)) * tensor.stride(axis) +
             (Mlp::feature(0, i + 1) - Mlp::feature(0, i)) * tensor.stride(axis + 1);
     }
   };
 
-  float x[values] = {};
-  for_each_held(p.x, 0, [&](int i, const float& element) { x[i] = element; });
+#pragma unroll 1
+  while (true) {
+    float x[values] = {};
+    for_each_held(p.x, 0, unsolved, [&](int i, const float& element) { x[i] = element; });
 
-  const auto store = [&](const auto& tensor, index_t start) {
-    for_each_held(tensor, start, [&](int i, float& element) { element = x[i]; });
-  };
-
-  first_layer_terms<float> terms = p.terms;
-  terms.first_sample = own.first;
-  const auto solve = [&](auto... activation) {
-    const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
-      mlp(activation..., point, t, terms, own.live, velocity);
-      terms.row += terms.row_pitch;
+    const auto store = [&](const auto& tensor, index_t start, sample_set samples) {
+      if (own.writes) for_each_held(tensor, start, samples, [&](int i, float& element) { element = x[i]; });
     };
-    take_steps<Threads>(p, x, field, [&](int slot) {
-      if (own.writes) store(p.trajectory, slot * p.trajectory.stride(0));
-    });
-  };
-  if constexpr (Mlp::takes_activation) {
-    with_choice<Mlp::level>(p.network.function, solve);
-  } else {
-    solve();
-  }
+
+    first_layer_terms<float> terms = p.terms;
+    terms.first_sample = own.first;
+    const auto solve = [&](auto... activation) {
+      const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
+        mlp(activation..., point, t, terms, own.live, velocity);
+        terms.row += terms.row_pitch;
+      };
+      take_steps<Threads>(p, x, field, [&](int slot) { store(p.trajectory, slot * p.trajectory.stride(0), unsolved); });
+    };
+    if constexpr (Mlp::takes_activation) {
+      activation_of<typename Mlp::arithmetic>(p.network).narrow(solve);
+    } else {
+      solve();
+    }
+
+    sample_set left = 0;
+    if constexpr (Mlp::scales_on_request)
+      left = mlp.scaled() ? 0 : out_of_range<Mlp>(x, computed_here(threadIdx.x), own.live);
 #pragma unroll
-  for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
-  if (own.writes) store(p.y, 0);
+    for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
+    store(p.y, 0, unsolved & ~left);
+    if constexpr (Mlp::scales_on_request) {
+      unsolved = left;
+      mlp.scale_if_any(left != 0);
+      if (mlp.scaled()) continue;
+    }
+    return;
+  }
 }
 
 /// Calls `body(first, live)` for each tile of samples that this block's cluster solves.

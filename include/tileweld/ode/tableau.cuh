@@ -13,7 +13,7 @@ enum class ode_method {
   centred_euler,  ///< Euler, with the time taken at the step's centre.
   euler,
   midpoint,
-  heun,
+  heun,               ///< What torchdiffeq calls `heun2`.
   rk4,                ///< The classical method.
   rk4_three_eighths,  ///< What torchdiffeq calls `rk4`.
 };

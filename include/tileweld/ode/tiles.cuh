@@ -75,8 +75,7 @@ inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, 
 
 /// Whether the network is narrow enough for a packed form to be of any use.
 inline bool has_packed_form(const network_shape& shape) {
-  constexpr int widest = 2048;
-  return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest;
+  return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;
 }
 
 inline bool can_run(const candidate& kernel, const network_shape& shape, int planes, const device_facts& device) {

@@ -47,7 +47,7 @@ enum class ode_kernel {
 };
 
 struct ode_options : common_options {
-  /// silu, gelu, gelu_tanh, elu, selu, tanh or relu.
+  /// silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu.
   tileweld::activation activation = activation_kind::silu;
   /// Left empty, the first layer reads [x, t]: its last column is the time.
   std::optional<ode_columns> columns;

@@ -44,20 +44,20 @@ struct operand_block {
     }
     float2& place = rows[2 * q].unscales;
     const float2 unscales = inverses_of(scales);
-    if (Arithmetic::scaled && with_scales) place = unscales;
+    if (with_scales) place = unscales;
   }
 
   /// Writes a warp's two quads of sums: the whole block.
-  TILEWELD_DEVICE void publish(const float* sums, int lane) {
+  TILEWELD_DEVICE void publish(const float* sums, int lane, bool scaled = Arithmetic::scaled) {
     float2 scales{1, 1};
-    if constexpr (Arithmetic::scaled) {
+    if (scaled) {
       const auto peak = [&](int i) {
         return fmaxf(fmaxf(fabsf(sums[i]), fabsf(sums[i + 2])), fmaxf(fabsf(sums[i + 4]), fabsf(sums[i + 6])));
       };
-      scales = scales_for(__bfloat1622float2(peaks_over_lanes<4, warp_size>(peak(0), peak(1))));
+      scales = scales_for(__bfloat1622float2(peaks_over_lanes<4, warp_size>({peak(0), peak(1)})));
     }
     store(lane % 4, lane / 4, sums, scales, false);
-    store(lane % 4, 8 + lane / 4, sums + 4, scales, lane < 4);
+    store(lane % 4, 8 + lane / 4, sums + 4, scales, scaled && lane < 4);
   }
 };
 
@@ -81,6 +81,13 @@ TILEWELD_DEVICE void add_vector(float* sums, float4 other) {
 TILEWELD_DEVICE void add_bias(float* sums, float factor, float2 bias) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], factor, i < 2 ? bias.x : bias.y);
+}
+
+/// Multiplies one quad by the factors of its two features.
+TILEWELD_DEVICE void scale_quad(float* values, const float* factors) {
+  const float2 pair = load_pair(factors);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] *= i < 2 ? pair.x : pair.y;
 }
 
 /// Adds each sample's projected conditioning to one quad.
@@ -121,7 +128,7 @@ struct half_unit {
 /// cross terms a chain of their own, for a warp that has too few products to hide their latency.
 template <bool Apart = false, class Arithmetic, int Halves>
 TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights)[Halves],
-                              const operand_block<Arithmetic>& inputs, int lane) {
+                              const operand_block<Arithmetic>& inputs, int lane, bool scaled = Arithmetic::scaled) {
   std::uint32_t b[Arithmetic::planes][4];
 #pragma unroll
   for (int plane = 0; plane < Arithmetic::planes; ++plane) {
@@ -138,16 +145,20 @@ TILEWELD_DEVICE void multiply(float* sums, const half_unit<Arithmetic> (&weights
       }
     };
     float* sum = sums + 4 * half;
-    if constexpr (Arithmetic::scaled) {
+    if (scaled) {
       // Each block has its own scales. Adding outside the tensor cores also keeps their truncation from growing.
       quad part = {};
       if constexpr (Arithmetic::split && Apart) {
         quad cross[2] = {};
         add(cross[0], 1, 0), add(cross[1], 0, 1), add(part, 0, 0);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) part[i] += cross[0][i] + cross[1][i];
+        for (int i = 0; i < 4; ++i) part[i] = fmaf(cross[0][i] + cross[1][i], 1 / low_plane_scale, part[i]);
       } else {
-        if constexpr (Arithmetic::split) add(part, 1, 0), add(part, 0, 1);
+        if constexpr (Arithmetic::split) {
+          add(part, 1, 0), add(part, 0, 1);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) part[i] *= 1 / low_plane_scale;
+        }
         add(part, 0, 0);
       }
       const float2 unscales = inputs.rows[lane % 4 * 2].unscales;
@@ -166,7 +177,7 @@ class exchange_sequence {
   /// The whole cluster calls it, and `cluster_wait` before the first exchange. A block may exit after its last
   /// exchange: nothing more is sent to it.
   TILEWELD_DEVICE exchange_sequence(arch::mbarrier* two_barriers, int cluster) : barriers_(two_barriers) {
-    if constexpr (arch::has_sm90a) {
+    if constexpr (arch::has_sm90) {
       if (cluster == 1) return;
       if (threadIdx.x == 0) barriers_[0].init(1), barriers_[1].init(1);
       arch::fence_barrier_init();

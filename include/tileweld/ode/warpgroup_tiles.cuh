@@ -72,13 +72,32 @@ TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2& unscales, con
   unscales = {1, 1};
 }
 
-/// The largest magnitude of each of the thread's two samples, over all four of their lanes.
+/// Multiplies each column by its factor.
 template <int Count>
-TILEWELD_DEVICE __nv_bfloat162 sample_peaks(const float (&values)[Count]) {
+TILEWELD_DEVICE void scale_features(float (&values)[Count], const float* factors) {
+  const float* mine = factors + tile::sum_column(arch::fresh_thread_index(), 0);
+#pragma unroll
+  for (int i = 0; i < Count; i += 4) {
+    const float2 pair = load_pair(mine + tile::sum_column(0, i));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[i + j] *= j % 2 == 0 ? pair.x : pair.y;
+  }
+}
+
+/// The largest magnitude that this thread holds of each of its two samples.
+template <int Count>
+TILEWELD_DEVICE float2 lane_peaks(const float (&values)[Count]) {
   float peaks[2] = {};
 #pragma unroll
   for (int i = 0; i < Count; ++i) peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(values[i]));
-  return peaks_over_lanes<1, 4>(peaks[0], peaks[1]);
+  return {peaks[0], peaks[1]};
+}
+
+/// Adds the products with a low plane to the others.
+template <int Count>
+TILEWELD_DEVICE void add_cross_terms(float (&sums)[Count], const float (&cross)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] = fmaf(cross[i], 1 / low_plane_scale, sums[i]);
 }
 
 /// Scales columns 16 `block` to 16 `block` + 15 and rounds them into an A operand for each plane. Zeros follow the

@@ -43,8 +43,14 @@ struct operand_tile {
   /// Starts the copy from `from`, which is `as_stored`, filling what lies outside it with zeros.
   TILEWELD_DEVICE void fetch(const view<const In, 3>& from, int batch, int row, index_t stage) {
     constexpr int run = tile::vector_length<In>;
+    constexpr int element_bytes = sizeof(In);
+    constexpr int word_bytes = greatest(element_bytes, 4);  // the least that an asynchronous copy moves
     const In* matrix = from.data() + batch * from.stride(0);
-    const bool in_vectors = from.stride(2) == 1 && from.stride(1) % run == 0 && is_aligned(matrix, tile::vector_bytes);
+    const auto rows_start_on = [&](int bytes) {
+      return from.stride(2) == 1 && from.stride(1) * element_bytes % bytes == 0 && is_aligned(matrix, bytes);
+    };
+    const bool in_vectors = rows_start_on(tile::vector_bytes);
+    const bool in_words = rows_start_on(word_bytes);
 #pragma unroll
     for (int pass = 0; pass < lines * line_length / run / portable_threads; ++pass) {
       const int first = (pass * portable_threads + static_cast<int>(threadIdx.x)) * run;
@@ -55,7 +61,13 @@ struct operand_tile {
       const In* source = valid > 0 ? matrix + outer * from.stride(1) + inner * from.stride(2) : matrix;
       In* to = &items[first / line_length][first % line_length];
       if (in_vectors) {
-        arch::copy_async(arch::shared_address(to), source, valid * static_cast<int>(sizeof(In)));
+        arch::copy_async(arch::shared_address(to), source, valid * element_bytes);
+      } else if (in_words) {
+#pragma unroll
+        for (int i = 0; i < run; i += word_bytes / element_bytes) {
+          arch::copy_async<word_bytes>(arch::shared_address(to + i), i < valid ? source + i : source,
+                                       clamped((valid - i) * element_bytes, 0, word_bytes));
+        }
       } else {
         tile::vector<In, run> gathered{};
 #pragma unroll

@@ -165,7 +165,7 @@ TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage
 }
 
 template <class Traits, int Width>
-__global__ void __launch_bounds__(hopper_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
     product_sm90(const __grid_constant__ hopper_params<Traits> params) {
   if constexpr (arch::has_sm90a) {
     auto& shared = *arch::dynamic_shared<hopper_storage<Traits, Width>>();

@@ -46,7 +46,7 @@ class product {
     if constexpr (traits::has_hopper_kernel) {
       if (chosen.hopper) return run_hopper(args, chosen, order, epilogue, stream);
     }
-    launch_shape shape{dim3(static_cast<unsigned>(least<index_t>(order.units, std::numeric_limits<int>::max()))),
+    launch_shape shape{dim3(static_cast<unsigned>(least<index_t>(order.units, (std::numeric_limits<int>::max)()))),
                        products::portable_threads,
                        products::portable_ring_size<traits> * sizeof(products::portable_stage<traits>)};
     shape.overlap_previous = device_.hopper;

@@ -203,8 +203,7 @@ class tile_multiplier {
       } else {
         start_narrowest<is_trimmed(Width) ? trim_columns : Width>(sum, a, columns, stage > 0);
         if constexpr (stages_overlap) {
-          arch::wgmma_wait<1>();
-          if (stage > 0) release(previous);
+          if (stage > 0) shared_.ring.template release_after_wgmma<1>(previous, cluster_);
           previous = at_;
         }
         if (halfway) meanwhile();
@@ -212,8 +211,8 @@ class tile_multiplier {
       }
     }
     if constexpr (stages_overlap) {
-      arch::wgmma_wait<0>(sum);
-      release(previous);
+      shared_.ring.template release_after_wgmma<0>(previous, cluster_);
+      arch::pin(sum);
     }
   }
 
@@ -279,13 +278,13 @@ class tile_multiplier {
   }
 
   TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_planes& a) {
-    arch::wgmma_wait<0>(sum);
-    if constexpr (a_in_registers) arch::pin(a);
-    release(at_);
-  }
-
-  TILEWELD_DEVICE void release(tile::ring_position at) {
-    if (arch::lane_index() < cluster_) shared_.ring.empty[at.stage].arrive_in_block(arch::lane_index());
+    if constexpr (a_in_registers) {
+      arch::wgmma_wait<0>(sum, a);
+      shared_.ring.release_as_warp(at_, cluster_);
+    } else {
+      shared_.ring.template release_after_wgmma<0>(at_, cluster_);
+      arch::pin(sum);
+    }
   }
 
   storage& shared_;

@@ -155,7 +155,7 @@ product_plan choose_plan(const typename Traits::args& args, const device_facts& 
   const product_sizes sizes{args.c.extent(0),     args.c.extent(1), args.c.extent(2),
                             count_stages(args.a), Traits::planes,   Traits::split};
   const product_plan plan = fastest_hopper_plan<Widths>(sizes, device.multiprocessors);
-  if (schedule(sizes.batch, sizes.m, sizes.n, plan, false).units > std::numeric_limits<int>::max()) {
+  if (schedule(sizes.batch, sizes.m, sizes.n, plan, false).units > (std::numeric_limits<int>::max)()) {
     return portable("the wgmma product takes fewer than 2^31 tiles");
   }
   return plan;

@@ -42,7 +42,9 @@ inline double activate(const activation& function, double x) {
     case activation_kind::gelu:
       return x / 2 * std::erfc(-x / std::sqrt(2.0));
     case activation_kind::gelu_tanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+      return x * sigmoid(2 * std::sqrt(2 / pi) * (x + 0.044715 * x * x * x));  // 1 + tanh would cancel in the tail
+    case activation_kind::gelu_sigmoid:
+      return x * sigmoid(1.702 * x);
     case activation_kind::silu:
       return x * sigmoid(x);
     case activation_kind::tanh:

@@ -65,12 +65,19 @@ struct batch_norm {
   void measure(const sequences& x, double given_epsilon) {
     double count = 0;
     for (const index_t length : x.lengths) count += static_cast<double>(length);
-    count = std::max(count, 1.0);
+    count = (std::max)(count, 1.0);
     epsilon = given_epsilon;
     variance.assign(variance.size(), 0);
     const view<const double, 3> all = x.all();
-    for_each_element(all, [&](index_t b, index_t c, index_t t) { mean[static_cast<std::size_t>(c)] += all(b, c, t); });
-    for (double& sum : mean) sum /= count;
+    // The second pass removes the first one's rounding, which shows where the mean dwarfs the spread.
+    for (int pass = 0; pass < 2; ++pass) {
+      std::vector<double> excess(mean.size());
+      for_each_element(all, [&](index_t b, index_t c, index_t t) {
+        const auto i = static_cast<std::size_t>(c);
+        if (t < x.length(b)) excess[i] += all(b, c, t) - mean[i];
+      });
+      for (std::size_t i = 0; i < mean.size(); ++i) mean[i] += excess[i] / count;
+    }
     for_each_element(all, [&](index_t b, index_t c, index_t t) {
       const auto i = static_cast<std::size_t>(c);
       if (t < x.length(b)) variance[i] += (all(b, c, t) - mean[i]) * (all(b, c, t) - mean[i]) / count;

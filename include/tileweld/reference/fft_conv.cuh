@@ -11,15 +11,18 @@ namespace reference {
 namespace detail {
 
 /// The radix-2 transform of a power of two of points, with the frequencies in bit-reversed order.
+template <class Real>
 class fourier_transform {
  public:
-  using point = std::complex<double>;
+  using point = std::complex<Real>;
 
-  explicit fourier_transform(std::size_t size) : roots_(size / 2, 1) {
-    for (std::size_t known = 1; known < roots_.size(); known *= 2) {
-      const point turn = std::polar(1.0, std::acos(0.0) / static_cast<double>(known));
-      for (std::size_t i = 0; i < known; ++i) roots_[known + i] = roots_[i] * turn;
+  explicit fourier_transform(std::size_t size) {
+    std::vector<std::complex<double>> roots(size / 2, 1);
+    for (std::size_t known = 1; known < roots.size(); known *= 2) {
+      const auto turn = std::polar(1.0, std::acos(0.0) / static_cast<double>(known));
+      for (std::size_t i = 0; i < known; ++i) roots[known + i] = roots[i] * turn;
     }
+    for (const auto& root : roots) roots_.emplace_back(root);
   }
 
   void forward(point* x, std::size_t size, std::size_t node = 0) const {
@@ -52,11 +55,12 @@ class fourier_transform {
   std::vector<point> roots_;
 };
 
-/// All a.size() + b.size() - 1 terms of the convolution of two sequences that are not empty.
-inline std::vector<double> full_convolution(const std::vector<double>& a, const std::vector<double>& b) {
-  constexpr std::size_t short_enough = 64;
-  std::vector<double> sums(a.size() + b.size() - 1);
-  if (std::min(a.size(), b.size()) <= short_enough) {
+/// All a.size() + b.size() - 1 terms of the convolution of two sequences that are not empty. Where one is short,
+/// they are summed directly, which keeps a NaN within its reach.
+template <class Real>
+std::vector<Real> full_convolution(const std::vector<Real>& a, const std::vector<Real>& b) {
+  std::vector<Real> sums(a.size() + b.size() - 1);
+  if ((std::min)(a.size(), b.size()) <= tileweld::detail::fft::max_direct_taps) {
     for (std::size_t i = 0; i < a.size(); ++i) {
       for (std::size_t j = 0; j < b.size(); ++j) sums[i + j] += a[i] * b[j];
     }
@@ -64,18 +68,18 @@ inline std::vector<double> full_convolution(const std::vector<double>& a, const 
   }
   std::size_t size = 1;
   while (size < sums.size()) size *= 2;
-  const fourier_transform transform(size);
-  const auto spectrum_of = [&](const std::vector<double>& values) {
-    std::vector<std::complex<double>> spectrum(values.begin(), values.end());
+  const fourier_transform<Real> transform(size);
+  const auto spectrum_of = [&](const std::vector<Real>& values) {
+    std::vector<std::complex<Real>> spectrum(values.begin(), values.end());
     spectrum.resize(size);
     transform.forward(spectrum.data(), size);
     return spectrum;
   };
-  std::vector<std::complex<double>> product = spectrum_of(a);
-  const std::vector<std::complex<double>> other = spectrum_of(b);
+  std::vector<std::complex<Real>> product = spectrum_of(a);
+  const std::vector<std::complex<Real>> other = spectrum_of(b);
   for (std::size_t i = 0; i < size; ++i) product[i] *= other[i];
   transform.backward(product.data(), size);
-  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = product[i].real() / static_cast<double>(size);
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = product[i].real() / static_cast<Real>(size);
   return sums;
 }
 
@@ -108,7 +112,7 @@ inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& 
     for (index_t t = 0; t < length; ++t) w.push_back(args.u(sample, channel, t) * gate(args.pre_gate, t));
     const any_view<1> filter = weights.filter.select(0, channel / (size.channels / size.groups));
     const std::vector<double> sums =
-        detail::full_convolution(w, detail::values_or(filter, std::min(size.taps, size.lead + length), 0));
+        detail::full_convolution(w, detail::values_or(filter, (std::min)(size.taps, size.lead + length), 0));
     const double skip = size.has_skip ? weights.skip.load<double>(channel) : 0;
     for (index_t t = 0; t < length; ++t) {
       args.y(sample, channel, t) = gate(args.post_gate, t) * (sums[static_cast<std::size_t>(t + size.lead)] +

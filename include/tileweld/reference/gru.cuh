@@ -26,21 +26,20 @@ class gru_cell {
     };
     std::vector<double> from_h(names::gates * hidden);
     recurrent_.apply(h.data(), from_h.data());
-    const auto open = [&](int gate, std::size_t unit) {
-      return sigmoid(from_x[row(gate, unit)] + from_h[row(gate, unit)]);
-    };
+    const auto logit = [&](int gate, std::size_t unit) { return from_x[row(gate, unit)] + from_h[row(gate, unit)]; };
 
     std::vector<double> from_reset_h = from_h;
     if (options_.reset_before) {
       std::vector<double> reset_h(hidden);
-      for (std::size_t unit = 0; unit < hidden; ++unit) reset_h[unit] = open(names::reset_gate, unit) * h[unit];
+      for (std::size_t unit = 0; unit < hidden; ++unit)
+        reset_h[unit] = sigmoid(logit(names::reset_gate, unit)) * h[unit];
       recurrent_.apply(reset_h.data(), from_reset_h.data());
     }
     for (std::size_t unit = 0; unit < hidden; ++unit) {
       const std::size_t at = row(names::new_gate, unit);
-      const double reset = options_.reset_before ? 1 : open(names::reset_gate, unit);
-      const double update = open(names::update_gate, unit);
-      h[unit] = (1 - update) * std::tanh(from_x[at] + reset * from_reset_h[at]) + update * h[unit];
+      const double reset = options_.reset_before ? 1 : sigmoid(logit(names::reset_gate, unit));
+      const double update = logit(names::update_gate, unit);
+      h[unit] = sigmoid(-update) * std::tanh(from_x[at] + reset * from_reset_h[at]) + sigmoid(update) * h[unit];
     }
   }
 
@@ -51,15 +50,16 @@ class gru_cell {
 };
 
 /// Takes dense [steps, batch, inputs] to [steps, batch, directions, H], and writes the layer's final states.
-inline std::vector<double> gru_layer_outputs(const gru_layer& layer, const tileweld::detail::gru::layer_shape& shape,
-                                             const gru_options& options, const gru_args<double>& args,
-                                             const std::vector<double>& inputs) {
+template <class Cell>
+std::vector<double> gru_layer_outputs(const gru_layer& layer, const tileweld::detail::gru::layer_shape& shape,
+                                      const gru_options& options, const gru_args<double>& args,
+                                      const std::vector<double>& inputs) {
   namespace names = tileweld::detail::gru;
   const index_t steps = args.x.extent(0);
   const index_t batch = args.x.extent(1);
   const index_t hidden = names::cell_of(layer, 0).w_hh.extent(1);
   const index_t directions = shape.directions;
-  std::vector<gru_cell> cells;
+  std::vector<Cell> cells;
   cells.reserve(static_cast<std::size_t>(directions));
   for (int direction = 0; direction < directions; ++direction)
     cells.emplace_back(names::cell_of(layer, direction), options);
@@ -93,10 +93,8 @@ inline std::vector<double> gru_layer_outputs(const gru_layer& layer, const tilew
   return outputs;
 }
 
-}  // namespace detail
-
-/// What `tileweld::gru` computes. All views are of host memory.
-inline status gru(const std::vector<gru_layer>& layers, const gru_options& options, const gru_args<double>& args) {
+template <class Cell>
+status run_gru(const std::vector<gru_layer>& layers, const gru_options& options, const gru_args<double>& args) {
   namespace problem = tileweld::detail::gru;
   tileweld::detail::checker check;
   const result<problem::stack_shape> stack = problem::check_layers(check, layers, options);
@@ -111,7 +109,7 @@ inline status gru(const std::vector<gru_layer>& layers, const gru_options& optio
     sequence.push_back(args.x(position / batch, position % batch, i % stack->inputs()));
   }
   for (std::size_t i = 0; i < layers.size(); ++i) {
-    sequence = detail::gru_layer_outputs(layers[i], stack->layers[i], options, args, sequence);
+    sequence = gru_layer_outputs<Cell>(layers[i], stack->layers[i], options, args, sequence);
   }
 
   const view<double, 4> y = problem::output_of(args, hidden);
@@ -120,6 +118,13 @@ inline status gru(const std::vector<gru_layer>& layers, const gru_options& optio
     y(position / batch, position % batch, i / hidden % y.extent(2), i % hidden) = sequence.data()[i];
   }
   return {};
+}
+
+}  // namespace detail
+
+/// What `tileweld::gru` computes. All views are of host memory.
+inline status gru(const std::vector<gru_layer>& layers, const gru_options& options, const gru_args<double>& args) {
+  return detail::run_gru<detail::gru_cell>(layers, options, args);
 }
 
 }  // namespace reference

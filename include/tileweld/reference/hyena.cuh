@@ -136,7 +136,7 @@ inline void project(const linear_weights& weights, const view<const double, 3>& 
   const index_t runs = ceil_div(x.extent(1), run);
   parallel_for(x.extent(0) * runs, [&](index_t i) {
     const index_t sample = i / runs;
-    for (index_t t = i % runs * run; t < std::min(x.extent(1), (i % runs + 1) * run); ++t) {
+    for (index_t t = i % runs * run; t < (std::min)(x.extent(1), (i % runs + 1) * run); ++t) {
       const std::vector<double> token =
           detail::apply(layer, values_or(x.select(0, sample).select(0, t), layer.inputs(), 0));
       for (index_t j = 0; j < layer.outputs(); ++j) y(sample, t, j) = token[static_cast<std::size_t>(j)];

@@ -8,25 +8,14 @@ TILEWELD_BEGIN_NAMESPACE
 namespace reference {
 namespace detail {
 
-/// The network, for one sample of a call at a time.
-class ode_field {
+/// The network, from all of its first layer's columns to its outputs.
+class ode_mlp {
  public:
-  ode_field(const ode_weights& weights, const ode_options& options, const flow::network_shape& shape)
-      : function_(options.activation), shape_(shape) {
+  ode_mlp(const ode_weights& weights, const ode_options& options) : function_(options.activation) {
     for (const ode_layer& layer : weights.layers) layers_.emplace_back(layer.linear);
   }
 
-  std::vector<double> operator()(const ode_args<double>& args, index_t sample, index_t evaluation,
-                                 const std::vector<double>& x, double t) const {
-    const auto& [state, time, conditioning] = shape_.columns;
-    std::vector<double> values(shape_.all_columns());
-    std::copy(x.begin(), x.end(), values.begin() + state.first);
-    for (index_t i = 0; i < time.count; ++i) {
-      values[time.first + i] = args.time_features.present() ? args.time_features(evaluation, i) : t;
-    }
-    for (index_t i = 0; i < conditioning.count; ++i) {
-      values[conditioning.first + i] = args.conditioning(args.conditioning.extent(0) == 1 ? 0 : sample, i);
-    }
+  std::vector<double> operator()(std::vector<double> values) const {
     for (const dense_layer& layer : layers_) {
       std::vector<double> next(layer.outputs());
       layer.apply(values.data(), next.data());
@@ -40,11 +29,26 @@ class ode_field {
 
  private:
   activation function_;
-  flow::network_shape shape_;
   std::vector<dense_layer> layers_;
 };
 
-inline void solve_sample(const ode_field& field, const ode_args<double>& args, index_t sample, std::vector<double>& x) {
+/// Those columns, for one sample of a call.
+inline std::vector<double> ode_inputs(const flow::network_shape& shape, const ode_args<double>& args, index_t sample,
+                                      index_t evaluation, const std::vector<double>& x, double t) {
+  const auto& [state, time, conditioning] = shape.columns;
+  std::vector<double> values(shape.all_columns());
+  std::copy(x.begin(), x.end(), values.begin() + state.first);
+  for (index_t i = 0; i < time.count; ++i) {
+    values[time.first + i] = args.time_features.present() ? args.time_features(evaluation, i) : t;
+  }
+  for (index_t i = 0; i < conditioning.count; ++i) {
+    values[conditioning.first + i] = args.conditioning(args.conditioning.extent(0) == 1 ? 0 : sample, i);
+  }
+  return values;
+}
+
+template <class Field>
+void solve_sample(const Field& field, const ode_args<double>& args, index_t sample, std::vector<double>& x) {
   const auto record = [&](index_t step) {
     const int slot = flow::trajectory_slot(args, step);
     for (std::size_t i = 0; slot >= 0 && i < x.size(); ++i) args.trajectory(slot, sample, i) = x[i];
@@ -64,24 +68,28 @@ inline void solve_sample(const ode_field& field, const ode_args<double>& args, i
       return point;
     };
     for (const double offset : args.method.c) {
-      slopes.push_back(field(args, sample, evaluation++, advanced(), t + offset * dt));
+      slopes.push_back(field(evaluation++, advanced(), t + offset * dt));
     }
     x = advanced();
     record(step + 1);
   }
 }
 
-inline status run_ode(const ode_weights& weights, const ode_options& options, const ode_args<double>& args,
-                      flow::goal wanted) {
+template <class Mlp = ode_mlp>
+status run_ode(const ode_weights& weights, const ode_options& options, const ode_args<double>& args,
+               flow::goal wanted) {
   checker check;
   const result<flow::network_shape> shape = flow::check_network(check, weights, options);
   TILEWELD_TRY(shape);
   TILEWELD_TRY(flow::check_call(check, *shape, args, wanted));
-  const ode_field field(weights, options, *shape);
+  const Mlp mlp(weights, options);
   parallel_for(args.x.extent(0), [&](index_t sample) {
+    const auto field = [&](index_t evaluation, const std::vector<double>& point, double t) {
+      return mlp(ode_inputs(*shape, args, sample, evaluation, point, t));
+    };
     std::vector<double> x = values_or(args.x.select(0, sample), shape->state(), 0);
     if (wanted == flow::goal::field) {
-      x = field(args, sample, 0, x, args.t0);
+      x = field(0, x, args.t0);
     } else {
       solve_sample(field, args, sample, x);
     }

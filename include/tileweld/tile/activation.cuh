@@ -7,7 +7,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::tile {
 
-/// `fast` allows one `tanh.approx`, good to 11 bits, where `full` is as accurate as its type. Double ignores it.
+/// `full` keeps its type's relative accuracy everywhere, the negative tail included. `fast` allows one `tanh.approx`,
+/// which leaves a sigmoid an absolute error of 2^-12, and so nothing of a shut gate's value. Double ignores it.
 enum class accuracy { fast, full };
 
 inline constexpr float log2_e = 1.4426950408889634F;
@@ -32,6 +33,25 @@ TILEWELD_DEVICE Real tanh(Real x) {
   }
 }
 
+/// The standard normal distribution's mass below x. (1 + erf) / 2 would cancel in the negative tail.
+template <class Real>
+TILEWELD_DEVICE Real normal_cdf(Real x) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return ::erfc(-0.70710678118654752 * x) / 2;
+  } else {
+    // The mass beyond |x| is exp(-x^2 / 2) t p(t). This p has the least relative error, 6e-8, for |x| up to 14.
+    constexpr float p[] = {0.112183676F,  0.112541206F,  0.100887361F,  0.0943035514F, 0.0469374519F,
+                           0.0316282515F, 0.0570992753F, -0.077399223F, 0.021818477F};
+    constexpr int degree = 8;
+    const float t = arch::reciprocal_approx(fmaf(0.28125F, fabsf(x), 1));
+    float sum = p[degree];
+#pragma unroll
+    for (int i = degree - 1; i >= 0; --i) sum = fmaf(sum, t, p[i]);
+    const float beyond = sum * t * arch::exp2_approx(-log2_e / 2 * x * x);
+    return x < 0 ? beyond : 1 - beyond;
+  }
+}
+
 template <activation_kind Kind, accuracy Level, class Real>
 TILEWELD_DEVICE Real activate(Real x, float negative_slope = 0) {
   constexpr bool is_float = std::is_same_v<Real, float>;
@@ -42,12 +62,13 @@ TILEWELD_DEVICE Real activate(Real x, float negative_slope = 0) {
   } else if constexpr (Kind == activation_kind::leaky_relu) {
     return x < 0 ? negative_slope * x : x;
   } else if constexpr (Kind == activation_kind::gelu) {
-    constexpr auto sqrt_half = static_cast<Real>(0.70710678118654752);
-    return x / 2 * (1 + ::erf(sqrt_half * x));
+    return x * normal_cdf(x);
   } else if constexpr (Kind == activation_kind::gelu_tanh) {
     constexpr auto linear = static_cast<Real>(2 * 0.79788456080286536);  // 2 sqrt(2 / pi)
     constexpr auto cubic = static_cast<Real>(0.044715) * linear;
     return x * sigmoid<Level>(x * (linear + cubic * x * x));
+  } else if constexpr (Kind == activation_kind::gelu_sigmoid) {
+    return x * sigmoid<Level>(static_cast<Real>(1.702) * x);
   } else if constexpr (Kind == activation_kind::silu && is_float && Level == accuracy::fast) {
     const float half = 0.5F * x;
     return fmaf(half, arch::tanh_approx(half), half);
@@ -91,6 +112,8 @@ TILEWELD_DEVICE void activate_each(const activation& function, Real (&values)[Co
       return activate_each<activation_kind::gelu, Level>(values);
     case activation_kind::gelu_tanh:
       return activate_each<activation_kind::gelu_tanh, Level>(values);
+    case activation_kind::gelu_sigmoid:
+      return activate_each<activation_kind::gelu_sigmoid, Level>(values);
     case activation_kind::silu:
       return activate_each<activation_kind::silu, Level>(values);
     case activation_kind::tanh:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/arch/barrier.cuh>
+#include <tileweld/arch/wgmma.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::tile {
@@ -23,22 +24,26 @@ struct ring_position {
 ///
 ///     producer: tma_load(..., ring.acquire(at, bytes));        at.advance(stages);
 ///     consumer: ring.wait(at);  ...read...  ring.release(at);  at.advance(stages);
+///
+/// A load from shared memory can still be in flight when a later arrival takes effect, even past a block barrier, and
+/// TMA would then overwrite what it is about to read. So every release first ends the reads, and the barriers that it
+/// arrives at are private.
 template <int Stages>
-struct ring {
+class ring {
+ public:
   arch::mbarrier full[Stages];
-  arch::mbarrier empty[Stages];
 
   /// By one thread, before a block or cluster barrier. The counts are arrivals for each use of a stage.
   TILEWELD_DEVICE void init(int producers, int consumers) {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(consumers);
+      empty_[stage].init(consumers);
     }
     arch::fence_barrier_init();
   }
 
-  TILEWELD_DEVICE void wait_until_free(ring_position at) { empty[at.stage].wait(at.parity ^ 1); }
+  TILEWELD_DEVICE void wait_until_free(ring_position at) { empty_[at.stage].wait(at.parity ^ 1); }
 
   /// Waits until the stage is free and announces `bytes`; the loads complete on the barrier that it returns.
   TILEWELD_DEVICE arch::mbarrier& acquire(ring_position at, int bytes) {
@@ -48,7 +53,39 @@ struct ring {
   }
 
   TILEWELD_DEVICE void wait(ring_position at) { full[at.stage].wait(at.parity); }
-  TILEWELD_DEVICE void release(ring_position at) { empty[at.stage].arrive(); }
+
+  /// By each thread that read the stage; each is one arrival.
+  TILEWELD_DEVICE void release(ring_position at) {
+    arch::fence_async_shared();
+    empty_[at.stage].arrive();
+  }
+
+  /// By a whole warp, which is one arrival: in this block, or in each of the cluster's first `blocks` blocks.
+  template <class... Blocks>
+  TILEWELD_DEVICE void release_as_warp(ring_position at, Blocks... blocks) {
+    arch::fence_async_shared();
+    __syncwarp();
+    arrive_as_warp(at, blocks...);
+  }
+
+  /// The same by a warp whose only reads were `wgmma`s, before its last `Pending` groups. Waiting for those takes the
+  /// place of the fence, which costs a mainloop some 5%.
+  template <int Pending, class... Blocks>
+  TILEWELD_DEVICE void release_after_wgmma(ring_position at, Blocks... blocks) {
+    arch::wgmma_wait<Pending>();
+    arrive_as_warp(at, blocks...);
+  }
+
+ private:
+  TILEWELD_DEVICE void arrive_as_warp(ring_position at) {
+    if (arch::elect_one()) empty_[at.stage].arrive();
+  }
+
+  TILEWELD_DEVICE void arrive_as_warp(ring_position at, int blocks) {
+    if (arch::lane_index() < blocks) empty_[at.stage].arrive_in_block(arch::lane_index());
+  }
+
+  arch::mbarrier empty_[Stages];
 };
 
 }  // namespace detail::tile

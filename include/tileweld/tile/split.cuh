@@ -38,5 +38,10 @@ TILEWELD_DEVICE float scale_to_exponent(float magnitude, int exponent) {
   return __int_as_float((clamped(exponent - present, -limit, limit) + bias) << mantissa_bits);
 }
 
+/// Of a power of two.
+TILEWELD_DEVICE float exact_inverse(float scale) {
+  return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
+}
+
 }  // namespace detail::tile
 TILEWELD_END_NAMESPACE

@@ -41,8 +41,8 @@ class block_triangle {
   class alignas(1024) storage {
     friend block_triangle;
     unsigned char tiles_[positions * detail::trimul::output_depth({MaxChannels, MaxHidden}) * 2 * traits::parts];
-    float factors_[positions];
-    detail::trimul::moments found_[positions];
+    detail::trimul::input_table<positions> inputs_;
+    float t_units_[positions];
   };
 
   /// A kernel parameter that points into an operator: valid as long as that, and updated by its `set_weights`.
@@ -80,20 +80,22 @@ class block_triangle {
   TILEWELD_DEVICE void first_stage(int count, const LoadZ& load_z, const LoadMask& load_mask,
                                    const Store& store) const {
     if constexpr (detail::arch::has_sm80) {
-      using detail::trimul::run_length;
       const tile x{shared_.tiles_, packed_.width.channels};
       __syncthreads();
-      normalise(x, count, load_z, detail::trimul::run_order{}, nullptr);
+      normalise(x, detail::trimul::form_of_x<traits>(false), count, load_z, detail::trimul::run_order<traits>{},
+                shared_.inputs_.x_units);
       const int index = static_cast<int>(threadIdx.x);
-      if (index < positions) shared_.factors_[index] = index < count ? static_cast<float>(load_mask(index)) : 0;
+      if (index < positions) shared_.inputs_.masks[index] = index < count ? static_cast<float>(load_mask(index)) : 0;
       stream bands(packed_.first, x.depth(), 0, 2 * detail::trimul::side_bands(packed_.width));
       detail::trimul::publish_tiles<traits>();
-      detail::trimul::project(packed_, bands, x, shared_.factors_, [&](int side, int channel) {
-        const float unit = packed_.plane_units[side * detail::trimul::side_channels(packed_.width) + channel];
-        return [&store, count, side, channel, unit](int first, const float (&values)[run_length]) {
+      detail::trimul::project(packed_, bands, x, shared_.inputs_, [&](int side, int channel) {
+        const int slot = side * detail::trimul::side_channels(packed_.width) + channel;
+        const float unit = traits::scaled ? packed_.plane_units[slot] : 1;
+        const int stored = channel < packed_.width.hidden ? count : 0;
+        return [&store, stored, side, channel, unit](int first, const auto& values) {
 #pragma unroll
-          for (int i = 0; i < run_length; ++i) {
-            if (first + i < count) store(static_cast<triangle_side>(side), first + i, channel, values[i] * unit);
+          for (int i = 0; i < detail::trimul::run_length<traits>; ++i) {
+            if (first + i < stored) store(static_cast<triangle_side>(side), first + i, channel, values[i] * unit);
           }
         };
       });
@@ -108,12 +110,13 @@ class block_triangle {
       const tile x{shared_.tiles_, width.channels};
       const tile t{x.end(), width.hidden};
       __syncthreads();
-      normalise(x, count, load_z, detail::trimul::natural_order{}, shared_.found_);
-      normalise(t, count, load_t, detail::trimul::natural_order{}, nullptr);
-      if (threadIdx.x < positions) shared_.factors_[threadIdx.x] = 1;
+      normalise(x, detail::trimul::form_of_x<traits>(packed_.gate_reads_raw), count, load_z,
+                detail::trimul::natural_order{}, shared_.inputs_.x_units);
+      normalise(t, detail::trimul::row_form::magnified, count, load_t, detail::trimul::natural_order{},
+                shared_.t_units_);
       stream bands(packed_.last, detail::trimul::output_depth(width), 0, detail::trimul::output_bands(width));
       detail::trimul::publish_tiles<traits>();
-      detail::trimul::finish(packed_, bands, x, shared_.found_, t, shared_.factors_,
+      detail::trimul::finish(packed_, bands, x, shared_.inputs_.x_units, t, shared_.t_units_,
                              [&](int first, const auto& updates) {
 #pragma unroll
                                for (int i = 0; i < traits::sums; ++i) {
@@ -127,12 +130,12 @@ class block_triangle {
 
  private:
   template <class Load, class Column>
-  TILEWELD_DEVICE void normalise(const tile& to, int count, const Load& load, const Column& column_of,
-                                 detail::trimul::moments* found) const {
+  TILEWELD_DEVICE void normalise(const tile& to, detail::trimul::row_form form, int count, const Load& load,
+                                 const Column& column_of, float* units) const {
     const auto load_or_zero = [&](int position, int channel) {
       return position < count ? static_cast<float>(load(position, channel)) : 0.0F;
     };
-    detail::trimul::normalise_elements(to, packed_.epsilon, load_or_zero, column_of, found);
+    detail::trimul::normalise_elements(to, form, packed_.epsilon, load_or_zero, column_of, units);
   }
 
   storage& shared_;

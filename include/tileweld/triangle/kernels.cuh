@@ -9,6 +9,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/triangle/scaling.cuh>
 #include <tileweld/triangle/stages.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -37,10 +38,10 @@ struct tile_position {
   int rest;  // the real positions from this one to the end of its row; 0 in the padding
 };
 
-/// Normalises each position into the column `column_of(position)`. `found` is optional.
+/// Brings each position into the column `column_of(position)`, and its unit into `units`.
 template <class Traits, class Params, class Column>
-TILEWELD_DEVICE void normalise_z(const Params& params, const operand_tile<Traits, contiguous::k>& x,
-                                 const Column& column_of, moments* found) {
+TILEWELD_DEVICE void normalise_z(const Params& params, const operand_tile<Traits, contiguous::k>& x, row_form form,
+                                 const Column& column_of, float* units) {
   const auto row_of = [&](int position) {
     return tile_position(params.shape, Traits::positions, position).in(params.z);
   };
@@ -48,7 +49,7 @@ TILEWELD_DEVICE void normalise_z(const Params& params, const operand_tile<Traits
     const auto load = [&](int position, int channel) {
       return convert<float>(row_of(position)[channel * params.z.stride(3)]);
     };
-    return normalise_elements(x, params.weights.epsilon, load, column_of, found);
+    return normalise_elements(x, form, params.weights.epsilon, load, column_of, units);
   }
   with_row_span(x.width, [&](auto span) {
     using row_type = held_row<typename Traits::element, decltype(span)::value>;
@@ -58,18 +59,47 @@ TILEWELD_DEVICE void normalise_z(const Params& params, const operand_tile<Traits
          position += static_cast<int>(blockDim.x / row_type::lanes)) {
       row_type held(thread);
       held.read(x.width, [row = row_of(position)](int channel) { return row + channel; });
-      const moments row = held.normalise(params.weights, x, column_of(position));
-      if (found != nullptr && thread % row_type::lanes == 0) found[position] = row;
+      const float unit = held.normalise(params.weights, form, x, column_of(position));
+      if (thread % row_type::lanes == 0) units[position] = unit;
     }
   });
 }
 
+/// Rounds and writes neighbours that this kernel does not read back.
+template <class T, int Count>
+TILEWELD_DEVICE void store_values_once(T* to, const float (&values)[Count]) {
+  std::uint32_t words[Count * sizeof(T) / sizeof(std::uint32_t)];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if constexpr (!is_16_bit<T>) {
+      words[i] = __float_as_uint(values[i]);
+    } else if (i % 2 == 0) {
+      words[i / 2] = arch::pack<T>(values[i], values[i + 1]);
+    }
+  }
+  arch::store_once(to, words);
+}
+
+/// Scales a warp's runs, which are two cells side by side, and records their peaks from `peaks` on.
+template <int Count>
+TILEWELD_DEVICE void scale_runs(float (&values)[Count], std::uint8_t* peaks, int layers) {
+  static_assert(2 * Count == cell_positions);
+  const int lane = arch::lane_index();
+  const bool second = lane % 4 >= 2;
+  const float mine = peak_of(values);
+  const float both[] = {arch::warp_peak(second ? 0 : mine), arch::warp_peak(second ? mine : 0)};
+  const cell_peak peak(second ? both[1] : both[0]);
+  peak.scale(values);
+  if (lane == 0 || lane == 2) peaks[second ? layers : 0] = peak.exponent();
+}
+
 template <class Traits>
 TILEWELD_DEVICE void first_stage(const first_params<typename Traits::element>& params) {
-  using operand = typename Traits::operand;
+  using plane = typename Traits::plane;
   const widths width = params.weights.width;
   const operand_tile<Traits, contiguous::k> x{arch::dynamic_shared(), width.channels};
-  auto* masks = reinterpret_cast<float*>(x.end());
+  auto& table = *reinterpret_cast<input_table<Traits::positions>*>(x.end());
+  static_assert(sizeof(table) == Traits::positions * table_bytes_per_position(stage::first));
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
   const int bands = side_bands(width);
@@ -83,40 +113,42 @@ TILEWELD_DEVICE void first_stage(const first_params<typename Traits::element>& p
   const index_t mask_at = mask.offset(mine.entry, mine.row, mine.column);
   const bool masked = threadIdx.x < Traits::positions && mask.data() != nullptr;
   if (masked) arch::prefetch_to_l2(static_cast<const char*>(mask.data()) + mask_at * size_of(mask.type()));
-  normalise_z(params, x, run_order{}, nullptr);
-  if (threadIdx.x < Traits::positions)
-    masks[index] = masked ? load_element<float>(mask.data(), mask.type(), mask_at) : 1;
+  normalise_z(params, x, form_of_x<Traits>(false), run_order<Traits>{}, table.x_units);
+  if (threadIdx.x < Traits::positions) {
+    table.masks[index] = mine.rest == 0 ? 0 : masked ? load_element<float>(mask.data(), mask.type(), mask_at) : 1;
+  }
   publish_tiles<Traits>();
 
-  project(params.weights, weights, x, masks, [&](int side, int channel) {
-    const side_planes planes = params.sides[side];
-    const index_t plane = static_cast<index_t>(mine.entry) * width.hidden + channel;
-    operand* start = static_cast<operand*>(planes.data) + plane * Traits::parts * planes.stride + (mine.number - index);
-    return [start, planes](int first, const float (&values)[run_length]) {
-      const operand_words<Traits, run_length> words(values);
-#pragma unroll
-      for (int part = 0; part < Traits::parts; ++part) {
-        arch::store_once(start + part * planes.stride + first, words.parts[part].items);
+  const int tile_start = static_cast<int>(blockIdx.x) * Traits::positions;
+  const index_t stride = params.shape.stride();
+  project(params.weights, weights, x, table, [&](int side, int channel) {
+    plane* start = static_cast<plane*>(params.sides[side].data) +
+                   (mine.entry * index_t{width.hidden} + channel) * stride + tile_start;
+    return [&, start, side, channel](int first, float (&values)[run_length<Traits>]) {
+      if constexpr (Traits::scaled) {
+        const int pair_start = first / (2 * cell_positions) * (2 * cell_positions);
+        const index_t cell = cell_index(params.shape, width.hidden, mine.entry, tile_start + pair_start, channel);
+        scale_runs(values, params.sides[side].peaks + cell, cell_layers(width.hidden));
       }
+      if (channel < width.hidden) store_values_once(start + first, values);
     };
   });
 }
 
 /// What the last stage knows of each position. It follows the tiles in shared memory.
 template <class T, int Positions>
-struct alignas(tile::vector_bytes) position_table {
+struct alignas(tile::vector_bytes) output_table {
   const T* residual[Positions];
   T* out[Positions];  // null in the padding
-  moments found[Positions];
-  float factors[Positions];  // of the second norm
+  float x_units[Positions];
+  float t_units[Positions];
 };
 
-/// Brings the block's part of each plane of t, with zeros in the padding. 16-bit planes are still on their way when it
-/// returns.
+/// Starts the copy of the block's part of each plane of t, with zeros in the padding.
 template <class Traits>
 TILEWELD_DEVICE void load_contracted(const last_params<typename Traits::element>& params,
                                      const operand_tile<Traits, contiguous::mn>& t) {
-  using stored = typename Traits::contracted;
+  using stored = typename Traits::plane;
   constexpr int length = tile::vector_length<stored>;
   constexpr int row_threads = Traits::positions / length;
   const int thread = static_cast<int>(threadIdx.x);
@@ -128,33 +160,12 @@ TILEWELD_DEVICE void load_contracted(const last_params<typename Traits::element>
   const stored* source = static_cast<const stored*>(params.t) +
                          (static_cast<index_t>(mine.entry) * t.width + first) * stride + mine.number;
   const int valid = least(mine.rest, length);
-  if constexpr (Traits::split) {
-    constexpr int in_flight = 8;
 #pragma unroll 1
-    for (int channel = first; channel < t.depth(); channel += in_flight * step) {
-      float values[in_flight][length] = {};
-#pragma unroll
-      for (int i = 0; i < in_flight; ++i, source += step * stride) {
-        if (channel + i * step >= t.width) continue;
-        if (valid == length) tile::load_vector(values[i], source);
-#pragma unroll
-        for (int e = 0; e < length - 1; ++e) {
-          if (valid < length && e < valid) values[i][e] = source[e];
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        if (channel + i * step < t.depth()) t.write(position, channel + i * step, values[i]);
-      }
-    }
-  } else {
-#pragma unroll 1
-    for (int channel = first; channel < t.depth(); channel += step, source += step * stride) {
-      arch::copy_async(arch::shared_address(t.at(position, channel)), source,
-                       channel < t.width ? valid * static_cast<int>(sizeof(stored)) : 0);
-    }
-    arch::commit_copies();
+  for (int channel = first; channel < t.depth(); channel += step, source += step * stride) {
+    arch::copy_async(arch::shared_address(t.landing(position, channel)), source,
+                     channel < t.width ? valid * static_cast<int>(sizeof(stored)) : 0);
   }
+  arch::commit_copies();
 }
 
 /// Adds the residual to a thread's updates of `channel` and the next, and writes them.
@@ -191,12 +202,7 @@ TILEWELD_DEVICE void write_output(const last_params<typename Traits::element>& p
 #pragma unroll
     for (int i = first; i < first + batch; ++i) {
       T* row = table.out[sum_position(slot(i))];
-      if (row == nullptr) continue;
-      if constexpr (is_16_bit<T>) {
-        arch::store_once(row + channel, {arch::pack<T>(sum[slot(i)], sum[slot(i) + 2])});
-      } else {
-        arch::store_once(row + channel, {__float_as_uint(sum[slot(i)]), __float_as_uint(sum[slot(i) + 2])});
-      }
+      if (row != nullptr) store_values_once(row + channel, {sum[slot(i)], sum[slot(i) + 2]});
     }
   }
 }
@@ -206,7 +212,7 @@ TILEWELD_DEVICE void last_stage(const last_params<typename Traits::element>& par
   const widths width = params.weights.width;
   const operand_tile<Traits, contiguous::k> x{arch::dynamic_shared(), width.channels};
   const operand_tile<Traits, contiguous::mn> t{x.end(), width.hidden};
-  auto& table = *reinterpret_cast<position_table<typename Traits::element, Traits::positions>*>(t.end());
+  auto& table = *reinterpret_cast<output_table<typename Traits::element, Traits::positions>*>(t.end());
   static_assert(sizeof(table) == Traits::positions * table_bytes_per_position(stage::last));
   if (const int index = static_cast<int>(threadIdx.x); index < Traits::positions) {
     const tile_position mine(params.shape, Traits::positions, index);
@@ -217,27 +223,35 @@ TILEWELD_DEVICE void last_stage(const last_params<typename Traits::element>& par
   arch::let_next_grid_start();
 
   weight_stream<Traits> weights(params.weights.last, output_depth(width), 0, output_bands(width));
-  const float unit = *params.weights.product_unit * params.sum_unit;
   load_contracted(params, t);
-  normalise_z(params, x, natural_order{}, table.found);
+  normalise_z(params, x, form_of_x<Traits>(params.weights.gate_reads_raw), natural_order{}, table.x_units);
   arch::wait_for_copies();
-  publish_tiles<Traits>();
-  find_norm_factors(t, unit, params.weights.epsilon, table.factors, arch::warp_index(),
-                    static_cast<int>(blockDim.x / warp_size));
   __syncthreads();
+  if constexpr (Traits::split) {
+    split_contracted(t, params.weights.epsilon, table.t_units);
+  } else {
+#pragma unroll 1
+    for (int first = arch::warp_index() * measured_positions; first < Traits::positions;
+         first += static_cast<int>(blockDim.x / warp_size) * measured_positions) {
+      const tile_position at(params.shape, Traits::positions, first + measured_position());
+      const float stored = Traits::scaled ? params.t_units.at(at.entry, at.row, at.column) : 1;
+      measure_contracted(t, first, stored, params.weights.epsilon, table.t_units);
+    }
+  }
+  publish_tiles<Traits>();
 
-  finish(params.weights, weights, x, table.found, t, table.factors,
+  finish(params.weights, weights, x, table.x_units, t, table.t_units,
          [&](int channel, float (&sum)[Traits::sums]) { write_output<Traits>(params, table, channel, sum); });
 }
 
 template <class T, bool Split, int Positions>
-__global__ void __launch_bounds__(max_warpgroups(stage::first, Positions, Split) * warpgroup_size, 1)
+__global__ void __launch_bounds__(hopper_bound(max_warpgroups(stage::first, Positions, Split) * warpgroup_size), 1)
     first_sm90(const __grid_constant__ first_params<T> params) {
   if constexpr (arch::has_sm90a) first_stage<stage_traits<T, Split, Positions, true>>(params);
 }
 
 template <class T, bool Split, int Positions>
-__global__ void __launch_bounds__(max_warpgroups(stage::last, Positions, Split) * warpgroup_size, 1)
+__global__ void __launch_bounds__(hopper_bound(max_warpgroups(stage::last, Positions, Split) * warpgroup_size), 1)
     last_sm90(const __grid_constant__ last_params<T> params) {
   if constexpr (arch::has_sm90a) last_stage<stage_traits<T, Split, Positions, true>>(params);
 }

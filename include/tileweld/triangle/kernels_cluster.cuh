@@ -60,6 +60,7 @@ struct cluster_rings {
     const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
     const int row = spread_row(thread / row_lanes(Span));
     const int peer = arch::warp_index() % warpgroup_warps;
+    const row_form form = form_of_x<piece_traits<T>>(Which == stage::last && weights.gate_reads_raw);
     tile::ring_position from;
     tile::ring_position to;
     int quarter = static_cast<int>(blockIdx.x);
@@ -75,11 +76,9 @@ struct cluster_rings {
           return &data[from.stage][channel / quarter_box_channels][row][channel % quarter_box_channels];
         });
         const int first = quarter * quarter_rows;
-        const moments found = held.normalise(weights, ready.x(to, weights.width), first + row);
-        if (Which == stage::last && thread % row_lanes(Span) == 0) ready.found[to.stage][first + row] = found;
-        // Only the fence keeps the reads ahead of TMA's next write: an arrival alone can overtake them.
-        arch::fence_async_shared();
-        loaded.release(from);
+        const float unit = held.normalise(weights, form, ready.x(to, weights.width), first + row);
+        if (Which == stage::last && thread % row_lanes(Span) == 0) ready.x_units[to.stage][first + row] = unit;
+        loaded.release(from);  // whose fence also publishes the rows to the copies and products
         arch::sync_threads(normaliser_barrier, warpgroup_size);
         if (peer < cluster_blocks() && arch::elect_one()) send<Which>(to, first, peer, weights.width);
       }
@@ -94,18 +93,18 @@ struct cluster_rings {
   TILEWELD_DEVICE void send(tile::ring_position at, int first, int peer, widths width) {
     if (peer == static_cast<int>(blockIdx.x)) return ready.ring.full[at.stage].arrive();
     constexpr int slab_bytes = quarter_rows * slab_depth * sizeof(operand_t<T>);
-    constexpr int found_bytes = Which == stage::last ? quarter_rows * sizeof(moments) : 0;
+    constexpr int unit_bytes = Which == stage::last ? quarter_rows * sizeof(float) : 0;
     const auto x = ready.x(at, width);
     const std::uint32_t full = arch::address_in_block(ready.ring.full[at.stage].address(), peer);
-    arch::announce_to_block(full, x.depth() / slab_depth * slab_bytes + found_bytes);
+    arch::announce_to_block(full, x.depth() / slab_depth * slab_bytes + unit_bytes);
 #pragma unroll
     for (int channel = 0; channel < Span; channel += slab_depth) {
       if (channel + slab_depth == Span && channel >= x.width) break;
       const std::uint32_t rows = arch::shared_address(x.data) + x.slab_start(channel) + x.row_distance(first);
       arch::mirror_to_block(rows, slab_bytes, peer, full);
     }
-    if constexpr (found_bytes > 0) {
-      arch::mirror_to_block(arch::shared_address(&ready.found[at.stage][first]), found_bytes, peer, full);
+    if constexpr (unit_bytes > 0) {
+      arch::mirror_to_block(arch::shared_address(&ready.x_units[at.stage][first]), unit_bytes, peer, full);
     }
   }
 };
@@ -128,7 +127,7 @@ struct cluster_last_storage {
 };
 
 template <class T, int Span>
-__global__ void __launch_bounds__(resident_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     first_in_cluster(const __grid_constant__ resident_first_params params) {
   static_assert(sizeof(cluster_first_storage<T, Span>) <= hopper_shared_bytes);
   if constexpr (arch::has_sm90a) {
@@ -151,7 +150,7 @@ __global__ void __launch_bounds__(resident_threads, 1)
 }
 
 template <class T, int Span>
-__global__ void __launch_bounds__(resident_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     last_in_cluster(const __grid_constant__ resident_last_params params) {
   static_assert(sizeof(cluster_last_storage<T, Span>) <= hopper_shared_bytes);
   if constexpr (arch::has_sm90a) {
@@ -187,8 +186,16 @@ __global__ void __launch_bounds__(resident_threads, 1)
       tile::ring_position to;
       for_each_piece(params.order, [&](unsigned piece) {
         rings.ready.ring.wait_until_free(to);
-        measure_piece(params, wait_for_t(from), rings.ready.factors[to.stage], warp, factor_warps);
-        rings.ready.publish_factors(to, params.order.locate(piece));
+        const auto t = wait_for_t(from);
+#pragma unroll 1
+        for (int first = warp * measured_positions; first < piece_positions;
+             first += factor_warps * measured_positions) {
+          measure_contracted(t, first, stored_unit<T>(params, piece, first), params.weights.epsilon,
+                             rings.ready.factors[to.stage]);
+        }
+        const piece_place place = params.order.locate(piece);
+        arch::fence_async_shared();  // the multipliers release t for these warps too
+        rings.ready.publish_factors(to, place);
         from.advance(shared.t_stages);
       });
     };

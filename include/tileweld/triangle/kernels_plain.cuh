@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(plain_threads) first_portable(const __grid_con
       if (p >= first.rest) break;
       const bool masked = params.mask.data() != nullptr;
       const real mask = masked ? params.mask.template load<real>(first.entry, first.row, first.column + p) : 1;
-      static_cast<real*>(planes.data)[plane * planes.stride + first.number + p] =
+      static_cast<real*>(planes.data)[plane * params.shape.stride() + first.number + p] =
           mask * plain_gated(params.weights.first_terms[slot], values.of[p], gates.of[p]);
     }
   }

@@ -1,7 +1,7 @@
 // The resident kernels for C and H up to 128, whose weights fit one block. pieces.cuh describes the roles.
 //
 // The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
-// there. Its normaliser finds the factors too.
+// there. Its normaliser measures t too.
 #pragma once
 
 #include <tileweld/triangle/roles.cuh>
@@ -39,16 +39,19 @@ struct block_rings {
     });
   }
 
-  /// The normaliser's role. `finish(loaded position, ready position)` is its last step on each piece.
-  template <stage Which, class Finish>
-  TILEWELD_DEVICE void normalise(const packed_weights<float>& weights, const piece_order& order, const Finish& finish) {
+  /// The normaliser's role. `begin(piece)` returns its last step on each piece, which is given the positions in the
+  /// loaded ring and in the ready one.
+  template <stage Which, class Begin>
+  TILEWELD_DEVICE void normalise(const packed_weights<float>& weights, const piece_order& order, const Begin& begin) {
     constexpr int lanes = row_lanes(block_span);
     const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
     const int first_row = spread_row(thread / lanes);
+    const row_form form = form_of_x<piece_traits<T>>(Which == stage::last && weights.gate_reads_raw);
     with_row_span<block_span>(weights.width.channels, [&](auto span) {
       tile::ring_position from;
       tile::ring_position to;
-      for_each_piece(order, [&](unsigned /*piece*/) {
+      for_each_piece(order, [&](unsigned piece) {
+        const auto finish = begin(piece);
         ready.ring.wait_until_free(to);
         loaded.wait(from);
         __syncwarp();
@@ -58,8 +61,8 @@ struct block_rings {
           held.read(weights.width.channels, [&](int channel) {
             return data[from.stage] + z_layout::plain_offset(row, 0) + z_layout::offset(first_row, channel);
           });
-          const moments found = held.normalise(weights, ready.x(to, weights.width), row + first_row);
-          if (Which == stage::last && thread % lanes == 0) ready.found[to.stage][row + first_row] = found;
+          const float unit = held.normalise(weights, form, ready.x(to, weights.width), row + first_row);
+          if (Which == stage::last && thread % lanes == 0) ready.x_units[to.stage][row + first_row] = unit;
         }
         finish(from, to);
         arch::fence_async_shared();
@@ -82,7 +85,7 @@ using block_last_storage =
     block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024>;
 
 template <class T>
-__global__ void __launch_bounds__(resident_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     first_resident(const __grid_constant__ resident_first_params params) {
   static_assert(sizeof(block_first_storage<T>) <= hopper_shared_bytes);
   if constexpr (arch::has_sm90a) {
@@ -102,18 +105,18 @@ __global__ void __launch_bounds__(resident_threads, 1)
         },
         [&](int /*warp*/) { read_masks(params, rings.ready); },
         [&] {
-          rings.template normalise<stage::first>(
-              params.weights, params.order,
-              [&](tile::ring_position from, tile::ring_position /*to*/) { rings.loaded.release(from); });
+          rings.template normalise<stage::first>(params.weights, params.order, [&](unsigned /*piece*/) {
+            return [&](tile::ring_position from, tile::ring_position /*to*/) { rings.loaded.release(from); };
+          });
         },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
   }
 }
 
-/// Only the loader waits for the product, since all that depends on t follows it. The weights are older than the first
-/// stage's own wait.
+/// Only the loader and the normaliser wait for the product, since all that depends on t follows them. The weights are
+/// older than the first stage's own wait.
 template <class T>
-__global__ void __launch_bounds__(resident_threads, 1)
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     last_resident(const __grid_constant__ resident_last_params params) {
   static_assert(sizeof(block_last_storage<T>) <= hopper_shared_bytes);
   if constexpr (arch::has_sm90a) {
@@ -148,11 +151,14 @@ __global__ void __launch_bounds__(resident_threads, 1)
       });
     };
     const auto normalise = [&] {
-      const int warp = arch::warp_index() % warpgroup_warps;
-      rings.template normalise<stage::last>(
-          params.weights, params.order, [&](tile::ring_position from, tile::ring_position to) {
-            measure_piece(params, t_at(from), rings.ready.factors[to.stage], warp, warpgroup_warps);
-          });
+      const int first = arch::warp_index() % warpgroup_warps * measured_positions;
+      arch::wait_for_previous_grid();
+      rings.template normalise<stage::last>(params.weights, params.order, [&](unsigned piece) {
+        const float stored = stored_unit<T>(params, piece, first);
+        return [&, stored](tile::ring_position from, tile::ring_position to) {
+          measure_contracted(t_at(from), first, stored, params.weights.epsilon, rings.ready.factors[to.stage]);
+        };
+      });
     };
     const auto multiply = [&](int band) {
       if (band >= output_bands(width)) return;

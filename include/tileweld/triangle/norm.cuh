@@ -1,4 +1,4 @@
-// The two LayerNorms, without their scales and offsets, which are in the weights.
+// The LayerNorm of rows whose channels are contiguous, without its scale and offset, which are in the weights.
 #pragma once
 
 #include <tileweld/tile/fragment.cuh>
@@ -8,41 +8,67 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::trimul {
 
-/// A row is mean + spread x its normalised form.
-struct moments {
-  float mean;
-  float spread;
+/// What becomes of a row of z or t on its way into a tile.
+enum class row_form {
+  normalised,  // its norm, times `operand_scale`
+  magnified,   // its norm, scaled to fill fp16: a row that epsilon outweighs keeps all its bits
+  raw,         // the row itself, scaled by a power of two to fill fp16
 };
 
-/// Normalises the rows that `load(position, channel)` gives, of any layout, into the tile's column
-/// `column_of(position)`. It reads each element three times. `found` is optional.
+/// The form of x. Only the output gate can ask for `raw`.
+template <class Traits>
+TILEWELD_DEVICE row_form form_of_x(bool raw) {
+  return raw ? row_form::raw : Traits::split ? row_form::magnified : row_form::normalised;
+}
+
+/// A row is stored times `factor`. Sums over it, times `unit`, are in the terms of a normalised row.
+struct row_scale {
+  float factor;
+  float unit;
+
+  /// For a row that is not `normalised`: `peak` is its largest magnitude, and `norm_factor` what the model multiplies
+  /// it by.
+  TILEWELD_DEVICE static row_scale filling(float peak, float norm_factor) {
+    constexpr float head_start = 0x1p26F;  // extends the reach of `scale_to_exponent` to the smallest floats
+    const float factor = tile::scale_to_exponent(peak * head_start, top_exponent) * head_start;
+    return {factor, norm_factor * operand_scale * arch::reciprocal_approx(factor)};
+  }
+};
+
+/// Brings the rows that `load(position, channel)` gives, of any layout, into the tile's column `column_of(position)`,
+/// and their units into `units`. It reads each element three times.
 template <class Traits, class Load, class Column>
-TILEWELD_DEVICE void normalise_elements(const operand_tile<Traits, contiguous::k>& x, float epsilon, const Load& load,
-                                        const Column& column_of, moments* found) {
+TILEWELD_DEVICE void normalise_elements(const operand_tile<Traits, contiguous::k>& x, row_form form, float epsilon,
+                                        const Load& load, const Column& column_of, float* units) {
   constexpr int lanes = 8;
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = thread % lanes;
   const float share = arch::reciprocal_approx(static_cast<float>(x.width));
+  const bool raw = form == row_form::raw;
 #pragma unroll 1
   for (int position = thread / lanes; position < Traits::positions; position += static_cast<int>(blockDim.x / lanes)) {
     // Measuring from the first element keeps the mean's rounding error small beside the spread.
-    const float origin = load(position, 0);
+    const float origin = raw ? 0 : load(position, 0);
     float mean = 0;
-    for (int channel = lane; channel < x.width; channel += lanes) mean += load(position, channel) - origin;
+    for (int channel = lane; !raw && channel < x.width; channel += lanes) mean += load(position, channel) - origin;
     mean = tile::sum_over_lanes<lanes>(mean) * share;
     const auto centred = [&](int channel) { return channel < x.width ? load(position, channel) - origin - mean : 0; };
     float squares = 0;
+    float peak = 0;
     for (int channel = lane; channel < x.width; channel += lanes) {
       const float distance = centred(channel);
       squares += distance * distance;
+      peak = fmaxf(peak, fabsf(distance));
     }
-    const float spread = sqrtf(tile::sum_over_lanes<lanes>(squares) * share + epsilon);
-    const float factor = operand_scale / spread;
+    const float inverse = rsqrtf(tile::sum_over_lanes<lanes>(squares) * share + epsilon);
+    const row_scale scale = form == row_form::normalised
+                                ? row_scale{inverse * operand_scale, 1}
+                                : row_scale::filling(tile::max_over_lanes<lanes>(peak), raw ? 1 : inverse);
 #pragma unroll 1
     for (int channel = 2 * lane; channel < x.depth(); channel += 2 * lanes) {
-      x.write(column_of(position), channel, {centred(channel) * factor, centred(channel + 1) * factor});
+      x.write(column_of(position), channel, {centred(channel) * scale.factor, centred(channel + 1) * scale.factor});
     }
-    if (found != nullptr && lane == 0) found[position] = {origin + mean, spread};
+    if (lane == 0) units[position] = scale.unit;
   }
 }
 
@@ -66,38 +92,31 @@ class held_row {
     }
   }
 
+  /// Writes the row to a column of the tile, and returns its unit.
   template <class Traits>
-  TILEWELD_DEVICE moments normalise(const packed_weights<float>& packed, const operand_tile<Traits, contiguous::k>& x,
-                                    int column) const {
+  TILEWELD_DEVICE float normalise(const packed_weights<float>& packed, row_form form,
+                                  const operand_tile<Traits, contiguous::k>& x, int column) const {
     float values[vectors][length];
 #pragma unroll
     for (int v = 0; v < vectors; ++v) widen(values[v], words_[v]);
 
-    float mean = 0;
-    // Float accuracy takes a second pass, which removes the rounding error of the first mean.
-#pragma unroll
-    for (int pass = 0; pass < Traits::parts; ++pass) {
-      const float offset = total(values, [](float sum, float value) { return sum + value; }) * packed.channel_share;
-      mean = pass == 0 ? offset : mean + offset;
-#pragma unroll
-      for (int v = 0; v < vectors; ++v) {
-        const float shift = exists(v, x.width) ? offset : 0;
-#pragma unroll
-        for (int i = 0; i < length; ++i) values[v][i] -= shift;
-      }
+    float inverse = 1;
+    if (form != row_form::raw) {
+      centre(values, packed);
+      const float squares = total(values, [](float sum, float value) { return fmaf(value, value, sum); });
+      inverse = rsqrtf(squares * packed.channel_share + packed.epsilon);
     }
-    const float squares = total(values, [](float sum, float value) { return fmaf(value, value, sum); });
-    const float variance = squares * packed.channel_share + packed.epsilon;
-    const float inverse = rsqrtf(variance);
+    const row_scale scale = form == row_form::normalised ? row_scale{inverse * operand_scale, 1}
+                                                         : row_scale::filling(peak(values), inverse);
 
 #pragma unroll
     for (int v = 0; v < vectors; ++v) {
 #pragma unroll
-      for (int i = 0; i < length; ++i) values[v][i] *= inverse * operand_scale;
+      for (int i = 0; i < length; ++i) values[v][i] *= scale.factor;
       if (end_of(v) <= padded_depth(least_width) || channel_of(v) < x.depth())
         x.write(column, channel_of(v), values[v]);
     }
-    return {mean, variance * inverse};
+    return scale.unit;
   }
 
  private:
@@ -129,6 +148,31 @@ class held_row {
     return tile::sum_over_lanes<lanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
+  TILEWELD_DEVICE static float peak(const float (&values)[vectors][length]) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < vectors * length; ++i) largest = fmaxf(largest, fabsf(values[i / length][i % length]));
+    return tile::max_over_lanes<lanes>(largest);
+  }
+
+  /// The mean may be far larger than the spread. 16-bit elements then have an exact sum, which only needs an exact
+  /// division; floats take a second pass, which removes the rounding error of the first.
+  TILEWELD_DEVICE void centre(float (&values)[vectors][length], const packed_weights<float>& packed) const {
+    const int width = packed.width.channels;
+#pragma unroll
+    for (int pass = 0; pass < (is_16_bit<T> ? 1 : 2); ++pass) {
+      const float all = total(values, [](float sum, float value) { return sum + value; });
+      float mean = all * packed.channel_share;
+      if constexpr (is_16_bit<T>) mean = fmaf(fmaf(-mean, static_cast<float>(width), all), packed.channel_share, mean);
+#pragma unroll
+      for (int v = 0; v < vectors; ++v) {
+        const float shift = exists(v, width) ? mean : 0;
+#pragma unroll
+        for (int i = 0; i < length; ++i) values[v][i] -= shift;
+      }
+    }
+  }
+
   int lane_;
   words words_[vectors] = {};
 };
@@ -141,86 +185,6 @@ TILEWELD_DEVICE void with_row_span(int width, const Body& body) {
     if (width <= narrower) return with_row_span<narrower>(width, body);
   }
   body(std::integral_constant<int, Span>());
-}
-
-/// Calls `found(position, variance)` for 8 positions of split t. One pass loses less to cancellation than t lost to
-/// rounding, provided that its sums have twice t's bits.
-template <class Traits, class Found>
-TILEWELD_DEVICE void measure_split(const operand_tile<Traits, contiguous::mn>& t, int first, const Found& found) {
-  const int lane = arch::lane_index();
-  double sum = 0;
-  double squares = 0;
-#pragma unroll 2
-  for (int channel = lane; channel < t.depth(); channel += warp_size) {
-    std::uint32_t words[2][4];  // eight channels of position first + lane / 4
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      arch::load_matrices<true>(words[part], arch::shared_address(t.at(first, channel, part)));
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 high = arch::unpack<__half>(words[0][i]);
-      const float2 low = arch::unpack<__half>(words[1][i]);
-      const double x = high.x + low.x;
-      const double y = high.y + low.y;
-      sum += x + y;
-      squares += x * x + y * y;
-    }
-  }
-  const double share = 1.0 / t.width;
-  const double mean = tile::sum_over_lanes<4>(sum) * share;
-  squares = tile::sum_over_lanes<4>(squares) * share;
-  if (lane % 4 == 0) found(first + lane / 4, static_cast<float>(squares - mean * mean));
-}
-
-/// The same for 16 positions of 16-bit t, on the tensor cores: the sums of squares are the diagonal of t^T t.
-template <class Traits, class Found>
-TILEWELD_DEVICE void measure(const operand_tile<Traits, contiguous::mn>& t, int first, const Found& found) {
-  using operand = typename Traits::operand;
-  const std::uint32_t ones = arch::pack<operand>(1, 1);
-  float sums[4] = {};
-  float squares[2][4] = {};
-#pragma unroll 1
-  for (int slab = 0; slab < t.depth(); slab += slab_depth) {
-#pragma unroll
-    for (int k = 0; k < slab_depth; k += fragment_depth) {
-      std::uint32_t b[4];
-      t.load_fragments(b, first, slab + k, 0);
-      const std::uint32_t a[4] = {b[0], b[2], b[1], b[3]};
-      arch::mma<operand>(sums, a, ones, ones);
-      arch::mma<operand>(squares[0], a, b[0], b[1]);
-      arch::mma<operand>(squares[1], a, b[2], b[3]);
-    }
-  }
-  const int lane = arch::lane_index();
-  const int row = lane / 4;
-  if (lane % 4 != row / 2) return;
-  const float share = arch::reciprocal_approx(static_cast<float>(t.width));
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float mean = sums[2 * half] * share;
-    const float diagonal = row % 2 == 0 ? squares[half][2 * half] : squares[half][2 * half + 1];
-    found(first + 8 * half + row, diagonal * share - mean * mean);
-  }
-}
-
-/// The second norm leaves t as it is stored, in multiples of `unit`: its projection's rows are centred, so the mean
-/// drops out, and what remains is one factor for each position. `warps` warps share the work.
-template <class Traits>
-TILEWELD_DEVICE void find_norm_factors(const operand_tile<Traits, contiguous::mn>& t, float unit, float epsilon,
-                                       float* factors, int warp, int warps) {
-  constexpr int warp_positions = Traits::split ? 8 : 16;
-  const auto found = [&](int position, float variance) {
-    factors[position] = operand_scale * unit * rsqrtf(fmaxf(variance, 0) * unit * unit + epsilon);
-  };
-#pragma unroll 1
-  for (int first = warp * warp_positions; first < Traits::positions; first += warps * warp_positions) {
-    if constexpr (Traits::split) {
-      measure_split(t, first, found);
-    } else {
-      measure(t, first, found);
-    }
-  }
 }
 
 }  // namespace detail::trimul

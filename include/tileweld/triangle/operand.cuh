@@ -5,7 +5,6 @@
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/streaming.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/swizzle.cuh>
 #include <tileweld/tile/vector.cuh>
@@ -23,13 +22,13 @@ struct stage_traits {
 
   using element = T;
   using operand = operand_t<T>;
-  using contracted = std::conditional_t<Split, float, operand>;  // t
+  using plane = std::conditional_t<Split, float, operand>;  // a, b and t
   static constexpr bool split = Split;
+  static constexpr bool scaled = std::is_same_v<plane, __half>;
   static constexpr bool hopper = Hopper;
   static constexpr int positions = Positions;
   static constexpr int parts = Split ? 2 : 1;
   static constexpr int sums = Positions / 2;  // of one thread, in one band
-  static constexpr tile::accuracy level = Split ? tile::accuracy::full : tile::accuracy::fast;
 };
 
 /// Rounds `Count` floats to operands, as [part][pair].
@@ -83,6 +82,16 @@ struct operand_tile {
     const unsigned by_channel = slab_start(channel) + (k_major ? slab::offset(0, k) : slab::offset(k, 0));
     const unsigned by_position = k_major ? slab::offset(position, 0) : slab::offset(0, position);
     return data + (by_channel ^ by_position) + part * slab::bytes;
+  }
+
+  /// Where an element of a plane lands in an `mn` tile. Eight floats wait in the space of their halves, to be split in
+  /// place; the second four move by four rows, to other banks.
+  TILEWELD_DEVICE unsigned char* landing(unsigned position, unsigned channel) const {
+    if constexpr (Traits::split) {
+      return at(position / 8 * 8, channel ^ (position & 4), position / 4 % 2) + position % 4 * sizeof(float);
+    } else {
+      return at(position, channel);
+    }
   }
 
   /// Rounds and writes neighbours along the contiguous axis.
@@ -174,46 +183,70 @@ TILEWELD_DEVICE void for_each_term(const Product& product) {
   product(0, 0);
 }
 
-/// sum = the stream's next `x.depth()` columns of 64 rows, times the tile. This is all that differs between the paths.
+/// sum = one step of weights times the tile's channels from `start` on, plus sum where `accumulate`. This is all that
+/// differs between the paths.
 template <class Traits, contiguous Major>
-TILEWELD_DEVICE void multiply(float (&sum)[Traits::sums], weight_stream<Traits>& weights,
-                              const operand_tile<Traits, Major>& x) {
+TILEWELD_DEVICE void multiply_step(float (&sum)[Traits::sums], typename weight_stream<Traits>::step& a,
+                                   const operand_tile<Traits, Major>& x, int start, bool accumulate) {
   using operand = typename Traits::operand;
   constexpr int step_depth = weight_stream<Traits>::step_depth;
+  if constexpr (Traits::hopper) {
+    arch::wgmma_fence(sum, a);
+    for_each_term<Traits>([&](int a_part, int b_part) {
+#pragma unroll
+      for (int k = 0; k < step_depth; k += fragment_depth) {
+        arch::wgmma<operand, Major>(sum, a[k / fragment_depth * Traits::parts + a_part], x.descriptor(start, k, b_part),
+                                    accumulate);
+        accumulate = true;
+      }
+    });
+    arch::wgmma_commit();
+    arch::wgmma_wait<0>(sum, a);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Traits::sums; ++i) sum[i] = accumulate ? sum[i] : 0;
+#pragma unroll
+    for (int k = 0; k < step_depth; k += fragment_depth) {
+      const int fragment = k / fragment_depth * Traits::parts;
+#pragma unroll
+      for (int position = 0; position < Traits::positions; position += 16) {
+        std::uint32_t b[Traits::parts][4];
+#pragma unroll
+        for (int part = 0; part < Traits::parts; ++part) x.load_fragments(b[part], position, start + k, part);
+        auto* blocks = reinterpret_cast<float (*)[4]>(&sum[position / 2]);
+        for_each_term<Traits>([&](int a_part, int b_part) {
+          arch::mma<operand>(blocks[0], a[fragment + a_part], b[b_part][0], b[b_part][1]);
+          arch::mma<operand>(blocks[1], a[fragment + a_part], b[b_part][2], b[b_part][3]);
+        });
+      }
+    }
+  }
+}
+
+/// What a product's sums become. The tensor cores truncate as they accumulate, and a shut gate turns its logit's
+/// absolute error into a relative one. So split sums that hold logits are added up outside them, step by step.
+enum class sums_of { values, logits };
+
+/// sum = the stream's next `x.depth()` columns of 64 rows, times the tile.
+template <sums_of Use, class Traits, contiguous Major>
+TILEWELD_DEVICE void multiply(float (&sum)[Traits::sums], weight_stream<Traits>& weights,
+                              const operand_tile<Traits, Major>& x) {
 #pragma unroll
   for (int i = 0; i < Traits::sums; ++i) sum[i] = 0;
+  [[maybe_unused]] float part[Traits::sums] = {};
   int start = 0;
 #pragma unroll 1
   do {
     typename weight_stream<Traits>::step a;
     weights.take(a);
-    if constexpr (Traits::hopper) arch::wgmma_fence(sum, a);
+    if constexpr (Traits::split && Use == sums_of::logits) {
+      multiply_step(part, a, x, start, false);
 #pragma unroll
-    for (int k = 0; k < step_depth; k += fragment_depth) {
-      const int fragment = k / fragment_depth * Traits::parts;
-      if constexpr (Traits::hopper) {
-        for_each_term<Traits>([&](int a_part, int b_part) {
-          arch::wgmma<operand, Major>(sum, a[fragment + a_part], x.descriptor(start, k, b_part));
-        });
-      } else {
-#pragma unroll
-        for (int position = 0; position < Traits::positions; position += 16) {
-          std::uint32_t b[Traits::parts][4];
-#pragma unroll
-          for (int part = 0; part < Traits::parts; ++part) x.load_fragments(b[part], position, start + k, part);
-          auto* blocks = reinterpret_cast<float (*)[4]>(&sum[position / 2]);
-          for_each_term<Traits>([&](int a_part, int b_part) {
-            arch::mma<operand>(blocks[0], a[fragment + a_part], b[b_part][0], b[b_part][1]);
-            arch::mma<operand>(blocks[1], a[fragment + a_part], b[b_part][2], b[b_part][3]);
-          });
-        }
-      }
+      for (int i = 0; i < Traits::sums; ++i) sum[i] += part[i];
+    } else {
+      multiply_step(sum, a, x, start, true);
     }
-    if constexpr (Traits::hopper) {
-      arch::wgmma_commit();
-      arch::wgmma_wait<0>(sum, a);
-    }
-    start += step_depth;
+    start += weight_stream<Traits>::step_depth;
   } while (start < x.depth());
 }
 

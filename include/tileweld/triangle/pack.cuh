@@ -1,7 +1,8 @@
-// The kernels that fold the norms into the weights, pack them, and scale a and b.
+// The kernels that fold the norms into the weights, pack them, and balance a against b.
 #pragma once
 
 #include <tileweld/core/launch.cuh>
+#include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/triangle/packed.cuh>
@@ -23,9 +24,8 @@ class folded_row {
       total += (*this)[k];
       if (norm.bias.present()) bias += weight_.load<double>(row, k) * norm.bias.load<double>(k);
     }
-    sum = tile::sum_over_lanes(total);
     bias = tile::sum_over_lanes(bias) + (layer.bias.present() ? layer.bias.load<double>(row) : 0);
-    if (centred) mean_ = sum / width_;
+    if (centred) mean_ = tile::sum_over_lanes(total) / width_;
     for (int k = arch::lane_index(); k < width_; k += warp_size) norm2 += (*this)[k] * (*this)[k];
     norm2 = ::sqrt(tile::sum_over_lanes(norm2));
   }
@@ -36,7 +36,6 @@ class folded_row {
   }
 
   double bias = 0;
-  double sum = 0;
   double norm2 = 0;
 
  private:
@@ -48,8 +47,7 @@ class folded_row {
 };
 
 /// Block (x, y) packs channel x of layer y, with one warp: in the order a, b, output, each as projection then gate.
-/// `Stored` is the operands' type, or for the plain kernels float or double. The bound of each channel of a and b is
-/// left in `plane_units`.
+/// `Stored` is the operands' type, or for the plain kernels float or double.
 template <class Stored, class Real>
 __global__ void pack_rows(triangle_weights weights, packed_weights<Real> packed, int parts) {
   const widths width = packed.width;
@@ -73,7 +71,7 @@ __global__ void pack_rows(triangle_weights weights, packed_weights<Real> packed,
   const int start = reads_t ? padded_depth(width.channels) : 0;
   const int depth = is_last ? output_depth(width) : padded_depth(width.channels);
   const double scale =
-      is_16_bit<Stored> ? tile::scale_to_exponent(static_cast<float>(folded.norm2), weight_exponent) : 1.0F;
+      is_16_bit<Stored> ? tile::scale_to_exponent(static_cast<float>(folded.norm2), top_exponent) : 1.0F;
   auto* to = static_cast<Stored*>(is_last ? packed.last : packed.first);
   for (int k = arch::lane_index(); k < padded_depth(reads_t ? width.hidden : width.channels); k += warp_size) {
     double rest = folded[k] * scale;
@@ -89,49 +87,53 @@ __global__ void pack_rows(triangle_weights weights, packed_weights<Real> packed,
   channel_terms<Real>& terms = (is_last ? packed.last_terms : packed.first_terms)[slot];
   (is_gate ? terms.gate_scale : terms.value_scale) = static_cast<Real>(1 / (scale * operand_scale));
   (is_gate ? terms.gate_bias : terms.value_bias) = static_cast<Real>(folded.bias);
-  if (is_last && is_gate) packed.gate_sums[slot] = static_cast<Real>(folded.sum * scale * operand_scale);
-  if (!is_last && !is_gate) {
-    const double bound = folded.norm2 * ::sqrt(static_cast<double>(width.channels)) + ::fabs(folded.bias);
-    packed.plane_units[slot] = static_cast<Real>(bound);
-  }
+  if (is_last) return;
+  // The bounds only balance a against b. A shut gate's would be loose by the exponential of a wide row's whole length.
+  constexpr double gate_deviations = 10;
+  const double length = ::sqrt(static_cast<double>(width.channels));
+  const double reach = folded.norm2 * (is_gate ? ::fmin(length, gate_deviations) : length);
+  (is_gate ? packed.bounds[slot].y : packed.bounds[slot].x) =
+      static_cast<float>(reach + (is_gate ? folded.bias : ::fabs(folded.bias)));
 }
 
-/// One warp turns the bounds into units, powers of two such that a b has the same unit in every channel: the second
-/// norm mixes the channels.
+/// One warp gives each channel of a and b a unit, a power of two. The second norm mixes the channels, so a b has the
+/// same unit in all of them. Within that, a channel's a and b have the same bound, and the largest fits fp16.
 template <class Real>
-__global__ void scale_planes(packed_weights<Real> packed) {
-  constexpr float tiniest_bound = 1e-9F;  // so that the product of two units stays a normal float
+__global__ void balance_sides(packed_weights<Real> packed) {
+  constexpr float extreme = 0x1p60F;  // so that every unit is a normal float
   const int channels = side_channels(packed.width);
-  const auto unit_of = [&](int slot) {
-    return 1 / tile::scale_to_exponent(fmaxf(packed.plane_units[slot], tiniest_bound), plane_exponent - 1);
+  const auto exponent_of = [&](int slot) {
+    const float2 bound = packed.bounds[slot];
+    return ilogbf(fminf(fmaxf(bound.x * tile::sigmoid<tile::accuracy::full>(bound.y), 1 / extreme), extreme));
   };
-  const auto set_unit = [&](int slot, float unit) {
+  const auto set_unit = [&](int slot, int exponent) {
+    const float unit = ldexpf(1, exponent);
     packed.plane_units[slot] = unit;
     packed.first_terms[slot].value_scale /= unit;
     packed.first_terms[slot].value_bias /= unit;
   };
-  float product_unit = 0;
+  float largest = -extreme;
   for (int h = arch::lane_index(); h < channels; h += warp_size) {
-    product_unit = fmaxf(product_unit, unit_of(h) * unit_of(channels + h));
+    largest = fmaxf(largest, static_cast<float>(exponent_of(h) + exponent_of(channels + h)));
   }
-  product_unit = tile::max_over_lanes(product_unit);
+  const int common = static_cast<int>(ceilf(tile::max_over_lanes(largest) / 2)) - top_exponent;
   for (int h = arch::lane_index(); h < channels; h += warp_size) {
-    const float unit = unit_of(h);
-    set_unit(h, unit);
-    set_unit(channels + h, product_unit / unit);
+    const int lead = (exponent_of(h) - exponent_of(channels + h)) / 2;
+    set_unit(h, common + lead);
+    set_unit(channels + h, common - lead);
   }
-  if (arch::lane_index() == 0) *packed.product_unit = product_unit;
+  if (arch::lane_index() == 0) *packed.side_unit = ldexpf(1, common);
 }
 
-template <class Stored, class Real>
+template <class Stored, bool Scaled, class Real>
 status pack(const triangle_weights& weights, const packed_weights<Real>& packed, int parts, const device_facts& device,
             cudaStream_t stream) {
   constexpr unsigned layers = 6;
   const int channels = greatest(side_channels(packed.width), output_bands(packed.width) * band_rows);
   TILEWELD_TRY(launch(pack_rows<Stored, Real>, {dim3(static_cast<unsigned>(channels), layers), warp_size}, device,
                       stream, weights, packed, parts));
-  if constexpr (is_16_bit<Stored>) {
-    TILEWELD_TRY(launch(scale_planes<Real>, {dim3(1), warp_size}, device, stream, packed));
+  if constexpr (Scaled) {
+    TILEWELD_TRY(launch(balance_sides<Real>, {dim3(1), warp_size}, device, stream, packed));
   }
   return {};
 }

@@ -22,12 +22,11 @@ inline constexpr int fragment_depth = 16;  // of one tensor-core product
 inline constexpr int fragment_elements = 8;
 
 // fp16 operands cannot overflow, because a normalised row is no longer than the square root of its width.
-inline constexpr float operand_scale = 256;  // of normalised rows, which keeps their low halves clear of underflow
-inline constexpr int weight_exponent = 10;   // a packed row's 2-norm is under twice 2 to this power
-inline constexpr int plane_exponent = 10;    // a and b are stored under 2 to this power
-inline constexpr int sum_exponent = 15;      // and t under 2 to this power
+inline constexpr float operand_scale = 1024;  // of normalised rows
+inline constexpr int top_exponent = 14;       // what is scaled by its own size ends up under twice 2 to this power
+static_assert(operand_scale * operand_scale * max_width < 65504.0F * 65504.0F);
 
-/// Float tensors are multiplied as __half in every mode.
+/// The first and last stages multiply float tensors as __half, in every mode.
 template <class T>
 using operand_t = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, __nv_bfloat16, __half>;
 
@@ -79,9 +78,10 @@ struct packed_weights {
   void* last = nullptr;
   channel_terms<Real>* first_terms = nullptr;  // [2 side_channels]; the values come out in the planes' units
   channel_terms<Real>* last_terms = nullptr;   // [64 output_bands]
-  Real* gate_sums = nullptr;                   // [64 output_bands]: the sums that a row of ones gives, for raw z
-  Real* plane_units = nullptr;                 // [2 side_channels]: what a stored 1 of a or b stands for
-  Real* product_unit = nullptr;                // the same for a b, in every channel
+  // For planes of __half alone:
+  float2* bounds = nullptr;  // [2 side_channels]: of the projection's magnitude, and a likely one of the gate's logit
+  float* plane_units = nullptr;  // [2 side_channels]: what a 1 of a or b stands for
+  float* side_unit = nullptr;    // the geometric mean of a's and b's, which is the same in every channel
 
   /// `weight_bytes` counts both parts of a split weight.
   void carve(arena& memory, int weight_bytes) {
@@ -91,9 +91,9 @@ struct packed_weights {
     last = memory.take<char>(outputs * output_depth(width) * weight_bytes);
     first_terms = memory.take<channel_terms<Real>>(hidden);
     last_terms = memory.take<channel_terms<Real>>(outputs);
-    gate_sums = memory.take<Real>(outputs);
-    plane_units = memory.take<Real>(hidden);
-    product_unit = memory.take<Real>(1);
+    bounds = memory.take<float2>(hidden);
+    plane_units = memory.take<float>(hidden);
+    side_unit = memory.take<float>(1);
   }
 };
 

@@ -3,7 +3,7 @@
 //
 //     loader       one thread     TMA from global memory
 //     normaliser   a warpgroup    z to x                                      --> the ready ring
-//     factors      two warps      the mask, or the second norm's factor       --> the ready ring
+//     factors      two warps      the mask, or the units of t                 --> the ready ring
 //     multipliers  2 warpgroups   products and gates, then a TMA store
 //
 // TMA reads zeros past every edge and writes nothing there, so no role looks at one.
@@ -13,6 +13,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/tile/pipeline.cuh>
+#include <tileweld/triangle/scaling.cuh>
 #include <tileweld/triangle/stages.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -34,6 +35,8 @@ struct resident_first_params {
   any_view<3> mask;
   piece_order order;
   band_division division;
+  plane_shape shape;
+  std::uint8_t* peaks[2];  // of each side's cells
   arch::cache_policy read_policy = arch::cache_policy::normal;
 };
 
@@ -44,7 +47,7 @@ struct resident_last_params {
   CUtensorMap out;
   packed_weights<float> weights;
   piece_order order;
-  float sum_unit;
+  outer_factors t_units;
   bool has_residual;
   arch::cache_policy read_policy = arch::cache_policy::normal;
 };
@@ -86,7 +89,7 @@ struct ready_ring {
 
   alignas(tile::vector_bytes) unsigned char x_data[Stages][piece_positions * Span * sizeof(operand_t<T>)];
   float factors[Stages][piece_positions];
-  moments found[Stages][piece_positions];
+  float x_units[Stages][piece_positions];
   piece_place places[Stages];
   tile::ring<Stages> ring;
 
@@ -99,10 +102,7 @@ struct ready_ring {
   }
 
   /// By a whole warp of a multiplier.
-  TILEWELD_DEVICE void release(tile::ring_position at) {
-    __syncwarp();
-    if (arch::lane_index() < cluster_blocks()) ring.empty[at.stage].arrive_in_block(arch::lane_index());
-  }
+  TILEWELD_DEVICE void release(tile::ring_position at) { ring.release_as_warp(at, cluster_blocks()); }
 
   /// By each thread of the factor warps, once it has written its factors.
   TILEWELD_DEVICE void publish_factors(tile::ring_position& at, piece_place place) {
@@ -131,15 +131,17 @@ class resident_band {
     }
   }
 
-  /// sum = the band times the piece. `meanwhile` is called once the products are under way. Each depth has a run of
-  /// products of its own, because a branch among them would wait for those before it.
-  template <int Used = Depth, contiguous Major, class Meanwhile = do_nothing>
-  TILEWELD_DEVICE void multiply(float (&sum)[piece_traits<T>::sums], const piece_operand<T, Major>& x,
+  /// sum = the band times as many of the piece's positions as `sum` has room for, from `first` on. `meanwhile` is
+  /// called once the products are under way. Each depth has a run of products of its own, because a branch among them
+  /// would wait for those before it.
+  template <int Used = Depth, int Sums, contiguous Major, class Meanwhile = do_nothing>
+  TILEWELD_DEVICE void multiply(float (&sum)[Sums], const piece_operand<T, Major>& x, int first = 0,
                                 const Meanwhile& meanwhile = {}) {
+    static_assert(Major == contiguous::k || Sums == piece_traits<T>::sums, "only x can be taken in parts");
     if constexpr (Used > LeastDepth) {
-      if (x.width <= Used - slab_depth) return multiply<Used - slab_depth>(sum, x, meanwhile);
+      if (x.width <= Used - slab_depth) return multiply<Used - slab_depth>(sum, x, first, meanwhile);
     }
-    const std::uint64_t start = x.descriptor(0, 0, 0);
+    const std::uint64_t start = tile::advance(x.descriptor(0, 0, 0), x.row_distance(first));
     arch::wgmma_fence(sum);
 #pragma unroll
     for (int k = 0; k < Used; k += fragment_depth) {

@@ -49,12 +49,31 @@ class resident_stages {
     return fits_tma(args.z) && fits_tma(args.out) && (!args.residual.present() || takes_residual);
   }
 
+  /// A stream's green context may be too small for a cluster.
+  result<bool> fit(cudaStream_t stream, const device_facts& device) const {
+    if (span_ == block_span) return true;
+    const auto partition = partition_of(stream, device);
+    TILEWELD_TRY(partition);
+    if (!*partition) return true;
+    const result<int> blocks =
+        resident_blocks(last_.function, {{}, resident_threads, last_.shared_bytes, max_cluster}, **partition, stream);
+    TILEWELD_TRY(blocks);
+    return *blocks > 0;
+  }
+
   std::string text() const { return span_ == block_span ? "resident" : "resident in clusters"; }
 
   status run(const first_params<T>& params, const device_facts& device, cudaStream_t stream) const {
     const band_division division(params.weights.width, span_, params.sides[0].data != nullptr,
                                  params.sides[1].data != nullptr);
-    resident_first_params told{{}, {}, params.weights, params.mask, order_of(params.z), division};
+    resident_first_params told{{},
+                               {},
+                               params.weights,
+                               params.mask,
+                               order_of(params.z),
+                               division,
+                               params.shape,
+                               {params.sides[0].peaks, params.sides[1].peaks}};
     told.read_policy = read_policy(params, device);
     TILEWELD_TRY(map_z(told.z, params.z, device));
     for (int side = 0; side < 2; ++side) {
@@ -69,7 +88,7 @@ class resident_stages {
   status run(const last_params<T>& params, const device_facts& device, cudaStream_t stream) const {
     const widths width = params.weights.width;
     resident_last_params told{
-        {}, {}, {}, {}, params.weights, order_of(params.z), params.sum_unit, params.residual.present()};
+        {}, {}, {}, {}, params.weights, order_of(params.z), params.t_units, params.residual.present()};
     told.read_policy = read_policy(params, device);
     TILEWELD_TRY(map_z(told.z, params.z, device));
     TILEWELD_TRY(map_planes(told.t, params.t, params, params.shape.columns, padded_depth(width.hidden), device));

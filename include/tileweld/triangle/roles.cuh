@@ -26,18 +26,23 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
     next = params.order.locate(least(piece + gridDim.y, params.order.count - 1));
     next_address = address_in(next);
     if (next_address != nullptr) arch::prefetch_to_l2(next_address);
-    const float factor = address != nullptr ? load_element<float>(address, mask.type(), 0) : 1;
+    const bool inside = place.column + position < params.shape.columns;
+    const float factor = address != nullptr ? load_element<float>(address, mask.type(), 0) : inside ? 1 : 0;
     ready.ring.wait_until_free(at);
     ready.factors[at.stage][position] = factor;
     ready.publish_factors(at, place);
   });
 }
 
-/// The second norm's factors for one piece, by one of `warps` warps.
-template <class Traits>
-TILEWELD_DEVICE void measure_piece(const resident_last_params& params, const operand_tile<Traits, contiguous::mn>& t,
-                                   float* factors, int warp, int warps) {
-  find_norm_factors(t, *params.weights.product_unit * params.sum_unit, params.weights.epsilon, factors, warp, warps);
+/// The `stored` of `measure_contracted`, for a piece's positions from `first` on.
+template <class T>
+TILEWELD_DEVICE float stored_unit(const resident_last_params& params, unsigned piece, int first) {
+  if constexpr (piece_traits<T>::scaled) {
+    const piece_place place = params.order.locate(piece);
+    return params.t_units.at(place.entry, place.row, place.column + first + measured_position());
+  } else {
+    return 1;
+  }
 }
 
 /// Has a block's two multipliers start their products in turn, so that one's gates overlap the other's products. Left
@@ -70,12 +75,36 @@ class product_turns {
 template <class T, int Span>
 using plane_slots = unsigned char[multipliers][2][plane_piece<T, held_bands(Span) * band_hidden>::bytes];
 
+/// The peaks of a warp's cells in one piece. A band's four cells share one, and lane 4 b + c keeps cell c of band b.
+class piece_peaks {
+ public:
+  template <int Count>
+  TILEWELD_DEVICE void scale(int band, float (&values)[Count]) {
+    const cell_peak peak(arch::warp_peak(peak_of(values)));
+    peak.scale(values);
+    if (band == 0 || arch::lane_index() / cells == band) exponent_ = peak.exponent();
+  }
+
+  TILEWELD_DEVICE void record(const resident_first_params& params, const band_share& share, piece_place place) const {
+    const int band = arch::lane_index() / cells;
+    const int column = place.column + arch::lane_index() % cells * cell_positions;
+    if (band >= share.bands || column >= params.shape.pitch) return;
+    const int channel = (share.first_band + band) * band_hidden + static_cast<int>(threadIdx.x % warpgroup_size / 4);
+    params.peaks[share.side][cell_index(params.shape, params.weights.width.hidden, place.entry,
+                                        place.row * params.shape.pitch + column, channel)] = exponent_;
+  }
+
+ private:
+  static constexpr int cells = piece_positions / cell_positions;
+
+  std::uint8_t exponent_ = 0;
+};
+
 /// A multiplier of the first stage.
 template <class T, int Span, int Stages>
 TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_ring<T, Span, Stages>& ready,
                                     plane_slots<T, Span>& slots, int multiplier) {
   using traits = piece_traits<T>;
-  using gated_band = gated_value<traits::level>;
   constexpr int max_bands = held_bands(Span);
   using layout = plane_piece<T, max_bands * band_hidden>;
   const widths width = params.weights.width;
@@ -85,15 +114,16 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   const int depth = padded_depth(width.channels);
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   resident_band<T, Span, Span - slab_depth> weights[max_bands];
-  gated_band gated[max_bands];
+  gated_value gated[max_bands];
 #pragma unroll
   for (int band = 0; band < max_bands; ++band) {
     const int packed_band = share.side * side_bands(width) + share.first_band + least(band, share.bands - 1);
     weights[band].load(params.weights.first, packed_band * (depth / slab_depth), depth);
-    gated[band] = gated_band(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
+    gated[band] = gated_value(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
   const int partner = number ^ 1;
-  const product_turns turns(multiplier, partner < params.division.multipliers &&
+  // With four bands each, the gates outlast the products, and turns would only add waits.
+  const product_turns turns(multiplier, Span > block_span && partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
@@ -104,23 +134,26 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   float sum[traits::sums] = {};
   for_each_piece(params.order, [&](unsigned /*piece*/) {
     const std::uint32_t slot = arch::shared_address(slots[multiplier][slot_number]);
+    [[maybe_unused]] piece_peaks peaks;
     ready.ring.wait(at);
 #pragma unroll
     for (int band = 0; band < max_bands; ++band) {
       if (band > 0 && band >= share.bands) break;
       turns.wait();
-      weights[band].multiply(sum, ready.x(at, width), [&] { turns.pass(); });
-      std::uint32_t words[2][4];
+      weights[band].multiply(sum, ready.x(at, width), 0, [&] { turns.pass(); });
+      float values[traits::sums / 2];
 #pragma unroll
       for (int i = 0; i < traits::sums; i += 4) {
         const float2 mask = *reinterpret_cast<const float2*>(ready.factors[at.stage] + sum_position(i));
-        words[i / 16][i / 4 % 4] =
-            arch::pack<operand_t<T>>(mask.x * gated[band](sum[i], gated[band].gate(sum[i + 2])),
-                                     mask.y * gated[band](sum[i + 1], gated[band].gate(sum[i + 3])));
+        values[i / 2] = mask.x * gated[band](sum[i], sum[i + 2]);
+        values[i / 2 + 1] = mask.y * gated[band](sum[i + 1], sum[i + 3]);
       }
+      if constexpr (traits::scaled) peaks.scale(band, values);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        arch::store_matrices(slot + layout::plain_offset(band * band_hidden, 0) + rows[half], words[half]);
+        std::uint32_t words[4];
+        tile::pack_operand<operand_t<T>>(words, values, half);
+        arch::store_matrices(slot + layout::plain_offset(band * band_hidden, 0) + rows[half], words);
       }
     }
     const piece_place place = ready.places[at.stage];
@@ -131,6 +164,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
                       slot);
       arch::commit_stores();
     }
+    if constexpr (traits::scaled) peaks.record(params, share, place);
     at.advance(Stages);
     slot_number ^= 1;
   });
@@ -157,10 +191,25 @@ class output_band {
   /// Computes the update of a ready piece, releases that, and returns its place.
   template <class Ready>
   TILEWELD_DEVICE piece_place update(Ready& ready, tile::ring_position at, const piece_operand<T, contiguous::mn>& t) {
-    gate_.multiply(sum_, ready.x(at, params_.weights.width));
-    const auto gates = mine_.template open_gates<(Span > block_span)>(sum_, ready.found[at.stage]);
+    const auto x = ready.x(at, params_.weights.width);
     projection_.multiply(sum_, t);
-    mine_.apply(sum_, gates, ready.factors[at.stage]);
+    apply_units(sum_, ready.factors[at.stage]);
+    if constexpr (Span == block_span) {
+      float gates[traits::sums] = {};
+      gate_.multiply(gates, x);
+      mine_.gate(sum_, sum_, gates, ready.x_units[at.stage]);
+    } else {
+      // Wide weights leave registers for only half of the gates. Those are summed where the later values were.
+      constexpr int half = traits::sums / 2;
+      auto& [earlier, later] = reinterpret_cast<float (&)[2][half]>(sum_);
+      float later_values[half];
+#pragma unroll
+      for (int i = 0; i < half; ++i) later_values[i] = later[i];
+      gate_.multiply(later, x);
+      mine_.gate(earlier, earlier, later, ready.x_units[at.stage]);
+      gate_.multiply(later, x, piece_positions / 2);
+      mine_.gate(later, later_values, later, ready.x_units[at.stage] + piece_positions / 2);
+    }
     const piece_place place = ready.places[at.stage];
     ready.release(at);
     return place;

@@ -25,6 +25,20 @@ inline constexpr int row_alignment = 16;
 inline constexpr int line_alignment = 64;  // of 16-bit elements
 inline constexpr int max_tile_positions = 128;
 
+// A cell is the part of a or b that the first stage gives one scale, in planes of __half. See scaling.cuh.
+inline constexpr int cell_positions = row_alignment;
+inline constexpr int cell_channels = 8;
+
+/// The cells that lie on top of each other, through all the bands.
+TILEWELD_HOST_DEVICE constexpr int cell_layers(int hidden) { return round_up(hidden, band_hidden) / cell_channels; }
+
+/// What the workspace holds for each position of a, b or t.
+struct plane_format {
+  int hidden = 0;
+  int element_bytes = 0;
+  bool scaled = false;
+};
+
 /// The positions of one plane, numbered row by row through the padding. Tiles are consecutive numbers.
 struct plane_shape {
   int rows = 0;
@@ -49,53 +63,68 @@ struct schedule {
   plane_shape plane(int rows) const { return {rows, length, pitch}; }
 };
 
-struct workspace_planes {
-  void* held;
-  void* streamed;
-  void* contracted;
+/// a or b, for one pass. Only scaled planes have more than `data`.
+struct side_planes {
+  void* data = nullptr;           // [entry][hidden][position]; null where a launch leaves the side out
+  std::uint8_t* peaks = nullptr;  // [entry][position / cell_positions][cell layer]
+  float* row_factors = nullptr;   // [entry][row]: what the product multiplies the row's sums by
+  float* row_units = nullptr;     // [entry][row]: the row's share of what a stored 1 of t stands for
 
-  /// `element_bytes` counts both parts of a split operand.
-  static workspace_planes carve(arena& memory, const schedule& plan, int hidden, int element_bytes) {
-    const index_t planes = plan.entries * hidden;
-    const index_t strip_bytes = plan.plane(plan.strip_rows).stride() * element_bytes;
-    char* held = memory.take<char>(planes * plan.plane(plan.length).stride() * element_bytes);
-    // Planes are whole multiples of the arena's alignment, so these two adjoin.
-    char* contracted = memory.take<char>(plan.group_planes(hidden) * strip_bytes);
-    return {held, memory.take<char>(planes * strip_bytes), contracted};
+  static side_planes carve(arena& memory, index_t entries, const plane_shape& shape, const plane_format& format) {
+    side_planes side{memory.take<char>(entries * format.hidden * shape.stride() * format.element_bytes)};
+    if (!format.scaled) return side;
+    side.peaks = memory.take<std::uint8_t>(entries * shape.stride() / cell_positions * cell_layers(format.hidden));
+    side.row_factors = memory.take<float>(entries * shape.rows);
+    side.row_units = memory.take<float>(entries * shape.rows);
+    return side;
   }
 };
 
-inline std::size_t workspace_size(const schedule& plan, int hidden, int element_bytes) {
+struct workspace_planes {
+  side_planes held;
+  side_planes streamed;
+  void* contracted = nullptr;
+
+  static workspace_planes carve(arena& memory, const schedule& plan, const plane_format& format) {
+    const plane_shape strip = plan.plane(plan.strip_rows);
+    const side_planes held = side_planes::carve(memory, plan.entries, plan.plane(plan.length), format);
+    // Planes are whole multiples of the arena's alignment, so these two adjoin.
+    char* contracted = memory.take<char>(plan.group_planes(format.hidden) * strip.stride() * format.element_bytes);
+    return {held, side_planes::carve(memory, plan.entries, strip, format), contracted};
+  }
+};
+
+inline std::size_t workspace_size(const schedule& plan, const plane_format& format) {
   arena counter;
-  workspace_planes::carve(counter, plan, hidden, element_bytes);
+  workspace_planes::carve(counter, plan, format);
   return greatest(counter.bytes(), plan.least_bytes);
 }
 
 /// Entries lie along a grid's y, and their positions are counted in an int.
 inline index_t max_entries(const schedule& plan) {
-  return least<index_t>(65535, std::numeric_limits<int>::max() / plan.plane(plan.length).stride());
+  return least<index_t>(65535, (std::numeric_limits<int>::max)() / plan.plane(plan.length).stride());
 }
 
 /// Rows that start on cache lines save up to 13% of a call (N = 1001). They get them where that takes at most
 /// `max_padding` more positions a row, and memory can spare it: a thirtieth of the workspace plus 30 MiB, within
 /// `limit`. A call that finds this too little still asks for it, so that its workspace serves every smaller call.
-inline schedule with_rows_on_lines(schedule plan, int max_padding, int hidden, int element_bytes, std::size_t limit) {
+inline schedule with_rows_on_lines(schedule plan, int max_padding, const plane_format& format, std::size_t limit) {
   constexpr std::size_t spare_bytes = std::size_t{30} << 20;
   schedule padded = plan;
   padded.pitch = round_up(plan.length, line_alignment);
   if (padded.pitch - plan.pitch > max_padding || plan.entries > max_entries(padded)) return plan;
-  const std::size_t tight = workspace_size(plan, hidden, element_bytes);
+  const std::size_t tight = workspace_size(plan, format);
   const std::size_t roomy = tight + tight / 30 + spare_bytes;
   plan.least_bytes = limit == 0 ? roomy : least(roomy, limit);
-  return workspace_size(padded, hidden, element_bytes) <= plan.least_bytes ? padded : plan;
+  return workspace_size(padded, format) <= plan.least_bytes ? padded : plan;
 }
 
 /// The fewest passes within `limit` bytes, where 0 is no limit. The batch and the length are at least 1.
-inline result<schedule> choose_schedule(index_t batch, int length, int hidden, int element_bytes, std::size_t limit) {
+inline result<schedule> choose_schedule(index_t batch, int length, const plane_format& format, std::size_t limit) {
   constexpr int product_rows = 128;
   constexpr int max_groups = 8;  // more would save under a sixteenth of a strip
   schedule plan{1, length, round_up(length, row_alignment), length};
-  const std::size_t one_entry = workspace_size(plan, hidden, element_bytes);
+  const std::size_t one_entry = workspace_size(plan, format);
   if (limit == 0 || limit >= one_entry) {
     const index_t fitting = limit == 0 ? batch : static_cast<index_t>(limit / one_entry);
     plan.entries = ceil_div(batch, ceil_div(batch, least(fitting, max_entries(plan))));
@@ -104,7 +133,7 @@ inline result<schedule> choose_schedule(index_t batch, int length, int hidden, i
   const auto fits = [&](int rows, int groups) {
     plan.strip_rows = rows;
     plan.groups = groups;
-    return workspace_size(plan, hidden, element_bytes) <= limit;
+    return workspace_size(plan, format) <= limit;
   };
   for (const int step : {product_rows, row_alignment}) {
     for (int rows = length; rows > 0; rows = (rows - 1) / step * step) {
@@ -116,13 +145,23 @@ inline result<schedule> choose_schedule(index_t batch, int length, int hidden, i
     }
   }
   return fail(errc::invalid_argument, "workspace_limit is %zu bytes; N = %d needs at least %zu", limit, length,
-              workspace_size(plan, hidden, element_bytes));
+              workspace_size(plan, format));
 }
 
-/// The planes of a or b for one pass. A split operand's low part follows its high part, plane by plane.
-struct side_planes {
-  void* data = nullptr;  // null where this launch leaves the side out
-  index_t stride = 0;    // from one part to the next
+/// A number for each position of t: the product of one from its row of a, and one from its row of b.
+struct outer_factors {
+  const float* of_rows = nullptr;
+  const float* of_columns = nullptr;
+  int rows = 0;
+  int columns = 0;
+
+  TILEWELD_HOST_DEVICE float of_row(int entry, int row) const { return of_rows[entry * rows + row]; }
+  TILEWELD_HOST_DEVICE float of_column(int entry, int column) const { return of_columns[entry * columns + column]; }
+
+  /// Columns in the padding take the last one's.
+  TILEWELD_HOST_DEVICE float at(int entry, int row, int column) const {
+    return of_row(entry, row) * of_column(entry, least(column, columns - 1));
+  }
 };
 
 template <class T>
@@ -143,7 +182,7 @@ struct last_params {
   view<T, 4> out;
   plane_shape shape;
   const void* t;
-  float sum_unit;  // what a stored 1 of t stands for, in units of a b
+  outer_factors t_units;  // what a stored 1 stands for, where t is scaled
   bool z_in_vectors;
   bool out_in_pairs;  // and the residual
 };
@@ -155,13 +194,6 @@ bool has_vectors(const view<T, 4>& tensor, int count) {
   bool whole = tensor.stride(3) == 1 && tensor.extent(3) % count == 0 && is_aligned(tensor.data(), count * sizeof(T));
   for (int axis = 0; axis < 3; ++axis) whole = whole && (tensor.extent(axis) == 1 || tensor.stride(axis) % count == 0);
   return whole;
-}
-
-/// The power of two by which a sum of `length` products is divided, so that it stays in range whatever the input.
-inline float sum_unit(int length) {
-  int terms = 1;
-  while (terms < length) terms *= 2;
-  return static_cast<float>(terms << (2 * plane_exponent - sum_exponent));
 }
 
 }  // namespace detail::trimul

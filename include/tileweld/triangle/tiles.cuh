@@ -112,7 +112,7 @@ TILEWELD_HOST_DEVICE constexpr int max_warpgroups(stage which, int positions, bo
 constexpr int narrow_positions(bool hopper, bool split) { return split && !hopper ? 32 : 64; }
 inline constexpr int wide_positions = 128;
 
-TILEWELD_HOST_DEVICE constexpr int table_bytes_per_position(stage which) { return which == stage::first ? 4 : 28; }
+TILEWELD_HOST_DEVICE constexpr int table_bytes_per_position(stage which) { return which == stage::first ? 8 : 24; }
 
 constexpr int shared_bytes(stage which, widths width, int positions, bool split) {
   const int depth = which == stage::first ? padded_depth(width.channels) : output_depth(width);

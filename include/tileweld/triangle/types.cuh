@@ -40,7 +40,7 @@ struct triangle_options : common_options {
 template <class T>
 struct triangle_args {
   view<const T, 4> z;  ///< [B, N, N, C]
-  /// [B, N, N]; optional. Bool, or floating with values from -1 to 1. A stride of 0 broadcasts it.
+  /// [B, N, N]; optional. Bool or floating. A stride of 0 broadcasts it.
   any_view<3> mask;
   /// [B, N, N, C]; optional. Added to the update.
   view<const T, 4> residual;

@@ -1,0 +1,113 @@
+# A card in software: see docs/testing.md. Defines tileweld_add_emulated_tests, where the host can build it.
+if(NOT (CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64))
+  message(STATUS "The emulator is left out: it needs g++ on x86-64 Linux")
+  return()
+endif()
+
+execute_process(COMMAND nvidia-smi --list-gpus RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+string(COMPARE NOTEQUAL "${no_gpu}" 0 no_gpu)
+option(TILEWELD_EMULATE "Run the GPU tests on the emulator too. It is on by default where there is no GPU" ${no_gpu})
+
+file(GLOB wrappers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/tileweld/arch/*)
+foreach(wrapper IN LISTS wrappers)
+  if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${wrapper})
+    message(FATAL_ERROR "include/${wrapper} has no twin: add test/emulator/${wrapper}")
+  endif()
+endforeach()
+
+# What tileweld_development gives, without CUDA's runtime. This folder comes first, so its tileweld/arch hides the real one.
+add_library(tileweld_emulation INTERFACE)
+target_include_directories(tileweld_emulation INTERFACE . ${PROJECT_SOURCE_DIR}/test ${PROJECT_SOURCE_DIR}/examples)
+target_compile_definitions(tileweld_emulation INTERFACE $<TARGET_PROPERTY:tileweld_development,INTERFACE_COMPILE_DEFINITIONS>)
+target_include_directories(tileweld_emulation SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_options(tileweld_emulation INTERFACE -g1 -fno-pie -fno-strict-aliasing -march=x86-64-v3 -Wno-psabi)
+target_link_libraries(tileweld_emulation INTERFACE tileweld::tileweld Catch2::Catch2)
+target_link_options(
+  tileweld_emulation INTERFACE -no-pie -fsanitize=address,undefined LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/static_shared.ld
+  LINKER:--wrap=dlopen,--wrap=cudaGetDevice,--wrap=cudaPointerGetAttributes)
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+
+# The card, and the tests' support. Only device code is instrumented.
+file(GLOB machine CONFIGURE_DEPENDS *.cpp runtime/*.cpp)
+file(GLOB support CONFIGURE_DEPENDS ../support/*.cpp)
+list(FILTER support EXCLUDE REGEX background_load)
+add_library(tileweld_emulator OBJECT EXCLUDE_FROM_ALL ${machine} ${support} ${PROJECT_SOURCE_DIR}/examples/common/safetensors.cpp)
+target_link_libraries(tileweld_emulator PRIVATE tileweld_emulation nlohmann_json::nlohmann_json)
+target_compile_options(tileweld_emulator PRIVATE $<TARGET_PROPERTY:tileweld_development,INTERFACE_COMPILE_OPTIONS> -O2)
+target_compile_definitions(tileweld_emulator PRIVATE TILEWELD_CASES_FOLDER="${PROJECT_SOURCE_DIR}/test/cases")
+set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -fcf-protection=none)
+
+# tileweld_add_device_code(TARGET ARCH SOURCE...) is an object library of .cu files, as the host compiler reads them.
+function(tileweld_add_device_code target arch)
+  add_library(${target} OBJECT EXCLUDE_FROM_ALL)
+  target_link_libraries(${target} PRIVATE tileweld_emulation)
+  target_compile_definitions(${target} PRIVATE TILEWELD_EMULATED_ARCH=${arch})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${target} PRIVATE -w -fdata-sections) # warnings are nvcc's to give
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source STEM name)
+    set(wrapper ${PROJECT_BINARY_DIR}/emulated/${target}/${name}.cpp)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"emulator/language.hpp\"\n#include \"@source@\"\n" @ONLY)
+    target_sources(${target} PRIVATE ${wrapper})
+  endforeach()
+endfunction()
+
+file(GLOB support CONFIGURE_DEPENDS ../support/*.cu)
+foreach(arch IN ITEMS 80 90)
+  tileweld_add_device_code(tileweld_emulated_support_${arch} ${arch} ${support} ${CMAKE_CURRENT_SOURCE_DIR}/compiled_arch.cu)
+  target_compile_options(tileweld_emulated_support_${arch} PRIVATE -O2)
+endforeach()
+
+# tileweld_add_emulated_program(NAME ARCH HOST_OBJECTS SOURCE...)
+function(tileweld_add_emulated_program name arch host_objects)
+  tileweld_add_device_code(${name}_device ${arch} ${ARGN})
+  # Every access becomes a call, which accesses.cpp takes.
+  target_compile_options(
+    ${name}_device PRIVATE -O1 -fsanitize=address,alignment,bounds,shift,integer-divide-by-zero,signed-integer-overflow
+                           -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope --param=asan-stack=0
+                           --param=asan-globals=0 --param=asan-instrumentation-with-call-threshold=0)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE tileweld_emulation)
+  foreach(objects IN ITEMS ${host_objects} tileweld_emulator tileweld_emulated_support_${arch} ${name}_device)
+    target_sources(${name} PRIVATE $<TARGET_OBJECTS:${objects}>)
+  endforeach()
+  if(NOT TILEWELD_EMULATE)
+    set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
+endfunction()
+
+set(tileweld_kernel_logs ${PROJECT_BINARY_DIR}/emulated/kernels PARENT_SCOPE)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/emulated/kernels)
+
+# tileweld_add_emulated_run(NAME PROGRAM ARGUMENT...)
+function(tileweld_add_emulated_run name program)
+  add_test(NAME ${name} COMMAND ${program} --kernel-log ${tileweld_kernel_logs}/${name}.log ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS emulated FIXTURES_SETUP kernel_logs)
+endfunction()
+
+# emulated_<folder> holds sm_90a's device code, and emulated_<folder>_sm80 the portable code.
+function(tileweld_add_emulated_tests folder)
+  set(host_objects "")
+  if(TARGET test_${folder}_host)
+    set(host_objects test_${folder}_host)
+  endif()
+  tileweld_add_emulated_program(emulated_${folder} 90 "${host_objects}" ${ARGN})
+  tileweld_add_emulated_program(emulated_${folder}_sm80 80 "${host_objects}" ${ARGN})
+  if(TILEWELD_EMULATE)
+    # The budgets keep all of this, with its build, under 15 minutes on two cores.
+    tileweld_add_emulated_run(${folder}.h100 emulated_${folder} [gpu] --cards h100 --seed 2 --budget 400)
+    tileweld_add_emulated_run(${folder}.rtx4090 emulated_${folder}_sm80 [gpu] --cards rtx4090 --seed 3 --budget 80)
+    # On few SMs the rings go round sooner. Hyena's Toeplitz cases expect a kernel that only a large card picks.
+    tileweld_add_emulated_run(${folder}.two_cards emulated_${folder} "[gpu]~*Toeplitz product*" --cards rtx4090,h100:16
+                              --seed 1 --budget 60)
+  endif()
+endfunction()
+
+# The emulator's own cases: that it notices what it claims to.
+tileweld_add_emulated_program(emulated_rules 90 "" ${CMAKE_CURRENT_SOURCE_DIR}/rules_test.cu)
+if(TILEWELD_EMULATE)
+  add_test(NAME emulator COMMAND emulated_rules)
+  set_tests_properties(emulator PROPERTIES LABELS emulated)
+endif()

@@ -1,0 +1,63 @@
+// Every GRU kernel gives the same bits beside other streams' work.
+#include "gru/checks.hpp"
+#include "support/busy_card.hpp"
+
+using namespace gru_fixture;
+
+namespace {
+
+/// Requires `kernel` in the description where the call takes the Hopper path. With `packs`, each call first sets
+/// weights that alternate too.
+template <class T>
+void require_steady(const std::string& kernel, const shape& sizes, const tw::gru_options& options = {},
+                    bool packs = false) {
+  support::device_pool gpu;
+  const auto layers = random_layers<T>(gpu, sizes);
+  auto gru = tw::gru<T>::create(layers, options);
+  REQUIRE_OK(gru);
+  tw::gru_args<T> args = random_args<T>(gpu, sizes);
+  // A single step puts its state back by a kernel of its own, if it is carried in place.
+  if (sizes.steps == 1)
+    args.initial_state = args.final_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden});
+  const tw::device_span workspace = gpu.workspace(gru->workspace_bytes(args));
+  const tw::description chosen = gru->describe(args);
+  INFO(sizes.text() << ": " << chosen.kernel);
+  CHECK((chosen.kernel.find(kernel) != std::string::npos || chosen.path == tw::path::portable));
+  support::busy_call call{[&](cudaStream_t stream) {
+                            if (packs) TILEWELD_TRY(gru->set_weights(layers, stream));
+                            return gru->run(args, workspace, stream);
+                          },
+                          {support::footprint::of(args.x), support::footprint::of(args.initial_state)},
+                          {support::footprint::of(args.y.by_direction()), support::footprint::of(args.final_state)}};
+  for (const tw::gru_layer& layer : layers) {
+    if (!packs) break;
+    call.inputs.push_back(support::footprint::of(layer.forward.w_ih));
+    call.inputs.push_back(support::footprint::of(layer.forward.w_hh));
+    call.inputs.push_back(support::footprint::of(layer.forward.b_ih));
+  }
+  support::require_steady_on_busy_card(call);
+  CHECK(gpu.guards_intact());
+}
+
+}  // namespace
+
+TEST_CASE("gru's cluster kernel keeps a stage until its loads have ended", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<__half>("cluster", GENERATE(shape{30, 32, 64, 128, "f"}, shape{40, 16, 64, 256, "ffff"}));
+}
+
+TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]", float, __half) {
+  REQUIRE_GPU();
+  require_steady<TestType>("resident", {12, 9, 7, 40, "b"});
+  require_steady<TestType>("wavefront", {12, 3, 8, 136, "ff"});
+  require_steady<TestType>("wide", {3, 9, 8, 800, "f"});
+  require_steady<TestType>("resident", {12, 9, 8, 40, "f"}, options_for(true));
+  require_steady<TestType>("grid", {3, 18, 8, 136, "f"}, options_for(true));
+}
+
+TEST_CASE("gru's kernels read new weights straight after the packers, on a busy card", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<float>("step", {1, 2, 8, 40, "ff"}, {}, true);
+  require_steady<float>("resident", {2, 2, 8, 40, "f"}, {}, true);
+  require_steady<float>("wavefront", {2, 2, 8, 136, "ff"}, {}, true);
+}

@@ -1,0 +1,57 @@
+// The accuracy rule on awkward values, on both paths.
+#include <catch2/generators/catch_generators_range.hpp>
+
+#include "triangle/fixture.hpp"
+
+using namespace triangle_support;  // NOLINT(google-build-using-namespace): the names of the forms title the tests.
+
+TEST_CASE("a loud triangle channel behind shut gates takes no bits from the others", "[gpu]") {
+  REQUIRE_GPU();
+  const double loudness = GENERATE(100.0, 1e4);
+  fixture<fp32> call({1, 16, 128, 128});
+  for (const auto& layer : {call.weights.proj_a, call.weights.proj_b}) rescale(layer.weight.slice(0, 5, 1), loudness);
+  for (const auto& layer : {call.weights.gate_a, call.weights.gate_b}) rescale(layer.bias.slice(0, 5, 1), 0, -40);
+  const tw::view<double, 4> want = call.expected();
+  call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= 1e-6); });
+}
+
+TEMPLATE_TEST_CASE("triangle takes a floating mask of any size", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  const double size = GENERATE(8.0, 1e4, 1e-4, -3.0);
+  const index_t width = GENERATE(2, 32);
+  CAPTURE(size, width);
+  fixture<TestType> call({1, 16, width, 32});
+  call.args.mask = call.gpu.template normal<float>({1, 16, 16}, 0, size);
+  call.check();
+}
+
+TEMPLATE_TEST_CASE("triangle keeps the accuracy rule under each twist", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  // Hopper takes a resident block, clusters and tiles. The portable path takes tiles, and the plain kernels for the
+  // last.
+  const sizes shape = GENERATE(sizes{1, 40, 40, 32}, sizes{1, 39, 136, 40}, sizes{1, 6, 712, 24});
+  const twist chosen = GENERATE(from_range(twists()));
+  const double size = GENERATE(316.0, 1e10);
+  CAPTURE(shape.channels, chosen.name, size);
+  fixture<TestType> call(shape, shape.channels > 128);
+  call.apply(chosen, size, 1);
+  call.check_stretches();
+}
+
+TEMPLATE_TEST_CASE("triangle channels of all sizes are as accurate as plain arithmetic", "[gpu]", fp32, tf32, fp16,
+                   bf16) {
+  REQUIRE_GPU();
+  using T = typename TestType::type;
+  fixture<TestType> call({1, 40, 40, 32});
+  call.weights = random_weights<T>(call.gpu, 40, 32, false);
+  std::mt19937 random(GENERATE(1U, 2U));
+  for (const auto& layer : {call.weights.proj_a, call.weights.proj_b}) {
+    support::make_awkward(support::footprint::of(layer.weight), support::awkwardness::uneven_scales, 1e10, 0, random);
+  }
+  call.weights.norm_out.bias = {};
+  const tw::view<double, 4> want = call.expected();
+  const tw::triangle_args<double> plain = call.host_args();
+  plain_update<T>(on_host(call.cpu, call.weights), call.options, 0)(plain);
+  const double allowed = std::max(call.tolerance, 2 * support::relative_error(plain.out, want));
+  call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= allowed); });
+}
