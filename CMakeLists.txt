@@ -40,6 +40,7 @@ if(TILEWELD_BUILD_TESTS OR TILEWELD_BUILD_EXAMPLES OR TILEWELD_BUILD_TOUR OR TIL
   enable_language(CUDA)
   enable_testing()
   include(cmake/development.cmake)
+  include(cmake/instances.cmake)
   include(cmake/dependencies.cmake)
   add_subdirectory(test/support)
   add_subdirectory(bench)

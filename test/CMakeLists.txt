@@ -1,4 +1,5 @@
 add_subdirectory(emulator)
+add_subdirectory(manual)
 
 # One executable for each folder, and two CTest entries for each: the host cases, and the cases tagged [gpu].
 # The emulated programs share its host objects.
@@ -26,7 +27,7 @@ endfunction()
 
 tileweld_add_tests(core)
 target_include_directories(test_core_host SYSTEM PRIVATE ${CUDAToolkit_TARGET_DIR}/include/cccl) # from CUDA 13 on
-tileweld_add_tests(product)
+tileweld_add_tests(gemm)
 foreach(operator IN LISTS TILEWELD_OPERATORS)
   tileweld_add_tests(${operator} tileweld_${operator}_instances)
 endforeach()
@@ -35,7 +36,7 @@ if(TARGET tileweld_splice)
 endif()
 
 if(TILEWELD_EMULATE)
-  add_test(NAME every_kernel COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/emulator/every_kernel.sh ${tileweld_kernel_logs} product
+  add_test(NAME every_kernel COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/emulator/every_kernel.sh ${tileweld_kernel_logs} gemm
                                      ${TILEWELD_OPERATORS})
   set_tests_properties(every_kernel PROPERTIES LABELS emulated FIXTURES_REQUIRED kernel_logs)
 endif()

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "dilated_conv/copies.hpp"
+#include "dilated_conv/model.hpp"
 #include "trial.hpp"
 
 namespace bench {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "gru/fixture.hpp"
+#include "gru/model.hpp"
 #include "trial.hpp"
 
 namespace bench {

@@ -1,14 +1,22 @@
 // Norm, activation, dilated convolution and residual in one kernel, and stacks of such blocks.
-// See docs/dilated_conv.md.
+// See docs/dilated_conv.md, and docs/getting_started.md for the five calls.
 #pragma once
 
-#include <tileweld/dilated_conv/layout.cuh>
+#include <tileweld/dilated_conv/kernels/layout.cuh>
 #include <tileweld/dilated_conv/types.cuh>
 
-#include <memory>
 #include <vector>
 
 TILEWELD_BEGIN_NAMESPACE
+
+namespace detail::dilated_conv {
+template <class T, class Tiles>
+class engine;
+namespace stack {
+template <class T, class Tiles>
+class engine;
+}  // namespace stack
+}  // namespace detail::dilated_conv
 
 template <class T>
 class block_dilated_conv;
@@ -24,73 +32,122 @@ class dilated_conv_filter {
   template <class, class>
   friend class dilated_conv;
 
-  detail::conv::packed_filter<detail::sum_t<T>> packed_;
+  detail::dilated_conv::packed_filter<detail::sum_t<T>> packed_;
 };
 
 /// y = last(after(norm_after(conv(pad(before(norm(x)))))) + residual). T is float, __half, __nv_bfloat16 or double.
 template <class T, class Tiles = automatic_tiles>
 class dilated_conv {
+  using engine = detail::dilated_conv::engine<T, Tiles>;
+
  public:
-  /// Packs the weights in `stream`. They may be freed, and other streams may run, once `stream` has passed this call.
   static result<dilated_conv> create(const dilated_conv_weights& weights, const dilated_conv_options& options = {},
                                      cudaStream_t stream = nullptr);
-
-  /// Repacks weights of the same shape, under the same rule. Captured graphs stay valid.
   status set_weights(const dilated_conv_weights& weights, cudaStream_t stream = nullptr);
-
   /// 0 unless the operator uses `batch_statistics`.
   std::size_t workspace_bytes(const dilated_conv_args<T>& args) const;
-
   status run(const dilated_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const dilated_conv_args<T>& args) const;
 
   dilated_conv_filter<T> filter() const;
 
-  dilated_conv(dilated_conv&& other) noexcept;
-  dilated_conv& operator=(dilated_conv&& other) noexcept;
-  ~dilated_conv();
+  explicit dilated_conv(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-  explicit dilated_conv(std::unique_ptr<state> made);
-
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 /// A list of blocks run as one operator. Results that later stages read live in the workspace.
 template <class T, class Tiles = automatic_tiles>
 class dilated_conv_stack {
+  using engine = detail::dilated_conv::stack::engine<T, Tiles>;
+
  public:
-  /// Packs the weights in `stream`. They may be freed, and other streams may run, once `stream` has passed this call.
   static result<dilated_conv_stack> create(const std::vector<dilated_conv_stage>& stages,
                                            const dilated_conv_stack_options& options = {},
                                            cudaStream_t stream = nullptr);
-
-  /// Repacks stages that differ from `create`'s in the values of their weights alone. Captured graphs stay valid.
+  /// The stages differ from `create`'s in the values of their weights alone.
   status set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream = nullptr);
-
   std::size_t workspace_bytes(const dilated_conv_stack_args<T>& args) const;
-
   status run(const dilated_conv_stack_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const dilated_conv_stack_args<T>& args) const;
 
-  dilated_conv_stack(dilated_conv_stack&& other) noexcept;
-  dilated_conv_stack& operator=(dilated_conv_stack&& other) noexcept;
-  ~dilated_conv_stack();
+  explicit dilated_conv_stack(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-  explicit dilated_conv_stack(std::unique_ptr<state> made);
-
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 TILEWELD_END_NAMESPACE
 
 #if defined(__CUDACC__)
 #include <tileweld/dilated_conv/block.cuh>
-#include <tileweld/dilated_conv/operator.cuh>
-#include <tileweld/dilated_conv/stack.cuh>
+#include <tileweld/dilated_conv/engine.cuh>
+#include <tileweld/dilated_conv/stack/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+template <class T, class Tiles>
+result<dilated_conv<T, Tiles>> dilated_conv<T, Tiles>::create(const dilated_conv_weights& weights,
+                                                              const dilated_conv_options& options,
+                                                              cudaStream_t stream) {
+  return detail::create<dilated_conv, engine>(weights, options, stream);
+}
+
+template <class T, class Tiles>
+status dilated_conv<T, Tiles>::set_weights(const dilated_conv_weights& weights, cudaStream_t stream) {
+  return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+std::size_t dilated_conv<T, Tiles>::workspace_bytes(const dilated_conv_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status dilated_conv<T, Tiles>::run(const dilated_conv_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description dilated_conv<T, Tiles>::describe(const dilated_conv_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+template <class T, class Tiles>
+dilated_conv_filter<T> dilated_conv<T, Tiles>::filter() const {
+  dilated_conv_filter<T> handle;
+  handle.packed_ = engine_->filter();
+  return handle;
+}
+
+template <class T, class Tiles>
+result<dilated_conv_stack<T, Tiles>> dilated_conv_stack<T, Tiles>::create(const std::vector<dilated_conv_stage>& stages,
+                                                                          const dilated_conv_stack_options& options,
+                                                                          cudaStream_t stream) {
+  return detail::create<dilated_conv_stack, engine>(stages, options, stream);
+}
+
+template <class T, class Tiles>
+status dilated_conv_stack<T, Tiles>::set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream) {
+  return detail::set_weights(*engine_, stages, stream);
+}
+
+template <class T, class Tiles>
+std::size_t dilated_conv_stack<T, Tiles>::workspace_bytes(const dilated_conv_stack_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status dilated_conv_stack<T, Tiles>::run(const dilated_conv_stack_args<T>& args, device_span workspace,
+                                         cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description dilated_conv_stack<T, Tiles>::describe(const dilated_conv_stack_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+TILEWELD_END_NAMESPACE
 #endif

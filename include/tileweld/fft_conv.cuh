@@ -1,52 +1,69 @@
 // The gated long convolution: each channel of [batch, channels, length] with a filter of any length.
-// docs/fft_conv.md has the formula, the limits and how the kernels work.
+// See docs/fft_conv.md, and docs/getting_started.md for the five calls.
 #pragma once
 
-#include <tileweld/fft_conv/problem.cuh>
-
-#include <memory>
+#include <tileweld/fft_conv/types.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 
-/// T is float, __half, __nv_bfloat16 or double; the first three are transformed in float, unless
-/// `options.precision` asks for less. `Tiles` may derive from
-/// `fft_conv_tiles`. `fft_conv_weights`, `fft_conv_options` and `fft_conv_args` are in fft_conv/problem.cuh, and the
-/// device function, `block_fft_conv`, is in fft_conv/block.cuh.
+namespace detail::fft_conv {
+template <class T, class Tiles>
+class engine;
+}  // namespace detail::fft_conv
+
+/// T is float, __half, __nv_bfloat16 or double; the first three are transformed in float, unless `options.precision`
+/// asks for less. `Tiles` may derive from `fft_conv_tiles`.
 template <class T, class Tiles = automatic_tiles>
 class fft_conv {
+  using engine = detail::fft_conv::engine<T, Tiles>;
+
  public:
-  /// Prepares the filters in `stream`. The weights may be freed, and other streams may run, once it has passed this
-  /// call.
   static result<fft_conv> create(const fft_conv_weights& weights, const fft_conv_options& options,
                                  cudaStream_t stream = nullptr);
-
-  /// Replaces the weights with others of the same shapes, in `stream`, without allocating. Captured graphs stay valid.
   status set_weights(const fft_conv_weights& weights, cudaStream_t stream = nullptr);
-
-  /// From the extents of `args.u` alone: at most 256 MB, and 0 for rows that fit a block or extents that are not valid.
+  /// At most 256 MB, and 0 for rows that fit a block.
   std::size_t workspace_bytes(const fft_conv_args<T>& args) const;
-
-  /// Enqueues the convolution. `y` must not overlap an input.
   status run(const fft_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const fft_conv_args<T>& args) const;
 
-  fft_conv(fft_conv&& other) noexcept;
-  fft_conv& operator=(fft_conv&& other) noexcept;
-  fft_conv(const fft_conv&) = delete;
-  fft_conv& operator=(const fft_conv&) = delete;
-  ~fft_conv();
+  explicit fft_conv(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-
-  explicit fft_conv(std::unique_ptr<state> made);
-
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 TILEWELD_END_NAMESPACE
 
 #if defined(__CUDACC__)
-#include <tileweld/fft_conv/operator.cuh>
+#include <tileweld/fft_conv/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+template <class T, class Tiles>
+result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& weights, const fft_conv_options& options,
+                                                      cudaStream_t stream) {
+  return detail::create<fft_conv, engine>(weights, options, stream);
+}
+
+template <class T, class Tiles>
+status fft_conv<T, Tiles>::set_weights(const fft_conv_weights& weights, cudaStream_t stream) {
+  return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+std::size_t fft_conv<T, Tiles>::workspace_bytes(const fft_conv_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status fft_conv<T, Tiles>::run(const fft_conv_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description fft_conv<T, Tiles>::describe(const fft_conv_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+TILEWELD_END_NAMESPACE
 #endif

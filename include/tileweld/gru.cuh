@@ -1,4 +1,4 @@
-// A stack of GRU layers for inference, persistent across time steps. See docs/gru.md.
+// A stack of GRU layers, persistent across time steps. See docs/gru.md, and docs/getting_started.md for the five calls.
 //
 //     r = sigmoid(W_ir x + b_ir + W_hr h + b_hr)       n = tanh(W_in x + b_in + r (W_hn h + b_hn))
 //     z = sigmoid(W_iz x + b_iz + W_hz h + b_hz)       h' = (1 - z) n + z h
@@ -6,10 +6,14 @@
 
 #include <tileweld/gru/types.cuh>
 
-#include <memory>
 #include <vector>
 
 TILEWELD_BEGIN_NAMESPACE
+
+namespace detail::gru {
+template <class T, class Tiles>
+class engine;
+}  // namespace detail::gru
 
 /// T is float, __half, __nv_bfloat16 or double. Tiles is `automatic_tiles`, or derives from `gru_resident_tiles`,
 /// `gru_wide_tiles` or `gru_grid_tiles`.
@@ -19,41 +23,58 @@ class gru {
   static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<gru_resident_tiles, Tiles> ||
                     std::is_base_of_v<gru_wide_tiles, Tiles> || std::is_base_of_v<gru_grid_tiles, Tiles>,
                 "gru's tiles are automatic_tiles, or derive from gru_resident_tiles, gru_wide_tiles or gru_grid_tiles");
+  using engine = detail::gru::engine<T, Tiles>;
 
  public:
-  /// Checks the layers, which all have the same H, and packs their weights in `stream`. The weights may be freed, and
-  /// other streams may run the operator, once `stream` has got that far.
+  /// All layers have the same H.
   static result<gru> create(const std::vector<gru_layer>& layers, const gru_options& options = {},
                             cudaStream_t stream = nullptr);
-
-  /// Repacks weights of the same shapes and directions, without allocating: captured graphs stay valid. The same rule
-  /// holds as for `create`, and no call on another stream may be in flight.
+  /// The layers keep their shapes and directions.
   status set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream = nullptr);
-
-  /// The scratch that `run` needs for these shapes; 0 if the arguments are not valid. It never falls as steps grow.
+  /// It never falls as steps grow.
   std::size_t workspace_bytes(const gru_args<T>& args) const;
-
-  /// Enqueues the whole stack. On an error in the arguments nothing is enqueued.
   status run(const gru_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const gru_args<T>& args) const;
 
-  gru(gru&& other) noexcept;
-  gru& operator=(gru&& other) noexcept;
-  gru(const gru&) = delete;
-  gru& operator=(const gru&) = delete;
-  ~gru();
+  explicit gru(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-  explicit gru(std::unique_ptr<state> made);
-
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 TILEWELD_END_NAMESPACE
 
 #if defined(__CUDACC__)
 #include <tileweld/gru/block.cuh>
-#include <tileweld/gru/operator.cuh>
+#include <tileweld/gru/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+template <class T, class Tiles>
+result<gru<T, Tiles>> gru<T, Tiles>::create(const std::vector<gru_layer>& layers, const gru_options& options,
+                                            cudaStream_t stream) {
+  return detail::create<gru, engine>(layers, options, stream);
+}
+
+template <class T, class Tiles>
+status gru<T, Tiles>::set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream) {
+  return detail::set_weights(*engine_, layers, stream);
+}
+
+template <class T, class Tiles>
+std::size_t gru<T, Tiles>::workspace_bytes(const gru_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status gru<T, Tiles>::run(const gru_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description gru<T, Tiles>::describe(const gru_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+TILEWELD_END_NAMESPACE
 #endif

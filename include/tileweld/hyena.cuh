@@ -1,50 +1,45 @@
 // The Hyena operator: an in-projection into a value and gates, short and long convolutions that mix them along the
-// sequence, and an out-projection. See docs/hyena.md.
+// sequence, and an out-projection. See docs/hyena.md, and docs/getting_started.md for the five calls.
 #pragma once
 
 #include <tileweld/hyena/types.cuh>
 
-#include <memory>
-
 TILEWELD_BEGIN_NAMESPACE
+
+namespace detail::hyena {
+template <class T, class Tiles>
+class engine;
+namespace mixer {
+template <class T, class Tiles>
+class engine;
+}  // namespace mixer
+}  // namespace detail::hyena
 
 /// The whole operator, from [batch, length, inputs] to [batch, length, outputs].
 template <class T, class Tiles = automatic_tiles>
 class hyena {
   static_assert(detail::is_real<T>, "hyena takes float, __half, __nv_bfloat16 or double");
+  using engine = detail::hyena::engine<T, Tiles>;
 
  public:
-  /// Checks the weights, which are in device memory, packs them, and makes the filters and their spectra, all in
-  /// `stream`. Once that work has finished, the weights may be freed and other streams may run the operator.
   static result<hyena> create(const hyena_weights& weights, const hyena_options& options,
                               cudaStream_t stream = nullptr);
-
-  /// Does the same with new weights of the same shapes, without allocating, so captured graphs stay valid.
   status set_weights(const hyena_weights& weights, cudaStream_t stream = nullptr);
-
-  /// The scratch that `run` needs, from shapes and strides alone; 0 for arguments that are not valid.
   std::size_t workspace_bytes(const hyena_args<T>& args) const;
-
-  /// Only enqueues. Threads and streams may share an operator, each with its own workspace.
   status run(const hyena_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const hyena_args<T>& args) const;
 
-  hyena(hyena&& other) noexcept;
-  hyena& operator=(hyena&& other) noexcept;
-  ~hyena();
+  explicit hyena(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-  explicit hyena(std::unique_ptr<state> made);
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 /// The part between the projections, on [batch, channels, length] streams, for models with projections of their own.
-/// Its members behave as `hyena`'s do.
 template <class T, class Tiles = automatic_tiles>
 class hyena_mixer {
   static_assert(detail::is_real<T>, "hyena_mixer takes float, __half, __nv_bfloat16 or double");
+  using engine = detail::hyena::mixer::engine<T, Tiles>;
 
  public:
   static result<hyena_mixer> create(const hyena_mixer_weights& weights, const hyena_mixer_options& options,
@@ -54,18 +49,70 @@ class hyena_mixer {
   status run(const hyena_mixer_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const hyena_mixer_args<T>& args) const;
 
-  hyena_mixer(hyena_mixer&& other) noexcept;
-  hyena_mixer& operator=(hyena_mixer&& other) noexcept;
-  ~hyena_mixer();
+  explicit hyena_mixer(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  struct state;
-  explicit hyena_mixer(std::unique_ptr<state> made);
-  std::unique_ptr<state> state_;
+  detail::owner<engine> engine_;
 };
 
 TILEWELD_END_NAMESPACE
 
 #if defined(__CUDACC__)
-#include <tileweld/hyena/operator.cuh>
+#include <tileweld/hyena/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+template <class T, class Tiles>
+result<hyena<T, Tiles>> hyena<T, Tiles>::create(const hyena_weights& weights, const hyena_options& options,
+                                                cudaStream_t stream) {
+  return detail::create<hyena, engine>(weights, options, stream);
+}
+
+template <class T, class Tiles>
+status hyena<T, Tiles>::set_weights(const hyena_weights& weights, cudaStream_t stream) {
+  return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+std::size_t hyena<T, Tiles>::workspace_bytes(const hyena_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status hyena<T, Tiles>::run(const hyena_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description hyena<T, Tiles>::describe(const hyena_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+template <class T, class Tiles>
+result<hyena_mixer<T, Tiles>> hyena_mixer<T, Tiles>::create(const hyena_mixer_weights& weights,
+                                                            const hyena_mixer_options& options, cudaStream_t stream) {
+  return detail::create<hyena_mixer, engine>(weights, options, stream);
+}
+
+template <class T, class Tiles>
+status hyena_mixer<T, Tiles>::set_weights(const hyena_mixer_weights& weights, cudaStream_t stream) {
+  return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+std::size_t hyena_mixer<T, Tiles>::workspace_bytes(const hyena_mixer_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status hyena_mixer<T, Tiles>::run(const hyena_mixer_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description hyena_mixer<T, Tiles>::describe(const hyena_mixer_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+TILEWELD_END_NAMESPACE
 #endif

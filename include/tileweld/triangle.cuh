@@ -1,17 +1,16 @@
-// The triangle multiplicative update of AlphaFold and its descendants. See docs/triangle.md.
+// The triangle multiplicative update of AlphaFold and its descendants. See docs/triangle.md, and
+// docs/getting_started.md for the five calls.
 #pragma once
 
 #include <tileweld/triangle/types.cuh>
 
-#include <memory>
-
 TILEWELD_BEGIN_NAMESPACE
 
-namespace detail::trimul {
-template <class T>
+namespace detail::triangle {
+template <class T, class Tiles>
 class engine;
 struct access;
-}  // namespace detail::trimul
+}  // namespace detail::triangle
 
 /// With x = norm_in(z):
 ///
@@ -25,37 +24,56 @@ class triangle {
   static_assert(detail::is_real<T>, "tileweld::triangle takes float, __half, __nv_bfloat16 or double");
   static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<triangle_tiles, Tiles>,
                 "Tiles is automatic_tiles, or derives from triangle_tiles");
+  using engine = detail::triangle::engine<T, Tiles>;
 
  public:
-  /// Checks the weights, picks the kernels and packs the weights in `stream`. Once the stream has got that far, the
-  /// source weights may be freed and other streams may run the operator.
   static result<triangle> create(const triangle_weights& weights, const triangle_options& options = {},
                                  cudaStream_t stream = nullptr);
-
-  /// Packs other weights of the same widths, under the same rule. It allocates nothing: captured graphs stay valid.
   status set_weights(const triangle_weights& weights, cudaStream_t stream = nullptr);
-
-  /// The workspace that `run` needs, from the shape of z and `workspace_limit` alone; 0 where those are not valid.
+  /// From the shape of z and `workspace_limit`.
   std::size_t workspace_bytes(const triangle_args<T>& args) const;
-
-  /// Only enqueues. Threads and streams may share the operator, each with its own workspace.
   status run(const triangle_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
-
   description describe(const triangle_args<T>& args) const;
 
-  triangle(triangle&& other) noexcept;
-  triangle& operator=(triangle&& other) noexcept;
-  ~triangle();
+  explicit triangle(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
-  friend struct detail::trimul::access;
-  explicit triangle(std::unique_ptr<detail::trimul::engine<T>> engine);
-
-  std::unique_ptr<detail::trimul::engine<T>> engine_;
+  friend struct detail::triangle::access;
+  detail::owner<engine> engine_;
 };
 
 TILEWELD_END_NAMESPACE
 
 #if defined(__CUDACC__)
-#include <tileweld/triangle/operator.cuh>
+#include <tileweld/triangle/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+
+template <class T, class Tiles>
+result<triangle<T, Tiles>> triangle<T, Tiles>::create(const triangle_weights& weights, const triangle_options& options,
+                                                      cudaStream_t stream) {
+  return detail::create<triangle, engine>(weights, options, stream);
+}
+
+template <class T, class Tiles>
+status triangle<T, Tiles>::set_weights(const triangle_weights& weights, cudaStream_t stream) {
+  return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+std::size_t triangle<T, Tiles>::workspace_bytes(const triangle_args<T>& args) const {
+  return detail::workspace_bytes(*engine_, args);
+}
+
+template <class T, class Tiles>
+status triangle<T, Tiles>::run(const triangle_args<T>& args, device_span workspace, cudaStream_t stream) const {
+  return detail::run(*engine_, args, workspace, stream);
+}
+
+template <class T, class Tiles>
+description triangle<T, Tiles>::describe(const triangle_args<T>& args) const {
+  return detail::describe(*engine_, args);
+}
+
+TILEWELD_END_NAMESPACE
 #endif

@@ -7,7 +7,9 @@
 #include "support/testing.hpp"
 
 using tw::detail::any_extent;
-using tw::detail::checker;
+using tw::detail::check_device;
+using tw::detail::check_tensors;
+using tw::detail::field_list;
 using tw::detail::footprint;
 
 namespace {
@@ -26,61 +28,47 @@ std::set<tw::index_t> addresses(const tw::view<float, 3>& tensor, const float* o
 
 TEST_CASE("a fault names the argument, what it was and what was expected") {
   std::array<float, 64> data{};
-  checker check;
-  const auto says = [&](const char* message) {
-    CHECK(check.verdict().code() == tw::errc::invalid_argument);
-    REQUIRE_ERROR(check.verdict(), message);
+  const auto says = [](const char* message, const auto& fields, tw::errc code = tw::errc::invalid_argument) {
+    CHECK(check_tensors(fields).code() == code);
+    REQUIRE_ERROR(check_tensors(fields), message);
   };
-  SECTION("a shape, in a part") {
-    check.enter("layer", 1);
-    check.input("w", tw::view(data.data(), 4, 5), {any_extent, 6});
-    check.input("later", tw::view(data.data(), 4), {5});
-    says("layer 1: w is [4, 5]; expected [any, 6]");
-  }
-  SECTION("a missing tensor") {
-    check.optional_input("bias", tw::any_view<1>(), {3});
-    check.input("w", tw::any_view<2>(), {3, 3});
-    says("w is missing; expected [3, 3]");
-  }
-  SECTION("a negative size") {
-    check.input("x", tw::view(data.data(), -2, 4), {any_extent, 4});
-    says("x is [-2, 4]; an extent is negative");
-  }
-  SECTION("an overflowing size") {
-    check.input("x", tw::view(data.data(), 1LL << 40, 1LL << 40, 4), {any_extent, any_extent, 4});
-    says("at most 2^40 elements");
-  }
-  SECTION("a null pointer") {
-    check.input("empty", tw::view(static_cast<float*>(nullptr), 0, 4), {0, 4});
-    check.input("x", tw::view(static_cast<float*>(nullptr), 4), {4});
-    says("x is a null pointer");
-  }
-  SECTION("an element type") {
-    check.input("w", tw::any_view<1>(data.data(), tw::element_type::int32, {4}, {1}), {4});
-    says("w holds int32; expected a floating type");
-  }
-  SECTION("a broadcast output") {
-    check.output("y", tw::view(data.data(), 4).broadcast(0, 2), {2, 4});
-    says("an output's elements must not overlap");
-  }
-  SECTION("a short workspace") {
-    check.workspace({data.data(), 16}, 32);
-    says("workspace is 16 bytes; this call needs 32");
-  }
-  SECTION("a misaligned workspace") {
-    check.workspace({reinterpret_cast<char*>(data.data()) + 1, 64}, 32);
-    says("expected a multiple of 256 bytes");
-  }
+  says("layer 1: w is [4, 5]; expected [any, 6]", [&](field_list& list) {
+    list.enter("layer", 1);
+    list.input("w", tw::view(data.data(), 4, 5), {any_extent, 6});
+    list.input("later", tw::view(data.data(), 4), {5});
+  });
+  says("layers[2].weight is missing; expected [3, 3]", [](field_list& list) {
+    list.optional_input("bias", tw::any_view<1>(), {3});
+    list.linear({"layers", 2}, {}, 3, 3);
+  });
+  says("x is [-2, 4]; an extent is negative",
+       [&](field_list& list) { list.input("x", tw::view(data.data(), -2, 4), {any_extent, 4}); });
+  says(
+      "at most 2^40 elements",
+      [&](field_list& list) {
+        list.input("x", tw::view(data.data(), 1LL << 40, 1LL << 40, 4), {any_extent, any_extent, 4});
+      },
+      tw::errc::unsupported);
+  says("n is 0; expected at least 1", [](field_list& list) { list.size("n", 0, 1, 8); });
+  says("n is 9; the limit is 8", [](field_list& list) { list.size("n", 9, 1, 8); }, tw::errc::unsupported);
+  says("x is a null pointer", [](field_list& list) {
+    list.input("empty", tw::view(static_cast<float*>(nullptr), 0, 4), {0, 4});
+    list.input("x", tw::view(static_cast<float*>(nullptr), 4), {4});
+  });
+  says("w holds int32; expected a floating type", [&](field_list& list) {
+    list.input("w", tw::any_view<1>(data.data(), tw::element_type::int32, {4}, {1}), {4});
+  });
+  says("an output's elements must not overlap",
+       [&](field_list& list) { list.output("y", tw::view(data.data(), 4).broadcast(0, 2), {2, 4}); });
 }
 
 TEST_CASE("an output may share memory with an input only in place") {
   std::array<float, 64> data{};
   const auto verdict = [](const tw::view<float, 2>& x, const tw::view<float, 2>& y, bool in_place) {
-    checker check;
-    check.input("x", x, {any_extent, any_extent});
-    check.output("y", y, {any_extent, any_extent});
-    if (in_place) check.allow_in_place("y", "x");
-    return check.verdict();
+    return check_tensors([&](field_list& list) {
+      list.input("x", x, {any_extent, any_extent});
+      list.output("y", y, {any_extent, any_extent}, {in_place ? "x" : "another"});
+    });
   };
   const auto whole = tw::view(data.data(), 8, 8);
   REQUIRE_ERROR(verdict(whole, whole, false), "y overlaps x");
@@ -127,21 +115,6 @@ TEST_CASE("an arena sizes what it carves") {
   CHECK(static_cast<void*>(carving.take<char>(1)) == memory.data() + 512);
 }
 
-TEST_CASE("host memory and the wrong device are errors", "[gpu]") {
-  REQUIRE_GPU();
-  support::device_pool gpu;
-  std::array<float, 4> host{};
-  tw::detail::device_facts device;
-  support::check_cuda(cudaGetDevice(&device.ordinal));
-  checker check;
-  check.input("x", gpu.normal<float>({4}), {4});
-  REQUIRE_OK(check.verdict_on(device));
-  check.input("w", tw::view(host.data(), 4), {4});
-  REQUIRE_ERROR(check.verdict_on(device), "w points to host memory");
-  ++device.ordinal;
-  CHECK(check.verdict_on(device).code() == tw::errc::wrong_device);
-}
-
 TEST_CASE("a tensor on another card is an error", "[gpu]") {
   REQUIRE_GPU();
   const int other = support::other_device().value_or(-1);
@@ -151,10 +124,11 @@ TEST_CASE("a tensor on another card is an error", "[gpu]") {
   support::check_cuda(cudaSetDevice(other));
   const tw::buffer elsewhere(4 * sizeof(float));
   support::check_cuda(cudaSetDevice(device.ordinal));
-  checker check;
-  check.input("x", tw::view(static_cast<const float*>(elsewhere.data()), 4), {4});
-  REQUIRE_ERROR(check.verdict_on(device), "x is on device " + std::to_string(other));
-  CHECK(check.verdict_on(device).code() == tw::errc::wrong_device);
+  const auto fields = [&](field_list& list) {
+    list.input("x", tw::view(static_cast<const float*>(elsewhere.data()), 4), {4});
+  };
+  REQUIRE_ERROR(check_device(fields, device), "x is on device " + std::to_string(other));
+  CHECK(check_device(fields, device).code() == tw::errc::wrong_device);
 }
 
 TEST_CASE("running out of memory leaves no error behind", "[gpu]") {

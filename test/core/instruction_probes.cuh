@@ -2,15 +2,11 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/arch/block_copy.cuh>
-#include <tileweld/arch/cluster_copy.cuh>
+#include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/mma.cuh>
-#include <tileweld/arch/proxy.cuh>
-#include <tileweld/arch/staging.cuh>
-#include <tileweld/arch/store_policy.cuh>
-#include <tileweld/arch/streaming.cuh>
-#include <tileweld/arch/thread.cuh>
+#include <tileweld/arch/target.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
 #include <tileweld/tile/swizzle.cuh>
@@ -150,7 +146,7 @@ TILEWELD_DEVICE void arithmetic(const bench& at, recorder& out) {
   const float x = __uint_as_float(at.operands[threadIdx.x]);
   const float y = __uint_as_float(at.operands[threads + threadIdx.x]);
   out.row(arch::max_keeping_nan(x, y));
-  out.row(arch::warp_peak(__uint_as_float(out.random(0) >> 1)));
+  out.row(arch::warp_amax(__uint_as_float(out.random(0) >> 1)));
   out.row(arch::round_to_tf32(x));
   out.row(arch::pack<__half>(x, y));
   out.row(arch::pack<__nv_bfloat16>(x, y));

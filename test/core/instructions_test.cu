@@ -2,7 +2,7 @@
 // the same cases run on both. A new row starts as 0: its failure on a card prints the digest.
 #include <tileweld/arch/math.cuh>
 #include <tileweld/core/inspect.cuh>
-#include <tileweld/core/launch.cuh>
+#include <tileweld/core/kernel.cuh>
 #include <tileweld/core/tensor_map.cuh>
 
 #include <cstring>
@@ -71,7 +71,10 @@ void check(const std::vector<recorded>& rows) {
   at.results = upload(gpu, results);
   if (device->hopper) make_maps(at, *device);
   const int blocks = Which == probe::clusters ? most_blocks : 1;
-  REQUIRE_OK(tw::detail::launch(run<Which>, {dim3(blocks), threads, shared_bytes, blocks}, *device, nullptr, at));
+  tw::detail::kernel<void (*)(bench)> probes(run<Which>, {threads, shared_bytes, {}, blocks});
+  REQUIRE_ERROR(probes.launch(blocks, nullptr, at), "had not loaded");
+  REQUIRE_OK(probes.load(*device));
+  REQUIRE_OK(probes.launch(blocks, nullptr, at));
   support::check_cuda(cudaMemcpy(results.data(), at.results, results.size() * sizeof(u32), cudaMemcpyDeviceToHost));
 
   for (std::size_t row = 0; row < rows.size(); ++row) {
@@ -103,7 +106,7 @@ __global__ void approximate(tw::view<const float, 1> x, tw::view<float, 2> y) {
 TEST_CASE("instructions: arithmetic", "[gpu][instructions]") {
   check<probe::arithmetic>({
       {"max_keeping_nan", 0xc52576e7},
-      {"warp_peak", 0xdf0de920},
+      {"warp_amax", 0xdf0de920},
       {"round_to_tf32", 0xf8049eb3},
       {"pack, __half", 0x8236c777},
       {"pack, bfloat16", 0xe04adee8},

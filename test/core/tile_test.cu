@@ -1,4 +1,4 @@
-#include <tileweld/core/launch.cuh>
+#include <tileweld/core/kernel.cuh>
 #include <tileweld/reference/common.cuh>
 #include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/fragment.cuh>

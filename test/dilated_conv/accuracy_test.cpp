@@ -1,5 +1,5 @@
 // One block against the float64 reference, on both paths.
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
 
 using namespace conv_test;
 using kind = tw::activation_kind;

@@ -1,5 +1,5 @@
 // Every kernel gives a quiet card's bits while other streams keep the card busy.
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
 #include "support/busy_card.hpp"
 
 using namespace conv_test;

@@ -1,191 +1,95 @@
-// What dilated_conv promises besides accuracy: the same bits, clean failures, and no limit short of the stated ones.
-#include "dilated_conv/scenario.hpp"
+#include "support/contract.hpp"
 
-using namespace conv_test;
+#include "dilated_conv/model.hpp"
 
-TEMPLATE_TEST_CASE("a sample has the same bits whatever the batch and its place in it", "[gpu]", float, __half) {
-  REQUIRE_GPU();
-  for (scenario each : {scenario(48, 32, 32, 4000, 41, 25), scenario(48, 128, 128, 1000, 3, 64)}) {
-    for (const tw::common_options& variant : variants<TestType>()) {
-      for (const support::placement& where : {channels_last(), support::placement{}}) {
-        static_cast<tw::common_options&>(each.options) = variant;
-        each.place_all(where);
-        INFO(each.text());
-        fixture<TestType> made(each);
-        const tw::dilated_conv<TestType> conv = made.create();
-        REQUIRE_OK(conv.run(made.args));
-        for (const index_t sample : {0, 29, 47}) {
-          tw::dilated_conv_args<TestType> alone;
-          alone.x = alone.residual = made.args.x.slice(0, sample, 1);
-          alone.y = made.gpu.template poisoned<TestType>({1, each.outputs, each.length}, where);
-          REQUIRE_OK(conv.run(alone));
-          CHECK(support::same_bits(alone.y, made.args.y.slice(0, sample, 1)));
-        }
-      }
-    }
+namespace {
+
+using contract::stretched;
+
+tw::dilated_conv_weights block_weights(support::device_pool& gpu) {
+  tw::dilated_conv_weights made = conv_test::random_weights<float>(gpu, 8, 8, 3);
+  made.norm.mean = made.norm.variance = {};
+  return made;
+}
+
+/// With the batch's statistics, which need a workspace.
+struct block : contract::subject<tw::dilated_conv<float>> {
+  static auto weights(support::device_pool& gpu) { return block_weights(gpu); }
+
+  static tw::dilated_conv_options options() {
+    tw::dilated_conv_options made;
+    made.batch_statistics = true;
+    return made;
   }
-}
 
-TEMPLATE_TEST_CASE("a block gives the same bits from a graph and from eight threads", "[gpu][repeat]", float,
-                   __nv_bfloat16) {
-  REQUIRE_GPU();
-  const auto [channels, taps] = GENERATE(std::pair(32, 11), std::pair(64, 3), std::pair(96, 5), std::pair(256, 3));
-  const support::placement where = GENERATE(channels_last(), support::placement{}, support::placement{{}, 1, 1});
-  scenario each(2048 / channels, channels, channels, 3000, taps, 16);
-  each.place_all(where);
-  each.options.batch_statistics = channels == 96;
-  for (const tw::common_options& variant : variants<TestType>()) {
-    static_cast<tw::common_options&>(each.options) = variant;
-    const fixture<TestType> made(each);
-    const tw::dilated_conv<TestType> conv = made.create();
-    INFO(each.text() << ": " << conv.describe(made.args).kernel);
-    support::require_repeatable([&](support::device_pool& pool) {
-      tw::dilated_conv_args<TestType> args;
-      args.x = args.residual = made.args.x;
-      args.y = pool.poisoned<TestType>({each.batch, each.outputs, each.length}, where);
-      const tw::device_span workspace = pool.workspace(conv.workspace_bytes(args));
-      return support::call{[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); },
-                           {support::footprint::of(args.y)}};
-    });
+  static tw::dilated_conv_args<float> args(support::device_pool& gpu) {
+    return {gpu.normal<float>({2, 8, 20}),
+            gpu.poisoned<float>({2, 8, 20}),
+            gpu.normal<float>({2, 8, 20}),
+            gpu.upload(std::vector<int>{20, 7}),
+            {},
+            {}};
   }
-}
 
-TEST_CASE("a captured graph follows set_weights", "[gpu]") {
-  REQUIRE_GPU();
-  fixture<float> made({2, 32, 32, 300, 3, 2});
-  tw::dilated_conv<float> conv = made.create();
-  tw::dilated_conv_args<float> replayed = made.args;
-  replayed.y = made.gpu.poisoned<float>({2, 32, 300}, channels_last());
-  const support::unique_stream stream = support::make_stream();
-  const support::unique_graph graph =
-      support::capture([&](cudaStream_t s) { return conv.run(replayed, {}, s); }, stream.get());
-
-  made.weights = random_weights<__half>(made.gpu, 32, 32, 3);
-  REQUIRE_OK(conv.set_weights(made.weights, stream.get()));
-  support::check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
-  support::check_cuda(cudaStreamSynchronize(stream.get()));
-  made.check(conv);
-  CHECK(support::same_bits(replayed.y, made.args.y));
-  REQUIRE_ERROR(conv.set_weights(random_weights<float>(made.gpu, 32, 32, 5)),
-                "weight is [32, 32, 5]; expected [32, 32, 3]");
-}
-
-TEST_CASE("a bad call writes nothing and leaves the operator usable", "[gpu]") {
-  REQUIRE_GPU();
-  scenario each(2, 32, 32, 300, 3, 2);
-  each.options.batch_statistics = true;
-  fixture<float> made(each);
-  tw::dilated_conv<float> conv = made.create();
-  const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
-  const auto fault = [&](const auto& spoil) {
-    tw::dilated_conv_args<float> bad = made.args;
-    spoil(bad);
-    return conv.run(bad, workspace);
-  };
-  const std::vector<float> host(2 * 32 * 300);
-  const std::vector<int> host_lengths(2);
-  REQUIRE_ERROR(fault([&](auto& a) { a.x = tw::view(host.data(), 2, 32, 300); }), "x points to host memory");
-  REQUIRE_ERROR(fault([&](auto& a) { a.lengths = tw::view(host_lengths.data(), 2); }), "lengths points to host memory");
-  REQUIRE_ERROR(fault([](auto& a) { a.x = tw::view(static_cast<float*>(nullptr), 2, 32, 300); }),
-                "x is a null pointer");
-  REQUIRE_ERROR(fault([&](auto& a) { a.y = made.x; }), "y overlaps x");
-  REQUIRE_ERROR(fault([](auto& a) { a.y = a.y.slice(0, 0, 1); }), "y is [1, 32, 300]; expected [2, 32, 300]");
-  REQUIRE_ERROR(conv.run(made.args, {workspace.data, workspace.bytes - 1}), "this call needs");
-  support::require_device_checks([&] { return conv.run(made.args, workspace); });
-  support::require_device_checks([&] { return conv.set_weights(made.weights); });
-  CHECK(conv.describe({}).kernel.empty());
-  CHECK(conv.describe({}).note == "x is missing; expected [any, 32, any]");
-  CHECK(support::is_poisoned(made.args.y));
-  CHECK(support::is_poisoned(made.args.mean));
-  made.check(conv);
-
-  support::host_pool cpu;
-  REQUIRE_ERROR(tw::dilated_conv<float>::create(on_host(cpu, made.weights), made.options),
-                "weight points to host memory");
-  support::require_clean_allocation([&](const tw::allocator& source) {
-    made.options.allocator = source;
-    return tw::dilated_conv<float>::create(made.weights, made.options).error();
-  });
-}
-
-TEST_CASE("empty tensors succeed, and padding alone gives the bias", "[gpu]") {
-  REQUIRE_GPU();
-  check_everywhere<float>({0, 8, 8, 100, 3, 2});
-  check_everywhere<float>({2, 8, 8, 0, 3, 2});
-  scenario padded(2, 8, 8, 0, 3, 2);
-  padded.residual = residual_from::nothing;
-  padded.options.padding = tw::conv_padding::custom;
-  padded.options.pad_left = 12;
-  check_everywhere<float>(padded);
-}
-
-TEST_CASE("describe names the path, and why it is not the fastest", "[gpu]") {
-  REQUIRE_GPU();
-  scenario each(2, 32, 32, 300, 3, 2);
-  each.options.force_portable = true;
-  const fixture<__half> made(each);
-  const tw::description about = made.create().describe(made.args);
-  CHECK(about.path == tw::path::portable);
-  CHECK(about.kernel.rfind("mma 128x32", 0) == 0);
-  CHECK(about.note == "force_portable is set");
-  CHECK(about.held_bytes >= 32 * 32 * 3 * sizeof(__half));
-}
-
-TEST_CASE("a thousand lengths through one operator allocate nothing", "[gpu]") {
-  REQUIRE_GPU();
-  scenario each(2, 32, 32, 7000, 11, 4);
-  int allocations = 0;
-  each.options.allocator.context = &allocations;
-  each.options.allocator.allocate = [](std::size_t bytes, cudaStream_t /*stream*/, void* count) {
-    ++*static_cast<int*>(count);
-    void* memory = nullptr;
-    return cudaMalloc(&memory, bytes) == cudaSuccess ? memory : nullptr;
-  };
-  each.options.allocator.deallocate = [](void* memory, std::size_t /*bytes*/, void* /*count*/) { cudaFree(memory); };
-  fixture<__half> made(each);
-  const tw::dilated_conv<__half> conv = made.create();
-  const std::size_t held = conv.describe(made.args).held_bytes;
-  for (index_t length = 1; length <= 7000; length += 7) {
-    tw::dilated_conv_args<__half> part;
-    part.x = part.residual = made.args.x.slice(2, 0, length);
-    part.y = made.args.y.slice(2, 0, length);
-    REQUIRE(conv.workspace_bytes(part) == 0);
-    REQUIRE_OK(conv.run(part));
+  template <class Visit>
+  static void each_tensor(tw::dilated_conv_args<float>& call, const Visit& visit) {
+    visit("x", call.x, 0), visit("y", call.y, 0), visit("residual", call.residual, 0),
+        visit("lengths", call.lengths, 0);
   }
-  CHECK(allocations == 1);
-  CHECK(conv.describe(made.args).held_bytes == held);
-  made.check(conv);
-}
 
-TEST_CASE("tensors past 2^32 elements", "[gpu][large]") {
-  REQUIRE_GPU();
-  constexpr index_t length = (index_t{1} << 27) + 1000;
-  support::device_pool gpu;
-  support::host_pool cpu;
-  const tw::dilated_conv_weights weights = random_weights<__half>(gpu, 32, 32, 3);
-  const __half* x = gpu.normal<__half>({32 * length}).data();
-  __half* y = gpu.poisoned<__half>({32 * length}).data();
-  const auto lay_out = [&](auto* data, int which) {
-    return which == 0   ? tw::view(data, 1, length, 32).transposed()
-           : which == 1 ? tw::view(data, 1, 32, length)
-                        : tw::view(data, 8, 32, length / 8);
-  };
-  for (const bool portable : {false, true}) {
-    for (int which = 0; which < 3; ++which) {
-      tw::dilated_conv_options options;
-      options.dilation = portable ? 5 : 1000;
-      options.force_portable = portable;
-      const auto conv = tw::dilated_conv<__half>::create(weights, options);
-      REQUIRE_OK(conv);
-      tw::dilated_conv_args<__half> args;
-      args.x = args.residual = lay_out(x, which);
-      args.y = lay_out(y, which);
-      REQUIRE_OK(conv->run(args));
-      support::error_sum error;
-      for (const index_t first : {index_t{0}, args.x.extent(2) / 2, args.x.extent(2) - 300}) {
-        add_window_error(error, on_host(cpu, weights), options, args, args.x.extent(0) - 1, first, 300);
-      }
-      CHECK(error.relative() <= support::tolerance<__half>());
-    }
+  template <class Change>
+  static const char* spoil_weight(tw::dilated_conv_weights& given, const Change& change) {
+    given.weight = change(given.weight);
+    return "weight";
   }
-}
+
+  static std::vector<tw::status> past_limits(const op& conv, tw::dilated_conv_args<float> call,
+                                             const tw::dilated_conv_weights& given) {
+    tw::dilated_conv_options sparse;
+    sparse.dilation = (1 << 20) + 1;
+    call.x = stretched(call.x, 2, 1 << 30);
+    return {conv.run(call), op::create(given, sparse).error(),
+            op::create({{}, stretched(given.weight, 0, (1 << 18) + 1), {}, {}}).error(),
+            op::create({{}, stretched(given.weight, 2, (1 << 14) + 1), {}, {}}).error()};
+  }
+};
+
+struct stack : contract::subject<tw::dilated_conv_stack<float>> {
+  using stages = std::vector<tw::dilated_conv_stage>;
+
+  static stages weights(support::device_pool& gpu) {
+    stages made(2);
+    for (tw::dilated_conv_stage& stage : made) stage.weights = block_weights(gpu);
+    made[1].output = 0;
+    return made;
+  }
+
+  static tw::dilated_conv_stack_options options() { return {}; }
+
+  static tw::dilated_conv_stack_args<float> args(support::device_pool& gpu) {
+    return {gpu.normal<float>({2, 8, 20}), {gpu.poisoned<float>({2, 8, 20})}, {}};
+  }
+
+  template <class Visit>
+  static void each_tensor(tw::dilated_conv_stack_args<float>& call, const Visit& visit) {
+    visit("x", call.x, 0), visit("outputs[0]", call.outputs[0], 0);
+  }
+
+  template <class Change>
+  static const char* spoil_weight(stages& given, const Change& change) {
+    given[1].weights.weight = change(given[1].weights.weight);
+    return "stage 1: weight";
+  }
+
+  static std::vector<tw::status> past_limits(const op& made, tw::dilated_conv_stack_args<float> call, stages given) {
+    call.x = stretched(call.x, 2, 1 << 30);
+    given[1].dilation = (1 << 20) + 1;
+    return {made.run(call), op::create(given).error()};
+  }
+};
+
+using subjects = std::tuple<block, stack>;
+
+}  // namespace
+
+CONTRACT_CASES(subjects)

@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
 
-namespace conv = tw::detail::conv;
+namespace conv = tw::detail::dilated_conv;
 using conv_test::index_t;
 using kind = tw::activation_kind;
 using stage = tw::dilated_conv_stage;
@@ -162,7 +162,7 @@ TEST_CASE_METHOD(pytorch_case, "bad weights and options are named") {
   REQUIRE_ERROR(fault([](auto& w, auto&) { w.norm_after.bias = w.bias.slice(0, 0, 1); }), "norm_after.bias is [1]");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.batch_statistics = true; }), "neither with batch_statistics");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.dilation = 0; }), "dilation is 0");
-  REQUIRE_ERROR(fault([](auto&, auto& o) { o.dilation = index_t{1} << 62; }), "expected 1 to 1048576");
+  REQUIRE_ERROR(fault([](auto&, auto& o) { o.dilation = index_t{1} << 62; }), "the limit is 1048576");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.pad_left = 1; }), "pad_left and pad_right are 1 and 0");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.epsilon = -1; }), "epsilon is -1");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.last = static_cast<kind>(99); }), "last is 99");
@@ -217,11 +217,10 @@ TEST_CASE_METHOD(pytorch_case, "a tower of residual units needs two buffers") {
     tower[static_cast<std::size_t>(index)].residual = index == 1 ? stage::stack_input : index - 2;
   }
   tower.back().output = 0;
-  tw::detail::checker check;
-  const tw::result<conv::wiring> wired = conv::wire(check, tower);
+  const auto wired = conv::stack::problem::of(tower, {});
   REQUIRE_OK(wired);
-  CHECK(wired->slots == 2);
-  for (int index = 1; index < 11; ++index) CHECK((*wired)[index].slot != (*wired)[index - 1].slot);
+  CHECK(wired->slots.size() == 2);
+  for (int index = 1; index < 11; ++index) CHECK(wired->at(index).slot != wired->at(index - 1).slot);
 }
 
 TEST_CASE("a divisor divides") {

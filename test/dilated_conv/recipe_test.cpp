@@ -1,6 +1,6 @@
 // The manual's known models. Each case has a model's formula, layer by layer, beside the stages that the manual gives.
-#include "dilated_conv/plain_layers.hpp"
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
+#include "dilated_conv/plain.hpp"
 
 using namespace conv_test;
 using kind = tw::activation_kind;

@@ -1,8 +1,8 @@
 // Holds a call to the accuracy rule, on every stretch of its output.
 #pragma once
 
-#include "dilated_conv/plain_layers.hpp"
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
+#include "dilated_conv/plain.hpp"
 #include "support/stretches.hpp"
 
 namespace conv_test {
@@ -35,7 +35,7 @@ tw::view<double, 3> plain_errors(fixture<T>& made) {
   }
   const tw::view<double, 3> errors = made.cpu.normal({args.y.extent(0), args.y.extent(1), args.y.extent(2)}, 0);
   const std::vector<index_t> lengths = tw::reference::detail::sample_lengths(args.x, args.lengths, 0);
-  const tw::view<const double, 3> residual = tw::detail::conv::cropped(args.residual, args.y.extent(2));
+  const tw::view<const double, 3> residual = tw::detail::dilated_conv::cropped(args.residual, args.y.extent(2));
   index_t sample = 0;
   for (const index_t length : lengths) {
     plain_layers plain(tw::element_type_of<T>, made.options.precision);

@@ -1,6 +1,6 @@
 // Stacks against the reference and against a trained SpliceAI, on both paths.
 
-#include "dilated_conv/scenario.hpp"
+#include "dilated_conv/fixture.hpp"
 
 using namespace conv_test;
 using kind = tw::activation_kind;
@@ -206,37 +206,14 @@ TEST_CASE("a stack gives a sample the same bits in any batch, and repeats them",
   support::require_repeatable([&](support::device_pool& pool) { return call_on(pool, x.slice(0, 0, 9)); });
 }
 
-TEST_CASE("a stack takes new weights, and refuses bad calls without writing", "[gpu]") {
+TEST_CASE("a stack refuses other stages, and outputs that are missing or overlap", "[gpu]") {
   REQUIRE_GPU();
   support::device_pool gpu;
-  const std::vector<stage> stages = residual_tower<float>(gpu, 8);
-  std::vector<stage> retrained = residual_tower<float>(gpu, 8);
+  std::vector<stage> stages = residual_tower<float>(gpu, 8);
   tw::dilated_conv_stack<float> stack = create_stack<float>(stages);
   const tw::view<float, 3> x = gpu.normal<float>({2, 8, 100});
-  const tw::dilated_conv_stack_args<float> args{x, {gpu.poisoned<float>({2, 8, 100})}, {}};
-  const tw::device_span workspace = gpu.workspace(stack.workspace_bytes(args));
-
-  REQUIRE_ERROR(stack.run(args, {workspace.data, workspace.bytes - 1}), "this call needs");
-  REQUIRE_ERROR(stack.run(args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}),
-                "expected a multiple of 256");
-  REQUIRE_ERROR(stack.run({x, {x}, {}}, workspace), "outputs[0] overlaps x");
-  support::require_device_checks([&] { return stack.run(args, workspace); });
-  support::require_device_checks([&] { return stack.set_weights(stages); });
-  REQUIRE_OK(stack.run({x.slice(0, 0, 0), {args.outputs[0].slice(0, 0, 0)}, {}}));
+  REQUIRE_ERROR(stack.run({x, {x}, {}}, gpu.workspace(stack.workspace_bytes({x, {}, {}}))), "outputs[0] overlaps x");
   CHECK(stack.describe({x, {}, {}}).note == "outputs has 0 entries; expected 1");
-  CHECK(support::is_poisoned(args.outputs[0]));
-
-  REQUIRE_OK(stack.set_weights(retrained));
-  REQUIRE_OK(stack.run(args, workspace));
-  const tw::dilated_conv_stack_args<float> fresh{x, {gpu.poisoned<float>({2, 8, 100})}, {}};
-  REQUIRE_OK(create_stack<float>(retrained).run(fresh, workspace));
-  CHECK(support::same_bits(args.outputs[0], fresh.outputs[0]));
-  retrained[3].dilation = 2;
-  REQUIRE_ERROR(stack.set_weights(retrained), "stage 3: differs from create's");
-
-  support::require_clean_allocation([&](const tw::allocator& source) {
-    tw::dilated_conv_stack_options options;
-    options.allocator = source;
-    return tw::dilated_conv_stack<float>::create(stages, options).error();
-  });
+  stages[3].dilation = 2;
+  REQUIRE_ERROR(stack.set_weights(stages), "stage 3: differs from create's");
 }

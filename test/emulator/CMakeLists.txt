@@ -97,11 +97,11 @@ function(tileweld_add_emulated_tests folder)
   tileweld_add_emulated_program(emulated_${folder}_sm80 80 "${host_objects}" ${ARGN})
   if(TILEWELD_EMULATE)
     # The budgets keep all of this, with its build, under 15 minutes on two cores.
-    tileweld_add_emulated_run(${folder}.h100 emulated_${folder} [gpu] --cards h100 --seed 2 --budget 400)
-    tileweld_add_emulated_run(${folder}.rtx4090 emulated_${folder}_sm80 [gpu] --cards rtx4090 --seed 3 --budget 80)
+    tileweld_add_emulated_run(${folder}.h100 emulated_${folder} [gpu] --cards h100 --seed 2 --budget 320)
+    tileweld_add_emulated_run(${folder}.rtx4090 emulated_${folder}_sm80 [gpu] --cards rtx4090 --seed 3 --budget 60)
     # On few SMs the rings go round sooner. Hyena's Toeplitz cases expect a kernel that only a large card picks.
     tileweld_add_emulated_run(${folder}.two_cards emulated_${folder} "[gpu]~*Toeplitz product*" --cards rtx4090,h100:16
-                              --seed 1 --budget 60)
+                              --seed 1 --budget 40)
   endif()
 endfunction()
 

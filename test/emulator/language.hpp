@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "emulator/instructions.hpp"
+#include "support/heap.hpp"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA's names.
 #define __CUDACC__ 1
@@ -37,6 +38,7 @@ namespace emulator {
 
 template <class... Params, class... Args>
 cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Params...), Args&&... args) {
+  const support::uncounted_heap uncounted;
   return launch(*config, reinterpret_cast<const void*>(kernel),
                 [kernel, params = std::tuple<Params...>(std::forward<Args>(args)...)] { std::apply(kernel, params); });
 }

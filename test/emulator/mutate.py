@@ -57,12 +57,12 @@ def mutated_tree(mutations: list[Mutation]) -> dict[Path, str]:
     for each in mutations:
         path = Path("include/tileweld", each.file)
         tree[path] = each.apply(tree[path])
+    instances = Path("cmake/instances.cmake")
+    needed = sorted({f"list(APPEND {each.operator}_types {each.type})\n" for each in mutations})
+    tree[instances] = "".join(needed) + tree[instances].replace("LISTS element_types", "LISTS ${operator}_types")
     for path, text in list(tree.items()):
         own = [each for each in mutations if path.parent == Path("test", each.operator)]
-        if own and path.name == "instances.txt":
-            lines = text.splitlines(keepends=True)
-            tree[path] = "".join(line for line in lines if any(f"<{each.type}>" in line for each in own))
-        elif own and "TEST_CASE" in text and not any(each.case.split(" - ")[0] in text for each in own):
+        if own and "TEST_CASE" in text and not any(each.case.split(" - ")[0] in text for each in own):
             del tree[path]
     return tree
 

@@ -1,7 +1,7 @@
 // The kernels against the float64 reference.
-#include <tileweld/fft_conv/half_shape.cuh>
+#include <tileweld/fft_conv/plan.cuh>
 
-#include "scenario.hpp"
+#include "fixture.hpp"
 
 using namespace fft_conv_test;
 
@@ -14,7 +14,7 @@ TEST_CASE("fft_conv: the scenarios reach the kernels that they are meant for", "
     in_float += first_word(kernel_of<float>(s));
     in_half += first_word(kernel_of<__half>(s));
   }
-  CHECK(in_float == "direct direct block block block long warp warp block block long ");
+  CHECK(in_float == "direct direct block block block long block block block long ");
   CHECK(in_half == in_float);
 }
 
@@ -57,7 +57,7 @@ TEST_CASE("fft_conv: the smallest case in double", "[fft_conv][gpu][sanitize]") 
 
 TEMPLATE_TEST_CASE("fft_conv: every transform size up to 2^17, full", "[fft_conv][gpu]", float, __half) {
   REQUIRE_GPU();
-  namespace fft = tw::detail::fft;
+  namespace fft = tw::detail::fft_conv;
   const tw::precision precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
   for (int points = 0; points < 1 << 17;) {
     const int length = points + 1;
@@ -300,7 +300,7 @@ TEST_CASE("fft_conv: a tensor past 2^32 elements", "[fft_conv][gpu][large]") {
   made.args.u = made.gpu.normal<__nv_bfloat16>(shape);
   made.args.y = made.gpu.poisoned<__nv_bfloat16>(shape);
   const auto conv = made.create();
-  CHECK(conv.workspace_bytes(made.args) <= tw::detail::fft::max_workspace_bytes);
+  CHECK(conv.workspace_bytes(made.args) <= max_workspace_bytes);
   made.run(conv);
   made.args.u = made.args.u.slice(0, 0, 3, shape[0] / 2);
   made.args.y = made.args.y.slice(0, 0, 3, shape[0] / 2);
@@ -316,7 +316,7 @@ TEST_CASE("fft_conv: 4096 channels of a million steps, with filters shared by 16
   s.skip = false;
   setup<__nv_bfloat16> made(s);
   const auto conv = made.create();
-  CHECK(conv.workspace_bytes(made.args) <= tw::detail::fft::max_workspace_bytes);
+  CHECK(conv.workspace_bytes(made.args) <= max_workspace_bytes);
   made.run(conv);
   // The first channel of the first group, and the last of the last.
   const auto ends = [](auto tensor, int axis) { return tensor.slice(axis, 0, 2, tensor.extent(axis) - 1); };

@@ -1,7 +1,7 @@
 // Values that random draws miss: outliers, offsets, NaNs, and rows that differ only in where they lie.
 #include <limits>
 
-#include "rule.hpp"
+#include "plain.hpp"
 
 using namespace fft_conv_test;
 

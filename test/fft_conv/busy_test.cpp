@@ -1,5 +1,5 @@
 // Every kernel, the packers too, beside other streams' work.
-#include "scenario.hpp"
+#include "fixture.hpp"
 #include "support/busy_card.hpp"
 
 using namespace fft_conv_test;

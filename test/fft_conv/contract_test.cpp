@@ -1,255 +1,55 @@
-// The reference, the choice of transform, argument checks, and what holds across streams, graphs and new weights.
-#include <tileweld/fft_conv/half_shape.cuh>
+#include "support/contract.hpp"
 
-#include <algorithm>
-#include <set>
-
-#include "scenario.hpp"
-
-using namespace fft_conv_test;
-namespace fft = tw::detail::fft;
+#include "fft_conv/fixture.hpp"
 
 namespace {
 
-/// A valid call on the host, for a test to spoil.
-struct host_call {
-  support::host_pool cpu;
-  tw::fft_conv_weights weights{cpu.normal({2, 5}), cpu.normal({4})};
-  tw::fft_conv_options options;
-  tw::fft_conv_args<double> args{cpu.normal({3, 4, 10}), {}, {}, cpu.poisoned({3, 4, 10}), {}};
+using contract::stretched;
 
-  host_call() {
-    options.channels = 4;
-    options.max_length = 10;
+/// The shortest rows that need a workspace.
+struct convolution : contract::subject<tw::fft_conv<float>> {
+  static constexpr tw::index_t length = 16385;
+
+  static tw::fft_conv_weights weights(support::device_pool& gpu) {
+    return {gpu.normal<float>({1, 200}), gpu.normal<float>({1})};
   }
 
-  tw::status create() const { return tw::fft_conv<float>::create(weights, options).error(); }
-  tw::status reference() const { return tw::reference::fft_conv(weights, options, args); }
+  static tw::fft_conv_options options() {
+    tw::fft_conv_options made;
+    made.max_length = length;
+    return made;
+  }
+
+  static tw::fft_conv_args<float> args(support::device_pool& gpu) {
+    const auto input = [&] { return gpu.normal<float>({1, 1, length}); };
+    return {input(), input(), input(), gpu.poisoned<float>({1, 1, length}), gpu.upload(std::vector<int>{9000})};
+  }
+
+  template <class Visit>
+  static void each_tensor(tw::fft_conv_args<float>& call, const Visit& visit) {
+    visit("u", call.u, 0), visit("pre_gate", call.pre_gate, 0), visit("post_gate", call.post_gate, 0);
+    visit("y", call.y, 0), visit("lengths", call.lengths, 0);
+  }
+
+  template <class Change>
+  static const char* spoil_weight(tw::fft_conv_weights& given, const Change& change) {
+    given.skip = change(given.skip);
+    return "skip";
+  }
+
+  static std::vector<tw::status> past_limits(const op& conv, tw::fft_conv_args<float> call,
+                                             const tw::fft_conv_weights& given) {
+    tw::fft_conv_options longer;
+    longer.max_length = (1 << 22) + 1;
+    tw::fft_conv_options wider = options();
+    wider.channels = (1 << 30) + 1;
+    call.u = stretched(call.u.slice(2, 0, 1), 0, (1 << 30) + 1);
+    return {conv.run(call), op::create(given, longer).error(), op::create(given, wider).error()};
+  }
 };
 
-void check_schedule(int outer_tiles, int inner_tiles, std::size_t slot_bytes) {
-  constexpr int resident_blocks = 500;
-  constexpr std::size_t l2_bytes = std::size_t{128} << 20;
-  const fft::long_schedule schedule = fft::choose_schedule(outer_tiles, inner_tiles, fft::max_rows, resident_blocks,
-                                                           static_cast<int>(l2_bytes / slot_bytes));
-  CHECK(schedule.slots > 2 * schedule.lag);
-  CHECK(slot_bytes * schedule.slots < fft::max_workspace_bytes);
-}
-
-/// A pass's units hold each line of the tile once, and eight neighbouring lines of a unit share no bank.
-void check_units(const fft::half_tile_shape& tile, const fft::half_pass& pass) {
-  std::multiset<int> lines;
-  std::multiset<int> reached;
-  for (int line = 0; line < tile.points / fft::half_line_points; ++line) lines.insert(tile.line_offset(line));
-  for (int unit = 0; unit < pass.units; ++unit) {
-    for (int line = 0; line < pass.radix << pass.group_bits; ++line)
-      reached.insert(pass.unit_offset(unit) + pass.line_offset(line));
-  }
-  CHECK(reached == lines);
-  CHECK(*lines.rbegin() + fft::half_line_bytes <= tile.bytes);
-  std::set<int> bank_groups;
-  const int count = std::min(8, pass.radix << pass.group_bits);
-  for (int line = 0; line < count; ++line) bank_groups.insert(pass.line_offset(line) / fft::bank_group_bytes % 8);
-  CHECK(static_cast<int>(bank_groups.size()) == count);
-}
+using subjects = std::tuple<convolution>;
 
 }  // namespace
 
-TEST_CASE("fft_conv: the reference agrees with PyTorch", "[fft_conv]") {
-  const example::safetensors file = support::case_file("fft_conv");
-  const std::string name = GENERATE("causal.", "two_sided.", "short.");
-  support::host_pool cpu;
-  const auto y = file.tensor<3>(name + "y");
-  const index_t shape[] = {y.extent(0), y.extent(1), y.extent(2)};
-  const auto widened = [&](const char* tensor) {
-    const auto copy = cpu.poisoned(shape);
-    const std::vector<double> values = support::host_values(support::footprint::of(file.tensor<3>(name + tensor)));
-    std::copy(values.begin(), values.end(), copy.data());
-    return copy;
-  };
-  tw::fft_conv_options options;
-  options.channels = shape[1];
-  options.max_length = shape[2];
-  options.lead = file.tensor<1>(name + "lead").load<index_t>(0);
-  const tw::fft_conv_args<double> args{
-      widened("u"), widened("pre_gate"), widened("post_gate"), cpu.poisoned(shape), {}};
-  REQUIRE_OK(tw::reference::fft_conv({file.tensor<2>(name + "filter"), file.tensor<1>(name + "skip")}, options, args));
-  CHECK(support::relative_error(args.y, y) < 1e-13);
-}
-
-TEST_CASE("fft_conv: every length has a transform close above it, in bounded memory", "[fft_conv]") {
-  const int block_points = GENERATE(10 * fft::warp_points, fft::max_block_points);
-  for (int length = 1; length <= fft::max_length;) {
-    const fft::transform_shape shape = fft::choose_shape(length, block_points);
-    CAPTURE(length, block_points);
-    REQUIRE(shape.points() >= length);
-    CHECK(shape.points() <= std::max(768, length / 3 * 4 + 4));
-    CHECK(shape.is_long() == (length > block_points));
-    if (shape.is_long()) {
-      const int bits = shape.outer_column_bits();
-      CHECK(shape.pieces() << bits <= fft::outer_tile_points);
-      check_schedule(shape.piece_points() >> bits, tw::detail::ceil_div(shape.points(), fft::long_tile_points),
-                     2 * sizeof(float) * shape.points());
-    } else {
-      const int points = fft::rows_per_block(shape) * shape.points();
-      CHECK(points % fft::warp_points == 0);
-      CHECK(points <= block_points);
-    }
-    length = shape.points() + 1;
-  }
-}
-
-TEST_CASE("fft_conv: every length has a transform in fp16, whose tiles fit and are covered", "[fft_conv]") {
-  const int shared_bytes = GENERATE(as<int>{}, tw::detail::portable_shared_bytes, tw::detail::hopper_shared_bytes);
-  const auto check_tile = [&](const fft::half_tile_shape& tile, bool has_coarse_pass) {
-    CHECK(fft::shared_bytes_for(tile) <= shared_bytes);
-    if (has_coarse_pass) check_units(tile, tile.coarse);
-    if (tile.fine.radix > 1) check_units(tile, tile.fine);
-  };
-  for (int length = 1; length <= fft::max_length;) {
-    const fft::half_shape shape = fft::choose_half_shape(length, tw::fft_conv_tiles::block_points, shared_bytes);
-    CAPTURE(length, shared_bytes);
-    REQUIRE(shape.points() >= length);
-    CHECK(shape.points() <= length / 3 * 4 + fft::square_points);
-    if (shape.is_long()) {
-      const fft::half_tile_shape outer = shape.outer_tile();
-      const fft::half_tile_shape inner = shape.inner_tile();
-      check_tile(outer, true);
-      check_tile(inner, shape.has_pass(2));
-      CHECK(shape.points() % outer.points == 0);
-      CHECK(shape.points() % inner.points == 0);
-      CHECK(shape.points() / outer.points <= fft::max_half_outer_tiles);
-      check_schedule(shape.points() / outer.points, shape.points() / inner.points,
-                     std::size_t{fft::half_point_bytes} * shape.points());
-    } else {
-      check_tile(shape.block_tile(), true);
-    }
-    length = shape.points() + 1;
-  }
-}
-
-TEST_CASE("fft_conv: the spectrum's order is a permutation of each segment", "[fft_conv]") {
-  const int lines = GENERATE(fft::short_segment_lines, fft::line_points);
-  std::vector<int> seen(static_cast<std::size_t>(lines) * fft::line_points);
-  for (int i = 0; i < lines * fft::line_points; ++i) ++seen.at(fft::spectrum_index(i % lines, i / lines, lines));
-  CHECK(std::count(seen.begin(), seen.end(), 1) == lines * fft::line_points);
-}
-
-TEST_CASE("fft_conv: create names what is wrong", "[fft_conv]") {
-  const auto spoiled = [](const auto& spoil) {
-    host_call call;
-    spoil(call);
-    return call.create();
-  };
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.weights.filter = {}; }), "filter is [0, 0]");
-  REQUIRE_ERROR(
-      spoiled([](host_call& c) { c.weights.filter = tw::view<float, 2>(static_cast<float*>(nullptr), 2, 5); }),
-      "filter is a null pointer");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.weights.skip = c.cpu.normal({2}); }), "skip is [2]; expected [4]");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.channels = 5; }),
-                "channels is 5; expected a multiple of the 2 filters");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.channels = -2; }), "channels is -2");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.max_length = 0; }), "max_length is 0");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.max_length = (1 << 22) + 1; }), "expected 1 to 4194304");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.lead = 5; }), "lead is 5; expected 0 to 4");
-  REQUIRE_ERROR(spoiled([](host_call& c) { c.options.lengths = {4, 11}; }), "lengths holds 11");
-}
-
-TEST_CASE("fft_conv: the reference checks its arguments", "[fft_conv]") {
-  host_call call;
-  call.options.max_length = 9;
-  REQUIRE_ERROR(call.reference(), "u has length 10; the operator was created with max_length 9");
-  call.options.max_length = 10;
-  call.args.post_gate = call.cpu.normal({3, 4, 9});
-  REQUIRE_ERROR(call.reference(), "post_gate is [3, 4, 9]; expected [3, 4, 10]");
-  call.args.post_gate = call.args.y;
-  REQUIRE_ERROR(call.reference(), "y overlaps post_gate");
-  CHECK(std::isnan(call.args.y(0, 0, 0)));
-}
-
-TEST_CASE("fft_conv: a bad call writes nothing and leaves the operator usable", "[fft_conv][gpu]") {
-  REQUIRE_GPU();
-  setup<float> made(scenario{20000});
-  auto conv = made.create();
-  const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
-  const auto spoiled = [&](const auto& spoil) {
-    tw::fft_conv_args<float> args = made.args;
-    spoil(args);
-    return conv.run(args, workspace);
-  };
-  std::vector<float> host(static_cast<std::size_t>(made.args.u.size()));
-  const tw::fft_conv_args<float> too_long{
-      made.gpu.normal<float>({1, 3, 20001}), {}, {}, made.gpu.poisoned<float>({1, 3, 20001}), {}};
-
-  REQUIRE_ERROR(conv.run(too_long, workspace), "u has length 20001; the operator was created with max_length 20000");
-  CHECK(conv.workspace_bytes(too_long) == 0);
-  CHECK(conv.describe(too_long).kernel.empty());
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = args.u.slice(1, 0, 2); }),
-                "u is [2, 2, 20000]; expected [any, 3, any]");
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = {args.u.data(), -1, 3, 20000}; }), "an extent is negative");
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = {args.u.data(), {index_t{1} << 30, 3, 1}, {0, 0, 0}}; }),
-                "at most 2^30 rows");
-  REQUIRE_ERROR(spoiled([](auto& args) { args.y = {}; }), "y is missing");
-  REQUIRE_ERROR(spoiled([](auto& args) { args.u = args.y; }), "y overlaps u");
-  REQUIRE_ERROR(spoiled([&](auto& args) { args.pre_gate = {host.data(), 2, 3, 20000}; }),
-                "pre_gate points to host memory");
-  REQUIRE_ERROR(spoiled([&](auto& args) { args.lengths = made.gpu.upload(std::vector<int>{1}); }),
-                "lengths is [1]; expected [2]");
-  REQUIRE_ERROR(conv.run(made.args, {workspace.data, workspace.bytes - 1}), "workspace is");
-  REQUIRE_ERROR(conv.run(made.args, {static_cast<char*>(workspace.data) + 16, workspace.bytes}),
-                "expected a multiple of 256");
-  REQUIRE_ERROR(conv.set_weights({made.weights.filter, {}}), "skip is missing");
-  REQUIRE_ERROR(conv.set_weights({made.weights.filter.slice(1, 0, 9), made.weights.skip}), "filter is [3, 9]");
-  support::require_device_checks([&] { return conv.run(made.args, workspace); });
-  support::require_device_checks([&] { return conv.set_weights(made.weights); });
-  for (const int axis : {0, 2}) {
-    REQUIRE_OK(conv.run({made.args.u.slice(axis, 0, 0), {}, {}, made.args.y.slice(axis, 0, 0), {}}));
-  }
-  CHECK(support::is_poisoned(made.args.y));
-  CHECK(support::is_poisoned(too_long.y));
-  made.check(conv);
-}
-
-TEST_CASE("fft_conv: out of memory in create", "[fft_conv][gpu]") {
-  REQUIRE_GPU();
-  setup<float> made(scenario{3000});
-  support::require_clean_allocation([&](const tw::allocator& source) {
-    made.options.allocator = source;
-    return tw::fft_conv<float>::create(made.weights, made.options).error();
-  });
-}
-
-TEMPLATE_TEST_CASE("fft_conv: the same bits from streams, graphs and threads", "[fft_conv][gpu][repeat]", float, __half,
-                   double) {
-  REQUIRE_GPU();
-  for (scenario s : one_for_each_kernel()) {
-    s.batch = 40;
-    const setup<TestType> made(s);
-    const auto conv = made.create();
-    support::require_repeatable([&](support::device_pool& gpu) -> support::call {
-      tw::fft_conv_args<TestType> args = made.args;
-      args.y = gpu.poisoned<TestType>({s.batch, s.channels, s.length});
-      const tw::device_span workspace = gpu.workspace(conv.workspace_bytes(args));
-      return {[&conv, args, workspace](cudaStream_t stream) { return conv.run(args, workspace, stream); },
-              {support::footprint::of(args.y)}};
-    });
-  }
-}
-
-TEMPLATE_TEST_CASE("fft_conv: a captured graph follows set_weights", "[fft_conv][gpu]", float, __half, double) {
-  REQUIRE_GPU();
-  for (const scenario& s : one_for_each_kernel()) {
-    setup<TestType> made(s);
-    auto conv = made.create();
-    const tw::device_span workspace = made.gpu.workspace(conv.workspace_bytes(made.args));
-    const support::unique_stream stream = support::make_stream();
-    const support::unique_graph graph =
-        support::capture([&](cudaStream_t on) { return conv.run(made.args, workspace, on); }, stream.get());
-    made.weights = {made.gpu.template normal<__half>({s.groups, made.weights.filter.extent(1)}),
-                    made.gpu.template normal<double>({s.channels})};
-    REQUIRE_OK(conv.set_weights(made.weights, stream.get()));
-    support::check_cuda(cudaGraphLaunch(graph.get(), stream.get()));
-    support::check_cuda(cudaStreamSynchronize(stream.get()));
-    CHECK(error_of(made.weights, made.options, made.args) <= made.tolerance());
-  }
-}
+CONTRACT_CASES(subjects)

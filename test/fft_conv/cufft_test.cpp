@@ -1,12 +1,12 @@
 // cuFFT's share of the work, and the library's own kernels in its place.
-#include <tileweld/fft_conv/cufft.cuh>
+#include <tileweld/fft_conv/launchers/cufft.cuh>
 
-#include "scenario.hpp"
+#include "fixture.hpp"
 
 #if __has_include(<cufft.h>)
 #include <cufft.h>
-static_assert(tw::detail::fft::cufft_plan::float_points == CUFFT_C2C);
-static_assert(tw::detail::fft::cufft_plan::double_points == CUFFT_Z2Z);
+static_assert(tw::detail::fft_conv::cufft_plan::float_points == CUFFT_C2C);
+static_assert(tw::detail::fft_conv::cufft_plan::double_points == CUFFT_Z2Z);
 static_assert(std::is_same_v<cufftHandle, int> && sizeof(cufftResult) == sizeof(int) && CUFFT_SUCCESS == 0);
 #endif
 
@@ -14,7 +14,7 @@ using namespace fft_conv_test;
 
 TEST_CASE("fft_conv: cuFFT serves double, unless it is turned off", "[fft_conv][gpu]") {
   REQUIRE_GPU();
-  if (tw::detail::fft::find_in_cufft("cufftCreate") == nullptr) SKIP("cuFFT is not installed");
+  if (tw::detail::fft_conv::find_in_cufft("cufftCreate") == nullptr) SKIP("cuFFT is not installed");
   setup<double> made(scenario{3000});
   CHECK(made.create().describe(made.args).kernel == "cuFFT, 3072 points");
   made.options.use_cufft = false;
@@ -32,13 +32,13 @@ TEMPLATE_TEST_CASE("fft_conv: filters and rows fill several batches, and part of
 
 TEST_CASE("fft_conv: double stays within the workspace's bound at the longest length", "[fft_conv][gpu][large]") {
   REQUIRE_GPU();
-  scenario s{tw::detail::fft::max_length};
+  scenario s{tw::detail::fft_conv::max_length};
   s.batch = s.channels = s.groups = 1;
   setup<double> made(s);
   const auto conv = made.create();
   made.check(conv);
   made.args.u = made.args.u.select(0, 0).broadcast(0, 1000);
-  CHECK(conv.workspace_bytes(made.args) <= tw::detail::fft::max_workspace_bytes);
+  CHECK(conv.workspace_bytes(made.args) <= max_workspace_bytes);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: set_weights and create can be captured", "[fft_conv][gpu]", float, __half, double) {

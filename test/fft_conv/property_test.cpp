@@ -1,7 +1,7 @@
 // Random calls: ordinary ones in any precision, and awkward ones under the default.
 #include <array>
 
-#include "rule.hpp"
+#include "plain.hpp"
 
 using namespace fft_conv_test;
 

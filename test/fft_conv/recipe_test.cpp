@@ -1,5 +1,5 @@
 // The manual's recipes, each against its model's own formula.
-#include "scenario.hpp"
+#include "fixture.hpp"
 
 using namespace fft_conv_test;
 

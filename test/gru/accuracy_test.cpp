@@ -1,160 +1,180 @@
-// Awkward values, in every kernel.
+// The GRU's kernels against the reference, on both paths.
+#include <algorithm>
 #include <catch2/generators/catch_generators_range.hpp>
+#include <limits>
+#include <random>
 
-#include "gru/checks.hpp"
-
-using namespace gru_fixture;
+#include "gru/fixture.hpp"
 
 namespace {
 
-/// The resident kernel, a wavefront of clusters, the wide kernel and the step kernel. On the portable path the second
-/// and third take the grid kernel.
-const std::vector<shape>& kernel_shapes() {
-  static const std::vector<shape> shapes{
-      {6, 5, 7, 40, "b"}, {5, 3, 9, 136, "ff"}, {3, 2, 8, 800, "f"}, {1, 3, 13, 70, "f"}};
+using namespace gru_fixture;
+
+/// One shape for each kernel, and for each way that it can be launched.
+const std::vector<shape>& every_kernel() {
+  static const std::vector<shape> shapes{{9, 3, 7, 20, "b"},   {7, 530, 16, 100, "b"}, {11, 5, 24, 256, "rr"},
+                                         {5, 3, 9, 200, "bf"}, {4, 2, 8, 400, "f"},    {3, 70, 8, 544, "b"},
+                                         {1, 4, 13, 70, "fbr"}};
   return shapes;
 }
 
-/// A random stack and call, for a test to spoil. The state is float.
-template <class T>
-struct awkward_call {
-  explicit awkward_call(const shape& chosen, bool biased = true)
-      : sizes(chosen), layers(random_layers<T>(gpu, sizes, biased)), args(random_args<T, float>(gpu, sizes)) {}
-
-  template <class Change>
-  void for_each_cell(const Change& change) {
-    for (const tw::gru_layer& layer : layers) {
-      for (const tw::gru_weights& cell : {layer.forward, layer.reverse}) {
-        if (cell.w_hh.present()) change(cell);
-      }
-    }
-  }
-
-  void shift_gate(int gate, double bias) {
-    for_each_cell([&](const tw::gru_weights& cell) { rescale(cell.b_ih.chunk(0, gate, 3), 1, bias); });
-  }
-
-  /// Against the rule, or with `bound_only` against the bound, in each precision and on both paths.
-  void check(bool bound_only = false) {
-    INFO(sizes.text());
-    expectation expected(layers, {}, args);
-    for (const tw::precision mode : {tw::precision::fp32, tw::precision::tf32}) {
-      if (mode == tw::precision::tf32 && !with_tf32) break;
-      const expectation plain(layers, options_for(false, mode), args, plain_gru<T>);
-      for (const bool portable : {false, true}) {
-        args.y = gpu.poisoned<T>({sizes.steps, sizes.batch, sizes.directions(), sizes.hidden});
-        args.final_state = gpu.poisoned<float>({sizes.cells(), sizes.batch, sizes.hidden});
-        const std::string kernel = run(layers, options_for(portable, mode), args);
-        CAPTURE(kernel, tw::name_of(mode));
-        check_stretches(expected, bound_only ? expected : plain, mode, args);
-      }
-    }
-    CHECK(gpu.guards_intact());
-  }
-
-  bool with_tf32 = std::is_same_v<T, float>;
-  shape sizes;
-  support::device_pool gpu;
-  std::vector<tw::gru_layer> layers;
-  tw::gru_args<T> args;
-};
-
-/// How far apart values can lie in an element type.
-template <class T>
-constexpr double spread = std::is_same_v<T, __half> ? 1e3 : 1e10;
-
-constexpr int reset_gate = 0;
-constexpr int update_gate = 1;
-constexpr int new_gate = 2;
-
 }  // namespace
 
-TEMPLATE_TEST_CASE("gru keeps a tiny state, or adds to it, behind a shut update gate", "[gru][gpu]", float, __half,
-                   __nv_bfloat16) {
+TEMPLATE_TEST_CASE("gru reaches every kernel", "[gru][gpu]", float, __half) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
-  const auto [bias, size] = GENERATE(table<double, double>({{10, 0}, {40, 1e-12}}));
-  call.shift_gate(update_gate, bias);
-  rescale(call.args.initial_state, size);
-  call.check(std::is_same_v<TestType, float> || size > 0);
+  for (const shape& sizes : every_kernel()) check_shape<TestType>(sizes);
+  check_shape<TestType>({4, 18, 5, 40, "bf"}, true);
 }
 
-TEMPLATE_TEST_CASE("gru forgets a large state behind an open update gate and a shut reset gate", "[gru][gpu]", float,
-                   __half, __nv_bfloat16) {
+TEMPLATE_TEST_CASE("gru matches the reference", "[gru][gpu][shapes]", float, __half, __nv_bfloat16) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
-  call.shift_gate(reset_gate, -12);
-  call.shift_gate(update_gate, -40);
-  call.for_each_cell([&](const tw::gru_weights& cell) { rescale(cell.w_hh.slice(0, 0, 2 * call.sizes.hidden), 0); });
-  rescale(call.args.initial_state, 1e4);
-  call.check();
+  check_shape<TestType>(GENERATE(
+      shape{40, 4, 3, 1, "fb"}, shape{33, 13, 1, 5, "bb"}, shape{30, 100, 10, 64, "fff"}, shape{30, 7, 130, 128, "ff"},
+      shape{10, 300, 10, 128, "br"}, shape{25, 10, 128, 256, "fff"}, shape{4, 200, 32, 250, "f"},
+      shape{12, 7, 64, 330, "rr"}, shape{4, 64, 40, 512, "f"}, shape{10, 3, 50, 700, "r"}, shape{1, 1, 256, 256, "ff"},
+      shape{1, 9, 5, 1, "bf"}, shape{1, 2, 700, 300, "f"}, shape{1, 100, 8, 200, "ff"}));
 }
 
-TEMPLATE_TEST_CASE("gru integrates through a nearly shut gate for 2000 steps", "[gru][gpu]", float, __half,
-                   __nv_bfloat16) {
+TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]", float, __half) {
   REQUIRE_GPU();
-  awkward_call<TestType> call({2000, 1, 4, 32, "f"});
-  call.shift_gate(update_gate, 10);
-  rescale(call.args.initial_state, 0.01);
-  check_call(call.gpu, call.layers, {}, call.args);
+  check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));
 }
 
-TEMPLATE_TEST_CASE("gru resolves samples that are tiny throughout", "[gru][gpu]", float, __nv_bfloat16) {
+TEST_CASE("gru runs in double", "[gru][gpu]") {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())), false);
-  const double size = GENERATE(1e-10, 1e-20);
-  rescale(call.args.x.select(1, 0), size);
-  rescale(call.args.initial_state.select(1, 0), size);
-  // This one wakes up at its last step.
-  rescale(call.args.x.select(1, 1).slice(0, 0, call.sizes.steps - 1), 0);
-  rescale(call.args.initial_state.select(1, 1), 0);
-  call.check();
+  check_shape<double>({12, 19, 11, 70, "bfr"});
+  check_shape<double>({6, 3, 4, 33, "ff"}, true);
 }
 
-TEMPLATE_TEST_CASE("gru's rows of weights keep their bits beside far larger ones", "[gru][gpu]", float, __half,
-                   __nv_bfloat16) {
+TEST_CASE("gru runs a layer too wide for the card to hold", "[gru][gpu][large]") {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
-  call.for_each_cell([&](const tw::gru_weights& cell) {
-    // The unit keeps its state, so the signs of these rows' sums do not matter.
-    constexpr index_t unit = 3;
-    rescale(cell.b_ih.slice(0, update_gate * call.sizes.hidden + unit, 1), 0, 40);
-    rescale(cell.w_hh.select(0, new_gate * call.sizes.hidden + unit), 10 * spread<TestType>);
-    rescale(cell.w_ih.select(0, new_gate * call.sizes.hidden + unit), 10 * spread<TestType>);
-  });
-  call.check();
+  check_shape<float>({4, 3, 12, 2048, "r"});
 }
 
-TEMPLATE_TEST_CASE("gru's other units keep their bits beside an outlier in the state", "[gru][gpu]", float, __half,
-                   __nv_bfloat16) {
+TEMPLATE_TEST_CASE("gru stops at each sample's length, whatever the padding holds", "[gru][gpu]", float, __half) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
-  constexpr index_t unit = 5;
-  // Only split operands have the bits for the larger one.
-  const double outlier = GENERATE(std::min(spread<TestType>, 1e9), 1e10);
-  if (outlier > 1e9 && !std::exchange(call.with_tf32, false)) return;
-  rescale(call.args.initial_state.select(2, unit), 0, outlier);
-  call.for_each_cell([&](const tw::gru_weights& cell) {
-    rescale(cell.w_hh.select(1, unit), 1 / outlier);
-    rescale(cell.w_ih.select(1, unit), 1 / outlier);
-  });
-  call.check();
-}
-
-TEMPLATE_TEST_CASE("gru keeps a NaN or an outlier in its own sample", "[gru][gpu]", float, __half) {
-  REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
-  const auto gru = tw::gru<TestType>::create(call.layers, options_for(GENERATE(false, true)));
-  REQUIRE_OK(gru);
-  run(*gru, call.args);
-  const auto clean = some_samples(call.args, 1, call.sizes.batch - 1);
-  for (const double value : {6e4, std::nan("")}) {
-    rescale(call.args.x.select(1, 0).select(1, 2), 0, value);
-    rescale(call.args.initial_state.select(1, 0).select(1, 2), 0, 1e20 * value);
-    call.args.y = random_args<TestType>(call.gpu, call.sizes).y;
-    INFO(run(*gru, call.args));
-    CHECK(
-        support::same_bits(some_samples(call.args, 1, call.sizes.batch - 1).y.by_direction(), clean.y.by_direction()));
-    CHECK(std::isnan(support::host_pool().copy(call.args.y.by_direction())(0, 0, 0, 0)) == std::isnan(value));
+  const shape sizes = GENERATE(from_range(every_kernel()));
+  const tw::gru_options options = options_for(GENERATE(false, true));
+  INFO(sizes.text());
+  support::device_pool gpu;
+  support::host_pool cpu;
+  std::mt19937 random(3);
+  std::vector<int> lengths = random_lengths(random, sizes);
+  lengths.front() = static_cast<int>(sizes.steps) - 1;
+  lengths.back() = 0;
+  const auto x = cpu.normal({sizes.steps, sizes.batch, sizes.inputs});
+  for (index_t i = 0; i < x.size(); ++i) {
+    if (i / sizes.inputs / sizes.batch >= lengths.data()[i / sizes.inputs % sizes.batch]) x.data()[i] = std::nan("");
   }
+  tw::gru_args<TestType> args = random_args<TestType>(gpu, sizes);
+  args.x = gpu.upload<TestType>(x);
+  args.lengths = gpu.upload(lengths);
+  check_call(gpu, random_layers<TestType>(gpu, sizes), options, args);
+
+  const auto past_the_end = cpu.copy(args.y.by_direction().select(0, sizes.steps - 1).select(0, 0));
+  CHECK(std::all_of(past_the_end.data(), past_the_end.data() + past_the_end.size(), [](double y) { return y == 0; }));
+  CHECK(support::relative_error(cpu.copy(args.final_state.select(1, sizes.batch - 1)),
+                                cpu.copy(args.initial_state.select(1, sizes.batch - 1))) == 0);
+}
+
+TEMPLATE_TEST_CASE("gru streams in chunks with the state in place", "[gru][gpu]", float, __half, __nv_bfloat16) {
+  REQUIRE_GPU();
+  const shape sizes{23, 3, 24, GENERATE(48, 256, 400), "ff"};
+  const tw::gru_options options = options_for(GENERATE(false, true));
+  support::device_pool gpu;
+  const auto layers = random_layers<TestType>(gpu, sizes);
+  tw::gru_args<TestType> whole = random_args<TestType, float>(gpu, sizes);
+  whole.final_state = gpu.normal<float>({sizes.cells(), sizes.batch, sizes.hidden});
+  whole.initial_state = whole.final_state;
+  expectation expected(layers, options, whole);
+
+  const auto gru = tw::gru<TestType>::create(layers, options);
+  REQUIRE_OK(gru);
+  index_t done = 0;
+  for (const index_t steps : {1, 1, 0, 7, 2, 11, 1}) {
+    tw::gru_args<TestType> chunk = whole;
+    chunk.x = whole.x.slice(0, done, steps);
+    chunk.y = whole.y.by_direction().slice(0, done, steps);
+    run(*gru, chunk);
+    done += steps;
+  }
+  check_outputs(expected, options, whole);
+}
+
+TEST_CASE("gru keeps its accuracy from a state far outside [-1, 1]", "[gru][gpu]") {
+  REQUIRE_GPU();
+  const shape sizes{12, 70, 16, GENERATE(48, 256, 600), "f"};
+  const tw::gru_options options = options_for(GENERATE(false, true));
+  support::device_pool gpu;
+  support::host_pool cpu;
+  auto layers = random_layers<float>(gpu, sizes);
+  // With these weights a state of a million does not saturate the gates, so its every bit matters. The second sample
+  // is ordinary, and must not suffer from its neighbours.
+  layers[0].forward.w_hh = gpu.normal<float>({3 * sizes.hidden, sizes.hidden}, 1e-7);
+  const auto state = cpu.normal({1, sizes.batch, sizes.hidden}, 1e6);
+  for (index_t unit = 0; unit < sizes.hidden; ++unit) state(0, 1, unit) *= 1e-6;
+  tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  args.initial_state = gpu.upload<float>(state);
+  check_call(gpu, layers, options, args);
+  expectation ordinary(layers, options, some_samples(args, 1, 1));
+  check_outputs(ordinary, options, some_samples(args, 1, 1));
+}
+
+TEST_CASE("gru meets an elementwise bound through six layers and 512 steps", "[gru][gpu][large]") {
+  REQUIRE_GPU();
+  const shape sizes{512, 10, 128, 256, "ffffff"};
+  support::device_pool gpu;
+  support::host_pool cpu;
+  const auto layers = random_layers<float>(gpu, sizes);
+  const tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  expectation expected(layers, {}, args);
+  for (const bool portable : {false, true}) {
+    support::write(args.y.by_direction(), cpu.poisoned({sizes.steps, sizes.batch, 1, sizes.hidden}));
+    run(layers, options_for(portable), args);
+    check_outputs(expected, {}, args);
+    const auto got = cpu.copy(args.y.by_direction());
+    index_t outside = 0;
+    for (index_t i = 0; i < got.size(); ++i) {
+      const double want = expected.y.data()[i];
+      outside += std::abs(got.data()[i] - want) <= 1e-4 + 1e-4 * std::abs(want) ? 0 : 1;
+    }
+    CHECK(outside == 0);
+  }
+}
+
+TEST_CASE("gru runs 70,000 steps", "[gru][gpu][large]") {
+  REQUIRE_GPU();
+  check_shape<float>({70000, 2, 4, 12, "fb"});
+  check_shape<__half>({70000, 1, 4, 66, "ff"});
+}
+
+TEST_CASE("gru carries its state from chunk to chunk of a long call", "[gru][gpu][large]") {
+  REQUIRE_GPU();
+  const shape sizes = GENERATE(shape{700, 600, 5, 64, "ffbrr"}, shape{150, 260, 8, 640, "rr"});
+  const tw::gru_options options = options_for(GENERATE(false, true));
+  support::device_pool gpu;
+  std::mt19937 random(5);
+  const auto layers = random_layers<float>(gpu, sizes);
+  tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  args.lengths = gpu.upload(random_lengths(random, sizes));
+  run(layers, options, args);
+  const auto part = some_samples(args, 2, 4, sizes.batch / 4);
+  expectation expected(layers, options, part);
+  check_outputs(expected, options, part);
+}
+
+TEST_CASE("gru writes outputs past 2^31 elements, in a bounded workspace", "[gru][gpu][large]") {
+  REQUIRE_GPU();
+  const shape sizes{2100, 16384, 2, 64, "f"};
+  support::device_pool gpu;
+  const auto layers = random_layers<__half>(gpu, sizes);
+  const tw::gru_args<__half> args = random_args<__half>(gpu, sizes);
+  REQUIRE(args.y.by_direction().size() > std::numeric_limits<int>::max());
+  const auto gru = tw::gru<__half>::create(layers);
+  REQUIRE_OK(gru);
+  CHECK(gru->workspace_bytes(args) <= std::size_t{256} << 20);
+  run(*gru, args);
+  const auto part = some_samples(args, 0, 2, sizes.batch - 1);
+  expectation expected(layers, {}, part);
+  check_outputs(expected, {}, part);
 }

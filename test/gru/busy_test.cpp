@@ -1,5 +1,5 @@
 // Every GRU kernel gives the same bits beside other streams' work.
-#include "gru/checks.hpp"
+#include "gru/fixture.hpp"
 #include "support/busy_card.hpp"
 
 using namespace gru_fixture;

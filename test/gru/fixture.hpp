@@ -1,130 +1,98 @@
-// Random GRU stacks and calls on the device, and their errors against the reference. The benchmark shares them.
+// Runs GRU calls and checks them against the reference.
 #pragma once
 
-#include <tileweld/gru.cuh>
-#include <tileweld/reference/gru.cuh>
+#include <random>
 
-#include <cmath>
-#include <stdexcept>
-#include <string>
-#include <vector>
-
-#include "support/pools.hpp"
+#include "gru/model.hpp"
+#include "gru/plain.hpp"
+#include "support/testing.hpp"
 
 namespace gru_fixture {
 
-using tw::index_t;
+using support::rescale;
 
-struct shape {
-  index_t steps;
-  index_t batch;
-  index_t inputs;
-  index_t hidden;
-  std::string layers;  // a letter for each: f(orward), r(everse) or b(oth)
-
-  index_t directions() const { return layers.back() == 'b' ? 2 : 1; }
-  index_t cells() const { return static_cast<index_t>(layers.size()) + std::count(layers.begin(), layers.end(), 'b'); }
-
-  std::string text() const {
-    return "T=" + std::to_string(steps) + " B=" + std::to_string(batch) + " I=" + std::to_string(inputs) +
-           " H=" + std::to_string(hidden) + " layers=" + layers;
-  }
-};
-
-/// Normal weights scaled by fan-in.
-template <class Weight>
-std::vector<tw::gru_layer> random_layers(support::device_pool& gpu, const shape& sizes, bool biased = true,
-                                         const support::placement& where = {}) {
-  std::vector<tw::gru_layer> layers;
-  index_t inputs = sizes.inputs;
-  const index_t rows = 3 * sizes.hidden;
-  const auto cell = [&] {
-    tw::gru_weights weights;
-    weights.w_ih = gpu.normal<Weight>({rows, inputs}, 1 / std::sqrt(static_cast<double>(inputs)), 0, where);
-    weights.w_hh = gpu.normal<Weight>({rows, sizes.hidden}, 1 / std::sqrt(static_cast<double>(sizes.hidden)), 0, where);
-    if (biased) weights.b_ih = gpu.normal<Weight>({rows}, 0.2);
-    if (biased) weights.b_hh = gpu.normal<Weight>({rows}, 0.2);
-    return weights;
-  };
-  for (const char kind : sizes.layers) {
-    tw::gru_layer& layer = layers.emplace_back();
-    if (kind != 'r') layer.forward = cell();
-    if (kind != 'f') layer.reverse = cell();
-    inputs = (kind == 'b' ? 2 : 1) * sizes.hidden;
-  }
-  return layers;
+inline tw::gru_options options_for(bool portable, tw::precision mode = tw::precision::fp32) {
+  tw::gru_options options;
+  options.precision = mode;
+  options.force_portable = portable;
+  if (portable) options.shared_memory_limit = tw::detail::portable_shared_bytes;
+  return options;
 }
 
-/// Dense inputs with an initial state, and poisoned outputs.
-template <class T, class State = T>
-tw::gru_args<T> random_args(support::device_pool& gpu, const shape& sizes) {
-  tw::gru_args<T> args;
-  args.x = gpu.normal<T>({sizes.steps, sizes.batch, sizes.inputs});
-  args.y = gpu.poisoned<T>({sizes.steps, sizes.batch, sizes.directions(), sizes.hidden});
-  args.initial_state = gpu.normal<State>({sizes.cells(), sizes.batch, sizes.hidden});
-  args.final_state = gpu.poisoned<State>({sizes.cells(), sizes.batch, sizes.hidden});
-  return args;
-}
-
-/// The same call for `count` samples, `step` apart.
+/// Runs a call with a poisoned workspace, and returns the kernel's description.
 template <class T>
-tw::gru_args<T> some_samples(tw::gru_args<T> args, index_t first, index_t count, index_t step = 1) {
-  const auto part = [&](const auto& tensor, int axis) {
-    return tensor.present() ? tensor.slice(axis, first, count, step) : tensor;
-  };
-  args.x = part(args.x, 1);
-  args.y = part(args.y.by_direction(), 1);
-  args.initial_state = part(args.initial_state, 1);
-  args.final_state = part(args.final_state, 1);
-  args.lengths = part(args.lengths, 0);
-  return args;
+std::string run(const tw::gru<T>& gru, const tw::gru_args<T>& args) {
+  support::device_pool scratch;
+  REQUIRE_OK(gru.run(args, scratch.workspace(gru.workspace_bytes(args))));
+  support::check_cuda(cudaDeviceSynchronize());
+  CHECK(scratch.guards_intact());
+  return gru.describe(args).kernel;
 }
 
-/// The outputs of the reference, or of another `model` with its signature, for a call on the device.
-/// It reads the inputs when it is made.
-class expectation {
- public:
-  template <class T>
-  expectation(const std::vector<tw::gru_layer>& layers, const tw::gru_options& options, const tw::gru_args<T>& args,
-              decltype(&tw::reference::gru) model = tw::reference::gru) {
-    const auto copy = [&](const tw::gru_weights& cell) {
-      return tw::gru_weights{cpu_.copy(cell.w_ih), cpu_.copy(cell.w_hh), cpu_.copy(cell.b_ih), cpu_.copy(cell.b_hh)};
-    };
-    std::vector<tw::gru_layer> host_layers;
-    host_layers.reserve(layers.size());
-    for (const tw::gru_layer& layer : layers) host_layers.push_back({copy(layer.forward), copy(layer.reverse)});
-    tw::detail::checker check;
-    const auto stack = tw::detail::gru::check_layers(check, layers, options);
-    if (!stack) throw std::runtime_error(stack.error().message());
+template <class T>
+std::string run(const std::vector<tw::gru_layer>& layers, const tw::gru_options& options, const tw::gru_args<T>& args) {
+  const auto gru = tw::gru<T>::create(layers, options);
+  REQUIRE_OK(gru);
+  return run(*gru, args);
+}
 
-    y = cpu_.poisoned({args.x.extent(0), args.x.extent(1), stack->output_directions(), stack->hidden});
-    state = cpu_.poisoned({stack->cells, args.x.extent(1), stack->hidden});
-    tw::gru_args<double> host;
-    host.x = cpu_.copy(args.x);
-    host.y = y;
-    host.initial_state = cpu_.copy(args.initial_state);
-    host.final_state = state;
-    host.lengths = cpu_.copy<int>(args.lengths);
-    if (const tw::status done = model(host_layers, options, host); !done) throw std::runtime_error(done.message());
+template <class T>
+void check_outputs(expectation& expected, const tw::gru_options& options, const tw::gru_args<T>& args) {
+  CHECK(expected.output_error(args) <= support::tolerance<T>(options.precision));
+  CHECK(expected.state_error(args) <= support::tolerance<T>(options.precision));
+}
+
+/// Holds the outputs to the accuracy rule: along the units, and along the steps.
+template <class T>
+void check_stretches(const expectation& expected, const expectation& plain, tw::precision mode,
+                     const tw::gru_args<T>& args) {
+  support::host_pool cpu;
+  const double bound = support::tolerance<T>(mode);
+  if (const tw::view<T, 4> y = tw::detail::gru::output_of(args, expected.y.extent(3)); y.present()) {
+    for (const int axis : {3, 0})
+      CHECK_STRETCHES(support::find_worst_stretch<T>(cpu.copy(y), expected.y, axis, bound, plain.y));
   }
-
-  /// Of the outputs and of the final state that the call has written; 0 for one that it leaves out.
-  template <class T>
-  double output_error(const tw::gru_args<T>& args) {
-    const tw::view<T, 4> got = tw::detail::gru::output_of(args, y.extent(3));
-    return got.present() ? support::relative_error(cpu_.copy(got), y) : 0;
+  if (args.final_state.present()) {
+    CHECK_STRETCHES(support::find_worst_stretch<T>(cpu.copy(args.final_state), expected.state, 2, bound, plain.state));
   }
+}
 
-  template <class T>
-  double state_error(const tw::gru_args<T>& args) {
-    return args.final_state.present() ? support::relative_error(cpu_.copy(args.final_state), state) : 0;
+template <class T>
+void check_call(const support::device_pool& gpu, const std::vector<tw::gru_layer>& layers,
+                const tw::gru_options& options, const tw::gru_args<T>& args) {
+  expectation expected(layers, options, args);
+  const std::string kernel = run(layers, options, args);
+  CAPTURE(kernel, options.force_portable, tw::name_of(options.precision));
+  check_outputs(expected, options, args);
+  CHECK(gpu.guards_intact());
+}
+
+/// One reference serves both paths and, for float, both precisions.
+template <class T>
+void check_shape(const shape& sizes, bool reset_before = false) {
+  INFO(sizes.text());
+  support::device_pool gpu(static_cast<std::uint64_t>(sizes.hidden));
+  const auto layers = random_layers<T>(gpu, sizes);
+  tw::gru_args<T> args = random_args<T>(gpu, sizes);
+  tw::gru_options options;
+  options.reset_before = reset_before;
+  expectation expected(layers, options, args);
+  for (int variant = 0; variant < (std::is_same_v<T, float> ? 4 : 2); ++variant) {
+    options = options_for(variant % 2 == 1, variant < 2 ? tw::precision::fp32 : tw::precision::tf32);
+    options.reset_before = reset_before;
+    args.y = gpu.poisoned<T>({sizes.steps, sizes.batch, sizes.directions(), sizes.hidden});
+    args.final_state = gpu.poisoned<T>({sizes.cells(), sizes.batch, sizes.hidden});
+    const std::string kernel = run(layers, options, args);
+    CAPTURE(kernel, variant);
+    check_outputs(expected, options, args);
   }
+  CHECK(gpu.guards_intact());
+}
 
-  tw::view<double, 4> y;
-  tw::view<double, 3> state;
-
- private:
-  support::host_pool cpu_;
-};
+inline std::vector<int> random_lengths(std::mt19937& random, const shape& sizes) {
+  std::vector<int> lengths(static_cast<std::size_t>(sizes.batch));
+  for (int& length : lengths) length = static_cast<int>(random() % static_cast<unsigned>(sizes.steps + 5)) - 2;
+  return lengths;
+}
 
 }  // namespace gru_fixture

@@ -1,7 +1,7 @@
 // A Hyena operator with random weights and arguments, and the check of its output.
 #pragma once
 
-#include "models.hpp"
+#include "model.hpp"
 
 namespace hyena_test {
 
@@ -54,5 +54,19 @@ struct fixture {
     check_output(args.x, args.y);
   }
 };
+
+template <class T>
+void check_mixer(const model& shape, const tw::hyena_mixer_args<T>& args, support::device_pool& gpu, bool portable) {
+  const tw::hyena_weights weights = shape.weights<float>(gpu);
+  const auto mixer = example::unwrap(tw::hyena_mixer<T>::create(weights.mixer, shape.options(portable)));
+  REQUIRE_OK(mixer.run(args, gpu.workspace(mixer.workspace_bytes(args))));
+
+  support::host_pool cpu;
+  const tw::hyena_mixer_args<double> want = on_host(args, cpu);
+  REQUIRE_OK(tw::reference::hyena_mixer(on_host(weights, cpu).mixer, shape.options(), want));
+  INFO(mixer.describe(args).kernel);
+  CHECK(support::relative_error(cpu.copy(args.y), want.y) < support::tolerance<T>());
+  CHECK(gpu.guards_intact());
+}
 
 }  // namespace hyena_test

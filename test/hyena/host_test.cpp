@@ -1,5 +1,6 @@
-#include <tileweld/hyena/gating.cuh>
-#include <tileweld/hyena/toeplitz.cuh>
+// What needs no GPU: the model of PyTorch, the checks, the layouts and the choice of kernels.
+#include <tileweld/hyena/kernels/gating_geometry.cuh>
+#include <tileweld/hyena/kernels/toeplitz_geometry.cuh>
 
 #include <set>
 
@@ -52,7 +53,7 @@ TEST_CASE("create names what is wrong with Hyena's weights and options") {
   bad.options.form = tw::hyena_form::base;
   rejected("long_filters has 2 entries; this form takes 1 at order 3");
   mixer.gate_filters.resize(1);
-  rejected("gate_filters has 1 entries");
+  rejected("the number of gate_filters, is 1");
   bad.weights.in_proj.weight = good.weights.in_proj.weight.slice(0, 0, 24);
   rejected("in_proj.weight is [24, 8]; expected [32, 8]");
   bad.weights.out_proj = {};
@@ -62,7 +63,7 @@ TEST_CASE("create names what is wrong with Hyena's weights and options") {
   mixer.value_filter.weight = {};
   rejected("value_filter.weight is missing");
   sine().layers.clear();
-  rejected("layers has 0 entries");
+  rejected("the number of layers is 0");
   sine().frequency = {};
   rejected("frequency is missing; expected [16]");
   sine().layers[1] = sine().layers[0];
@@ -79,9 +80,9 @@ TEST_CASE("Hyena's streams are gapless where that pays, in a size that the shape
   const auto sample_stride = [](index_t length, bool joinable) {
     tw::detail::arena one;
     tw::detail::arena other;
-    const bool gapless = tw::detail::hyenas::prefers_gapless<__half>(length, joinable);
-    const auto streams = tw::detail::hyenas::carve_streams<__half>(one, 5, 3, length, gapless);
-    tw::detail::hyenas::carve_streams<__half>(other, 5, 3, length, !gapless);
+    const bool gapless = tw::detail::hyena::prefers_gapless<__half>(length, joinable);
+    const auto streams = tw::detail::hyena::carve_streams<__half>(one, 5, 3, length, gapless);
+    tw::detail::hyena::carve_streams<__half>(other, 5, 3, length, !gapless);
     CHECK(one.bytes() == other.bytes());
     CHECK(tw::detail::footprint::of(streams).elements_are_distinct());
     CHECK(tw::detail::footprint::of(streams).span() <= static_cast<index_t>(one.bytes()));
@@ -95,8 +96,8 @@ TEST_CASE("Hyena's streams are gapless where that pays, in a size that the shape
 }
 
 TEST_CASE("the gating projection's rows hold each strip once, and pair the same channels") {
-  namespace gating = tw::detail::hyenas::gating;
-  tw::detail::hyenas::sizes size;
+  namespace gating = tw::detail::hyena::gating;
+  tw::detail::hyena::sizes size;
   size.form = GENERATE(tw::hyena_form::base, tw::hyena_form::causal);
   size.gate_filters.resize(GENERATE(2, 5));
   size.channels = 104;
@@ -116,7 +117,7 @@ TEST_CASE("the gating projection's rows hold each strip once, and pair the same 
 
 TEST_CASE("the Toeplitz product takes short rows that share filters, and the FFT the rest") {
   const auto samples = [](index_t batch, index_t length) {
-    return tw::detail::hyenas::toeplitz::choose_schedule(batch, length, length, 768, 132).samples;
+    return tw::detail::hyena::toeplitz::choose_schedule(batch, length, length, 768, 132).samples;
   };
   CHECK(samples(64, 1000) == 32);
   CHECK(samples(8, 1000) == 8);

@@ -141,7 +141,7 @@ noisy_row plain_hyena::mix(const tw::hyena_mixer_weights& weights, const std::ve
 }
 
 plain_result plain_hyena::layer(const tw::hyena_weights& weights, const tw::view<double, 3>& x) {
-  const tw::detail::hyenas::sizes size = tw::detail::hyenas::sizes_of(weights, options_);
+  const tw::detail::hyena::problem size = *tw::detail::hyena::problem::of(weights, options_);
   channels_ = size.channels;
   const index_t extents[] = {x.extent(0), x.extent(1), size.outputs};
   const plain_result result{cpu_.poisoned(extents), cpu_.poisoned(extents)};

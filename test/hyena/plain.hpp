@@ -5,7 +5,7 @@
 // would fail a kernel that rounds no more than PyTorch does.
 #pragma once
 
-#include "models.hpp"
+#include "model.hpp"
 
 namespace hyena_test {
 

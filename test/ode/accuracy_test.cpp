@@ -1,248 +1,305 @@
-// Awkward values, in every kernel. A velocity shows errors that a state would hide, so most cases call `evaluate`.
+// Every kernel against the float64 reference.
 #include "fixture.hpp"
 
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 
-namespace {
-
-namespace flow = tw::detail::flow;
-using kind = tw::activation_kind;
-using matrix = tw::view<double, 2>;
-
-/// The lines of a velocity that are checked one by one. Its value is the axis that they run along.
-enum class each { feature, sample };
-
-void scale(const tw::view<double, 1>& line, double factor) {
-  for (index_t i = 0; i < line.size(); ++i) line(i) *= factor;
+bool ode_test::available(const tw::ode_options& options) {
+  static const bool hopper = [] {
+    fixture<bf16> probe;
+    probe.options.kernel = tw::ode_kernel::wide;
+    probe.draw_weights({2, 8, 1});
+    probe.draw_state(1, 1);
+    probe.args.steps = 1;
+    return probe.create().describe(probe.args).path == tw::path::hopper;
+  }();
+  return options.force_portable || hopper;
 }
 
-/// A network [x, t, conditioning] -> three hidden layers -> x and its inputs on the host, for a test to spoil.
-template <class Format>
-struct awkward_call {
-  using element = typename Format::type;
-  static constexpr index_t batch = 33;
+TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    test.draw_weights({6, 64, 50, 5});
+    test.args.steps = 3;
+    for (const index_t batch : {1, 11, 130}) {
+      test.draw_state(batch, 5);
+      test.check();
+    }
+  });
+}
 
-  /// The narrow network fits the kernels that hold weights on chip, and the wide one takes the others.
-  explicit awkward_call(bool wide, kind function = kind::silu)
-      : state(wide ? 70 : 32), hidden(wide ? 100 : 64), activation(function) {
-    for (const index_t outputs : {hidden, hidden, hidden, state}) {
-      const index_t inputs = weight.empty() ? state + 2 : hidden;
-      weight.push_back(cpu.normal({outputs, inputs}, 1 / std::sqrt(static_cast<double>(inputs))));
-      bias.push_back(cpu.normal({outputs}, 0.1));
+// With the case on conditioning, this reaches the code of every kernel.
+TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu][sanitize]", fp32, bf16) {
+  REQUIRE_GPU();
+  using kernel = tw::ode_kernel;
+  const auto [family, state, hidden, batch, name] = GENERATE(table<kernel, index_t, index_t, index_t, std::string>(
+      {{kernel::throughput, 20, 100, 70, "hidden 128"},
+       {kernel::block, 70, 100, 9, "block: 8 samples"},
+       {kernel::cluster, 70, 300, 9, "8 samples"},
+       {kernel::cluster, 20, 500, 3, "in registers"},
+       {kernel::cluster, 40, 250, 3, "cluster of 4"},
+       {kernel::cluster, 40, 250, 1000, "cluster of"},
+       {kernel::streaming, 70, 300, 70, "hidden 512, cluster of"}}));
+  fixture<TestType> test;
+  test.options.kernel = family;
+  if (!available(test.options)) return;
+  test.draw_weights({state + 1, hidden, hidden, hidden, state});
+  test.draw_state(batch, state);
+  test.args.steps = 2;
+  const auto solver = test.create();
+  CHECK(solver.describe(test.args).kernel.find(name) != std::string::npos);
+  CHECK(test.error(solver) <= TestType::tolerance);
+  CHECK(test.gpu.guards_intact());
+}
+
+TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},
+                                                             {21, 40, 64, 33, 20},
+                                                             {33, 100, 128, 32},
+                                                             {51, 128, 100, 50},
+                                                             {41, 190, 160, 192, 40},
+                                                             {65, 256, 256, 64},
+                                                             {9, 64, 64, 64, 64, 64, 64, 64, 64, 8},
+                                                             {33, 512, 400, 512, 32},
+                                                             {201, 300, 700, 130, 200},
+                                                             {301, 1100, 300}}));
+  INFO("state " << widths.back() << ", first hidden " << widths[1] << ", layers " << widths.size() - 1);
+  fixture<TestType> test;
+  test.draw_weights(widths, widths[1] != 100);
+  test.args.steps = 1;
+  test.args.method = tw::ode_method::heun;
+  std::vector<tw::ode<typename TestType::type>> solvers;
+  for (const tw::ode_options& options : every_kernel<TestType>()) {
+    auto made = tw::ode<typename TestType::type>::create(test.weights, options);
+    if (made.error().code() == tw::errc::unsupported && options.kernel != tw::ode_kernel::wide) continue;
+    solvers.push_back(example::unwrap(std::move(made)));
+  }
+  // Each batch takes other tiles.
+  for (const index_t batch : {3, 1001, 17011}) {
+    test.draw_state(batch, widths.back(), 0.3);
+    const tw::ode_args<double> want = test.solve_on_host();
+    for (const auto& solver : solvers) {
+      INFO(solver.describe(test.args).kernel << ", batch " << batch);
+      test.args.y = test.gpu.template poisoned<float>({batch, widths.back()});
+      CHECK(test.error(solver, want) <= TestType::tolerance);
     }
   }
+  CHECK(test.gpu.guards_intact());
+}
 
-  /// Leaves the state as the only input.
-  void drop_offsets() {
-    for (const auto& terms : bias) scale(terms, 0);
-    scale(conditioning.select(1, 0), 0);
-    t = 0;
-  }
-
-  /// Checks the velocity against the rule, or with `bound_only` against the bound.
-  void check(each lines = each::sample, bool bound_only = false) {
-    fixture<Format> test;
-    tw::ode_weights drawn;
-    for (std::size_t i = 0; i < weight.size(); ++i) drawn.layers.push_back({{weight[i], bias[i]}});
-    test.upload_weights(drawn);
-    test.options.activation = activation;
-    test.options.columns = tw::ode_columns{{0, state}, {state, 1}, {state + 1, 1}};
-    tw::ode_field_args<element> args{
-        test.gpu.template upload<float>(x), {}, t, {}, test.gpu.template upload<float>(conditioning)};
-    tw::ode_field_args<double> host{cpu.copy(args.x), cpu.poisoned({batch, state}), t, {}, cpu.copy(args.conditioning)};
-    REQUIRE_OK(tw::reference::ode(test.host_weights(), test.options, host));
-    const matrix want = host.y;
-    host.y = bound_only ? matrix() : cpu.poisoned({batch, state});
-    if (!bound_only)
-      REQUIRE_OK(solve_plainly<element>(test.host_weights(), test.options, flow::as_one_step(host), flow::goal::field));
-
-    for (tw::ode_options options : every_kernel<Format>()) {
-      options.activation = activation, options.columns = test.options.columns;
-      const auto solver = tw::ode<element>::create(test.weights, options);
-      if (solver.error().code() == tw::errc::unsupported && options.kernel != tw::ode_kernel::wide) continue;
-      REQUIRE_OK(solver);
-      args.y = test.gpu.template poisoned<float>({batch, state});
-      INFO(solver->describe(args).kernel << (options.force_portable ? ", portable" : ""));
-      REQUIRE_OK(solver->evaluate(args, test.gpu.workspace(solver->workspace_bytes(args))));
-      const matrix got = cpu.copy(args.y);
-      CHECK_STRETCHES(
-          support::find_worst_stretch<float>(got, want, static_cast<int>(lines), Format::tolerance, host.y));
+TEMPLATE_TEST_CASE("ode: the network by itself, with every activation", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    using real = tw::ode_state_t<typename TestType::type>;
+    test.draw_weights({8, 64, 60, 13});
+    for (const auto& [name, kind] : activations) {
+      INFO(name);
+      test.options.activation = kind;
+      const tw::ode_field_args<typename TestType::type> args{
+          test.gpu.template normal<real>({37, 7}, 2), test.gpu.template poisoned<real>({37, 13}), 0.75, {}, {}};
+      const tw::ode_field_args<double> host{test.cpu.copy(args.x), test.cpu.poisoned({37, 13}), args.t, {}, {}};
+      const auto solver = test.create();
+      REQUIRE_OK(solver.evaluate(args, test.gpu.workspace(solver.workspace_bytes(args))));
+      REQUIRE_OK(tw::reference::ode(test.host_weights(), test.options, host));
+      CHECK(support::relative_error(test.cpu.copy(args.y), host.y) <= TestType::tolerance);
     }
     CHECK(test.gpu.guards_intact());
-  }
+  });
+}
 
-  index_t state;
-  index_t hidden;
-  kind activation;
-  support::host_pool cpu;
-  std::vector<matrix> weight;
-  std::vector<tw::view<double, 1>> bias;
-  matrix x = cpu.normal({batch, state});
-  matrix conditioning = cpu.normal({batch, 1});
-  double t = 0.5;
-};
+TEMPLATE_TEST_CASE("ode: features, conditioning, grids, trajectories and the clamp", "[gpu][sanitize]", fp32, bf16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    using real = tw::ode_state_t<typename TestType::type>;
+    constexpr index_t batch = 75;
+    test.options.columns = tw::ode_columns{{14, 6}, {0, 5}, {5, 9}};
+    test.draw_weights({20, 60, 64, 6});
+    test.args.method = tw::ode_method::rk4_three_eighths;
+    test.args.times = {1, 0.8, 0.8, 0.1};
+    test.args.time_features = test.gpu.template normal<real>({12, 5});
+    test.args.trajectory_steps = {0, 1, 3};
+    test.args.clamp_low = -1, test.args.clamp_high = 0.5;
+    const auto solver = test.create();
+    for (const index_t conditions : {batch, index_t{1}}) {
+      test.args.x = test.args.y = test.gpu.template normal<real>({batch, 6}, 1, 0, {{1, 0}, 3, 1});
+      test.args.conditioning = test.gpu.template normal<real>({conditions, 9});
+      test.args.trajectory = test.gpu.template poisoned<real>({3, batch, 6}, {{1, 0, 2}});
+      CHECK(test.error(solver) <= TestType::tolerance);
+    }
+    CHECK(test.gpu.guards_intact());
+  });
+}
 
-/// How far apart weights can lie in an element type.
-template <class Format>
-constexpr double weight_range = std::is_same_v<Format, fp16> ? 1e3 : 1e10;
-
-}  // namespace
-
-TEST_CASE("ode: a __half network carries a float state of 1e5", "[gpu]") {
+TEST_CASE("ode: the workspace stops growing with the batch, even with conditioning for each sample", "[gpu]") {
   REQUIRE_GPU();
   for_every_kernel<fp16>([](auto& test) {
-    test.upload_weights(linear_field(test.cpu, 2, 64, 2, -1, 0));
-    test.draw_state(9, 2);
-    test.args.x = test.gpu.template normal<float>({9, 2}, 0, 1e5);
-    test.args.steps = 4;
-    test.run(test.create());
-    const double four_euler_steps = 1e5 * std::pow(0.75, 4);
-    CHECK(support::relative_error(test.cpu.copy(test.args.y), test.cpu.normal({9, 2}, 0, four_euler_steps)) <=
-          fp16::tolerance);
-  });
-}
-
-TEST_CASE("ode: every other state overflows __half, in place and with a trajectory", "[gpu]") {
-  REQUIRE_GPU();
-  // The largest batch gives a pair of warpgroups a tile each.
-  const auto [state, hidden, batch] = GENERATE(table<index_t, index_t, index_t>({{5, 64, 75}, {40, 100, 9001}}));
-  for_every_kernel<fp16>([state = state, hidden = hidden, batch = batch](auto& test) {
-    test.draw_weights({state + 1, hidden, hidden, state});
-    if (!tw::ode<__half>::create(test.weights, test.options)) return;  // too wide for this kernel
-    test.args.x = test.args.y = test.gpu.template normal<float>({batch, state});
-    support::rescale(test.args.y.slice(0, batch - 1, batch / 3, -2), 1e6);
+    constexpr index_t batch = 300'001;
+    test.options.columns = tw::ode_columns{{0, 2}, {}, {2, 3}};
+    test.draw_weights({5, 64, 64, 2});
+    test.draw_state(batch, 2);
+    test.args.conditioning = test.gpu.template normal<float>({batch, 3});
     test.args.method = tw::ode_method::midpoint;
-    test.args.steps = 2;
-    test.args.trajectory_steps = {1};
-    test.args.trajectory = test.gpu.template poisoned<float>({1, batch, state});
-    test.check_stretches();
+    test.args.steps = 1;
+    test.check();
+
+    tw::ode_args<__half> fewer = test.args;
+    fewer.x = fewer.y = fewer.y.slice(0, 0, batch / 2);
+    fewer.conditioning = fewer.conditioning.slice(0, 0, batch / 2);
+    CHECK(test.create().workspace_bytes(fewer) == test.create().workspace_bytes(test.args));
   });
 }
 
-TEST_CASE("ode: an activation that saturates does not hide an overflow of __half", "[gpu]") {
+TEST_CASE("ode: a grid longer than one launch's parameters", "[gpu]") {
   REQUIRE_GPU();
-  awkward_call<fp16> call(false, kind::tanh);
-  scale(call.x.select(1, 3), 1e5);
-  scale(call.weight.front().select(1, 3), 1e-5);
-  call.check(each::sample, true);
+  fixture<fp32> test;
+  test.draw_weights({4, 32, 3});
+  test.draw_state(5, 3);
+  for (int i = 0; i <= 500; ++i) test.args.times.push_back(std::sqrt(i / 500.0));
+  test.args.trajectory_steps = {224, 225, 500};
+  test.args.trajectory = test.gpu.poisoned<float>({3, 5, 3});
+  test.check();
 }
 
-TEMPLATE_TEST_CASE("ode: samples from 1e-16 to 1e16 in one batch", "[gpu]", fp32, tf32, fp16, bf16) {
+TEMPLATE_TEST_CASE("ode: on the benchmark's shapes, a missing step or an uncentred time would show", "[gpu]", fp32,
+                   tf32, fp16, bf16) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true), GENERATE(kind::silu, kind::tanh, kind::selu));
-  call.drop_offsets();
-  // Past 1, a saturating activation magnifies the rounding of its few open units.
-  const double largest = call.activation == kind::silu ? 16 : 0;
-  for (index_t i = 0; i < call.batch; ++i) {
-    scale(call.x.select(0, i), std::pow(10, std::min(static_cast<double>(i) - 16, largest)));
+  struct row {
+    index_t batch, state, hidden;
+    int layers;
+  };
+  for (const row& shape : {row{8, 64, 256, 2}, row{262144, 2, 64, 2}, row{65536, 32, 128, 2}, row{1024, 64, 256, 2},
+                           row{65536, 64, 256, 2}, row{1, 32, 512, 4}, row{4096, 256, 1024, 2}}) {
+    fixture<TestType> test;
+    test.upload_weights(linear_field(test.cpu, shape.state, shape.hidden, shape.layers, -4.5, 2));
+    test.draw_state(shape.batch, shape.state);
+    test.args.steps = 3;
+    test.check();
+
+    tw::ode_args<double> wrong = test.host_args();
+    const auto distance = [&] {
+      REQUIRE_OK(tw::reference::ode(test.host_weights(), test.options, wrong));
+      return support::relative_error(test.some_samples(test.args.y), wrong.y);
+    };
+    wrong.method = tw::ode_method::euler;
+    CHECK(distance() > 10 * TestType::tolerance);
+    wrong.method = tw::ode_method::centred_euler;
+    wrong.steps = 2;
+    CHECK(distance() > 10 * TestType::tolerance);
+    wrong.t1 = 2.0 / 3;
+    CHECK(distance() > 10 * TestType::tolerance);
   }
-  call.check(each::sample, !std::is_same_v<TestType, bf16>);
 }
 
-TEMPLATE_TEST_CASE("ode: a large time or conditioning", "[gpu]", fp32, tf32, fp16, bf16) {
+TEMPLATE_TEST_CASE("ode: the state and the time keep their bits between steps", "[gpu]", fp16, bf16) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true));
-  if (GENERATE(false, true)) {
-    call.t = 1e7;
-  } else {
-    scale(call.conditioning.select(1, 0).slice(0, 0, call.batch / 2), 1e8);
-  }
-  call.check();
+  for_every_kernel<TestType>([](auto& test) {
+    // Each step adds under 2^-12 of the state, which a 16-bit state would lose entirely.
+    test.upload_weights(linear_field(test.cpu, 2, 64, 1, 0, 1));
+    test.draw_state(9, 2);
+    test.args.x = test.gpu.template normal<float>({9, 2}, 1, 100);
+    test.args.steps = 64;
+    test.check(1e-4);
+
+    // Nor could a 16-bit time tell these steps apart: the field is t - 4096.
+    tw::ode_weights late = linear_field(test.cpu, 2, 64, 1, 0, 1);
+    const auto bias = test.cpu.poisoned({64});
+    for (index_t i = 0; i < 64; ++i) bias(i) = -4096 * late.layers[0].linear.weight.template load<double>(i, 2);
+    late.layers[0].linear.bias = bias;
+    test.upload_weights(late);
+    test.draw_state(9, 2, 0.01);
+    test.args.t0 = 4096, test.args.t1 = 4097;
+    test.check();
+  });
 }
 
-TEMPLATE_TEST_CASE("ode: hidden units whose weights are far larger or smaller than the others'", "[gpu]", fp32, tf32,
-                   fp16, bf16) {
+TEMPLATE_TEST_CASE("ode: float states far outside the range of __half", "[gpu]", fp32, tf32) {
   REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true), GENERATE(kind::relu, kind::silu));
-  const double factor = GENERATE(weight_range<TestType>, 1 / weight_range<TestType>);
-  for (std::size_t layer = 0; layer < 3; ++layer) {
-    const index_t unit = call.hidden - 1 - 17 * static_cast<index_t>(layer);
-    scale(call.weight[layer].select(0, unit), factor);
-    call.bias[layer](unit) *= factor;
-    scale(call.weight[layer + 1].select(1, unit), 1 / factor);
-  }
-  call.check();
-}
-
-TEMPLATE_TEST_CASE("ode: features in units of their own", "[gpu]", fp32, tf32, fp16, bf16) {
-  REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true));
-  for (index_t feature = 0; feature < call.state; ++feature) {
-    const double unit = std::pow(weight_range<TestType>, static_cast<double>(feature % 3 - 1) / 2);
-    scale(call.x.select(1, feature), unit);
-    scale(call.weight.front().select(1, feature), 1 / unit);
-    scale(call.weight.back().select(0, feature), unit);
-    call.bias.back()(feature) *= unit;
-  }
-  call.check(each::feature);
-}
-
-TEMPLATE_TEST_CASE("ode: an outlier that the network does not read", "[gpu]", fp32, tf32, fp16, bf16) {
-  REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true));
-  scale(call.x.select(1, 3), std::is_same_v<TestType, fp16> ? 1e7 : 1e10);
-  scale(call.weight.front().select(1, 3), 0);
-  call.check();
-}
-
-TEMPLATE_TEST_CASE("ode: two systems side by side, far apart in size", "[gpu]", fp32, tf32, bf16) {
-  REQUIRE_GPU();
-  awkward_call<TestType> call(GENERATE(false, true), kind::relu);
-  call.drop_offsets();
-  for (const matrix& weight : call.weight) {
-    for (index_t i = 0; i < weight.size(); ++i)
-      weight.data()[i] *= (i / weight.extent(1) + i % weight.extent(1)) % 2 == 0 ? 1.5 : 0;
-  }
-  // The larger system's peaks lie 1e10 above the smaller one's typical values, or 4e9 for a single __half.
-  const double factor = std::is_same_v<TestType, tf32> ? 8e8 : 2e9;
-  for (index_t feature = 0; feature < call.state; feature += 2) scale(call.x.select(1, feature), factor);
-  call.check(each::feature);
-}
-
-TEMPLATE_TEST_CASE("ode: shut units keep their digits", "[gpu]", fp32, tf32, fp16, bf16) {
-  REQUIRE_GPU();
-  const auto [function, shut] = GENERATE(
-      table<kind, double>({{kind::silu, -11}, {kind::gelu, -4}, {kind::gelu_tanh, -4}, {kind::gelu_sigmoid, -7}}));
-  awkward_call<TestType> call(function == kind::gelu_tanh, function);
-  SECTION("a layer, by its biases") {
-    for (index_t unit = 0; unit < call.hidden; ++unit) call.bias[2](unit) += shut;
-    scale(call.bias[3], 0);
-  }
-  SECTION("one unit that weighs more than all others") {
-    call.bias[1](5) = shut;
-    scale(call.weight[2].select(1, 5), 1e4);
-  }
-  SECTION("a layer, by the time") {
-    for (std::size_t layer = 1; layer < 4; ++layer) scale(call.bias[layer], 0);
-    for (index_t unit = 0; unit < call.hidden; ++unit)
-      call.weight[0](unit, call.state) = 2 * shut, scale(call.weight[0].select(0, unit).slice(0, 0, call.state), 0.1);
-    scale(call.conditioning.select(1, 0), 0.1);
-  }
-  call.check();
-}
-
-TEST_CASE("ode: new weights under a captured graph bring their own scales", "[gpu]") {
-  REQUIRE_GPU();
-  for_every_kernel<tf32>([](auto& test) {
-    test.options.activation = kind::relu;
-    test.draw_weights({6, 64, 5}, false);
-    test.draw_state(20, 5);
+  for_every_kernel<TestType>([](auto& test) {
+    test.options.activation = tw::activation_kind::relu;
+    test.options.columns = tw::ode_columns{{0, 4}, {}, {}};
+    test.draw_weights({4, 64, 64, 4}, false);
+    test.weights.layers[0].linear.weight = test.gpu.template normal<float>({64, 4}, 1e7);
+    test.weights.layers[2].linear.weight = test.gpu.template normal<float>({4, 64}, 1e-8);
     test.args.steps = 2;
-    auto solver = test.create();
-    const tw::device_span workspace = test.gpu.workspace(solver.workspace_bytes(test.args));
-    REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
-    const auto stream = support::make_stream();
-    const auto graph =
-        support::capture([&](cudaStream_t on) { return solver.run(test.args, workspace, on); }, stream.get());
+    for (const double scale : {1e-12, 1e12}) {
+      test.draw_state(20, 4, scale);
+      test.check();
+    }
+  });
+}
 
-    const matrix first = test.cpu.copy(test.weights.layers[0].linear.weight);
-    const matrix last = test.cpu.copy(test.weights.layers[1].linear.weight);
-    scale(first.select(0, 7), 1e12), scale(last.select(1, 7), 1e-12);
-    test.upload_weights({{{{first, {}}}, {{last, {}}}}});
-    REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
-    REQUIRE_OK(solver.set_weights(test.weights, stream.get()));
-    REQUIRE(cudaGraphLaunch(graph.get(), stream.get()) == cudaSuccess);
-    REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
-    CHECK(support::relative_error(test.some_samples(test.args.y), test.solve_on_host().y) <= tf32::tolerance);
+TEST_CASE("ode: forward and then backward returns to the start", "[gpu]") {
+  REQUIRE_GPU();
+  for_every_kernel<fp32>([](auto& test) {
+    test.draw_weights({7, 64, 64, 6});
+    test.draw_state(50, 6);
+    const auto start = test.cpu.copy(test.args.x);
+    const auto solver = test.create();
+    test.args.method = tw::ode_method::rk4;
+    test.args.steps = 16;
+    test.run(solver);
+    CHECK(support::relative_error(test.cpu.copy(test.args.y), start) > 0.05);
+    test.args.x = test.args.y;
+    std::swap(test.args.t0, test.args.t1);
+    test.run(solver);
+    CHECK(support::relative_error(test.cpu.copy(test.args.y), start) <= 1e-5);
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: a NaN or an outlier in one sample leaves the others alone", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  for_every_kernel<TestType>([](auto& test) {
+    constexpr index_t batch = 70;
+    constexpr index_t bad = 3;
+    test.draw_weights({6, 64, 64, 5});
+    test.draw_state(batch, 5);
+    test.args.steps = 2;
+    test.args.clamp_low = -2;
+    const auto solver = test.create();
+    test.run(solver);
+    const auto clean = test.args.y;
+
+    const auto x = test.cpu.copy(test.args.x);
+    x(bad, 1) = std::nan("");
+    x(bad + 1, 0) = 1e9;
+    for (index_t i = 0; i < 5; ++i) x(bad + 2, i) *= 1e-9;
+    test.args.x = test.gpu.template upload<float>(x);
+    test.args.y = test.gpu.template normal<float>({batch, 5});
+    test.run(solver);
+    CHECK(std::isnan(test.cpu.copy(test.args.y)(bad, 4)));
+    CHECK(support::same_bits(test.args.y.slice(0, 0, bad), clean.slice(0, 0, bad)));
+    CHECK(support::same_bits(test.args.y.slice(0, bad + 3, batch - bad - 3), clean.slice(0, bad + 3, batch - bad - 3)));
+  });
+}
+
+TEST_CASE("ode: TIGON's trained field matches torchdiffeq", "[gpu]") {
+  REQUIRE_GPU();
+  const example::safetensors file = support::data_file("tigon_ode");
+  for_every_kernel<fp32>([&](auto& test) {
+    if (test.options.kernel == tw::ode_kernel::cluster) return;  // 16 units cannot be divided
+    test.options.activation = tw::activation_kind::tanh;
+    test.options.columns = tw::ode_columns{{1, 3}, {0, 1}, {}};
+    test.upload_weights(layers_of(file));
+    test.args.x = test.gpu.template upload<float>(file.tensor<2>("x"));
+    test.args.times = support::host_values(tw::detail::footprint::of(file.tensor<1>("times")));
+    for (const auto& [name, method] : {methods[1], methods[2], methods[5], {"midpoint_backwards", methods[2].second}}) {
+      INFO(name);
+      if (std::string(name) == "midpoint_backwards") std::reverse(test.args.times.begin(), test.args.times.end());
+      test.args.y = test.gpu.template poisoned<float>({test.args.x.extent(0), 3});
+      test.args.method = method;
+      test.run(test.create());
+      CHECK(support::relative_error(test.cpu.copy(test.args.y), file.tensor<2>(name)) <= 1e-5);
+    }
+  });
+}
+
+TEMPLATE_TEST_CASE("ode: the example's trained flow", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  const example::safetensors file = support::case_file("ode_flow");
+  for_every_kernel<TestType>([&](auto& test) {
+    test.upload_weights(layers_of(file));
+    test.draw_state(79, 2);
+    test.args.steps = 32;
+    test.check();
   });
 }

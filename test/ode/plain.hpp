@@ -30,11 +30,9 @@ class plain_network {
   std::vector<support::plain_linear> layers_;
 };
 
-template <class T>
-tw::status solve_plainly(const tw::ode_weights& weights, const tw::ode_options& options,
-                         const tw::ode_args<double>& args,
-                         tw::detail::flow::goal wanted = tw::detail::flow::goal::solution) {
-  return tw::reference::detail::run_ode<plain_network<T>>(weights, options, args, wanted);
+template <class T, class Args>
+tw::status solve_plainly(const tw::ode_weights& weights, const tw::ode_options& options, const Args& args) {
+  return tw::reference::detail::run_ode<plain_network<T>>(weights, options, args);
 }
 
 }  // namespace ode_test

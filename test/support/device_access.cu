@@ -1,7 +1,7 @@
 #include "support/device_access.hpp"
 
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/core/launch.cuh>
+#include <tileweld/core/kernel.cuh>
 
 #include <algorithm>
 #include <stdexcept>

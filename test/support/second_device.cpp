@@ -12,6 +12,14 @@ struct pretence {
 
 thread_local pretence pretending;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
+void require_refusal(pretence how, const std::function<tw::status()>& valid_call, const std::string& cause) {
+  pretending = how;
+  const tw::status outcome = valid_call();
+  pretending = {};
+  REQUIRE_ERROR(outcome, cause);
+  REQUIRE(outcome.code() == tw::errc::wrong_device);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's --wrap fixes these names.
@@ -41,25 +49,25 @@ std::optional<int> support::other_device() {
   return count > 1 ? std::optional((current + 1) % count) : std::nullopt;
 }
 
-void support::require_device_checks(const std::function<tw::status()>& valid_call) {
-  const auto require_refusal = [&](pretence how, const std::string& cause) {
-    pretending = how;
-    const tw::status outcome = valid_call();
-    pretending = {};
-    REQUIRE_ERROR(outcome, cause);
-    REQUIRE(outcome.code() == tw::errc::wrong_device);
-  };
+void support::require_current_device_check(const std::function<tw::status()>& valid_call) {
   int ordinal = 0;
   check_cuda(cudaGetDevice(&ordinal));
-  const std::string own = std::to_string(ordinal);
-  const std::string other = std::to_string(ordinal + 1);
-  require_refusal({true, false}, "the current device is " + other + "; the operator was created on device " + own);
-  require_refusal({false, true}, " is on device " + other + "; the operator is on device " + own);
-
+  require_refusal({true, false}, valid_call,
+                  "the current device is " + std::to_string(ordinal + 1) + "; the operator was created on device " +
+                      std::to_string(ordinal));
   if (const std::optional<int> real = other_device()) {
     check_cuda(cudaSetDevice(*real));
     const tw::status outcome = valid_call();
     check_cuda(cudaSetDevice(ordinal));
     REQUIRE_ERROR(outcome, "the current device is " + std::to_string(*real));
   }
+}
+
+void support::require_device_checks(const std::function<tw::status()>& valid_call) {
+  require_current_device_check(valid_call);
+  int ordinal = 0;
+  check_cuda(cudaGetDevice(&ordinal));
+  require_refusal(
+      {false, true}, valid_call,
+      " is on device " + std::to_string(ordinal + 1) + "; the operator is on device " + std::to_string(ordinal));
 }

@@ -59,8 +59,10 @@ void require_repeatable(const std::function<call(device_pool&)>& make_call);
 /// `create_with` creates an operator with the allocator, drops it, and returns `result::error()`.
 void require_clean_allocation(const std::function<tw::status(const tw::allocator&)>& create_with);
 
-/// Requires that an otherwise valid call is refused while the runtime reports that another device is current, and
-/// again while it reports that the tensors are on another.
+/// Requires that an otherwise valid call is refused while the runtime reports that another device is current.
+void require_current_device_check(const std::function<tw::status()>& valid_call);
+
+/// The same, and again while it reports that the tensors are on another.
 void require_device_checks(const std::function<tw::status()>& valid_call);
 
 }  // namespace support

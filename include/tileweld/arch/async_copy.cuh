@@ -29,5 +29,14 @@ TILEWELD_DEVICE void wait_for_copies() {
 
 TILEWELD_DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+/// `copy_async` of 16 bytes, or nothing. It brings the rest of the 128-byte line to L2.
+///
+/// It takes no cache policy: ptxas 13.0 turns that, with a uniform part in `to`, into an illegal instruction.
+TILEWELD_DEVICE void copy_async_if(bool wanted, std::uint32_t to, const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(to),
+               "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

@@ -45,5 +45,31 @@ TILEWELD_DEVICE void store_async(std::uint32_t to, uint4 value, std::uint32_t ba
                : "memory");
 }
 
+/// `mbarrier::arrive_expecting` at a barrier from `address_in_block`.
+TILEWELD_DEVICE void announce_to_block(std::uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// Copies `bytes` of this block's shared memory to the same place in block `rank`, and counts them at a barrier there.
+/// The address and the size are multiples of 16.
+TILEWELD_DEVICE void mirror_to_block(std::uint32_t local, int bytes, int rank, std::uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   address_in_block(local, rank)),
+               "r"(local), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+/// `cluster_arrive` that waits for no earlier access. After `fence_barrier_init`, it still publishes mbarriers.
+TILEWELD_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+/// Copies a multiple of 16 bytes of this block's shared memory to the same place in block `rank`, and counts them at
+/// the same mbarrier there.
+TILEWELD_DEVICE void copy_to_block(std::uint32_t place, int bytes, std::uint32_t barrier, int rank) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   address_in_block(place, rank)),
+               "r"(place), "r"(bytes), "r"(address_in_block(barrier, rank))
+               : "memory");
+}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

@@ -32,7 +32,7 @@ TILEWELD_DEVICE float max_keeping_nan(float a, float b) {
 }
 
 /// The largest of the whole warp's magnitudes, in every lane. They are ordered as their bits are.
-TILEWELD_DEVICE float warp_peak(float magnitude) {
+TILEWELD_DEVICE float warp_amax(float magnitude) {
   std::uint32_t bits = __float_as_uint(magnitude);
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(bits));
   return __uint_as_float(bits);
@@ -83,6 +83,20 @@ TILEWELD_DEVICE float2 unpack(std::uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
   }
+}
+
+/// Rounds to tf32, after a ReLU if asked. On Hopper that is one instruction, and ties go to even.
+template <bool Relu>
+TILEWELD_DEVICE std::uint32_t pack_tf32(float x) {
+  std::uint32_t bits = 0;
+  if constexpr (!has_sm90a) {
+    bits = round_to_tf32(Relu ? max_keeping_nan(x, 0) : x);
+  } else if constexpr (Relu) {
+    asm("cvt.rn.relu.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  } else {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  }
+  return bits;
 }
 
 }  // namespace detail::arch

@@ -104,5 +104,8 @@ TILEWELD_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Orders the global memory that this thread has written or acquired before its later TMA loads. Hopper.
+TILEWELD_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

@@ -54,9 +54,6 @@ TILEWELD_HOST_DEVICE constexpr int hopper_bound(int threads, [[maybe_unused]] bo
 #endif
 }
 
-template <class...>
-inline constexpr bool always_false = false;
-
 template <class A, class B>
 TILEWELD_HOST_DEVICE constexpr auto ceil_div(A value, B step) {
   return (value + step - 1) / step;

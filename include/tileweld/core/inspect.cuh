@@ -19,13 +19,12 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail {
 
-template <class Operator>
+template <class Engine>
 __global__ void __launch_bounds__(TILEWELD_IMAGE_MARK) image_mark() {}
 
-/// `Operator` is the class being created: it ties the mark to the translation unit that holds that class's kernels.
-template <class Operator>
+/// `Engine` is the class being created: it ties the mark to the translation unit that holds that class's kernels.
+template <class Engine>
 result<device_facts> inspect_device(const common_options& options) {
-  TILEWELD_TRY(check_options(options));
   device_facts device;
   TILEWELD_TRY(from_cuda(cudaGetDevice(&device.ordinal), "no usable GPU"));
   int major = 0;
@@ -44,7 +43,7 @@ result<device_facts> inspect_device(const common_options& options) {
   }
 
   cudaFuncAttributes image{};
-  const status loaded = from_cuda(cudaFuncGetAttributes(&image, image_mark<Operator>), "loading the kernels");
+  const status loaded = from_cuda(cudaFuncGetAttributes(&image, image_mark<Engine>), "loading the kernels");
   if (loaded.code() == errc::out_of_memory) return loaded;
   if (!loaded || image.maxThreadsPerBlock < TILEWELD_PORTABLE_MARK) {
     const char* suffix = major == 9 ? "a" : "";

@@ -3,6 +3,7 @@
 
 #include <tileweld/core/status.cuh>
 
+#include <memory>
 #include <utility>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -91,6 +92,10 @@ class buffer {
 };
 
 namespace detail {
+
+/// Carries its deleter, so that a class can hold, move and destroy an engine that plain C++ never sees defined.
+template <class Engine>
+using owner = std::unique_ptr<Engine, void (*)(Engine*)>;
 
 /// Carves aligned arrays from one allocation. Without a base it only counts, so one routine both sizes and carves.
 class arena {

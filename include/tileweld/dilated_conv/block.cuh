@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/dilated_conv.cuh>
-#include <tileweld/dilated_conv/kernel_sm80.cuh>
+#include <tileweld/dilated_conv/kernels/sm80.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 
@@ -20,7 +20,7 @@ class block_dilated_conv {
   static constexpr int max_taps = 4;  // of a piece
 
   template <bool Split>
-  using tile = detail::conv::tile_traits<T, detail::conv::narrow_portable_tile(Split)>;
+  using tile = detail::dilated_conv::tile_traits<T, detail::dilated_conv::narrow_portable_tile(Split)>;
 
  public:
   static constexpr int threads = detail::warpgroup_size;
@@ -30,7 +30,7 @@ class block_dilated_conv {
   /// Place it in shared memory. It is free again when `run` returns.
   class storage {
     friend block_dilated_conv;
-    static constexpr int part_bytes = (steps + max_halo) * detail::conv::row_bytes;
+    static constexpr int part_bytes = (steps + max_halo) * detail::dilated_conv::row_bytes;
     alignas(16) unsigned char slab_[(std::is_same_v<T, float> ? 2 : 1) * part_bytes];
     alignas(16) unsigned char piece_[max_taps * tile<false>::tap_bytes];
   };
@@ -56,24 +56,24 @@ class block_dilated_conv {
   template <class Tile, class Load>
   TILEWELD_DEVICE void fill_slab(int chunk, int first_offset, int rows, const Load& load) const {
     const auto thread = static_cast<int>(threadIdx.x);
-    const int vector = thread % detail::conv::vectors_per_row;
+    const int vector = thread % detail::dilated_conv::vectors_per_row;
     const int channel = chunk * Tile::chunk_channels + vector * Tile::vector_length;
-    for (int row = thread / detail::conv::vectors_per_row; row < rows; row += detail::conv::pass_rows) {
+    for (int row = thread / detail::dilated_conv::vectors_per_row; row < rows; row += detail::dilated_conv::pass_rows) {
       float x[Tile::vector_length];
 #pragma unroll
       for (int i = 0; i < Tile::vector_length; ++i) {
         x[i] = channel + i < filter_.layout.inputs ? load(channel + i, first_offset + row) : 0.0F;
       }
-      detail::conv::store_operand<Tile>(
-          detail::arch::shared_address(shared_.slab_) + detail::conv::vector_offset(row, vector), storage::part_bytes,
-          x, true);
+      detail::dilated_conv::store_operand<Tile>(
+          detail::arch::shared_address(shared_.slab_) + detail::dilated_conv::vector_offset(row, vector),
+          storage::part_bytes, x, true);
     }
   }
 
   template <class Tile, class Load, class Store>
   TILEWELD_DEVICE void run_with(int first_channel, const Load& load, const Store& store) const {
-    using map = detail::conv::sum_map<Tile>;
-    const detail::conv::filter_layout& layout = filter_.layout;
+    using map = detail::dilated_conv::sum_map<Tile>;
+    const detail::dilated_conv::filter_layout& layout = filter_.layout;
     const int dilation = filter_.dilation;
     const int piece_taps = detail::least(max_taps / layout.parts, max_halo / dilation + 1);
 
@@ -84,7 +84,7 @@ class block_dilated_conv {
       int slab_end = 0;
       for (int tap = 0; tap < layout.taps; tap += piece_taps) {
         const int count = detail::least(piece_taps, layout.taps - tap);
-        detail::conv::copy_piece<Tile>(shared_.piece_, filter_, first_channel, chunk, tap, count);
+        detail::dilated_conv::copy_piece<Tile>(shared_.piece_, filter_, first_channel, chunk, tap, count);
         detail::arch::commit_copies();
         if (steps + (tap + count - 1) * dilation > slab_end) {
           slab_start = tap * dilation;
@@ -93,8 +93,8 @@ class block_dilated_conv {
         }
         detail::arch::wait_for_copies();
         __syncthreads();
-        detail::conv::multiply_taps<Tile>(sums, shared_.slab_, storage::part_bytes, tap * dilation - slab_start,
-                                          dilation, shared_.piece_, count);
+        detail::dilated_conv::multiply_taps<Tile>(sums, shared_.slab_, storage::part_bytes, tap * dilation - slab_start,
+                                                  dilation, shared_.piece_, count);
         __syncthreads();
       }
     }
@@ -115,7 +115,7 @@ class block_dilated_conv {
   }
 
   storage& shared_;
-  detail::conv::packed_filter<float> filter_;
+  detail::dilated_conv::packed_filter<float> filter_;
 };
 
 TILEWELD_END_NAMESPACE

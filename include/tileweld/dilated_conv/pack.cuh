@@ -1,16 +1,16 @@
-// Packs a block's weights into the layout of layout.cuh, and turns its norms into scales and shifts.
+// Packs a block's weights as kernels/layout.cuh says, and turns its norms into scales and shifts.
 #pragma once
 
-#include <tileweld/arch/staging.cuh>
-#include <tileweld/core/launch.cuh>
-#include <tileweld/dilated_conv/layout.cuh>
+#include <tileweld/arch/memory.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/dilated_conv/kernels/layout.cuh>
 #include <tileweld/dilated_conv/types.cuh>
-#include <tileweld/tile/block_peak.cuh>
+#include <tileweld/tile/amax.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::conv {
+namespace detail::dilated_conv {
 
 inline constexpr int pack_threads = 256;
 
@@ -109,8 +109,8 @@ TILEWELD_DEVICE float gain_for_half(const any_view<3>& weight, int output) {
   constexpr int middle_exponent = 8;
   const index_t taps = weight.extent(2);
   const auto element = [&](index_t at) { return weight.load<float>(output, at / taps, at % taps); };
-  const float peak = fmaxf(tile::block_peak(weight.extent(1) * taps, element), negligible);
-  return peak >= ample_low && peak <= ample_high ? 1 : tile::scale_to_exponent(peak, middle_exponent);
+  const float amax = fmaxf(tile::block_amax(weight.extent(1) * taps, element), negligible);
+  return amax >= ample_low && amax <= ample_high ? 1 : tile::scale_to_exponent(amax, middle_exponent);
 }
 
 /// A block packs one column of the product, and a thread one vector of its input channels at a time, in every part.
@@ -158,5 +158,5 @@ __global__ void __launch_bounds__(pack_threads, 2)
   }
 }
 
-}  // namespace detail::conv
+}  // namespace detail::dilated_conv
 TILEWELD_END_NAMESPACE

@@ -4,14 +4,13 @@
 // The choices made here therefore never change a bit of a result.
 #pragma once
 
-#include <tileweld/dilated_conv/tiles.cuh>
+#include <tileweld/dilated_conv/kernels/geometry.cuh>
 
 #include <cstdlib>
 #include <limits>
-#include <string>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::conv {
+namespace detail::dilated_conv {
 
 /// Which wide accesses a tensor's strides allow.
 struct tensor_form {
@@ -239,15 +238,5 @@ inline plan choose_plan(const call_shape& call, const device_facts& device) {
   return best;
 }
 
-inline std::string name_of(const plan& chosen) {
-  constexpr const char* accesses[] = {"rows", "columns", "elements"};
-  const tile_shape tile = tile_at(chosen.tile);
-  const schedule& order = chosen.order;
-  return std::string(tile.hopper ? "wgmma " : "mma ") + std::to_string(tile.rows() * tile.pairing) + 'x' +
-         std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") + ", " +
-         accesses[static_cast<int>(order.load)] + " to " + accesses[static_cast<int>(order.store)] + ", shift " +
-         std::to_string(order.shift_rows) + (order.is_streaming() ? ", streamed weights" : "");
-}
-
-}  // namespace detail::conv
+}  // namespace detail::dilated_conv
 TILEWELD_END_NAMESPACE

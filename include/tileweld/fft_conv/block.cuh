@@ -1,12 +1,12 @@
 // The convolution of rows that fit one block's shared memory, and its public form.
 #pragma once
 
-#include <tileweld/fft_conv/passes.cuh>
-#include <tileweld/fft_conv/taps.cuh>
-#include <tileweld/fft_conv/warp.cuh>
+#include <tileweld/fft_conv/kernels/passes.cuh>
+#include <tileweld/fft_conv/kernels/taps.cuh>
+#include <tileweld/fft_conv/kernels/warp_transform.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::fft {
+namespace detail::fft_conv {
 
 /// Whether rows are warps' own from end to end, with no outer pass and no barrier.
 template <int Lines, class Radices>
@@ -72,35 +72,35 @@ constexpr bool is_one_of(int radix, radices<Radices...> /*choices*/) {
   return ((radix == Radices) || ...);
 }
 
-}  // namespace detail::fft
+}  // namespace detail::fft_conv
 
 /// A causal convolution of up to `Points` samples by one block, in float. All of a one-dimensional block of `threads`
 /// threads call each member together. `Points` is 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16. Filters of up to 128
 /// taps are applied directly, so that an output depends only on the inputs within their reach.
 template <int Points>
 class block_fft_conv {
-  static constexpr int radix = Points / detail::fft::warp_points;
-  static constexpr int direct_taps = detail::fft::max_direct_taps;
-  static_assert(Points % detail::fft::warp_points == 0 &&
-                    (radix == 1 || detail::fft::is_one_of(radix, detail::fft::first_radices{})),
+  static constexpr int radix = Points / detail::fft_conv::warp_points;
+  static constexpr int direct_taps = detail::fft_conv::max_direct_taps;
+  static_assert(Points % detail::fft_conv::warp_points == 0 &&
+                    (radix == 1 || detail::fft_conv::is_one_of(radix, detail::fft_conv::first_radices{})),
                 "Points must be 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16");
 
  public:
   static constexpr int points = Points;
-  static constexpr int threads = Points / detail::fft::line_points;
+  static constexpr int threads = Points / detail::fft_conv::line_points;
 
   /// Goes in shared memory. It takes a barrier before it is used for anything else.
   class alignas(16) storage {
     friend class block_fft_conv;
-    float floats_[detail::fft::shared_bytes_for(Points) / sizeof(float)];
+    float floats_[detail::fft_conv::shared_bytes_for(Points) / sizeof(float)];
   };
 
   /// A prepared filter, in global or shared memory.
   class alignas(16) spectrum {
     friend class block_fft_conv;
     union {
-      detail::fft::complex points[Points];
-      float table[direct_taps + detail::fft::max_tap_batch];  // tap k is at direct_taps - k
+      detail::fft_conv::complex points[Points];
+      float table[direct_taps + detail::fft_conv::max_tap_batch];  // tap k is at direct_taps - k
     } form_;
     int taps_;
   };
@@ -139,7 +139,7 @@ class block_fft_conv {
   }
 
  private:
-  using rows = detail::fft::block_rows<detail::fft::line_points, detail::fft::radices<radix>>;
+  using rows = detail::fft_conv::block_rows<detail::fft_conv::line_points, detail::fft_conv::radices<radix>>;
 
   template <class F>
   TILEWELD_DEVICE static void for_each_position(const F& f) {
@@ -154,10 +154,10 @@ class block_fft_conv {
 
   /// A thread sums one line of the tile, in place, between two barriers.
   TILEWELD_DEVICE void convolve_directly(const float* table, int taps) const {
-    const int first = static_cast<int>(threadIdx.x) * detail::fft::line_points;
-    float sums[detail::fft::line_points] = {};
+    const int first = static_cast<int>(threadIdx.x) * detail::fft_conv::line_points;
+    float sums[detail::fft_conv::line_points] = {};
     __syncthreads();
-    detail::fft::add_taps(sums, table, direct_taps + 1 - taps, direct_taps + 1, [&](auto& run, int c) {
+    detail::fft_conv::add_taps(sums, table, direct_taps + 1 - taps, direct_taps + 1, [&](auto& run, int c) {
       const int t = first + c - direct_taps;
       for (float& input : run) input = 0;
       if (detail::is_inside(t, Points)) detail::tile::load_vector(run, tile_.real(t));
@@ -167,7 +167,7 @@ class block_fft_conv {
     __syncthreads();
   }
 
-  detail::fft::lines tile_;
+  detail::fft_conv::lines tile_;
 };
 
 TILEWELD_END_NAMESPACE

@@ -1,22 +1,22 @@
-// The FFT convolution behind its argument checks, with short filters on every operand. Hyena builds on this.
+// The FFT convolution's methods, one for each prepared length. Hyena builds on it, with short filters on every operand.
 #pragma once
 
-#include <tileweld/core/inspect.cuh>
-#include <tileweld/fft_conv/direct_method.cuh>
-#include <tileweld/fft_conv/float_methods.cuh>
-#include <tileweld/fft_conv/half_methods.cuh>
+#include <tileweld/core/calls.cuh>
+#include <tileweld/fft_conv/launchers/direct.cuh>
+#include <tileweld/fft_conv/launchers/float.cuh>
+#include <tileweld/fft_conv/launchers/half.cuh>
 
 #include <algorithm>
 #include <memory>
 #include <vector>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::fft {
+namespace detail::fft_conv {
 
 /// Picks a method for each prepared length, and for each call the first that is long enough. The transform is in float
 /// unless `options.precision` asks for less, and then in fp16.
-template <class T, class Tiles = automatic_tiles>
-class engine {
+template <class T, class Tiles>
+class engine : public engine_base<problem> {
   using limits = std::conditional_t<std::is_same_v<Tiles, automatic_tiles>, fft_conv_tiles, Tiles>;
 
   static_assert(is_real<T>, "fft_conv takes float, __half, __nv_bfloat16 or double");
@@ -26,57 +26,52 @@ class engine {
   static_assert(limits::direct_taps >= 0 && limits::direct_taps <= max_direct_taps, "direct_taps must be 0 to 128");
 
  public:
-  static result<engine> create(const fft_conv_weights& weights, const fft_conv_options& options, cudaStream_t stream) {
-    checker check;
-    check_creation(check, weights, options);
-    TILEWELD_TRY(check.verdict());
-    const result<device_facts> device = inspect_device<engine>(options);
-    TILEWELD_TRY(device);
-    TILEWELD_TRY(check.verdict_on(*device));
+  using engine_base::engine_base;
 
-    engine made(sizes_of(weights, options), *device, options.precision);
-    made.state_->use_cufft = options.use_cufft && !is_capturing(stream);  // planning would end a capture
-    TILEWELD_TRY(made.state_->prepare());
-    TILEWELD_TRY(made.make_plans(options.lengths));
-    result<buffer> memory = buffer::allocate(made.carve(nullptr), options.allocator, stream);
-    TILEWELD_TRY(memory);
-    made.memory_ = *std::move(memory);
-    made.carve(made.memory_.data());
-    TILEWELD_TRY(made.pack(weights, stream));
-    return made;
+  status load(const fft_conv_options& options, cudaStream_t stream) {
+    mode_ = options.precision;
+    state_.use_cufft = options.use_cufft && !is_capturing(stream);  // planning would end a capture
+    TILEWELD_TRY(state_.reverse_filter.load(device));
+    return make_plans(options.lengths);
   }
 
-  status set_weights(const fft_conv_weights& weights, cudaStream_t stream) {
-    checker check;
-    check_weights(check, weights, size());
-    TILEWELD_TRY(check.verdict_on(device()));
-    return pack(weights, stream);
+  void carve(arena& places) {
+    if (problem.has_skip) state_.skip = places.take<sum_t<T>>(problem.channels);
+    for (const plan& each : plans_) each.how->carve(places);
   }
 
-  const sizes& size() const { return state_->size; }
-  const device_facts& device() const { return state_->device; }
-  std::size_t held_bytes() const { return memory_.bytes(); }
+  status pack(const fft_conv_weights& weights, cudaStream_t stream) {
+    if (problem.has_skip) TILEWELD_TRY(state_.reverse(state_.skip, weights.skip.broadcast(1), 0, 1, stream));
+    for (const plan& each : plans_) TILEWELD_TRY(each.how->pack(weights.filter, stream));
+    return {};
+  }
+
+  result<std::size_t> workspace_bytes(const fft_conv_args<T>& args) const {
+    return workspace_bytes(args.u.extent(0), args.u.extent(2));
+  }
+  status run(const fft_conv_args<T>& args, void* workspace, cudaStream_t stream) const {
+    return run(call_of(args), workspace, stream);
+  }
+  result<description> describe(const fft_conv_args<T>& args) const { return describe(call_of(args)); }
 
   /// Enough for the shorter plans too, some of which keep more rows in flight.
   std::size_t workspace_bytes(index_t batch, index_t length) const {
-    if (batch == 0 || length == 0) return 0;
     std::size_t most = 0;
     for (const plan& each : plans_) {
-      most = greatest(most, each.how->workspace_bytes(batch * size().channels));
+      most = greatest(most, each.how->workspace_bytes(batch * problem.channels));
       if (each.length >= length) break;
     }
     return most;
   }
-  std::size_t workspace_bytes(const call<T>& x) const { return workspace_bytes(x.y.extent(0), x.length()); }
 
   status run(const call<T>& x, void* workspace, cudaStream_t stream) const {
-    return x.y.size() == 0 ? status{} : plan_for(x.length()).how->run(x, workspace, stream);
+    return plan_for(x.length()).how->run(x, workspace, stream);
   }
 
   description describe(const call<T>& x) const {
     const plan& chosen = plan_for(x.length());
     const auto alone = is_direct(chosen.length) ? nullptr : transform_for(x.length());
-    description account{path::portable, chosen.how->name(x), "", held_bytes()};
+    description account{path::portable, chosen.how->name(x), ""};
     if (std::is_same_v<T, double>) {
       account.note = "double has no fused kernels";
     } else if (alone && alone->points() < chosen.how->points()) {
@@ -94,40 +89,34 @@ class engine {
     std::unique_ptr<method<T>> how;
   };
 
-  engine(const sizes& size, const device_facts& device, precision mode)
-      : state_(std::make_unique<shared_state<T>>()), mode_(mode) {
-    state_->size = size;
-    state_->device = device;
-  }
-
   static bool is_capturing(cudaStream_t stream) {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     return from_cuda(cudaStreamIsCapturing(stream, &capture), "") && capture != cudaStreamCaptureStatusNone;
   }
 
-  bool is_direct(int length) const { return used_taps(size(), length).count() <= limits::direct_taps; }
+  bool is_direct(int length) const { return used_taps(problem, length).count() <= limits::direct_taps; }
 
   std::unique_ptr<method<T>> method_for(int length) const {
     if constexpr (limits::direct_taps > 0) {
-      if (is_direct(length)) return std::make_unique<direct_method<T>>(*state_, used_taps(size(), length));
+      if (is_direct(length)) return std::make_unique<direct_method<T>>(state_, used_taps(problem, length));
     }
     return transform_for(length);
   }
 
   std::unique_ptr<method<T>> transform_for(int length) const {
     if constexpr (std::is_same_v<T, double>) {
-      return std::make_unique<plain_method<T>>(*state_, length, choose_shape(length));
+      return std::make_unique<plain_method<T>>(state_, length, choose_shape(length));
     } else if constexpr (!limits::reduced_precision) {
       return float_transform_for(length);
     } else {
       if (mode_ == precision::fp32) return float_transform_for(length);
-      const half_shape shape = choose_half_shape(length, limits::block_points, device().shared_bytes);
+      const half_shape shape = choose_half_shape(length, limits::block_points, device.shared_bytes);
       return block_or_long<half_block_method<T, limits::small_transforms>, half_long_method<T>>(length, shape);
     }
   }
 
   std::unique_ptr<method<T>> float_transform_for(int length) const {
-    const int fitting = least(max_block_points, device().shared_bytes / line_bytes * line_points);
+    const int fitting = least(max_block_points, device.shared_bytes / line_bytes * line_points);
     const transform_shape shape = choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
     return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
   }
@@ -135,15 +124,15 @@ class engine {
   /// Null for a long row, where the tiles leave its kernels out.
   template <class Block, class Long, class Shape>
   std::unique_ptr<method<T>> block_or_long(int length, const Shape& shape) const {
-    if (!shape.is_long()) return std::make_unique<Block>(*state_, length, shape);
-    if constexpr (limits::long_rows) return std::make_unique<Long>(*state_, length, shape);
+    if (!shape.is_long()) return std::make_unique<Block>(state_, length, shape);
+    if constexpr (limits::long_rows) return std::make_unique<Long>(state_, length, shape);
     return nullptr;
   }
 
   status make_plans(std::vector<index_t> lengths) {
-    lengths.push_back(size().max_length);
+    lengths.push_back(problem.max_length);
     // The shortest rows meet so few taps of any filter that they are always convolved directly.
-    int direct_length = static_cast<int>(least<index_t>(limits::direct_taps, size().max_length));
+    int direct_length = static_cast<int>(least<index_t>(limits::direct_taps, problem.max_length));
     while (direct_length > 0 && !is_direct(direct_length)) --direct_length;
     if (direct_length > 0) lengths.push_back(direct_length);
     std::sort(lengths.begin(), lengths.end());
@@ -156,7 +145,7 @@ class engine {
       if (!plans_.empty() && plans_.back().how->points() == next.how->points()) plans_.pop_back();
       plans_.push_back(std::move(next));
     }
-    for (const plan& each : plans_) TILEWELD_TRY(each.how->prepare());
+    for (const plan& each : plans_) TILEWELD_TRY(each.how->load());
     return {};
   }
 
@@ -164,24 +153,10 @@ class engine {
     return *std::find_if(plans_.begin(), plans_.end() - 1, [&](const plan& each) { return each.length >= length; });
   }
 
-  std::size_t carve(void* base) {
-    arena memory(base);
-    if (size().has_skip) state_->skip = memory.take<real_t<T>>(size().channels);
-    for (const plan& each : plans_) each.how->carve(memory);
-    return memory.bytes();
-  }
-
-  status pack(const fft_conv_weights& weights, cudaStream_t stream) {
-    if (size().has_skip) TILEWELD_TRY(state_->reverse(state_->skip, weights.skip.broadcast(1), 0, 1, stream));
-    for (const plan& each : plans_) TILEWELD_TRY(each.how->pack(weights.filter, stream));
-    return {};
-  }
-
-  std::unique_ptr<shared_state<T>> state_;  // the methods refer to it
-  precision mode_;
+  shared_state<T> state_{problem, device};  // the methods refer to it, so an engine stays where it is made
+  precision mode_ = precision::fp32;
   std::vector<plan> plans_;  // by length
-  buffer memory_;
 };
 
-}  // namespace detail::fft
+}  // namespace detail::fft_conv
 TILEWELD_END_NAMESPACE

@@ -1,46 +1,15 @@
-// What the FFT convolution is given, and the checks of it.
+// The sizes of an FFT convolution and the checks of its arguments, shared with the reference and with Hyena.
 #pragma once
 
 #include <tileweld/core/check.cuh>
-#include <tileweld/fft_conv/tiles.cuh>
-
-#include <vector>
+#include <tileweld/fft_conv/types.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
 
-struct fft_conv_weights {
-  any_view<2> filter;  ///< [groups, taps]; each filter serves channels / groups neighbouring channels
-  any_view<1> skip;    ///< [channels]; optional
-};
-
-struct fft_conv_options : common_options {
-  /// The longest input, up to 2^22. Required.
-  index_t max_length = 0;
-  /// 0 means one for each filter.
-  index_t channels = 0;
-  /// The taps that lie in the future: 0 is causal, taps / 2 is centred.
-  index_t lead = 0;
-  /// Shorter lengths to prepare for. A call costs what the next prepared length does.
-  std::vector<index_t> lengths;
-  /// Lets cuFFT, where it is installed, make the spectra and transform `double`. Otherwise the library's kernels do.
-  bool use_cufft = true;
-};
-
-/// y[t] = post_gate[t] (sum over k of filter[k] w[t + lead - k] + skip w[t]), with w = u pre_gate, zero outside the
-/// row.
-template <class T>
-struct fft_conv_args {
-  view<const T, 3> u;          ///< [batch, channels, length]
-  view<const T, 3> pre_gate;   ///< like u; optional
-  view<const T, 3> post_gate;  ///< like u; optional
-  view<T, 3> y;                ///< like u
-  view<const int, 1> lengths;  ///< [batch]; optional. Past its length a sample is not read, and y is 0.
-};
-
-namespace detail::fft {
-
-template <class T>
-using real_t = sum_t<T>;
+inline constexpr int max_length = 1 << 22;
+inline constexpr int max_direct_taps = fft_conv_tiles::direct_taps;
+inline constexpr index_t max_rows = index_t{1} << 30;
 
 /// A depthwise convolution of a few taps: out[t] = bias + sum over k of taps[k] x[t + k - left].
 template <class Real>
@@ -55,7 +24,7 @@ struct short_filter {
 template <class T>
 struct operand {
   view<const T, 3> data;
-  short_filter<real_t<T>> filter;
+  short_filter<sum_t<T>> filter;
 
   TILEWELD_HOST_DEVICE bool present() const { return data.data() != nullptr; }
 };
@@ -104,61 +73,64 @@ struct used_taps {
   any_view<2> of(const any_view<2>& filter) const { return filter.slice(1, first, count()); }
 };
 
-inline constexpr index_t max_rows = index_t{1} << 30;
-
-inline sizes sizes_of(const fft_conv_weights& weights, const fft_conv_options& options) {
-  const index_t groups = weights.filter.extent(0);
-  return {options.channels == 0 ? groups : options.channels,
-          groups,
-          weights.filter.extent(1),
-          options.lead,
-          options.max_length,
-          weights.skip.present()};
-}
-
-inline void check_weights(checker& check, const fft_conv_weights& weights, const sizes& size) {
-  check.input("filter", weights.filter, {size.groups, size.taps});
-  check.optional_input("skip", weights.skip, {size.channels});
-  check.require(weights.skip.present() == size.has_skip, "skip is %s; the operator was created %s one",
-                size.has_skip ? "missing" : "given", size.has_skip ? "with" : "without");
-}
-
-inline void check_creation(checker& check, const fft_conv_weights& weights, const fft_conv_options& options) {
-  const sizes size = sizes_of(weights, options);
-  check.require(size.groups >= 1 && size.taps >= 1, "filter is [%lld, %lld]; expected at least one filter of one tap",
-                size.groups, size.taps);
-  check.require(
-      size.channels >= 1 && size.channels <= max_rows && size.channels % greatest<index_t>(size.groups, 1) == 0,
-      "channels is %lld; expected a multiple of the %lld filters, up to 2^30", size.channels, size.groups);
-  check.require(size.max_length >= 1 && size.max_length <= max_length, "max_length is %lld; expected 1 to %d",
-                size.max_length, max_length);
-  check.require(size.lead >= 0 && size.lead < size.taps, "lead is %lld; expected 0 to %lld, one of the filter's taps",
-                size.lead, size.taps - 1);
-  for (const index_t length : options.lengths) {
-    check.require(length >= 1 && length <= size.max_length, "lengths holds %lld; expected 1 to max_length, %lld",
-                  length, size.max_length);
+inline void check_lengths(field_list& check, index_t longest, const std::vector<index_t>& shorter) {
+  check.size("max_length", longest, 1, max_length);
+  for (const index_t length : shorter) {
+    check.require(length >= 1 && length <= longest, "lengths holds %lld; expected 1 to max_length, %lld", length,
+                  longest);
   }
-  check_weights(check, weights, size);
 }
 
-template <class T>
-void check_extents(checker& check, const view<const T, 3>& u, const sizes& size) {
-  check.require(u.extent(2) >= 0 && u.extent(2) <= size.max_length,
-                "u has length %lld; the operator was created with max_length %lld", u.extent(2), size.max_length);
-  check.require(u.extent(0) >= 0 && u.extent(0) <= max_rows / size.channels,
-                "u has %lld samples of %lld channels; expected at most 2^30 rows", u.extent(0), size.channels);
+/// For a tensor that has been listed.
+inline void check_rows(field_list& check, const char* name, index_t batch, index_t channels, index_t length,
+                       index_t longest) {
+  check.require(length <= longest, "%s has length %lld; the operator was created with max_length %lld", name, length,
+                longest);
+  if (batch <= max_rows / channels) return;
+  check.refuse(errc::unsupported, "%s has %lld samples of %lld channels; the limit is 2^30 rows", name, batch,
+               channels);
 }
 
-template <class T>
-void check_args(checker& check, const fft_conv_args<T>& args, const sizes& size) {
-  const index_t shape[] = {args.u.extent(0), size.channels, args.u.extent(2)};
-  check.input("u", args.u, {any_extent, size.channels, any_extent});
-  check_extents(check, args.u, size);
-  check.optional_input("pre_gate", args.pre_gate, shape);
-  check.optional_input("post_gate", args.post_gate, shape);
-  check.optional_input("lengths", args.lengths, {shape[0]});
-  check.output("y", args.y, shape);
-}
+struct problem : sizes {
+  static result<problem> of(const fft_conv_weights& weights, const fft_conv_options& options) {
+    const index_t filters = weights.filter.extent(0);
+    const problem made{{options.channels == 0 ? filters : options.channels, filters, weights.filter.extent(1),
+                        options.lead, options.max_length, weights.skip.present()}};
+    field_list check;
+    check.require(made.groups >= 1 && made.taps >= 1, "filter is [%lld, %lld]; expected at least one filter of one tap",
+                  made.groups, made.taps);
+    check.size("channels", made.channels, 1, max_rows);
+    TILEWELD_TRY(check.verdict());
+    check.require(made.channels % made.groups == 0, "channels is %lld; expected a multiple of the %lld filters",
+                  made.channels, made.groups);
+    check.require(made.lead >= 0 && made.lead < made.taps, "lead is %lld; expected 0 to %lld, one of the filter's taps",
+                  made.lead, made.taps - 1);
+    check_lengths(check, options.max_length, options.lengths);
+    TILEWELD_TRY(check.verdict());
+    return made;
+  }
 
-}  // namespace detail::fft
+  void fields(field_list& list, const fft_conv_weights& weights) const {
+    list.input("filter", weights.filter, {groups, taps});
+    list.fixed_optional_input("skip", weights.skip, channels, has_skip);
+  }
+
+  template <class T>
+  void fields(field_list& list, const fft_conv_args<T>& args) const {
+    const index_t shape[] = {args.u.extent(0), channels, args.u.extent(2)};
+    list.input("u", args.u, {any_extent, channels, any_extent});
+    check_rows(list, "u", shape[0], channels, shape[2], max_length);
+    list.optional_input("pre_gate", args.pre_gate, shape);
+    list.optional_input("post_gate", args.post_gate, shape);
+    list.optional_input("lengths", args.lengths, {shape[0]});
+    list.output("y", args.y, shape);
+  }
+
+  template <class T>
+  static bool is_empty(const fft_conv_args<T>& args) {
+    return args.u.size() == 0;
+  }
+};
+
+}  // namespace detail::fft_conv
 TILEWELD_END_NAMESPACE

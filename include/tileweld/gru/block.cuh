@@ -1,7 +1,7 @@
 // One GRU step for a tile of samples, inside the caller's own kernel.
 #pragma once
 
-#include <tileweld/gru/cell.cuh>
+#include <tileweld/gru/kernels/cell.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 
@@ -36,7 +36,7 @@ class block_gru {
     friend block_gru;
     uint4 state_[layout::bytes / sizeof(uint4)];
     uint4 parking_[depth][detail::greatest(weights::parked_fragments, 1)];
-    float peaks_[depth][samples];
+    float amaxes_[depth][samples];
   };
 
   TILEWELD_DEVICE explicit block_gru(storage& shared) : shared_(shared) {}
@@ -53,9 +53,9 @@ class block_gru {
     for (int i = 0; i < gates * 2; ++i) {
       const int gate = i / 2;
       const int u = i % 2;
-      float peak = 0;
-      for (int k = lane % 4; k < Hidden; k += 4) peak = fmaxf(peak, fabsf(at(gate, unit(u), k)));
-      constants_[u][recurrent_unscales + gate] = exact_inverse(operand_scale(detail::tile::max_over_lanes<4>(peak)));
+      float amax = 0;
+      for (int k = lane % 4; k < Hidden; k += 4) amax = fmaxf(amax, fabsf(at(gate, unit(u), k)));
+      constants_[u][recurrent_unscales + gate] = exact_inverse(operand_scale(detail::tile::max_over_lanes<4>(amax)));
       constants_[u][gate == new_gate ? recurrent_bias : gate] = unit(u) < Hidden ? b_hh(gate * Hidden + unit(u)) : 0;
     }
     weights_.load(shared_.parking_[warp()], [&](int k, int part, int gate) {
@@ -108,25 +108,25 @@ class block_gru {
   TILEWELD_DEVICE static int unit(int u) { return static_cast<int>(threadIdx.x) / 4 * 2 + u; }
   TILEWELD_DEVICE static int sample(int i) { return static_cast<int>(threadIdx.x) % 4 + i * detail::gru::half_group; }
 
-  /// The inputs to come are unknown, so each state is scaled by its own peak.
+  /// The inputs to come are unknown, so each state is scaled by its own amax.
   TILEWELD_DEVICE void publish() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float peak = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
+      float amax = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
 #pragma unroll
       for (int distance = 4; distance < detail::warp_size; distance *= 2) {
-        peak = fmaxf(peak, __shfl_xor_sync(detail::all_lanes, peak, distance));
+        amax = fmaxf(amax, __shfl_xor_sync(detail::all_lanes, amax, distance));
       }
-      if (detail::arch::lane_index() < 4) shared_.peaks_[warp()][sample(i)] = peak;
+      if (detail::arch::lane_index() < 4) shared_.amaxes_[warp()][sample(i)] = amax;
     }
     __syncthreads();
     auto* buffer = reinterpret_cast<unsigned char*>(shared_.state_);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float peak = 0;
+      float amax = 0;
 #pragma unroll
-      for (int other = 0; other < depth; ++other) peak = fmaxf(peak, shared_.peaks_[other][sample(i)]);
-      scale_[i] = detail::gru::operand_scale(peak);
+      for (int other = 0; other < depth; ++other) amax = fmaxf(amax, shared_.amaxes_[other][sample(i)]);
+      scale_[i] = detail::gru::operand_scale(amax);
       detail::gru::store_operands<parts>(buffer + layout::offset(sample(i), unit(0)), layout::part_bytes, h_[i],
                                          scale_[i]);
     }

@@ -1,8 +1,8 @@
 // Packs the GRU's weights for its kernels.
 #pragma once
 
-#include <tileweld/core/launch.cuh>
-#include <tileweld/gru/cell.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/gru/kernels/cell.cuh>
 
 #include <vector>
 
@@ -42,7 +42,7 @@ struct cell_source {
 /// Where one cell's packed weights go.
 template <class T>
 struct cell_target {
-  T* projection;  // W_ih as [projection_column][pitch], for the matrix product
+  T* projection;  // W_ih as [projection_column][pitch], for the GEMM
   index_t pitch;
   uint4* recurrent;
   uint4* input;  // null where no cell can feed this one
@@ -53,17 +53,16 @@ struct cell_target {
 
 /// Finds the scale of each row that becomes fragments, a warp to a row.
 template <class T>
-__global__ void scale_rows_portable(const __grid_constant__ cell_source source,
-                                    const __grid_constant__ cell_target<T> target) {
+__global__ void scale_rows(const __grid_constant__ cell_source source, const __grid_constant__ cell_target<T> target) {
   const int padded = padded_hidden(source.hidden);
   for_each_index(index_t{2} * gates * padded * warp_size, [&](index_t i) {
     const auto row = static_cast<int>(i / warp_size);
     const any_view<2>& matrix = row < gates * padded ? source.given.w_hh : source.given.w_ih;
-    float peak = 0;
+    float amax = 0;
     for (int k = arch::lane_index(); k < source.hidden; k += warp_size) {
-      peak = fmaxf(peak, fabsf(source.weight<float>(matrix, row / padded % gates, row % padded, k)));
+      amax = fmaxf(amax, fabsf(source.weight<float>(matrix, row / padded % gates, row % padded, k)));
     }
-    const float unscale = std::is_same_v<T, double> ? 1 : exact_inverse(operand_scale(tile::max_over_lanes(peak)));
+    const float unscale = std::is_same_v<T, double> ? 1 : exact_inverse(operand_scale(tile::max_over_lanes(amax)));
     if (arch::lane_index() == 0) target.constants[recurrent_unscales * padded + row] = unscale;
   });
 }
@@ -89,8 +88,7 @@ TILEWELD_DEVICE void pack_fragments(const cell_source& source, const any_view<2>
 }
 
 template <class T>
-__global__ void pack_cell_portable(const __grid_constant__ cell_source source,
-                                   const __grid_constant__ cell_target<T> target) {
+__global__ void pack_cell(const __grid_constant__ cell_source source, const __grid_constant__ cell_target<T> target) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
     const int padded = padded_hidden(source.hidden);
@@ -125,9 +123,11 @@ __global__ void pack_cell_portable(const __grid_constant__ cell_source source,
 template <class T>
 class packed_stack {
  public:
-  packed_stack() = default;
+  status load(const device_facts& device) { return load_kernels(device, scale_rows_, pack_cell_); }
 
-  packed_stack(arena& memory, const stack_shape& stack, int parts, bool can_chain) : parts_(parts) {
+  void carve(arena& memory, const stack_shape& stack, int parts, bool can_chain) {
+    parts_ = parts;
+    projections_.clear();
     const int padded = padded_hidden(stack.hidden);
     const index_t width = index_t{gates} * padded;
     const index_t matrix_size = std::is_same_v<T, double>
@@ -146,20 +146,14 @@ class packed_stack {
     }
   }
 
-  static status prepare(const device_facts& device) {
-    TILEWELD_TRY(prepare_kernel(scale_rows_portable<T>, device));
-    return prepare_kernel(pack_cell_portable<T>, device);
-  }
-
-  status pack(const std::vector<gru_layer>& layers, const stack_shape& stack, const gru_options& options,
-              const device_facts& device, cudaStream_t stream) {
+  status pack(const std::vector<gru_layer>& layers, const problem& stack, cudaStream_t stream) const {
     for (std::size_t i = 0; i < layers.size(); ++i) {
       const layer_shape& layer = stack.layers[i];
       for (int direction = 0; direction < layer.directions; ++direction) {
         const int cell = layer.first_cell + direction;
         const packed_cells<sum_t<T>> to = cells(cell);
         const view<T, 2>& matrix = projections_[static_cast<std::size_t>(cell)];
-        const cell_source source{cell_of(layers[i], direction), options.gate_order, stack.hidden};
+        const cell_source source{cell_of(layers[i], direction), stack.gate_order, stack.hidden};
         const cell_target<T> target{matrix.data(),
                                     matrix.stride(0),
                                     const_cast<uint4*>(to.recurrent),
@@ -167,9 +161,9 @@ class packed_stack {
                                     const_cast<sum_t<T>*>(to.constants),
                                     parts_,
                                     parts_ == 1};
-        const launch_shape shape = elementwise_shape(matrix.extent(0) * greatest(layer.inputs, to.padded), device);
-        TILEWELD_TRY(launch(scale_rows_portable<T>, shape, device, stream, source, target));
-        TILEWELD_TRY(launch(pack_cell_portable<T>, shape, device, stream, source, target));
+        const index_t count = matrix.extent(0) * greatest(layer.inputs, to.padded);
+        TILEWELD_TRY(scale_rows_.for_each(count, stream, source, target));
+        TILEWELD_TRY(pack_cell_.for_each(count, stream, source, target));
       }
     }
     return {};
@@ -179,6 +173,8 @@ class packed_stack {
   view<const T, 2> projection(int cell) const { return projections_[static_cast<std::size_t>(cell)]; }
 
  private:
+  kernel<decltype(&scale_rows<T>)> scale_rows_{scale_rows<T>};
+  kernel<decltype(&pack_cell<T>)> pack_cell_{pack_cell<T>};
   int parts_ = 1;
   packed_cells<sum_t<T>> cells_;
   std::vector<view<T, 2>> projections_;

@@ -1,11 +1,10 @@
-// How a call is cut into launches, and the scratch that they need. It runs without a GPU.
+// Which kernels a call takes, how it is cut into launches, and the scratch that they need. It runs without a GPU.
 #pragma once
 
-#include <tileweld/core/memory.cuh>
-#include <tileweld/gru/tiles.cuh>
+#include <tileweld/core/bounded_vector.cuh>
+#include <tileweld/gru/kernels/costs.cuh>
 
-#include <string>
-#include <vector>
+#include <algorithm>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
@@ -14,6 +13,84 @@ namespace detail::gru {
 inline constexpr index_t chunk_budget_bytes = index_t{216} << 20;
 inline constexpr index_t max_chunk_steps = 1 << 20;
 inline constexpr int max_step_batch = 64;
+
+enum class kernel_kind { resident, wide, grid };
+
+/// How a run of cells is launched.
+struct kernel_choice {
+  kernel_kind kind = kernel_kind::grid;
+  double cycles = 0;  // of one step of all the cells
+  // Of the resident and cluster kernels:
+  team_shape team;
+  int samples = 0;  // of each team
+  bool chained = false;
+  // Of the wide kernel:
+  wide_shape wide;
+  // Of the grid kernel:
+  grid_shape grid = {};
+};
+
+/// The kernels that an operator was compiled with.
+struct kernel_menu {
+  static constexpr int most_kernels = 9;  // that keep W_hh in registers
+
+  bounded_vector<team_shape, most_kernels * block_warps / 2> teams;
+  bool wide = false;
+  bool step = false;
+  bool fixed = false;  // take the kernel wherever it can run, fastest or not
+  int parts = 1;
+
+  /// Adds the teams of a kernel that can hold H units without multiplying mostly zeros, where the kernels come
+  /// narrowest first. `at_once` is left for the occupancy API.
+  void offer(int index, const resident_shape& shape, int hidden, const device_facts& device) {
+    const int tiles = tile_count(hidden);
+    if (shape.width() < hidden || (shape.clustered() && !device.hopper)) return;
+    if (teams.size() > 0 && shape.width() > 2 * teams[0].shape.width()) return;
+    for (int block_tiles = 1; block_tiles <= least(tiles, block_warps / shape.splits); ++block_tiles) {
+      const team_shape team{index, shape, block_tiles, ceil_div(tiles, block_tiles)};
+      const bool fits = team.blocks <= largest_cluster && team.memory(false).bytes <= device.shared_bytes;
+      if (fits && (team.blocks > 1) == shape.clustered()) teams.push_back(team);
+    }
+  }
+
+  /// The grid kernel runs in any share of the card, and needs the same workspace in each.
+  kernel_menu grid_alone() const { return {{}, false, false, false, parts}; }
+};
+
+/// The fastest way to run `layers` layers of `directions` cells each.
+inline kernel_choice choose_kernel(const kernel_menu& menu, int hidden, int batch, int layers, int directions,
+                                   const device_facts& device) {
+  const double projections = (layers - 1) * projection_cycles(hidden, batch, menu.parts, device);
+  kernel_choice best;
+  best.grid = choose_grid(hidden, batch, directions, menu.parts, device);
+  best.cycles = layers * step_cycles(best.grid, hidden, batch, directions, menu.parts) + projections;
+  const auto consider = [&](const kernel_choice& other) {
+    if (other.cycles < best.cycles || (menu.fixed && best.kind == kernel_kind::grid)) best = other;
+  };
+
+  for (int tiles = 1; menu.wide && tiles * menu.parts <= 2; ++tiles) {
+    const wide_shape wide = shape_wide(hidden, batch, directions, menu.parts, tiles, device);
+    if (wide.teams == 0) continue;
+    consider({kernel_kind::wide, layers * step_cycles(wide, menu.parts) + projections, {}, 0, false, wide});
+  }
+
+  for (const team_shape& team : menu.teams) {
+    // Blocks that share a multiprocessor take turns on its tensor cores, which is little better than two waves.
+    const int at_once = least(team.at_once, device.multiprocessors);
+    for (const bool chained : {false, true}) {
+      if (team.at_once == 0 || (chained && (layers == 1 || !team.can_chain(device)))) continue;
+      const auto waves = [&](int samples) {
+        return ceil_div(index_t{ceil_div(batch, samples)} * (chained ? layers : directions), at_once);
+      };
+      // The fewest samples to a team that take no more waves.
+      int samples = least(batch, group_samples);
+      while (samples > 1 && waves(samples - 1) == waves(samples)) --samples;
+      const double launch = static_cast<double>(waves(samples)) * step_cycles(team, hidden, samples, chained);
+      consider({kernel_kind::resident, chained ? launch : layers * launch + projections, team, samples, chained, {}});
+    }
+  }
+  return best;
+}
 
 /// Layers that go through the sequence together, chunk by chunk: a run of layers in one direction, or one
 /// bidirectional layer. The whole sequence is stored only between segments.
@@ -27,6 +104,7 @@ struct segment {
   /// The layers and the cells of each launch.
   int pass_layers() const { return choice.chained ? layers : 1; }
   int pass_cells() const { return pass_layers() * directions; }
+  int end_layer() const { return first_layer + layers; }
 };
 
 template <class T>
@@ -51,26 +129,38 @@ struct step_sizes {
   index_t bytes() const { return (projections + inputs()) * static_cast<index_t>(sizeof(T)); }
 };
 
+/// A call's segments, each worked out when it is asked for.
 template <class T>
-std::vector<segment> plan_segments(const stack_shape& stack, const kernel_menu& menu, int batch,
-                                   const device_facts& device) {
-  std::vector<segment> segments;
-  for (std::size_t i = 0; i < stack.layers.size(); ++i) {
-    const layer_shape& layer = stack.layers[i];
-    if (i > 0 && layer.directions == 1 && segments.back().directions == 1 &&
-        stack.layers[i - 1].reverse == layer.reverse) {
-      ++segments.back().layers;
-    } else {
-      segments.push_back({static_cast<int>(i), 1, layer.directions, {}, 1});
-    }
-  }
-  for (segment& part : segments) {
-    part.choice = choose_kernel(menu, stack.hidden, batch, part.layers, part.directions, device);
+struct plan {
+  const stack_shape& stack;
+  const kernel_menu& menu;
+  const device_facts& device;
+  int batch;  // at least 1
+
+  segment segment_from(int first_layer) const {
+    const auto first = stack.layers.begin() + first_layer;
+    const auto differs = [&](const layer_shape& layer) {
+      return first->directions == 2 || layer.directions == 2 || layer.reverse != first->reverse;
+    };
+    const auto layers = static_cast<int>(std::find_if(first + 1, stack.layers.end(), differs) - first);
+    segment part{first_layer, layers, first->directions,
+                 choose_kernel(menu, stack.hidden, batch, layers, first->directions, device)};
     part.chunk_steps =
         clamped<index_t>(chunk_budget_bytes / (batch * step_sizes<T>(stack, part).bytes()), 1, max_chunk_steps);
+    return part;
   }
-  return segments;
-}
+
+  bool is_last(const segment& part) const { return part.end_layer() == static_cast<int>(stack.layers.size()); }
+
+  /// Up to the first failure of `body(segment)`.
+  template <class Body>
+  status for_each_segment(const Body& body) const {
+    for (segment part = segment_from(0);; part = segment_from(part.end_layer())) {
+      TILEWELD_TRY(body(part));
+      if (is_last(part)) return {};
+    }
+  }
+};
 
 /// Whether a call takes the step kernel. That reads the weights once for each sample, which must cost less than the
 /// launches that it saves.
@@ -82,8 +172,7 @@ bool is_single_step(const stack_shape& stack, const kernel_menu& menu, index_t s
   for (const layer_shape& layer : stack.layers) inputs = greatest(inputs, row_pitch<T>(layer.inputs));
   const index_t padded = padded_hidden(stack.hidden);
   const index_t bytes = gates * padded * (padded * menu.parts * half_bytes + inputs * static_cast<index_t>(sizeof(T)));
-  return menu.step && steps == 1 && batch >= 1 &&
-         batch <= clamped<index_t>(most_read_bytes / bytes, 1, max_step_batch) &&
+  return menu.step && steps == 1 && batch <= clamped<index_t>(most_read_bytes / bytes, 1, max_step_batch) &&
          step_shared_bytes(stack.hidden, inputs) <= device.shared_bytes;
 }
 
@@ -111,14 +200,17 @@ struct scratch {
   index_t sequence_pitch = 0;
   std::size_t bytes;
 
-  scratch(void* base, const stack_shape& stack, const std::vector<segment>& segments, index_t steps, int batch) {
+  scratch(void* base, const plan<T>& call, index_t steps) {
+    const stack_shape& stack = call.stack;
+    const int batch = call.batch;
     const index_t padded = padded_hidden(stack.hidden);
     index_t projection_size = 0;
     index_t input_size = 0;
     index_t state_rows = 0;
     index_t operand_size = 0;
     index_t counter_count = 0;
-    for (const segment& part : segments) {
+    int stored_sequences = 0;
+    static_cast<void>(call.for_each_segment([&](const segment& part) {
       const step_sizes<T> sizes(stack, part);
       const index_t rows = least(steps, part.chunk_steps) * batch;
       const index_t copies = part.choice.kind == kernel_kind::grid ? 3 : 1;
@@ -128,14 +220,16 @@ struct scratch {
       counter_count = greatest(counter_count, counters_of(part, batch));
       const wide_shape& wide = part.choice.wide;
       operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
-      if (&part != &segments.back())
-        sequence_pitch = greatest(sequence_pitch, row_pitch<T>(part.directions * stack.hidden));
-    }
+      if (call.is_last(part)) return status();
+      sequence_pitch = greatest(sequence_pitch, row_pitch<T>(part.directions * stack.hidden));
+      ++stored_sequences;
+      return status();
+    }));
 
     const index_t step_rows = index_t{stack.cells} * least(batch, max_step_batch);
     arena memory(base);
-    for (std::size_t i = 0; i < 2; ++i)
-      sequences[i] = memory.take<T>(i + 1 < segments.size() ? steps * batch * sequence_pitch : 0);
+    for (int i = 0; i < 2; ++i)
+      sequences[i] = memory.take<T>(i < stored_sequences ? steps * batch * sequence_pitch : 0);
     projections = memory.take<T>(projection_size);
     inputs = memory.take<T>(input_size);
     carried = memory.take<sum_t<T>>(index_t{stack.cells} * batch * stack.hidden);
@@ -147,22 +241,6 @@ struct scratch {
     bytes = memory.bytes();
   }
 };
-
-inline std::string text_of(const segment& part) {
-  const kernel_choice& choice = part.choice;
-  const auto counted = [](int count, const char* noun) {
-    return std::to_string(count) + noun + (count == 1 ? "" : "s");
-  };
-  if (choice.kind == kernel_kind::grid) return "grid kernel";
-  if (choice.kind == kernel_kind::wide) {
-    return "wide kernel on " + counted(choice.wide.blocks, " block") + " for " + counted(choice.wide.rows, " sample");
-  }
-  const resident_shape& shape = choice.team.shape;
-  return (choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "") +
-         (shape.clustered() ? "cluster " : "resident ") + std::to_string(shape.width()) + "/" +
-         std::to_string(shape.splits) + " on " + counted(choice.team.blocks, " block") + " for " +
-         counted(choice.samples, " sample");
-}
 
 }  // namespace detail::gru
 TILEWELD_END_NAMESPACE

@@ -4,7 +4,6 @@
 #include <tileweld/core/check.cuh>
 #include <tileweld/gru/types.cuh>
 
-#include <string>
 #include <vector>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -18,7 +17,7 @@ inline constexpr int new_gate = 2;
 inline constexpr index_t max_hidden = 1 << 13;
 inline constexpr index_t max_inputs = 1 << 24;
 inline constexpr index_t max_batch = 1 << 24;
-inline constexpr index_t max_positions = index_t{1} << 40;
+inline constexpr index_t max_state_rows = 1 << 26;
 inline constexpr index_t max_layers = 1 << 10;
 
 /// Where a gate's rows lie in the caller's weights, in units of H.
@@ -51,98 +50,82 @@ inline const gru_weights& cell_of(const gru_layer& layer, int direction) {
   return direction == 0 && is_given(layer.forward) ? layer.forward : layer.reverse;
 }
 
-inline void check_cell(checker& check, const std::string& prefix, const gru_weights& cell, index_t inputs,
-                       index_t hidden) {
-  check.input((prefix + "w_hh").c_str(), cell.w_hh, {gates * hidden, hidden});
-  check.input((prefix + "w_ih").c_str(), cell.w_ih, {gates * hidden, inputs});
-  check.optional_input((prefix + "b_ih").c_str(), cell.b_ih, {gates * hidden});
-  check.optional_input((prefix + "b_hh").c_str(), cell.b_hh, {gates * hidden});
-}
+struct problem : stack_shape {
+  gru_gate_order gate_order = gru_gate_order::rzn;
+  bool reset_before = false;
 
-/// The first cell's matrices set the sizes.
-inline result<stack_shape> check_layers(checker& check, const std::vector<gru_layer>& layers,
-                                        const gru_options& options) {
-  TILEWELD_TRY(check_options(options));
-  check.require(options.gate_order == gru_gate_order::rzn || options.gate_order == gru_gate_order::zrn,
-                "gate_order is %d; expected rzn or zrn", static_cast<int>(options.gate_order));
-  check.require(!layers.empty() && layers.size() <= max_layers, "there are %zu layers; expected 1 to %lld",
-                layers.size(), max_layers);
-  TILEWELD_TRY(check.verdict());
+  /// The first cell's matrices set the sizes.
+  static result<problem> of(const std::vector<gru_layer>& given, const gru_options& options) {
+    field_list check;
+    check.require(options.gate_order == gru_gate_order::rzn || options.gate_order == gru_gate_order::zrn,
+                  "gate_order is %d; expected rzn or zrn", static_cast<int>(options.gate_order));
+    check.size("the number of layers", static_cast<index_t>(given.size()), 1, max_layers);
+    TILEWELD_TRY(check.verdict());
 
-  const gru_weights& first = cell_of(layers.front(), 0);
-  const index_t rows = first.w_hh.extent(0);
-  index_t inputs = first.w_ih.extent(1);
-  check.enter("layer", 0);
-  check.require(rows >= gates && rows % gates == 0 && rows <= gates * max_hidden,
-                "w_hh is [%lld, %lld]; expected [3 H, H] with H from 1 to %lld", rows, first.w_hh.extent(1),
-                max_hidden);
-  check.require(inputs >= 1 && inputs <= max_inputs, "w_ih is [%lld, %lld]; expected 1 to %lld inputs",
-                first.w_ih.extent(0), inputs, max_inputs);
-  TILEWELD_TRY(check.verdict());
+    const gru_weights& first = cell_of(given.front(), 0);
+    const index_t rows = first.w_hh.extent(0);
+    check.enter("layer", 0);
+    check.require(rows >= gates && rows % gates == 0, "w_hh is [%lld, %lld]; expected [3 H, H]", rows,
+                  first.w_hh.extent(1));
+    check.size("H", rows / gates, 1, max_hidden);
+    check.size("the number of columns of w_ih", first.w_ih.extent(1), 1, max_inputs);
+    TILEWELD_TRY(check.verdict());
 
-  stack_shape stack;
-  stack.hidden = static_cast<int>(rows / gates);
-  for (const gru_layer& layer : layers) {
-    const bool forward = is_given(layer.forward);
-    const bool reverse = is_given(layer.reverse);
-    check.enter("layer", static_cast<index_t>(stack.layers.size()));
-    check.require(forward || reverse, "no weights are given; expected forward, reverse or both");
-    if (forward) check_cell(check, "", layer.forward, inputs, stack.hidden);
-    if (reverse) check_cell(check, "reverse ", layer.reverse, inputs, stack.hidden);
-    const int directions = forward && reverse ? 2 : 1;
-    stack.layers.push_back({stack.cells, directions, !forward, static_cast<int>(inputs)});
-    stack.cells += directions;
-    inputs = index_t{directions} * stack.hidden;
-  }
-  check.leave();
-  TILEWELD_TRY(check.verdict());
-  return stack;
-}
-
-/// New weights must fit the stack that `create` was given.
-inline status check_same_stack(const stack_shape& given, const stack_shape& created) {
-  if (given.layers.size() != created.layers.size() || given.hidden != created.hidden ||
-      given.inputs() != created.inputs()) {
-    return fail(errc::invalid_argument, "the weights have %zu layers, %d inputs and H = %d; expected %zu, %d and %d",
-                given.layers.size(), given.inputs(), given.hidden, created.layers.size(), created.inputs(),
-                created.hidden);
-  }
-  for (std::size_t i = 0; i < given.layers.size(); ++i) {
-    if (given.layers[i].directions != created.layers[i].directions ||
-        given.layers[i].reverse != created.layers[i].reverse) {
-      return fail(errc::invalid_argument, "layer %zu: the directions differ from those given to create", i);
+    problem made{{static_cast<int>(rows / gates), 0, {}}, options.gate_order, options.reset_before};
+    auto width = static_cast<int>(first.w_ih.extent(1));
+    for (const gru_layer& layer : given) {
+      const int directions = is_given(layer.forward) && is_given(layer.reverse) ? 2 : 1;
+      made.layers.push_back({made.cells, directions, !is_given(layer.forward), width});
+      made.cells += directions;
+      width = directions * made.hidden;
     }
+    return made;
   }
-  return {};
-}
 
-/// Whether x has a shape that a call can have. The scratch depends on nothing else.
-template <class T>
-bool has_valid_sizes(const stack_shape& stack, const gru_args<T>& args) {
-  const index_t steps = args.x.extent(0);
-  const index_t batch = args.x.extent(1);
-  return steps >= 0 && batch >= 0 && batch <= max_batch && args.x.extent(2) == stack.inputs() &&
-         steps <= max_positions / greatest<index_t>(batch, 1);
-}
+  void fields(field_list& list, const std::vector<gru_layer>& given) const {
+    list.entries("layers", given.size(), layers.size());
+    for (std::size_t i = 0; i < given.size() && !list.failed(); ++i) {
+      const bool forward = is_given(given[i].forward);
+      const bool reverse = is_given(given[i].reverse);
+      list.enter("layer", static_cast<index_t>(i));
+      list.require(forward || reverse, "no weights are given; expected forward, reverse or both");
+      list.require(forward != layers[i].reverse && (forward && reverse) == (layers[i].directions == 2),
+                   "the directions differ from those given to create");
+      if (forward) cell_fields(list, "", given[i].forward, layers[i].inputs);
+      if (reverse) cell_fields(list, "reverse", given[i].reverse, layers[i].inputs);
+    }
+    list.leave();
+  }
 
-template <class T>
-status check_call(checker& check, const stack_shape& stack, const gru_args<T>& args) {
-  const index_t steps = args.x.extent(0);
-  const index_t batch = args.x.extent(1);
-  const index_t directions = stack.output_directions();
-  check.input("x", args.x, {any_extent, any_extent, stack.inputs()});
-  check.require(has_valid_sizes(stack, args),
-                "x has %lld steps of %lld samples; expected at most 2^24 samples and 2^40 in all", steps, batch);
-  check.require(batch <= 4 * max_batch / stack.cells,
-                "x has %lld samples; expected at most 2^26 for all %d cells together", batch, stack.cells);
-  check.optional_output("y", args.y.joined(), {steps, batch, directions * stack.hidden});
-  check.optional_output("y", args.y.by_direction(), {steps, batch, directions, stack.hidden});
-  check.optional_input("initial_state", args.initial_state, {stack.cells, batch, stack.hidden});
-  check.optional_output("final_state", args.final_state, {stack.cells, batch, stack.hidden});
-  check.optional_input("lengths", args.lengths, {batch});
-  check.allow_in_place("final_state", "initial_state");
-  return check.verdict();
-}
+  template <class T>
+  void fields(field_list& list, const gru_args<T>& args) const {
+    const index_t steps = args.x.extent(0);
+    const index_t batch = args.x.extent(1);
+    const index_t directions = output_directions();
+    list.input("x", args.x, {any_extent, any_extent, inputs()});
+    list.size("the batch of x", batch, 0, least(max_batch, max_state_rows / cells));
+    list.optional_output("y", args.y.joined(), {steps, batch, directions * hidden});
+    list.optional_output("y", args.y.by_direction(), {steps, batch, directions, hidden});
+    list.optional_input("initial_state", args.initial_state, {cells, batch, hidden});
+    list.optional_output("final_state", args.final_state, {cells, batch, hidden}, {"initial_state"});
+    list.optional_input("lengths", args.lengths, {batch});
+  }
+
+  /// A call without steps still writes the final state.
+  template <class T>
+  static bool is_empty(const gru_args<T>& args) {
+    return args.x.extent(1) == 0;
+  }
+
+ private:
+  void cell_fields(field_list& list, const field_name& name, const gru_weights& cell, index_t columns) const {
+    const index_t rows = index_t{gates} * hidden;
+    list.input(name / "w_hh", cell.w_hh, {rows, hidden});
+    list.input(name / "w_ih", cell.w_ih, {rows, columns});
+    list.optional_input(name / "b_ih", cell.b_ih, {rows});
+    list.optional_input(name / "b_hh", cell.b_hh, {rows});
+  }
+};
 
 /// [steps, batch, directions * hidden] as [steps, batch, directions, hidden].
 template <class T>

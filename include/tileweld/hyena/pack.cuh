@@ -1,12 +1,12 @@
 // Copies of the weights in the types and layouts that the kernels read.
 #pragma once
 
-#include <tileweld/core/launch.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/hyena/plan.cuh>
 #include <tileweld/hyena/problem.cuh>
-#include <tileweld/hyena/tiles.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::hyenas {
+namespace detail::hyena {
 
 template <class To>
 __global__ void repeat_rows_kernel(const view<To, 2> to, const any_view<2> from) {
@@ -27,17 +27,25 @@ struct packed_layer {
     weight = {memory.take<Weight>(rows * pitch), {rows, columns}, {pitch, 1}};
     bias = {memory.take<sum_t<Weight>>(rows), rows};
   }
-
-  /// Repeats the source's rows where it has fewer. An absent bias becomes zeros.
-  status pack(const any_view<2>& from_weight, const any_view<1>& from_bias, const device_facts& device,
-              cudaStream_t stream) const {
-    if (weight.size() == 0) return {};
-    TILEWELD_TRY(launch(repeat_rows_kernel<Weight>, elementwise_shape(weight.size(), device), device, stream, weight,
-                        from_weight));
-    return launch(repeat_rows_kernel<sum_t<Weight>>, elementwise_shape(bias.size(), device), device, stream,
-                  bias.broadcast(1), from_bias.broadcast(1));
-  }
 };
 
-}  // namespace detail::hyenas
+template <class Weight>
+class layer_packer {
+ public:
+  status load(const device_facts& device) { return load_kernels(device, weights_, biases_); }
+
+  /// Repeats the source's rows where it has fewer. An absent bias becomes zeros.
+  status pack(const packed_layer<Weight>& to, const any_view<2>& weight, const any_view<1>& bias,
+              cudaStream_t stream) const {
+    if (to.weight.size() == 0) return {};
+    TILEWELD_TRY(weights_.for_each(to.weight.size(), stream, to.weight, weight));
+    return biases_.for_each(to.bias.size(), stream, to.bias.broadcast(1), bias.broadcast(1));
+  }
+
+ private:
+  kernel<decltype(&repeat_rows_kernel<Weight>)> weights_{repeat_rows_kernel<Weight>};
+  kernel<decltype(&repeat_rows_kernel<sum_t<Weight>>)> biases_{repeat_rows_kernel<sum_t<Weight>>};
+};
+
+}  // namespace detail::hyena
 TILEWELD_END_NAMESPACE

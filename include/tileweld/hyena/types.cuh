@@ -3,7 +3,7 @@
 
 #include <tileweld/core/layers.cuh>
 #include <tileweld/core/options.cuh>
-#include <tileweld/fft_conv/tiles.cuh>
+#include <tileweld/fft_conv/types.cuh>
 
 #include <optional>
 #include <variant>

@@ -1,8 +1,8 @@
 // The public device function that evaluates a network on a tile of samples. See also `ode_integrator`.
 #pragma once
 
-#include <tileweld/ode/integrator.cuh>
-#include <tileweld/ode/shared_mlp.cuh>
+#include <tileweld/ode/kernels/integrator.cuh>
+#include <tileweld/ode/kernels/shared_mlp.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 
@@ -13,20 +13,20 @@ TILEWELD_BEGIN_NAMESPACE
 /// It is a field for `ode_integrator`. `Mode` matters for float alone.
 template <class T, class Tiles = ode_block_tiles, precision Mode = precision::fp32>
 class block_mlp {
-  using arithmetic = detail::flow::arithmetic<T, Mode>;
-  using implementation = detail::flow::shared_mlp<arithmetic, Tiles::samples>;
-  static constexpr int hidden_blocks = detail::ceil_div(Tiles::hidden, detail::flow::unit_width);
+  using arithmetic = detail::ode::arithmetic<T, Mode>;
+  using implementation = detail::ode::shared_mlp<arithmetic, Tiles::samples>;
+  static constexpr int hidden_blocks = detail::ceil_div(Tiles::hidden, detail::ode::unit_width);
 
  public:
-  static constexpr int threads = detail::flow::block_threads;
+  static constexpr int threads = detail::ode::block_threads;
   static constexpr int samples = Tiles::samples;
   static constexpr int values = implementation::values;
 
   /// Lives in shared memory, one for each network, for as long as the `block_mlp`.
   class storage {
     friend class block_mlp;
-    alignas(16) unsigned char bytes_[detail::flow::block_layout(arithmetic::planes, samples / detail::flow::mma_samples,
-                                                                detail::flow::block_warps, hidden_blocks, 0)
+    alignas(16) unsigned char bytes_[detail::ode::block_layout(arithmetic::planes, samples / detail::ode::mma_samples,
+                                                               detail::ode::block_warps, hidden_blocks, 0)
                                          .bytes()];
   };
 
@@ -35,7 +35,7 @@ class block_mlp {
     const int needed = network.packed_.widest_hidden_blocks();
     if (needed <= hidden_blocks) return {};
     return detail::fail(errc::unsupported, "Tiles::hidden is %d; this network needs %d", Tiles::hidden,
-                        needed * detail::flow::unit_width);
+                        needed * detail::ode::unit_width);
   }
 
   /// The whole block calls it, and every call that follows. `network` must outlive this object.
@@ -48,14 +48,14 @@ class block_mlp {
   TILEWELD_DEVICE void operator()(const float (&x)[values], float t, float (&output)[values]) {
     if constexpr (detail::arch::has_sm80) {
       mlp_(x, t, {network_.biases, network_.time_weights}, samples, output);
-      if (feature(0) / detail::flow::unit_width < network_.blocks[network_.layers]) return;
+      if (feature(0) / detail::ode::unit_width < network_.blocks[network_.layers]) return;
     }
 #pragma unroll
     for (int i = 0; i < values; ++i) output[i] = 0;
   }
 
  private:
-  const detail::flow::packed_network& network_;
+  const detail::ode::packed_network& network_;
   implementation mlp_;
 };
 

@@ -1,14 +1,14 @@
 // The operator's own copy of the weights, and the kernels that fill it.
 #pragma once
 
-#include <tileweld/core/launch.cuh>
-#include <tileweld/ode/survey.cuh>
-#include <tileweld/ode/tiles.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/ode/kernels/geometry.cuh>
+#include <tileweld/ode/kernels/survey.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/split.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::flow {
+namespace detail::ode {
 
 template <class To>
 TILEWELD_DEVICE To element_or_zero(const any_view<2>& matrix, index_t row, index_t column) {
@@ -63,9 +63,18 @@ struct stored_weights {
   using real = sum_t<T>;
   static constexpr bool packable = !std::is_same_v<T, double>;
 
-  stored_weights() = default;
+  status load(const device_facts& device) {
+    if constexpr (std::is_same_v<T, float>) balance_ = {balance_layer<T>, {balance_threads}};
+    if constexpr (packable) {
+      find_tails_ = {find_exposed_tails<real>};
+      pack_ = {pack_weights<T>};
+    }
+    return load_kernels(device, copy_operands_, copy_reals_, balance_, find_tails_, pack_);
+  }
 
-  stored_weights(arena& memory, const network_shape& shape) : packed(lay_out(shape)) {
+  void carve(arena& memory, const network_shape& shape, activation_kind function) {
+    packed = lay_out(shape);
+    packed.function = activation_form(function);
     const auto matrix = [&](auto element, index_t rows, index_t columns) {
       return view(memory.take<decltype(element)>(rows * columns), rows, columns);
     };
@@ -93,11 +102,9 @@ struct stored_weights {
   /// The padded width of the first layer.
   int pitch() const { return packed.blocks[1] * unit_width; }
 
-  status pack(const ode_weights& weights, const network_shape& shape, const device_facts& device,
-              cudaStream_t stream) const {
-    const auto copy = [&](const any_view<2>& from, const auto& to) {
-      using element = std::remove_pointer_t<decltype(to.data())>;
-      return launch(copy_padded<element>, elementwise_shape(to.size(), device), device, stream, from, to);
+  status pack(const ode_weights& weights, const network_shape& shape, cudaStream_t stream) const {
+    const auto copy = [&](const any_view<2>& from, const view<real, 2>& to) {
+      return copy_reals_.for_each(to.size(), stream, from, to);
     };
     const auto first_layer = [&](column_range range) {
       return weights.layers[0].linear.weight.slice(1, range.first, range.count);
@@ -113,38 +120,12 @@ struct stored_weights {
     if (packable) TILEWELD_TRY(from_cuda(cudaMemsetAsync(traits, 0, sizeof(weight_traits), stream), "cudaMemsetAsync"));
     for (int i = 0; i < shape.layers; ++i) {
       const linear_weights& layer = weights.layers[i].linear;
-      TILEWELD_TRY(copy(i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
+      TILEWELD_TRY(copy_operands_.for_each(dense[i].size(), stream,
+                                           i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
       TILEWELD_TRY(copy(layer.bias.broadcast(0),
                         view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i])));
-      TILEWELD_TRY(survey_tails(i, layer.weight, device, stream));
-      if (units != nullptr) TILEWELD_TRY(pack_layer(i, shape.widths[i], device, stream));
-    }
-    return {};
-  }
-
-  /// `given` is the caller's matrix. The biases of the layer before have been copied.
-  status survey_tails(int layer, const any_view<2>& given, const device_facts& device, cudaStream_t stream) const {
-    if constexpr (packable) {
-      const any_view<2> lines = layer == 0 ? given.transposed() : given;
-      TILEWELD_TRY(launch(find_exposed_tails<real>, elementwise_shape(lines.extent(0) * warp_size, device), device,
-                          stream, lines, layer == 0 ? nullptr : biases + packed.first_bias[layer - 1],
-                          packed.function.shut_input(), traits));
-    }
-    return {};
-  }
-
-  status pack_layer(int layer, int inputs, const device_facts& device, cudaStream_t stream) const {
-    layer_scales scales{};
-    if constexpr (std::is_same_v<T, float>) {
-      scales = {unscales + layer, const_cast<float*>(packed.row_factors(layer)),
-                const_cast<float*>(packed.column_factors(layer))};
-      TILEWELD_TRY(
-          launch(balance_layer<T>, {dim3(1), balance_threads}, device, stream, dense[layer], inputs, scales, traits));
-    }
-    if constexpr (packable) {
-      const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
-      TILEWELD_TRY(launch(pack_weights<T>, elementwise_shape(dense[layer].size() / 2, device), device, stream,
-                          dense[layer], scales, &units[first].x, &slabs[first].x));
+      TILEWELD_TRY(survey_tails(i, layer.weight, stream));
+      if (units != nullptr) TILEWELD_TRY(pack_layer(i, shape.widths[i], stream));
     }
     return {};
   }
@@ -159,7 +140,34 @@ struct stored_weights {
   uint4* slabs = nullptr;
   float* unscales = nullptr;
   weight_traits* traits = nullptr;
+
+ private:
+  /// `given` is the caller's matrix. The biases of the layer before have been copied.
+  status survey_tails(int layer, const any_view<2>& given, cudaStream_t stream) const {
+    if (!packable) return {};
+    const any_view<2> lines = layer == 0 ? given.transposed() : given;
+    return find_tails_.for_each(lines.extent(0) * warp_size, stream, lines,
+                                layer == 0 ? nullptr : biases + packed.first_bias[layer - 1],
+                                packed.function.shut_input(), traits);
+  }
+
+  status pack_layer(int layer, int inputs, cudaStream_t stream) const {
+    layer_scales scales{};
+    if (balance_) {
+      scales = {unscales + layer, const_cast<float*>(packed.row_factors(layer)),
+                const_cast<float*>(packed.column_factors(layer))};
+      TILEWELD_TRY(balance_.launch(1, stream, dense[layer], inputs, scales, traits));
+    }
+    const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
+    return pack_.for_each(dense[layer].size() / 2, stream, dense[layer], scales, &units[first].x, &slabs[first].x);
+  }
+
+  kernel<decltype(&copy_padded<T>)> copy_operands_{copy_padded<T>};
+  kernel<decltype(&copy_padded<real>)> copy_reals_{copy_padded<real>};
+  kernel<void (*)(view<const T, 2>, int, layer_scales, weight_traits*)> balance_;
+  kernel<void (*)(any_view<2>, const real*, float, weight_traits*)> find_tails_;
+  kernel<void (*)(view<const T, 2>, layer_scales, std::uint32_t*, std::uint32_t*)> pack_;
 };
 
-}  // namespace detail::flow
+}  // namespace detail::ode
 TILEWELD_END_NAMESPACE

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::flow {
+namespace detail::ode {
 
 inline constexpr int max_layers = 9;
 inline constexpr index_t max_width = 1 << 16;
@@ -24,7 +24,33 @@ struct network_shape {
   index_t all_columns() const { return columns.state.count + columns.time.count + columns.conditioning.count; }
 };
 
-inline void check_columns(checker& check, const ode_columns& columns, index_t count) {
+/// The weight of slope `column` in the input of stage `row`. The row after the last stage is the step's result.
+inline double slope_weight(const ode_tableau& method, std::size_t row, std::size_t column) {
+  const std::vector<double>& weights = row < method.a.size() ? method.a[row] : method.b;
+  return column < weights.size() ? weights[column] : 0;
+}
+
+inline void check_tableau(field_list& check, const ode_tableau& method) {
+  const std::size_t stages = method.b.size();
+  check.size("the number of stages of method", static_cast<index_t>(stages), 1, ode_tableau::max_stages);
+  check.require(method.a.size() == stages && method.c.size() == stages,
+                "method has %zu rows in a and %zu entries in c; expected %zu, as in b", method.a.size(),
+                method.c.size(), stages);
+  for (std::size_t i = 0; i < stages && !check.failed(); ++i) {
+    check.require(std::isfinite(method.b[i]) && std::isfinite(method.c[i]),
+                  "method.b[%zu] is %g and method.c[%zu] is %g; expected finite numbers", i, method.b[i], i,
+                  method.c[i]);
+    for (std::size_t j = 0; j < method.a[i].size(); ++j) {
+      const double weight = method.a[i][j];
+      check.require(std::isfinite(weight), "method.a[%zu][%zu] is %g; expected a finite number", i, j, weight);
+      check.require(j < i || weight == 0,
+                    "method.a[%zu][%zu] is %g; expected an explicit tableau, zero on and above the diagonal", i, j,
+                    weight);
+    }
+  }
+}
+
+inline void check_columns(field_list& check, const ode_columns& columns, index_t count) {
   const std::pair<const char*, column_range> ranges[] = {
       {"state", columns.state}, {"time", columns.time}, {"conditioning", columns.conditioning}};
   index_t covered = 0;
@@ -45,81 +71,39 @@ inline void check_columns(checker& check, const ode_columns& columns, index_t co
   check.require(covered == count, "columns covers %lld of layer 0's %lld columns; expected all", covered, count);
 }
 
-/// Holds weights to a known shape.
-inline void check_weights(checker& check, const ode_weights& weights, const network_shape& shape) {
-  const auto layers = static_cast<index_t>(weights.layers.size());
-  check.require(layers == shape.layers, "layers has %lld entries; expected %d", layers, shape.layers);
-  for (int i = 0; i < least<index_t>(layers, shape.layers); ++i) {
-    check.enter("layer", i);
-    check.linear("linear", weights.layers[i].linear, shape.widths[i + 1],
-                 i == 0 ? shape.all_columns() : shape.widths[i]);
-  }
-  check.leave();
-}
-
-/// Reads the shape off the weights, and checks them and the options.
-inline result<network_shape> check_network(checker& check, const ode_weights& weights, const ode_options& options) {
-  using kind = activation_kind;
-  const kind known[] = {kind::silu, kind::gelu, kind::gelu_tanh, kind::gelu_sigmoid,
-                        kind::elu,  kind::selu, kind::tanh,      kind::relu};
-  check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
-                "activation is kind %d; expected silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu",
-                static_cast<int>(options.activation.kind));
-  check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::streaming,
-                "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
-  check.require(weights.layers.size() >= 2 && weights.layers.size() <= max_layers,
-                "layers has %zu entries; expected 1 to %d hidden layers and the output layer", weights.layers.size(),
-                max_layers - 1);
-  TILEWELD_TRY(check_options(options));
-  TILEWELD_TRY(check.verdict());
-
-  network_shape shape;
-  for (const ode_layer& layer : weights.layers) {
-    const index_t rows = layer.linear.weight.extent(0);
-    const index_t columns = layer.linear.weight.extent(1);
-    if (least(rows, columns) < 1 || greatest(rows, columns) > max_width) {
-      return fail(errc::invalid_argument, "layer %d: linear.weight is [%lld, %lld]; expected extents from 1 to %lld",
-                  shape.layers, rows, columns, max_width);
-    }
-    shape.widths[++shape.layers] = static_cast<int>(rows);
-  }
-  const index_t columns = weights.layers[0].linear.weight.extent(1);
-  shape.columns = options.columns.value_or(ode_columns{{0, columns - 1}, {columns - 1, 1}, {}});
-  check_columns(check, shape.columns, columns);
-  TILEWELD_TRY(check.verdict());
-  shape.widths[0] = static_cast<int>(shape.columns.state.count);
-  check_weights(check, weights, shape);
-  TILEWELD_TRY(check.verdict());
-  return shape;
-}
-
 /// What a call computes from its steps.
 enum class goal {
   solution,
   field,  // the network's output at t0: one Euler step of length 1 that forgets where it started
 };
 
+/// Either kind of arguments, with the fields of `ode_args`. It refers to their vectors.
 template <class T>
-ode_args<T> as_one_step(const ode_field_args<T>& field) {
-  ode_args<T> args;
-  args.x = field.x;
-  args.y = field.y;
-  args.method = ode_method::euler;
-  args.steps = 1;
-  args.t0 = args.t1 = field.t;
-  args.time_features = field.time_features;
-  args.conditioning = field.conditioning;
-  return args;
-}
+struct call {
+  goal wanted;
+  view<const ode_state_t<T>, 2> x;
+  view<ode_state_t<T>, 2> y;
+  view<const ode_state_t<T>, 2> time_features;
+  view<const ode_state_t<T>, 2> conditioning;
+  const ode_tableau& method;
+  std::optional<index_t> steps;
+  double t0;
+  double t1;
+  const std::vector<double>& times;
+  const std::vector<index_t>& trajectory_steps;
+  view<ode_state_t<T>, 3> trajectory;
+  double clamp_low;
+  double clamp_high;
+};
 
 template <class T>
-index_t step_count(const ode_args<T>& args) {
+index_t step_count(const call<T>& args) {
   return args.steps.value_or(static_cast<index_t>(args.times.size()) - 1);
 }
 
 /// The time after `step` steps.
 template <class T>
-double time_after(const ode_args<T>& args, index_t step) {
+double time_after(const call<T>& args, index_t step) {
   if (!args.steps) return args.times[static_cast<std::size_t>(step)];
   if (step == *args.steps) return args.t1;
   return args.t0 + (args.t1 - args.t0) / static_cast<double>(*args.steps) * static_cast<double>(step);
@@ -127,21 +111,20 @@ double time_after(const ode_args<T>& args, index_t step) {
 
 /// Where the state after `step` steps goes in the trajectory, or -1.
 template <class T>
-int trajectory_slot(const ode_args<T>& args, index_t step) {
+int trajectory_slot(const call<T>& args, index_t step) {
   const std::vector<index_t>& wanted = args.trajectory_steps;
   const auto found = std::lower_bound(wanted.begin(), wanted.end(), step);
   return found != wanted.end() && *found == step ? static_cast<int>(found - wanted.begin()) : -1;
 }
 
 template <class T>
-void check_times(checker& check, const ode_args<T>& args, goal wanted) {
+void check_times(field_list& check, const call<T>& args) {
   // Half of the range, so that the difference of two times is finite too.
   const auto finite = [](double t) { return std::abs(t) <= (std::numeric_limits<ode_state_t<T>>::max)() / 2; };
   check.require(args.steps.has_value() == args.times.empty(), "%s; expected one of the two",
                 args.steps ? "both steps and times are set" : "neither steps nor times is set");
-  check.require(step_count(args) >= 0 && step_count(args) <= max_steps, "steps is %lld; expected 0 to %lld",
-                step_count(args), max_steps);
-  check.require(finite(args.t0), "%s is %g; expected a finite time", wanted == goal::field ? "t" : "t0", args.t0);
+  check.size("steps", step_count(args), 0, max_steps);
+  check.require(finite(args.t0), "%s is %g; expected a finite time", args.wanted == goal::field ? "t" : "t0", args.t0);
   check.require(finite(args.t1), "t1 is %g; expected a finite time", args.t1);
   for (std::size_t i = 0; i < args.times.size(); ++i) {
     check.require(finite(args.times[i]), "times[%zu] is %g; expected a finite time", i, args.times[i]);
@@ -154,35 +137,109 @@ void check_times(checker& check, const ode_args<T>& args, goal wanted) {
   }
 }
 
-template <class T>
-status check_call(checker& check, const network_shape& shape, const ode_args<T>& args, goal wanted) {
-  check.require(wanted == goal::field || shape.outputs() == shape.state(),
-                "the network has %d outputs for a state of %d; a solve needs them equal", shape.outputs(),
-                shape.state());
-  check_times(check, args, wanted);
-  check.require(args.clamp_low <= args.clamp_high, "clamp_low is %g and clamp_high is %g; expected them in order",
-                args.clamp_low, args.clamp_high);
-  check.input("x", args.x, {any_extent, shape.state()});
-  TILEWELD_TRY(check.verdict());
-  TILEWELD_TRY(check_tableau(args.method));
+class problem : public network_shape {
+ public:
+  static result<problem> of(const ode_weights& weights, const ode_options& options) {
+    using kind = activation_kind;
+    const kind known[] = {kind::silu, kind::gelu, kind::gelu_tanh, kind::gelu_sigmoid,
+                          kind::elu,  kind::selu, kind::tanh,      kind::relu};
+    field_list check;
+    check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
+                  "activation is kind %d; expected silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu",
+                  static_cast<int>(options.activation.kind));
+    check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::streaming,
+                  "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
+    check.size("the number of layers, the output layer included,", static_cast<index_t>(weights.layers.size()), 2,
+               max_layers);
+    TILEWELD_TRY(check.verdict());
 
-  const index_t batch = args.x.extent(0);
-  check.output("y", args.y, {batch, shape.outputs()});
-  check.allow_in_place("y", "x");
-  if (args.trajectory.present() || !args.trajectory_steps.empty()) {
-    check.output("trajectory", args.trajectory,
-                 {static_cast<index_t>(args.trajectory_steps.size()), batch, shape.state()});
+    problem made;
+    for (const ode_layer& layer : weights.layers) {
+      const index_t rows = layer.linear.weight.extent(0);
+      const index_t inputs = layer.linear.weight.extent(1);
+      check.enter("layer", made.layers);
+      check.require(least(rows, inputs) >= 1, "linear.weight is [%lld, %lld]; expected no empty axis", rows, inputs);
+      check.size("the width of linear.weight", greatest(rows, inputs), 1, max_width);
+      made.widths[++made.layers] = static_cast<int>(rows);
+    }
+    check.leave();
+    TILEWELD_TRY(check.verdict());
+    const index_t inputs = weights.layers[0].linear.weight.extent(1);
+    made.columns = options.columns.value_or(ode_columns{{0, inputs - 1}, {inputs - 1, 1}, {}});
+    check_columns(check, made.columns, inputs);
+    TILEWELD_TRY(check.verdict());
+    made.widths[0] = static_cast<int>(made.columns.state.count);
+    made.one_step_.method = ode_method::euler;
+    return made;
   }
-  if (args.time_features.present() || shape.columns.time.count > 1) {
-    check.input("time_features", args.time_features,
-                {step_count(args) * args.method.stages(), shape.columns.time.count});
-  }
-  if (args.conditioning.present() || shape.columns.conditioning.count > 0) {
-    check.input("conditioning", args.conditioning,
-                {args.conditioning.extent(0) == 1 ? 1 : batch, shape.columns.conditioning.count});
-  }
-  return check.verdict();
-}
 
-}  // namespace detail::flow
+  template <class T>
+  static call<T> call_of(const ode_args<T>& args) {
+    return {goal::solution, args.x,         args.y,  args.time_features, args.conditioning,     args.method,
+            args.steps,     args.t0,        args.t1, args.times,         args.trajectory_steps, args.trajectory,
+            args.clamp_low, args.clamp_high};
+  }
+
+  template <class T>
+  call<T> call_of(const ode_field_args<T>& args) const {
+    return {goal::field,
+            args.x,
+            args.y,
+            args.time_features,
+            args.conditioning,
+            one_step_.method,
+            1,
+            args.t,
+            args.t,
+            one_step_.times,
+            one_step_.trajectory_steps,
+            {},
+            one_step_.clamp_low,
+            one_step_.clamp_high};
+  }
+
+  void fields(field_list& list, const ode_weights& weights) const {
+    list.entries("layers", weights.layers.size(), static_cast<std::size_t>(layers));
+    for (int i = 0; i < layers && !list.failed(); ++i) {
+      list.enter("layer", i);
+      list.linear("linear", weights.layers[i].linear, widths[i + 1], i == 0 ? all_columns() : widths[i]);
+    }
+    list.leave();
+  }
+
+  template <class T>
+  void fields(field_list& list, const call<T>& args) const {
+    list.require(args.wanted == goal::field || outputs() == state(),
+                 "the network has %d outputs for a state of %d; a solve needs them equal", outputs(), state());
+    check_times(list, args);
+    list.require(args.clamp_low <= args.clamp_high, "clamp_low is %g and clamp_high is %g; expected them in order",
+                 args.clamp_low, args.clamp_high);
+    check_tableau(list, args.method);
+    list.input("x", args.x, {any_extent, state()});
+    if (list.failed()) return;
+
+    const index_t batch = args.x.extent(0);
+    list.output("y", args.y, {batch, outputs()}, {"x"});
+    if (args.trajectory.present() || !args.trajectory_steps.empty()) {
+      list.output("trajectory", args.trajectory, {static_cast<index_t>(args.trajectory_steps.size()), batch, state()});
+    }
+    if (args.time_features.present() || columns.time.count > 1) {
+      list.input("time_features", args.time_features, {step_count(args) * args.method.stages(), columns.time.count});
+    }
+    if (args.conditioning.present() || columns.conditioning.count > 0) {
+      list.input("conditioning", args.conditioning,
+                 {args.conditioning.extent(0) == 1 ? 1 : batch, columns.conditioning.count});
+    }
+  }
+
+  template <class T>
+  static bool is_empty(const call<T>& args) {
+    return args.x.extent(0) == 0;
+  }
+
+ private:
+  ode_args<float> one_step_;  // lends its vectors to calls of the field, which then allocate none
+};
+
+}  // namespace detail::ode
 TILEWELD_END_NAMESPACE

@@ -3,7 +3,6 @@
 
 #include <tileweld/core/layers.cuh>
 #include <tileweld/core/options.cuh>
-#include <tileweld/ode/tableau.cuh>
 
 #include <limits>
 #include <optional>
@@ -42,7 +41,7 @@ enum class ode_kernel {
   throughput,  ///< Weights in shared memory, and 16 samples in the registers of each warp.
   block,       ///< A block shares a few samples.
   cluster,     ///< A cluster shares a few samples, and divides the weights. Hopper.
-  wide,        ///< One matrix product for each layer: any network.
+  wide,        ///< One GEMM for each layer: any network.
   streaming,   ///< A cluster shares 64 samples, and streams the weights from L2. Hopper.
 };
 
@@ -54,6 +53,51 @@ struct ode_options : common_options {
   /// Keeps to one family of kernels; `create` fails if that cannot hold the network. A sample's result then does not
   /// jump between families as the batch changes.
   ode_kernel kernel = ode_kernel::automatic;
+};
+
+/// Later releases may append methods.
+enum class ode_method {
+  centred_euler,  ///< Euler, with the time taken at the step's centre.
+  euler,
+  midpoint,
+  heun,               ///< What torchdiffeq calls `heun2`.
+  rk4,                ///< The classical method.
+  rk4_three_eighths,  ///< What torchdiffeq calls `rk4`.
+};
+
+/// Stage i evaluates k_i = f(x + dt sum_j a[i][j] k_j, t + c[i] dt), and the step adds dt sum_i b[i] k_i to x.
+struct ode_tableau {
+  static constexpr int max_stages = 16;
+
+  /// A named method. A value that names none gives a tableau without stages, which no call accepts.
+  ode_tableau(ode_method method = ode_method::centred_euler) {
+    switch (method) {
+      case ode_method::centred_euler:
+        a = {{}}, b = {1}, c = {0.5};
+        break;
+      case ode_method::euler:
+        a = {{}}, b = {1}, c = {0};
+        break;
+      case ode_method::midpoint:
+        a = {{}, {0.5}}, b = {0, 1}, c = {0, 0.5};
+        break;
+      case ode_method::heun:
+        a = {{}, {1}}, b = {0.5, 0.5}, c = {0, 1};
+        break;
+      case ode_method::rk4:
+        a = {{}, {0.5}, {0, 0.5}, {0, 0, 1}}, b = {1.0 / 6, 1.0 / 3, 1.0 / 3, 1.0 / 6}, c = {0, 0.5, 0.5, 1};
+        break;
+      case ode_method::rk4_three_eighths:
+        a = {{}, {1.0 / 3}, {-1.0 / 3, 1}, {1, -1, 1}}, b = {0.125, 0.375, 0.375, 0.125}, c = {0, 1.0 / 3, 2.0 / 3, 1};
+        break;
+    }
+  }
+
+  int stages() const { return static_cast<int>(b.size()); }
+
+  std::vector<std::vector<double>> a;  ///< A row for each stage. What a short row leaves out is zero.
+  std::vector<double> b;
+  std::vector<double> c;
 };
 
 /// One solve: y = x carried along dx/dt = mlp(x, t). Vectors are on the host, and are read before `run` returns.

@@ -1,7 +1,7 @@
 // dilated_conv and dilated_conv_stack in float64, over host memory.
 #pragma once
 
-#include <tileweld/dilated_conv/wiring.cuh>
+#include <tileweld/dilated_conv/stack/problem.cuh>
 #include <tileweld/reference/common.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -98,8 +98,8 @@ struct batch_norm {
 
 /// One block into y, whose lengths are set. Returns the norm that the input went through.
 inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_conv_layer& layer,
-                           const conv::layer_shape& shape, sequences x, const view<const double, 3>& whole_residual,
-                           sequences& y) {
+                           const tileweld::detail::dilated_conv::layer_shape& shape, sequences x,
+                           const view<const double, 3>& whole_residual, sequences& y) {
   batch_norm norm(weights.norm, shape.inputs, layer.epsilon);
   if (layer.batch_statistics) norm.measure(x, layer.epsilon);
   const view<double, 3> in = x.all();
@@ -114,7 +114,7 @@ inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_co
                    [&](index_t o, index_t c, index_t k) { weight(o, c, k) = weights.weight.load<double>(o, c, k); });
   const std::vector<double> bias = values_or(weights.bias, shape.outputs, 0);
   const batch_norm norm_after(weights.norm_after, shape.outputs, layer.epsilon);
-  const view<const double, 3> residual = conv::cropped(whole_residual, y.steps);
+  const view<const double, 3> residual = tileweld::detail::dilated_conv::cropped(whole_residual, y.steps);
   const view<double, 3> out = y.all();
   parallel_for(y.batch() * y.steps, [&](index_t position) {
     const index_t b = position / y.steps;
@@ -136,18 +136,17 @@ inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_co
 
 inline status dilated_conv(const dilated_conv_weights& weights, const dilated_conv_options& options,
                            const dilated_conv_args<double>& args) {
-  detail::checker check;
-  const result<detail::conv::layer_shape> shape = detail::conv::check_layer(check, weights, options);
-  TILEWELD_TRY(shape);
-  TILEWELD_TRY(detail::conv::check_call(check, *shape, options, args));
+  const auto problem = detail::checked_problem<detail::dilated_conv::problem>(weights, options, args);
+  TILEWELD_TRY(problem);
+  const detail::dilated_conv::layer_shape& shape = problem->shape;
 
-  detail::sequences y(args.y.extent(0), shape->outputs, args.y.extent(2),
-                      detail::sample_lengths(args.x, args.lengths, shape->growth()));
+  detail::sequences y(args.y.extent(0), shape.outputs, args.y.extent(2),
+                      detail::sample_lengths(args.x, args.lengths, shape.growth()));
   const detail::batch_norm norm =
-      detail::convolve(weights, options, *shape, detail::gather(args.x, args.lengths), args.residual, y);
+      detail::convolve(weights, options, shape, detail::gather(args.x, args.lengths), args.residual, y);
   const view<const double, 3> computed = y.all();
   detail::for_each_element(computed, [&](index_t b, index_t c, index_t t) { args.y(b, c, t) = computed(b, c, t); });
-  for (index_t channel = 0; channel < shape->inputs; ++channel) {
+  for (index_t channel = 0; channel < shape.inputs; ++channel) {
     if (args.mean.present()) args.mean.store(norm.mean[static_cast<std::size_t>(channel)], channel);
     if (args.variance.present()) args.variance.store(norm.variance[static_cast<std::size_t>(channel)], channel);
   }
@@ -155,19 +154,17 @@ inline status dilated_conv(const dilated_conv_weights& weights, const dilated_co
 }
 
 inline status dilated_conv_stack(const std::vector<dilated_conv_stage>& stages,
-                                 const dilated_conv_stack_options& /*options*/,
+                                 const dilated_conv_stack_options& options,
                                  const dilated_conv_stack_args<double>& args) {
-  detail::checker check;
-  const result<detail::conv::wiring> wired = detail::conv::wire(check, stages);
+  const auto wired = detail::checked_problem<detail::dilated_conv::stack::problem>(stages, options, args);
   TILEWELD_TRY(wired);
-  TILEWELD_TRY(detail::conv::check_call(check, *wired, args));
 
   const detail::sequences x = detail::gather(args.x, args.lengths);
   std::vector<detail::sequences> results;
   const auto source = [&](int index) -> const detail::sequences& {
     return index == dilated_conv_stage::stack_input ? x : results[static_cast<std::size_t>(index)];
   };
-  for (const detail::conv::wired_stage& stage : wired->stages) {
+  for (const detail::dilated_conv::stack::wired_stage& stage : wired->stages) {
     const dilated_conv_stage& given = stage.given;
     detail::sequences y(x.batch(), stage.shape.outputs, x.steps + stage.growth,
                         detail::sample_lengths(args.x, args.lengths, stage.growth));

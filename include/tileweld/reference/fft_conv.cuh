@@ -60,7 +60,7 @@ class fourier_transform {
 template <class Real>
 std::vector<Real> full_convolution(const std::vector<Real>& a, const std::vector<Real>& b) {
   std::vector<Real> sums(a.size() + b.size() - 1);
-  if ((std::min)(a.size(), b.size()) <= tileweld::detail::fft::max_direct_taps) {
+  if ((std::min)(a.size(), b.size()) <= tileweld::detail::fft_conv::max_direct_taps) {
     for (std::size_t i = 0; i < a.size(); ++i) {
       for (std::size_t j = 0; j < b.size(); ++j) sums[i + j] += a[i] * b[j];
     }
@@ -88,13 +88,9 @@ std::vector<Real> full_convolution(const std::vector<Real>& a, const std::vector
 /// What `tileweld::fft_conv` computes, on views of host memory.
 inline status fft_conv(const fft_conv_weights& weights, const fft_conv_options& options,
                        const fft_conv_args<double>& args) {
-  namespace fft = tileweld::detail::fft;
-  detail::checker check;
-  fft::check_creation(check, weights, options);
-  TILEWELD_TRY(check.verdict());
-  const fft::sizes size = fft::sizes_of(weights, options);
-  fft::check_args(check, args, size);
-  TILEWELD_TRY(check.verdict());
+  const auto problem = detail::checked_problem<detail::fft_conv::problem>(weights, options, args);
+  TILEWELD_TRY(problem);
+  const detail::fft_conv::sizes& size = *problem;
 
   const index_t extent = args.u.extent(2);
   detail::parallel_for(args.u.extent(0) * size.channels, [&](index_t row) {

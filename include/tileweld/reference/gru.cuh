@@ -95,11 +95,8 @@ std::vector<double> gru_layer_outputs(const gru_layer& layer, const tileweld::de
 
 template <class Cell>
 status run_gru(const std::vector<gru_layer>& layers, const gru_options& options, const gru_args<double>& args) {
-  namespace problem = tileweld::detail::gru;
-  tileweld::detail::checker check;
-  const result<problem::stack_shape> stack = problem::check_layers(check, layers, options);
+  const auto stack = checked_problem<detail::gru::problem>(layers, options, args);
   TILEWELD_TRY(stack);
-  TILEWELD_TRY(problem::check_call(check, *stack, args));
 
   const index_t batch = args.x.extent(1);
   const index_t hidden = stack->hidden;
@@ -112,7 +109,7 @@ status run_gru(const std::vector<gru_layer>& layers, const gru_options& options,
     sequence = gru_layer_outputs<Cell>(layers[i], stack->layers[i], options, args, sequence);
   }
 
-  const view<double, 4> y = problem::output_of(args, hidden);
+  const view<double, 4> y = detail::gru::output_of(args, hidden);
   for (index_t i = 0; i < y.size(); ++i) {
     const index_t position = i / hidden / y.extent(2);
     y(position / batch, position % batch, i / hidden % y.extent(2), i % hidden) = sequence.data()[i];

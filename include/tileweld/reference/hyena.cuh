@@ -91,7 +91,7 @@ inline status long_conv(host_stream& x, const hyena_filter& filter, index_t max_
   if (const auto* given = std::get_if<any_view<2>>(&filter.taps)) {
     weights.filter = *given;
   } else {
-    const index_t groups = hyenas::filter_size_of(filter, max_length).groups;
+    const index_t groups = detail::hyena::filter_size_of(filter, max_length).groups;
     generated.resize(static_cast<std::size_t>(groups * x.at.extent(2)));
     const view<double, 2> taps(generated.data(), groups, x.at.extent(2));
     if (const auto* silu = std::get_if<hyena_silu_filter>(&filter.taps)) generate(*silu, max_length, taps);
@@ -144,31 +144,27 @@ inline void project(const linear_weights& weights, const view<const double, 3>& 
   });
 }
 
-template <class Weights, class Args>
-status check_hyena(const Weights& weights, const hyena_options& options, const Args& args, const hyenas::sizes& size) {
-  checker check;
-  hyenas::check_creation(check, weights, options, size);
-  TILEWELD_TRY(check.verdict());
-  hyenas::check_args(check, args, size);
-  return check.verdict();
-}
-
 }  // namespace detail
 
 inline status hyena_mixer(const hyena_mixer_weights& weights, const hyena_mixer_options& options,
                           const hyena_mixer_args<double>& args) {
-  TILEWELD_TRY(detail::check_hyena(weights, options, args, detail::hyenas::sizes_of(weights, options)));
+  TILEWELD_TRY(detail::checked_problem<detail::hyena::mixer::problem>(weights, options, args));
   return args.y.size() == 0 ? status() : detail::mix(weights, options, args);
 }
 
 inline status hyena(const hyena_weights& weights, const hyena_options& options, const hyena_args<double>& args) {
-  const detail::hyenas::sizes size = detail::hyenas::sizes_of(weights, options);
-  TILEWELD_TRY(detail::check_hyena(weights, options, args, size));
+  const auto problem = detail::checked_problem<detail::hyena::problem>(weights, options, args);
+  TILEWELD_TRY(problem);
+  const detail::hyena::sizes& size = *problem;
   if (args.y.size() == 0) return {};
   const detail::host_stream streams(args.x.extent(0), size.streams() * size.channels, args.x.extent(1));
   const detail::host_stream mixed(args.x.extent(0), size.channels, args.x.extent(1));
   detail::project(weights.in_proj, args.x, streams.at.transposed());
-  TILEWELD_TRY(detail::mix(weights.mixer, options, detail::hyenas::split_streams(streams.at, mixed.at, size)));
+  hyena_mixer_args<double> split{streams.at.chunk(1, size.value_stream(), size.streams()), {}, mixed.at};
+  for (index_t gate = 0; gate < size.order(); ++gate) {
+    split.gates.emplace_back(streams.at.chunk(1, size.gate_stream(gate), size.streams()));
+  }
+  TILEWELD_TRY(detail::mix(weights.mixer, options, split));
   detail::project(weights.out_proj, mixed.at.transposed(), args.y);
   return {};
 }

@@ -33,8 +33,8 @@ class ode_mlp {
 };
 
 /// Those columns, for one sample of a call.
-inline std::vector<double> ode_inputs(const flow::network_shape& shape, const ode_args<double>& args, index_t sample,
-                                      index_t evaluation, const std::vector<double>& x, double t) {
+inline std::vector<double> ode_inputs(const detail::ode::network_shape& shape, const detail::ode::call<double>& args,
+                                      index_t sample, index_t evaluation, const std::vector<double>& x, double t) {
   const auto& [state, time, conditioning] = shape.columns;
   std::vector<double> values(shape.all_columns());
   std::copy(x.begin(), x.end(), values.begin() + state.first);
@@ -48,21 +48,21 @@ inline std::vector<double> ode_inputs(const flow::network_shape& shape, const od
 }
 
 template <class Field>
-void solve_sample(const Field& field, const ode_args<double>& args, index_t sample, std::vector<double>& x) {
+void solve_sample(const Field& field, const detail::ode::call<double>& args, index_t sample, std::vector<double>& x) {
   const auto record = [&](index_t step) {
-    const int slot = flow::trajectory_slot(args, step);
+    const int slot = detail::ode::trajectory_slot(args, step);
     for (std::size_t i = 0; slot >= 0 && i < x.size(); ++i) args.trajectory(slot, sample, i) = x[i];
   };
   record(0);
   index_t evaluation = 0;
-  for (index_t step = 0; step < flow::step_count(args); ++step) {
-    const double t = flow::time_after(args, step);
-    const double dt = flow::time_after(args, step + 1) - t;
+  for (index_t step = 0; step < detail::ode::step_count(args); ++step) {
+    const double t = detail::ode::time_after(args, step);
+    const double dt = detail::ode::time_after(args, step + 1) - t;
     std::vector<std::vector<double>> slopes;
     const auto advanced = [&] {
       std::vector<double> point = x;
       for (std::size_t j = 0; j < slopes.size(); ++j) {
-        const double weight = dt * flow::slope_weight(args.method, slopes.size(), j);
+        const double weight = dt * detail::ode::slope_weight(args.method, slopes.size(), j);
         for (std::size_t i = 0; i < x.size(); ++i) point[i] += weight * slopes[j][i];
       }
       return point;
@@ -75,20 +75,19 @@ void solve_sample(const Field& field, const ode_args<double>& args, index_t samp
   }
 }
 
-template <class Mlp = ode_mlp>
-status run_ode(const ode_weights& weights, const ode_options& options, const ode_args<double>& args,
-               flow::goal wanted) {
-  checker check;
-  const result<flow::network_shape> shape = flow::check_network(check, weights, options);
+template <class Mlp = ode_mlp, class Args>
+status run_ode(const ode_weights& weights, const ode_options& options, const Args& given) {
+  const auto shape = checked_problem<detail::ode::problem>(weights, options);
   TILEWELD_TRY(shape);
-  TILEWELD_TRY(flow::check_call(check, *shape, args, wanted));
+  const detail::ode::call<double> args = shape->call_of(given);
+  TILEWELD_TRY(check_tensors(fields_of(*shape, weights, args)));
   const Mlp mlp(weights, options);
   parallel_for(args.x.extent(0), [&](index_t sample) {
     const auto field = [&](index_t evaluation, const std::vector<double>& point, double t) {
       return mlp(ode_inputs(*shape, args, sample, evaluation, point, t));
     };
     std::vector<double> x = values_or(args.x.select(0, sample), shape->state(), 0);
-    if (wanted == flow::goal::field) {
+    if (args.wanted == detail::ode::goal::field) {
       x = field(0, x, args.t0);
     } else {
       solve_sample(field, args, sample, x);
@@ -102,12 +101,12 @@ status run_ode(const ode_weights& weights, const ode_options& options, const ode
 
 /// What `ode::run` computes.
 inline status ode(const ode_weights& weights, const ode_options& options, const ode_args<double>& args) {
-  return detail::run_ode(weights, options, args, detail::flow::goal::solution);
+  return detail::run_ode(weights, options, args);
 }
 
 /// What `ode::evaluate` computes.
 inline status ode(const ode_weights& weights, const ode_options& options, const ode_field_args<double>& args) {
-  return detail::run_ode(weights, options, detail::flow::as_one_step(args), detail::flow::goal::field);
+  return detail::run_ode(weights, options, args);
 }
 
 }  // namespace reference

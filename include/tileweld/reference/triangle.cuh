@@ -84,20 +84,18 @@ class triangle_stages {
 /// `tileweld::triangle` over host memory, with the same checks. `workspace_limit` has no bearing on it.
 inline status triangle(const triangle_weights& weights, const triangle_options& options,
                        const triangle_args<double>& args) {
-  tileweld::detail::checker check;
-  const auto width = tileweld::detail::trimul::check_model(check, weights, options);
-  TILEWELD_TRY(width);
-  TILEWELD_TRY(tileweld::detail::trimul::check_args(check, args, *width));
+  const auto problem = detail::checked_problem<detail::triangle::problem>(weights, options, args);
+  TILEWELD_TRY(problem);
 
   const detail::triangle_stages stages(weights, options);
   const index_t length = args.z.extent(1);
   const bool incoming = options.direction == triangle_direction::incoming;
-  std::vector<double> storage(static_cast<std::size_t>(2 * length * length * width->hidden));
-  const view<double, 4> sides(storage.data(), 2, length, width->hidden, length);  // [a or b, i, h, k]
+  std::vector<double> storage(static_cast<std::size_t>(2 * length * length * problem->width.hidden));
+  const view<double, 4> sides(storage.data(), 2, length, problem->width.hidden, length);  // [a or b, i, h, k]
 
   for (index_t entry = 0; entry < args.z.extent(0); ++entry) {
     const auto z_at = [&](index_t i, index_t j) {
-      return detail::values_or(args.z.select(0, entry).select(0, i).select(0, j), width->channels, 0);
+      return detail::values_or(args.z.select(0, entry).select(0, i).select(0, j), problem->width.channels, 0);
     };
     detail::parallel_for(length * length, [&](index_t position) {
       const index_t i = position / length;
@@ -114,8 +112,9 @@ inline status triangle(const triangle_weights& weights, const triangle_options& 
       const index_t i = position / length;
       const index_t j = position % length;
       std::vector<double> t;
-      t.reserve(static_cast<std::size_t>(width->hidden));
-      for (int h = 0; h < width->hidden; ++h) t.push_back(detail::dot(&sides(0, i, h, 0), &sides(1, j, h, 0), length));
+      t.reserve(static_cast<std::size_t>(problem->width.hidden));
+      for (int h = 0; h < problem->width.hidden; ++h)
+        t.push_back(detail::dot(&sides(0, i, h, 0), &sides(1, j, h, 0), length));
       int c = 0;
       for (const double update : stages.last(t, z_at(i, j))) {
         args.out(entry, i, j, c) = update + (args.residual.present() ? args.residual(entry, i, j, c) : 0);

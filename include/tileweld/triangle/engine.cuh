@@ -1,160 +1,133 @@
-// What an operator holds, and the launches that make up a call.
+// The triangle update's packed weights, and the launches that make up a call.
 #pragma once
 
-#include <tileweld/product/product.cuh>
-#include <tileweld/triangle/kernels_plain.cuh>
+#include <tileweld/core/calls.cuh>
+#include <tileweld/gemm/engine.cuh>
+#include <tileweld/triangle/launchers/stages.cuh>
 #include <tileweld/triangle/pack.cuh>
-#include <tileweld/triangle/resident.cuh>
 
-#include <memory>
 #include <string>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::trimul {
+namespace detail::triangle {
 
+/// Native stages multiply `operand_t` once, and leave a, b and t in that type. The others leave them in `sum_t`.
 enum class arithmetic { native, split, plain };
 
-/// The types of the weights and of a, b and t, and the product between those. Every plane but one of __half has float's
-/// range, and needs no scale.
-template <class T, arithmetic Math>
-struct arithmetic_traits {
-  using weight = std::conditional_t<Math == arithmetic::plain, sum_t<T>, operand_t<T>>;
-  using plane = std::conditional_t<Math == arithmetic::native, operand_t<T>, sum_t<T>>;
-  static constexpr int weight_parts = Math == arithmetic::split ? 2 : 1;
-  static constexpr bool scaled = std::is_same_v<plane, __half>;
-  static constexpr product_math math = std::is_same_v<plane, float> ? product_math::split : product_math::native;
-  using epilogue = std::conditional_t<scaled, scale_by_rows, keep_sum>;
-  using contraction = product<plane, plane, epilogue, product_layout<major::k, major::k>, math>;
-};
-
-template <class Params>
-struct stage_kernel {
-  void (*function)(Params) = nullptr;
-  stage_tile tile;
-};
-
-template <class T>
-struct stage_kernels {
-  stage_kernel<first_params<T>> first;
-  stage_kernel<last_params<T>> last;
-  resident_stages<T> resident;  // preferred, for the calls that they take
-};
-
-/// The part of an operator that does not depend on its arithmetic.
-template <class T>
-class engine {
+template <class T, class Tiles>
+class engine : public engine_base<problem> {
  public:
-  engine(const engine&) = delete;
-  engine& operator=(const engine&) = delete;
-  virtual ~engine() = default;
+  using engine_base::engine_base;
 
-  virtual status pack_weights(const triangle_weights& weights, cudaStream_t stream) = 0;
-  /// For checked arguments that are not empty.
-  virtual status run(const triangle_args<T>& args, const schedule& plan, void* workspace,
-                     cudaStream_t stream) const = 0;
-  virtual description describe(const triangle_args<T>& args, const schedule& plan) const = 0;
+  status load(const triangle_options& options, cudaStream_t /*stream*/) {
+    packed_.width = problem.width;
+    packed_.epsilon = static_cast<real>(options.epsilon);
+    packed_.channel_share = 1 / static_cast<real>(problem.width.channels);
+    packed_.gate_reads_raw = options.gate_reads_raw;
+    if constexpr (std::is_same_v<T, double>) {
+      static_assert(automatic, "double has no tensor-core tiles to fix");
+      return load_for<arithmetic::plain>();
+    } else {
+      const bool split = std::is_same_v<T, float> && options.precision == precision::fp32;
+      if constexpr (automatic) {
+        if (!fits(problem.width, narrow_positions(device.hopper, split), split, device))
+          return load_for<arithmetic::plain>();
+      }
+      if constexpr (std::is_same_v<T, float>) {
+        if (split) return load_for<arithmetic::split>();
+      }
+      return load_for<arithmetic::native>();
+    }
+  }
 
-  result<schedule> plan_for(const triangle_args<T>& args) const {
-    const auto length = static_cast<int>(args.z.extent(1));
-    const result<schedule> plan = choose_schedule(args.z.extent(0), length, format, args.workspace_limit);
+  void carve(arena& places) { packed_.carve(places, packer_.weight_bytes()); }
+  status pack(const triangle_weights& weights, cudaStream_t stream) { return packer_.pack(weights, packed_, stream); }
+
+  result<std::size_t> workspace_bytes(const triangle_args<T>& args) const {
+    const result<schedule> plan = plan_for(args);
     TILEWELD_TRY(plan);
-    // The resident kernels work on whole lines anyway; the others would work through the padding.
-    return with_rows_on_lines(*plan, length / (has_resident_kernels ? 6 : 24), format, args.workspace_limit);
+    return workspace_size(*plan, format_);
   }
 
-  std::size_t workspace_bytes(const schedule& plan) const { return workspace_size(plan, format); }
-
-  device_facts device;
-  packed_weights<sum_t<T>> packed;
-  buffer memory;
-  arithmetic math = arithmetic::native;
-  bool has_resident_kernels = false;
-  plane_format format;
-
- protected:
-  engine() = default;
-};
-
-template <class T, arithmetic Math>
-class engine_for final : public engine<T> {
-  using traits = arithmetic_traits<T, Math>;
-  using plane = typename traits::plane;
-  using contraction = typename traits::contraction;
-
- public:
-  engine_for(const stage_kernels<T>& kernels, const contraction& product, triangle_direction direction)
-      : kernels_(kernels), product_(product), incoming_(direction == triangle_direction::incoming) {}
-
-  static result<std::unique_ptr<engine<T>>> create(widths width, const stage_kernels<T>& kernels,
-                                                   const triangle_options& options, const device_facts& device,
-                                                   cudaStream_t stream) {
-    TILEWELD_TRY(prepare_kernel(kernels.first.function, device));
-    TILEWELD_TRY(prepare_kernel(kernels.last.function, device));
-    if constexpr (traits::scaled) TILEWELD_TRY(prepare_kernel(level_rows<plane>, device));
-    const result<contraction> product = contraction::create(device);
-    TILEWELD_TRY(product);
-    std::unique_ptr<engine<T>> made = std::make_unique<engine_for>(kernels, *product, options.direction);
-    made->device = device;
-    made->math = Math;
-    made->has_resident_kernels = kernels.resident.exist();
-    made->format = {width.hidden, sizeof(plane), traits::scaled};
-    made->packed.width = width;
-    made->packed.epsilon = static_cast<sum_t<T>>(options.epsilon);
-    made->packed.channel_share = 1 / static_cast<sum_t<T>>(width.channels);
-    made->packed.gate_reads_raw = options.gate_reads_raw;
-
-    constexpr int weight_bytes = traits::weight_parts * sizeof(typename traits::weight);
-    arena counter;
-    made->packed.carve(counter, weight_bytes);
-    result<buffer> allocation = buffer::allocate(counter.bytes(), options.allocator, stream);
-    TILEWELD_TRY(allocation);
-    made->memory = *std::move(allocation);
-    arena carver(made->memory.data());
-    made->packed.carve(carver, weight_bytes);
-    return made;
-  }
-
-  status pack_weights(const triangle_weights& weights, cudaStream_t stream) override {
-    return pack<typename traits::weight, traits::scaled>(weights, this->packed, traits::weight_parts, this->device,
-                                                         stream);
-  }
-
-  status run(const triangle_args<T>& args, const schedule& plan, void* workspace, cudaStream_t stream) const override {
-    arena carver(workspace);
-    const auto planes = workspace_planes::carve(carver, plan, this->format);
-    for (index_t entry = 0; entry < args.z.extent(0); entry += plan.entries) {
-      const index_t entries = least(plan.entries, args.z.extent(0) - entry);
+  status run(const triangle_args<T>& args, void* workspace, cudaStream_t stream) const {
+    const result<schedule> plan = plan_for(args);
+    TILEWELD_TRY(plan);
+    arena places(workspace);
+    const auto planes = workspace_planes::carve(places, *plan, format_);
+    for (index_t entry = 0; entry < args.z.extent(0); entry += plan->entries) {
+      const index_t entries = least(plan->entries, args.z.extent(0) - entry);
       TILEWELD_TRY(
-          run_pass(each_tensor(args, [&](auto all) { return all.slice(0, entry, entries); }), plan, planes, stream));
+          run_pass(each_tensor(args, [&](auto all) { return all.slice(0, entry, entries); }), *plan, planes, stream));
     }
     return {};
   }
 
-  description describe(const triangle_args<T>& args, const schedule& plan) const override {
-    const auto tile_text = [&](stage which, const stage_tile& tile) {
-      if (kernels_.resident.takes(which, args)) return kernels_.resident.text();
-      return std::to_string(tile.positions) + " positions x " + std::to_string(tile.warpgroups * warpgroup_size) +
-             " threads";
-    };
-    const bool hopper = this->device.hopper && Math != arithmetic::plain;
-    description told;
-    told.path = hopper ? path::hopper : path::portable;
-    told.kernel = Math == arithmetic::plain ? "plain" : hopper ? "wgmma" : "mma";
-    told.kernel += Math == arithmetic::split ? " split stages: " : " stages: ";
-    told.kernel +=
-        tile_text(stage::first, kernels_.first.tile) + ", " + tile_text(stage::last, kernels_.last.tile) + "; ";
-    told.kernel +=
-        product_.plan(product_arguments(plan, plan.strip_rows, {}, 0, plan.group_planes(this->packed.width.hidden)))
-            .text();
-    if (plan.groups > 1) told.kernel += ", in " + std::to_string(plan.groups) + " groups";
-    if (plan.has_strips()) told.kernel += "; strips of " + std::to_string(plan.strip_rows) + " rows";
-    told.note = Math != arithmetic::plain   ? this->device.why_portable
-                : std::is_same_v<T, double> ? "double has only the plain kernels"
-                                            : "C + H is too wide for a tensor-core tile in shared memory";
-    return told;
+  result<description> describe(const triangle_args<T>& args) const {
+    const result<schedule> plan = plan_for(args);
+    TILEWELD_TRY(plan);
+    const bool plain = math_ == arithmetic::plain;
+    const bool hopper = device.hopper && !plain;
+    const index_t count = plan->group_planes(format_.hidden);
+    const gemm::plan contraction =
+        math_ == arithmetic::native
+            ? narrow_gemm_.plan_for(gemm_arguments<narrow>(*plan, plan->strip_rows, {}, 0, count))
+            : wide_gemm_.plan_for(gemm_arguments<real>(*plan, plan->strip_rows, {}, 0, count));
+    description account{hopper ? path::hopper : path::portable,
+                        plain    ? "plain"
+                        : hopper ? "wgmma"
+                                 : "mma",
+                        device.why_portable};
+    account.kernel +=
+        (math_ == arithmetic::split ? " split stages: " : " stages: ") + stages_.text(args) + "; " + contraction.text();
+    if (plan->groups > 1) account.kernel += ", in " + std::to_string(plan->groups) + " groups";
+    if (plan->has_strips()) account.kernel += "; strips of " + std::to_string(plan->strip_rows) + " rows";
+    if (plain) {
+      account.note = std::is_same_v<T, double> ? "double has only the plain kernels"
+                                               : "C + H is too wide for a tensor-core tile in shared memory";
+    }
+    return account;
   }
 
+  arithmetic math() const { return math_; }
+  const packed_weights<sum_t<T>>& packed() const { return packed_; }
+
  private:
+  using real = sum_t<T>;
+  using narrow = operand_t<T>;
+  static constexpr bool automatic = std::is_same_v<Tiles, automatic_tiles>;
+  /// Every type of plane but __half has float's range, and needs no scale.
+  static constexpr bool scales_narrow = std::is_same_v<narrow, __half>;
+  using narrow_epilogue = std::conditional_t<scales_narrow, scale_by_rows, gemm::identity>;
+
+  template <arithmetic Math>
+  status load_for() {
+    constexpr bool scaled = Math == arithmetic::native && scales_narrow;
+    using weight = std::conditional_t<Math == arithmetic::plain, real, narrow>;
+    math_ = Math;
+    format_ = {problem.width.hidden, Math == arithmetic::native ? sizeof(narrow) : sizeof(real), scaled};
+    TILEWELD_TRY(packer_.template load<weight, scaled>(Math == arithmetic::split ? 2 : 1, device));
+    if constexpr (scaled) level_ = {level_rows<narrow>, {level_threads, 0, launch_mode::overlapped}};
+    TILEWELD_TRY(level_.load(device));
+    if constexpr (Math == arithmetic::native) {
+      TILEWELD_TRY(narrow_gemm_.load(device));
+    } else {
+      TILEWELD_TRY(wide_gemm_.load(device));
+    }
+    if constexpr (Math == arithmetic::plain) {
+      return stages_.load_plain(problem.width, device);
+    } else {
+      return stages_.template load<Tiles, Math == arithmetic::split>(problem.width, device);
+    }
+  }
+
+  result<schedule> plan_for(const triangle_args<T>& args) const {
+    const auto length = static_cast<int>(args.z.extent(1));
+    const result<schedule> plan = choose_schedule(args.z.extent(0), length, format_, args.workspace_limit);
+    TILEWELD_TRY(plan);
+    // The resident kernels work on whole lines anyway; the others would work through the padding.
+    return with_rows_on_lines(*plan, length / (stages_.has_resident_kernels() ? 6 : 24), format_, args.workspace_limit);
+  }
+
   template <class Reshape>
   static triangle_args<T> each_tensor(triangle_args<T> args, const Reshape& reshape) {
     args.z = reshape(args.z);
@@ -166,23 +139,24 @@ class engine_for final : public engine<T> {
 
   status run_pass(const triangle_args<T>& args, const schedule& plan, const workspace_planes& planes,
                   cudaStream_t stream) const {
+    const bool incoming = problem.direction == triangle_direction::incoming;
     const triangle_args<T> oriented =
-        incoming_ ? each_tensor(args, [](auto all) { return all.transposed(1, 2); }) : args;
+        incoming ? each_tensor(args, [](auto all) { return all.transposed(1, 2); }) : args;
     if (!plan.has_strips()) {
       TILEWELD_TRY(run_first(oriented, plan, planes.streamed, planes.held, stream));
-      TILEWELD_TRY(run_product(plan, args, planes, stream));
+      TILEWELD_TRY(run_gemm(plan, args, planes, stream));
       return run_last(args, plan, planes, stream);
     }
     // Incoming strips are columns of z, so they must be columns of the output too: b is streamed, and t transposed.
     const auto project_side = [&](const triangle_args<T>& part, bool is_a, const side_planes& to) {
       return run_first(part, plan, is_a ? to : side_planes(), is_a ? side_planes() : to, stream);
     };
-    TILEWELD_TRY(project_side(oriented, incoming_, planes.held));
+    TILEWELD_TRY(project_side(oriented, incoming, planes.held));
     for (int row = 0; row < plan.length; row += plan.strip_rows) {
       const int rows = least(plan.strip_rows, plan.length - row);
       const triangle_args<T> strip = each_tensor(oriented, [&](auto all) { return all.slice(1, row, rows); });
-      TILEWELD_TRY(project_side(strip, !incoming_, planes.streamed));
-      TILEWELD_TRY(run_product(plan, strip, planes, stream));
+      TILEWELD_TRY(project_side(strip, !incoming, planes.streamed));
+      TILEWELD_TRY(run_gemm(plan, strip, planes, stream));
       TILEWELD_TRY(run_last(strip, plan, planes, stream));
     }
     return {};
@@ -196,38 +170,25 @@ class engine_for final : public engine<T> {
     return z.extent(3) <= max_vector_width && has_vectors(z, tile::vector_length<T>);
   }
 
-  template <class Params>
-  status launch_stage(const stage_kernel<Params>& kernel, bool resident, const Params& params,
-                      cudaStream_t stream) const {
-    if constexpr (Math == arithmetic::native) {
-      const result<bool> takes = resident ? kernels_.resident.fit(stream, this->device) : false;
-      TILEWELD_TRY(takes);
-      if (*takes) return kernels_.resident.run(params, this->device, stream);
-    }
-    const dim3 grid(static_cast<unsigned>(ceil_div(params.shape.positions(), kernel.tile.positions)),
-                    static_cast<unsigned>(params.z.extent(0)));
-    launch_shape shape{grid, kernel.tile.warpgroups * warpgroup_size, kernel.tile.shared_bytes};
-    shape.overlap_previous = this->device.hopper && Math != arithmetic::plain;
-    return launch(kernel.function, shape, this->device, stream, params);
-  }
-
   status run_first(const triangle_args<T>& part, const schedule& plan, const side_planes& a, const side_planes& b,
                    cudaStream_t stream) const {
     const plane_shape shape = shape_of(part, plan);
-    TILEWELD_TRY(launch_stage(kernels_.first, kernels_.resident.takes(stage::first, part),
-                              {this->packed, part.z, part.mask, shape, {a, b}, in_vectors(part.z)}, stream));
-    if constexpr (traits::scaled) {
-      const level_params params{{a, b}, shape, this->format.hidden, this->packed.side_unit};
-      TILEWELD_TRY(run_levelling<plane>(params, part.z.extent(0), this->device, stream));
+    TILEWELD_TRY(stages_.run(part, first_params<T>{packed_, part.z, part.mask, shape, {a, b}, in_vectors(part.z)},
+                             device, stream));
+    if constexpr (!std::is_same_v<T, double>) {
+      if (level_)
+        return level_.launch({shape.rows, part.z.extent(0), 2}, stream,
+                             {{a, b}, shape, format_.hidden, packed_.side_unit});
     }
     return {};
   }
 
   /// For `count` planes from `first` on.
-  typename contraction::args_type product_arguments(const schedule& plan, int rows, const workspace_planes& planes,
-                                                    index_t first, index_t count) const {
+  template <class Plane>
+  static gemm::arguments<Plane, Plane> gemm_arguments(const schedule& plan, int rows, const workspace_planes& planes,
+                                                      index_t first, index_t count) {
     const auto planes_of = [&](void* data, int height) {
-      const view all(static_cast<plane*>(data), {first + count, index_t{height}, index_t{plan.length}},
+      const view all(static_cast<Plane*>(data), {first + count, index_t{height}, index_t{plan.length}},
                      {plan.plane(height).stride(), index_t{plan.pitch}, index_t{1}});
       return all.slice(0, first, count);
     };
@@ -235,22 +196,22 @@ class engine_for final : public engine<T> {
             planes_of(planes.contracted, rows)};
   }
 
-  status run_product(const schedule& plan, const triangle_args<T>& part, const workspace_planes& planes,
-                     cudaStream_t stream) const {
-    const int hidden = this->packed.width.hidden;
+  status run_gemm(const schedule& plan, const triangle_args<T>& part, const workspace_planes& planes,
+                  cudaStream_t stream) const {
     const int rows = shape_of(part, plan).rows;
-    const index_t count = part.z.extent(0) * hidden;
-    const index_t group = plan.group_planes(hidden);
-    for (index_t first = 0; first < count; first += group) {
-      typename traits::epilogue epilogue;
-      if constexpr (traits::scaled) {
+    const index_t all = part.z.extent(0) * format_.hidden;
+    for (index_t first = 0, count = 0; first < all; first += count) {
+      count = least(plan.group_planes(format_.hidden), all - first);
+      narrow_epilogue epilogue;
+      if constexpr (scales_narrow) {
         epilogue = {{},
                     {planes.streamed.row_factors, planes.held.row_factors, rows, plan.length},
                     static_cast<int>(first),
-                    hidden};
+                    format_.hidden};
       }
-      TILEWELD_TRY(
-          product_.run(product_arguments(plan, rows, planes, first, least(group, count - first)), epilogue, stream));
+      TILEWELD_TRY(math_ == arithmetic::native
+                       ? narrow_gemm_.run(gemm_arguments<narrow>(plan, rows, planes, first, count), epilogue, stream)
+                       : wide_gemm_.run(gemm_arguments<real>(plan, rows, planes, first, count), {}, stream));
     }
     return {};
   }
@@ -260,16 +221,20 @@ class engine_for final : public engine<T> {
     const plane_shape shape = shape_of(part, plan);
     const outer_factors units{planes.streamed.row_units, planes.held.row_units, shape.rows, shape.columns};
     const bool in_pairs = has_vectors(part.out, 2) && has_vectors(part.residual, 2);
-    return launch_stage(
-        kernels_.last, kernels_.resident.takes(stage::last, part),
-        {this->packed, part.z, part.residual, part.out, shape, planes.contracted, units, in_vectors(part.z), in_pairs},
-        stream);
+    const last_params<T> params{packed_,           part.z, part.residual,      part.out, shape,
+                                planes.contracted, units,  in_vectors(part.z), in_pairs};
+    return stages_.run(part, params, device, stream);
   }
 
-  stage_kernels<T> kernels_;
-  contraction product_;
-  bool incoming_;
+  arithmetic math_ = arithmetic::native;
+  plane_format format_;
+  packed_weights<real> packed_;
+  packer<real> packer_;
+  stage_launcher<T> stages_;
+  kernel<void (*)(level_params)> level_;
+  gemm::engine<narrow, narrow, narrow_epilogue> narrow_gemm_;
+  gemm::engine<real, real, gemm::identity, gemm::k_major, gemm::exact_math<real>> wide_gemm_;
 };
 
-}  // namespace detail::trimul
+}  // namespace detail::triangle
 TILEWELD_END_NAMESPACE

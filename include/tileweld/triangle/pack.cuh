@@ -1,14 +1,14 @@
 // The kernels that fold the norms into the weights, pack them, and balance a against b.
 #pragma once
 
-#include <tileweld/core/launch.cuh>
+#include <tileweld/core/kernel.cuh>
 #include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/split.cuh>
-#include <tileweld/triangle/packed.cuh>
+#include <tileweld/triangle/kernels/layout.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
-namespace detail::trimul {
+namespace detail::triangle {
 
 /// One output row of a linear layer with the norm before it folded in, as a warp sees it. Past the layer's edges it is
 /// zero.
@@ -125,18 +125,34 @@ __global__ void balance_sides(packed_weights<Real> packed) {
   if (arch::lane_index() == 0) *packed.side_unit = ldexpf(1, common);
 }
 
-template <class Stored, bool Scaled, class Real>
-status pack(const triangle_weights& weights, const packed_weights<Real>& packed, int parts, const device_facts& device,
-            cudaStream_t stream) {
-  constexpr unsigned layers = 6;
-  const int channels = greatest(side_channels(packed.width), output_bands(packed.width) * band_rows);
-  TILEWELD_TRY(launch(pack_rows<Stored, Real>, {dim3(static_cast<unsigned>(channels), layers), warp_size}, device,
-                      stream, weights, packed, parts));
-  if constexpr (Scaled) {
-    TILEWELD_TRY(launch(balance_sides<Real>, {dim3(1), warp_size}, device, stream, packed));
+template <class Real>
+class packer {
+ public:
+  /// Weights are kept as `parts` values of `Stored`. Only scaled planes need a balance.
+  template <class Stored, bool Scaled>
+  status load(int parts, const device_facts& device) {
+    parts_ = parts;
+    weight_bytes_ = parts * static_cast<int>(sizeof(Stored));
+    rows_ = {pack_rows<Stored, Real>, {warp_size}};
+    if constexpr (Scaled) balance_ = {balance_sides<Real>, {warp_size}};
+    return load_kernels(device, rows_, balance_);
   }
-  return {};
-}
 
-}  // namespace detail::trimul
+  int weight_bytes() const { return weight_bytes_; }
+
+  status pack(const triangle_weights& weights, const packed_weights<Real>& packed, cudaStream_t stream) const {
+    constexpr int layers = 6;
+    const int channels = greatest(side_channels(packed.width), output_bands(packed.width) * band_rows);
+    TILEWELD_TRY(rows_.launch(grid_size(channels, layers), stream, weights, packed, parts_));
+    return balance_ ? balance_.launch(1, stream, packed) : status();
+  }
+
+ private:
+  kernel<void (*)(triangle_weights, packed_weights<Real>, int)> rows_;
+  kernel<void (*)(packed_weights<Real>)> balance_;
+  int parts_ = 1;
+  int weight_bytes_ = 0;
+};
+
+}  // namespace detail::triangle
 TILEWELD_END_NAMESPACE

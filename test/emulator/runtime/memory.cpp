@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "emulator/runtime/runtime.hpp"
+#include "support/heap.hpp"
 
 namespace emulator {
 namespace {
@@ -96,6 +97,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  const support::uncounted_heap uncounted;
   return enqueue(stream, [=] {
     charge(bytes / copied_bytes_per_unit);
     std::memset(to, value, bytes);

@@ -20,5 +20,9 @@ void wait_for_copies() {
 
 inline void prefetch_to_l2(const void* /*from*/) {}
 
+inline void copy_async_if(bool wanted, std::uint32_t to, const void* from) {
+  if (wanted) emulator::copy_async(to, from, sizeof(uint4), sizeof(uint4));
+}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

@@ -25,5 +25,17 @@ inline void store_async(std::uint32_t to, uint4 value, std::uint32_t barrier) {
   emulator::store_async(to, value, sizeof value, barrier);
 }
 
+inline void announce_to_block(std::uint32_t barrier, int bytes) { emulator::mbarrier_arrive(barrier, bytes); }
+
+inline void mirror_to_block(std::uint32_t local, int bytes, int rank, std::uint32_t barrier) {
+  emulator::copy_between_blocks(address_in_block(local, rank), local, bytes, barrier);
+}
+
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+
+inline void copy_to_block(std::uint32_t place, int bytes, std::uint32_t barrier, int rank) {
+  emulator::copy_between_blocks(address_in_block(place, rank), place, bytes, address_in_block(barrier, rank));
+}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

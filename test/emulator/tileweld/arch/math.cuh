@@ -24,7 +24,7 @@ inline float max_keeping_nan(float a, float b) {
   return a > b || (a == b && signbit(b)) ? a : b;
 }
 
-inline float warp_peak(float magnitude) {
+inline float warp_amax(float magnitude) {
   return __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(magnitude)));
 }
 
@@ -46,6 +46,12 @@ std::uint32_t pack_relu(float low, float high) {
 template <class T>
 float2 unpack(std::uint32_t pair) {
   return {emulator::widen(format_of<T>, pair & 0xffff), emulator::widen(format_of<T>, pair >> 16)};
+}
+
+template <bool Relu>
+std::uint32_t pack_tf32(float x) {
+  if constexpr (Relu) x = max_keeping_nan(x, 0);
+  return has_sm90a ? emulator::round_fraction(x, 10, true) : round_to_tf32(x);
 }
 
 }  // namespace detail::arch

@@ -40,5 +40,8 @@ void claim_registers() {
   release_registers<Count>();
 }
 
+inline int fresh_thread_index() { return static_cast<int>(threadIdx.x); }
+inline unsigned fresh_block_index() { return blockIdx.x; }
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

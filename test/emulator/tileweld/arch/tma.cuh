@@ -49,5 +49,7 @@ void wait_for_stores() {
   emulator::wait_for_stores(Pending, false);
 }
 
+inline void fence_async_global() { emulator::require_hopper("fence.proxy.async"); }
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

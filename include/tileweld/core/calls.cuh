@@ -1,0 +1,100 @@
+// The five calls of every operator, over its engine. They check; an engine sees only what is valid and not empty.
+//
+//     status load(options, stream)                 loads every kernel that the other members may launch
+//     void carve(arena&)                           places the packed weights: once to count, once for real
+//     status pack(weights, stream)                 fills them
+//     result<size_t> workspace_bytes(args) const   from shapes and strides; it may fail where `run` must
+//     status run(args, workspace, stream) const    enqueues a call, and takes nothing from the heap
+//     result<description> describe(args) const
+#pragma once
+
+#include <tileweld/core/check.cuh>
+#include <tileweld/core/inspect.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail {
+
+template <class Problem>
+struct engine_base {
+  using problem_type = Problem;
+
+  engine_base(Problem sizes, const device_facts& facts) : problem(std::move(sizes)), device(facts) {}
+
+  Problem problem;
+  device_facts device;
+  buffer memory;  // what `carve` was given; empty in an engine that is part of another
+};
+
+template <class Operator, class Engine, class Weights, class Options>
+result<Operator> create(const Weights& weights, const Options& options, cudaStream_t stream) {
+  auto problem = checked_problem<typename Engine::problem_type>(weights, options);
+  TILEWELD_TRY(problem);
+  const result<device_facts> device = inspect_device<Engine>(options);
+  TILEWELD_TRY(device);
+  TILEWELD_TRY(check_device(fields_of(*problem, weights), *device));
+
+  owner<Engine> engine(new Engine(*std::move(problem), *device), [](Engine* made) { delete made; });
+  TILEWELD_TRY(engine->load(options, stream));
+  arena counter;
+  engine->carve(counter);
+  result<buffer> memory = buffer::allocate(counter.bytes(), options.allocator, stream);
+  TILEWELD_TRY(memory);
+  engine->memory = *std::move(memory);
+  arena places(engine->memory.data());
+  engine->carve(places);
+  TILEWELD_TRY(engine->pack(weights, stream));
+  return Operator(std::move(engine));
+}
+
+template <class Engine, class Weights>
+status set_weights(Engine& engine, const Weights& weights, cudaStream_t stream) {
+  TILEWELD_TRY(check_tensors(fields_of(engine.problem, weights)));
+  TILEWELD_TRY(check_device(fields_of(engine.problem, weights), engine.device));
+  return engine.pack(weights, stream);
+}
+
+template <class Engine, class Args>
+result<std::size_t> needed_bytes(const Engine& engine, const Args& args, field_list shapes) {
+  engine.problem.fields(shapes, args);
+  TILEWELD_TRY(shapes.verdict());
+  return engine.problem.is_empty(args) ? std::size_t{0} : engine.workspace_bytes(args);
+}
+
+template <class Engine, class Args>
+std::size_t workspace_bytes(const Engine& engine, const Args& args) {
+  const result<std::size_t> bytes = needed_bytes(engine, args, field_list::for_sizing());
+  return bytes ? *bytes : 0;
+}
+
+template <class Engine, class Args>
+status run(const Engine& engine, const Args& args, device_span workspace, cudaStream_t stream) {
+  const result<std::size_t> bytes = needed_bytes(engine, args, field_list());
+  TILEWELD_TRY(bytes);
+  const auto fields = [&](field_list& list) {
+    engine.problem.fields(list, args);
+    list_workspace(list, workspace, *bytes);
+  };
+  TILEWELD_TRY(check_tensors(fields));
+  TILEWELD_TRY(check_device(fields, engine.device));
+  return engine.problem.is_empty(args) ? status() : engine.run(args, workspace.data, stream);
+}
+
+template <class Engine, class Args>
+description describe(const Engine& engine, const Args& args) {
+  const result<description> told = [&]() -> result<description> {
+    TILEWELD_TRY(check_tensors(fields_of(engine.problem, args)));
+    if (engine.problem.is_empty(args)) return description{path::portable, "none: the call is empty", ""};
+    return engine.describe(args);
+  }();
+  description account = told ? *told : description{path::portable, "", told.error().message()};
+  account.held_bytes = engine.memory.bytes();
+  return account;
+}
+
+/// Adds a launch to a description, unless one like it is there already.
+inline void mention(description& account, const std::string& kernel) {
+  if (account.kernel.find(kernel) == std::string::npos) account.kernel += (account.kernel.empty() ? "" : "; ") + kernel;
+}
+
+}  // namespace detail
+TILEWELD_END_NAMESPACE

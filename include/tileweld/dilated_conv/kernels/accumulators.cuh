@@ -1,0 +1,138 @@
+// A tile as device code sees it: its constants, a thread's sums, and conversions of 16-byte vectors.
+#pragma once
+
+#include <tileweld/arch/memory.cuh>
+#include <tileweld/arch/target.cuh>
+#include <tileweld/dilated_conv/kernels/geometry.cuh>
+#include <tileweld/dilated_conv/pack.cuh>
+#include <tileweld/tile/activation.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+/// `tile_at(Index)` and T as constants.
+template <class T, int Index>
+struct tile_traits {
+  using element = T;
+  static constexpr bool hopper = tile_at(Index).hopper;
+  static constexpr bool split = tile_at(Index).split;
+  static constexpr int channels = tile_at(Index).channels;
+  static constexpr int products = tile_at(Index).products;
+  static constexpr int pairing = tile_at(Index).pairing;
+  static constexpr int teams = tile_at(Index).teams;
+  static constexpr tile_shape shape = tile_at(Index);
+  static constexpr int rows = tile_at(Index).rows();
+  static constexpr int columns = tile_at(Index).columns();
+  static constexpr int vector_length = tile::vector_length<T>;
+  static constexpr int chunk_channels = vectors_per_row * vector_length;
+  static constexpr int part_bytes = channels * row_bytes;  // of a tap
+  static constexpr int tap_bytes = (split ? 2 : 1) * part_bytes;
+  /// The sums take 64 registers, where they may take 128.
+  static constexpr bool has_spare_registers = !split && products * columns <= 128;
+
+  /// A thread's sums. Product m holds the team's groups of 8 rows m, m + products, ..., so that a warp's rows adjoin.
+  using sums = float[products][columns / 2];
+};
+
+/// Which of a thread's sums is which.
+template <class Tile>
+struct sum_map {
+  static constexpr int length = Tile::vector_length;
+  static constexpr int groups = 2 * Tile::products;  // of 8 rows, in a warp
+  static constexpr int span = 4 * length;            // the channels that four lanes' vectors cover
+  static constexpr int vectors = Tile::columns / span;
+
+  /// Channel vector * span + lane % 4 * length + i, of the warp's row 8 * group + lane / 4.
+  TILEWELD_DEVICE static float& at(typename Tile::sums& sums, int group, int vector, int i) {
+    return sums[group % Tile::products][(vector * length + i) / 2 * 4 + group / Tile::products * 2 + i % 2];
+  }
+
+  TILEWELD_DEVICE static void add(typename Tile::sums& sums, const typename Tile::sums& partial) {
+#pragma unroll
+    for (int m = 0; m < Tile::products; ++m) {
+#pragma unroll
+      for (int i = 0; i < Tile::columns / 2; ++i) sums[m][i] += partial[m][i];
+    }
+  }
+
+  TILEWELD_DEVICE static void rectify(typename Tile::sums& sums) {
+#pragma unroll
+    for (int m = 0; m < Tile::products; ++m) tile::activate_each<activation_kind::relu, tile::accuracy::full>(sums[m]);
+  }
+
+  // The three steps of `packed_filter::finish`. Each takes the tile's part of its array.
+  TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* offsets) {
+    for_each_sum(sums, offsets, [](float& sum, float offset) { sum = offset; });
+  }
+
+  TILEWELD_DEVICE static void scale(typename Tile::sums& sums, const float* scales) {
+    for_each_sum(sums, scales, [](float& sum, float scale) { sum *= scale; });
+  }
+
+  TILEWELD_DEVICE static void shift(typename Tile::sums& sums, const float* shifts) {
+    for_each_sum(sums, shifts, [](float& sum, float shift) { sum += shift; });
+  }
+
+ private:
+  /// Calls `body` with each sum and its channel's value.
+  template <class Body>
+  TILEWELD_DEVICE static void for_each_sum(typename Tile::sums& sums, const float* by_channel, const Body& body) {
+#pragma unroll
+    for (int vector = 0; vector < vectors; ++vector) {
+      float values[length];
+      tile::load_vector(values, by_channel + vector * span % Tile::channels + arch::lane_index() % 4 * length);
+#pragma unroll
+      for (int group = 0; group < groups; ++group) {
+#pragma unroll
+        for (int i = 0; i < length; ++i) body(at(sums, group, vector, i), values[i]);
+      }
+    }
+  }
+};
+
+template <class T>
+TILEWELD_DEVICE void widen(float (&to)[tile::vector_length<T>], const uint4& bits) {
+  const std::uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (is_16_bit<T>) {
+      const float2 pair = arch::unpack<T>(words[i]);
+      to[2 * i] = pair.x;
+      to[2 * i + 1] = pair.y;
+    } else {
+      to[i] = __uint_as_float(words[i]);
+    }
+  }
+}
+
+template <class T>
+TILEWELD_DEVICE uint4 narrow(const float (&x)[tile::vector_length<T>]) {
+  if constexpr (is_16_bit<T>) {
+    return {arch::pack<T>(x[0], x[1]), arch::pack<T>(x[2], x[3]), arch::pack<T>(x[4], x[5]), arch::pack<T>(x[6], x[7])};
+  } else {
+    return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
+  }
+}
+
+/// `steps` along an axis with a small stride.
+template <class T>
+TILEWELD_DEVICE T* stepped(T* start, index_t stride, int steps) {
+  return arch::add_product(start, static_cast<std::uint32_t>(stride * sizeof(T)), static_cast<std::uint32_t>(steps));
+}
+
+/// Calls `body` with `mode` as a constant.
+template <class Tile, class Body>
+TILEWELD_DEVICE void with_access(access mode, const Body& body) {
+  if (Tile::pairing > 1 || mode == access::rows) {
+    body(std::integral_constant<access, access::rows>());
+  } else if constexpr (Tile::pairing == 1) {
+    if (mode == access::columns) {
+      body(std::integral_constant<access, access::columns>());
+    } else {
+      body(std::integral_constant<access, access::elements>());
+    }
+  }
+}
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,96 @@
+// The kernels' tiles, the limits of their shared memory, and the layout that a layer's weights get.
+#pragma once
+
+#include <tileweld/core/device.cuh>
+#include <tileweld/dilated_conv/kernels/schedule.cuh>
+#include <tileweld/dilated_conv/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+/// A team of four warps computes `rows() * pairing` time steps of `channels` output channels at a time.
+struct tile_shape {
+  bool hopper;
+  bool split;  // the fp32 mode
+  int channels;
+  int products;  // of 64 rows each
+  int pairing;   // 2 where a row holds two time steps; such a kernel takes `access::rows` alone
+  int teams;     // in a block
+
+  TILEWELD_HOST_DEVICE constexpr int rows() const { return 64 * products; }
+  TILEWELD_HOST_DEVICE constexpr int columns() const { return channels * pairing; }
+  TILEWELD_HOST_DEVICE constexpr int parts() const { return split ? 2 : pairing; }
+  /// On Hopper every team has a second warpgroup, which loads for it.
+  TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * warpgroup_size * (hopper ? 2 : 1); }
+};
+
+inline constexpr int tile_count = 12;
+
+TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
+  constexpr tile_shape tiles[tile_count] = {
+      // hopper, split, channels, products, pairing, teams
+      {true, false, 32, 1, 2, 1},   // for calls too small to fill the card; two launches fit on it at once
+      {true, false, 32, 2, 2, 2},   //
+      {true, false, 32, 4, 1, 2},   //
+      {true, false, 64, 2, 1, 2},   //
+      {true, false, 96, 2, 1, 2},   //
+      {true, false, 128, 2, 1, 2},  //
+      {true, true, 32, 2, 1, 2},    //
+      {true, true, 64, 2, 1, 2},    //
+      {false, false, 32, 2, 1, 1},  //
+      {false, false, 64, 2, 1, 1},  //
+      {false, true, 32, 2, 1, 1},   //
+      {false, true, 64, 2, 1, 1},   //
+  };
+  return tiles[index];
+}
+
+/// The slabs that a Hopper loader keeps in flight: about one tile's, for narrow layers. Any further ahead, and x has
+/// left L2 by the time that it is read again as the residual (112 against 105 us for 32 channels and 11 taps in fp16).
+TILEWELD_HOST_DEVICE constexpr int slabs_in_flight(const tile_shape& tile, access load, int element_bytes) {
+  if (load == access::elements || (load == access::rows && tile.channels * element_bytes == row_bytes)) return 1;
+  return tile.channels == 64 && !tile.split ? 3 : 2;
+}
+
+TILEWELD_HOST_DEVICE constexpr int narrow_portable_tile(bool split) {
+  int index = 0;
+  while (tile_at(index).hopper || tile_at(index).split != split) ++index;
+  return index;
+}
+
+inline constexpr index_t max_tiles = index_t{1} << 30;
+inline constexpr int max_piece_bytes = 24 * 1024;  // before a pairing kernel's one extra tap
+inline constexpr int max_piece_slots = 16;
+inline constexpr int max_slab_slots = 5;
+inline constexpr int max_slab_rows = 1024;  // a thread keeps one bit for each of its rows
+inline constexpr int header_bytes = 2048;   // the Hopper kernel's barriers, and its channels' `finish`
+
+// A warp's scratch in the epilogue, with pitches in floats that avoid bank conflicts: see store.cuh.
+inline constexpr int element_pitch = warp_size + 1;
+inline constexpr int column_pitch = warp_size + 8;
+inline constexpr int slot_pitch = 4 * column_pitch + 4;
+inline constexpr int column_slots = 4;
+
+TILEWELD_HOST_DEVICE constexpr int scratch_floats(access store) {
+  return store == access::rows      ? 0
+         : store == access::columns ? column_slots * slot_pitch
+                                    : block_channels * element_pitch;
+}
+
+TILEWELD_HOST_DEVICE constexpr int widest_tile(bool hopper, bool split) { return hopper && !split ? 128 : 64; }
+
+/// `fixed_channels` is 0 for automatic tiles: the width that pads the outputs least, counting what narrow tiles cost.
+inline filter_layout choose_layout(const layer_shape& shape, int element_bytes, bool split, bool hopper,
+                                   int fixed_channels) {
+  const int widest = widest_tile(hopper, split);
+  const auto cost = [&](int width) { return ceil_div(shape.outputs, width) * (width + 3 * block_channels); };
+  int channels = block_channels;
+  for (int width = 2 * channels; width <= widest; width += block_channels) {
+    if (cost(width) < cost(channels)) channels = width;
+  }
+  if (fixed_channels != 0) channels = least(fixed_channels, widest);
+  return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1};
+}
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,130 @@
+// The Hopper kernel's products: a slab's shifts times a piece of the weights, both in shared memory.
+#pragma once
+
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/dilated_conv/kernels/load.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+/// A multiplying warpgroup's walk through one slab.
+template <class Tile>
+class slab_multiplier {
+  using T = typename Tile::element;
+  using sums_t = typename Tile::sums;
+
+ public:
+  /// `rows` is where the first shift's input starts.
+  TILEWELD_DEVICE slab_multiplier(const schedule& order, std::uint32_t rows)
+      : order_(order), input_{tile::descriptor<row_bytes>(rows, vector_bytes, Tile::products * group_bytes), 0} {}
+
+  /// Adds the slab's next `count` shifts, and waits for them. `first_shift` counts from the chunk's first.
+  TILEWELD_DEVICE void add_piece(sums_t& sums, std::uint32_t piece, int first_shift, int count) {
+    std::uint64_t weights = tile::descriptor<row_bytes>(piece, vector_bytes, group_bytes);
+    if constexpr (Tile::split) {
+      // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
+      sums_t partial;
+      issue_low_terms(partial, input_, weights, count);
+      issue_shifts(partial, input_, weights, count);
+      arch::wgmma_wait<0>(partial);
+      sum_map<Tile>::add(sums, partial);
+    } else if constexpr (Tile::pairing == 2) {
+      // The first tap alone is the earlier step's, in the last columns, and the last tap alone is the later step's.
+      const bool opens = first_shift == 0;
+      const bool closes = first_shift + count == order_.shifts;
+      const int pairs = count - (opens ? 1 : 0) - (closes ? 1 : 0);
+      if (opens) multiply_lone_tap<Tile::channels>(sums, take(input_), weights);
+      if (pairs > 0) {
+        issue_shifts(sums, input_, weights, pairs);
+        arch::wgmma_wait<0>(sums);
+      }
+      if (closes) multiply_lone_tap<0>(sums, take(input_), weights);
+    } else {
+      issue_shifts(sums, input_, weights, count);
+      arch::wgmma_wait<0>(sums);
+    }
+  }
+
+ private:
+  /// The input of the next shift. A pairing kernel takes its parts in turn.
+  struct input_cursor {
+    std::uint64_t operand;
+    unsigned part;
+  };
+
+  /// `tile::advance` by rows, forwards or backwards.
+  TILEWELD_DEVICE static std::uint64_t moved(std::uint64_t operand, int rows) {
+    return operand >> 32 << 32 | (static_cast<std::uint32_t>(operand) + rows * vectors_per_row);
+  }
+
+  /// Returns a shift's input, and moves on to the next one's.
+  TILEWELD_DEVICE std::uint64_t take(input_cursor& input) const {
+    const std::uint64_t operand = input.operand;
+    input.part = (input.part + 1) % Tile::pairing;
+    const int rows = input.part == 0 ? order_.shift_rows - (Tile::pairing - 1) * order_.slab_rows : order_.slab_rows;
+    input.operand = moved(operand, rows);
+    return operand;
+  }
+
+  /// Starts the products of one shift.
+  template <int Count>
+  TILEWELD_DEVICE static void issue(float (&sums)[Tile::products][Count], std::uint64_t input, std::uint64_t weights,
+                                    bool accumulate = true) {
+    constexpr int depth_bytes = 32;
+    arch::wgmma_fence(sums);
+#pragma unroll
+    for (int k = 0; k < row_bytes; k += depth_bytes) {
+#pragma unroll
+      for (int m = 0; m < Tile::products; ++m) {
+        arch::wgmma<T>(sums[m], tile::advance(input, m * group_bytes + k), tile::advance(weights, k),
+                       accumulate || k > 0);
+      }
+    }
+    arch::wgmma_commit();
+  }
+
+  /// Starts those of `count` shifts, at least one, and moves both operands on.
+  TILEWELD_DEVICE void issue_shifts(sums_t& sums, input_cursor& input, std::uint64_t& weights, int count) const {
+#pragma unroll 1
+    do {
+      issue(sums, take(input), weights);
+      weights = tile::advance(weights, Tile::tap_bytes);
+    } while (--count > 0);
+  }
+
+  /// Starts the small terms of the fp32 mode, which overwrite the sums.
+  TILEWELD_DEVICE void issue_low_terms(sums_t& sums, input_cursor input, std::uint64_t weights, int count) const {
+    const auto issue_both = [&](bool accumulate) {
+      const std::uint64_t high = take(input);
+      issue(sums, moved(high, order_.slab_rows), weights, accumulate);
+      issue(sums, high, tile::advance(weights, Tile::part_bytes));
+      weights = tile::advance(weights, Tile::tap_bytes);
+    };
+    issue_both(false);
+#pragma unroll 1
+    while (--count > 0) issue_both(true);
+  }
+
+  /// In a pairing kernel, adds one tap to the step whose columns start at `FirstColumn`. Adding 0 gives a value a new
+  /// name: ptxas serialises every product if it has to find one's registers inside another's.
+  template <int FirstColumn>
+  TILEWELD_DEVICE static void multiply_lone_tap(sums_t& sums, std::uint64_t input, std::uint64_t weights) {
+    constexpr int count = Tile::channels / 2;
+    const auto sum = [&](int i) -> float& { return sums[i / count][FirstColumn / 2 + i % count]; };
+    float own[Tile::products][count];
+#pragma unroll
+    for (int i = 0; i < Tile::products * count; ++i) {
+      own[i / count][i % count] = FirstColumn == 0 ? sum(i) : sum(i) + 0.0F;
+    }
+    issue(own, input, weights);
+    arch::wgmma_wait<0>(own);
+#pragma unroll
+    for (int i = 0; i < Tile::products * count; ++i) sum(i) = own[i / count][i % count] + 0.0F;
+  }
+
+  const schedule& order_;
+  input_cursor input_;
+};
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,159 @@
+// One launch: its tensors, and how its time steps are cut into tiles.
+//
+// Steps a dilation apart form an undilated problem of their own, a phase. A strip takes `run` neighbouring phases of a
+// sample and numbers their steps as rows. With dilation 6 and a run of 2:
+//
+//     time    0 1 2 3 4 5 6 7 8 9 10 11 12 13
+//     row     0 1 . . . . 2 3 . .  .  .  4  5      the first of three strips
+//
+// The next tap is then `run` rows on, whatever the dilation. A tile is a range of rows of one strip. Its slab is those
+// rows and the halo after them, for one chunk of channels, activated, in shared memory: every tap reads the same slab.
+//
+// A pairing kernel gives each row two steps, t and t + dilation, in the two parts of its slab. Shift s of its taps + 1
+// multiplies the input at t + s * dilation by taps s - 1 and s side by side, so one product serves both outputs.
+// The first and the last shift have one tap and serve one output: a zero tap would carry a NaN beyond its reach.
+#pragma once
+
+#include <tileweld/core/index.cuh>
+#include <tileweld/core/layers.cuh>
+#include <tileweld/dilated_conv/kernels/layout.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+using divisor = basic_divisor<int>;
+
+/// How a kernel reads or writes a tensor.
+enum class access {
+  rows,      // 16 bytes of channels at a time
+  columns,   // 16 bytes of time steps at a time
+  elements,  // one by one: any strides, and in the epilogue any activation
+};
+
+/// Whether a stride, in bytes, is a factor for a multiplication of 32-bit numbers.
+template <class T>
+TILEWELD_HOST_DEVICE constexpr bool is_small_stride(index_t stride) {
+  return stride >= 0 && stride < (index_t{1} << 31) / static_cast<index_t>(sizeof(T));
+}
+
+/// A row of a strip, from which a schedule tells the next 1024 rows' times in a few instructions.
+struct row_mark {
+  int time;      // as if the run that holds the row went on for ever
+  int phase;     // likewise
+  int position;  // in that run, as a fixed-point fraction of it
+};
+
+struct tile_place {
+  int sample;
+  row_mark first;
+};
+
+struct schedule {
+  static constexpr int fraction_bits = 20;
+
+  int tiles = 0;  // for each tile of output channels
+  bool backwards = false;
+  divisor tiles_per_sample;
+  divisor strips;  // of a sample
+  divisor run;
+  int row_fraction = 0;  // 1 / run in fixed point, rounded up
+  int phases = 1;        // that have outputs
+  int gap = 0;           // the steps that a strip skips after each run
+  int shift_rows = 1;    // between neighbouring taps, or pairs of them
+
+  // A chunk's shifts are cut into pieces, each one copy of weights. A slab serves all of them, or one piece.
+  int chunks = 0;
+  int shifts = 0;
+  int piece_shifts = 0;
+  int slab_shifts = 0;
+  divisor pieces_per_chunk;
+  int pieces = 0;     // of a tile
+  int slabs = 0;      // likewise
+  int slab_rows = 0;  // of each part; a multiple of 8
+  int read_rows = 0;  // those that the products read
+  int lead_mask = 0;  // with `access::columns` a slab starts up to this many steps early, on a 16-byte boundary
+  access load = access::elements;
+  access store = access::elements;
+  bool output_is_time_major = false;
+  bool output_is_regular = false;  // see `tensor_form`
+
+  // Shared memory: the slabs, the slots for pieces, and the epilogue's scratch.
+  int slab_bytes = 0;
+  int slab_slots = 0;
+  int first_slot_bytes = 0;  // from the start
+  int piece_bytes = 0;
+  int piece_slots = 0;
+  int head_start = 0;  // the pieces by which the first of two teams leads
+
+  TILEWELD_HOST_DEVICE bool is_streaming() const { return piece_slots < pieces; }
+  TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
+
+  /// Neighbouring tiles take neighbouring strips, so that together they read whole pages of memory.
+  TILEWELD_HOST_DEVICE tile_place place(int tile, int tile_rows) const {
+    const int index = backwards ? tiles - 1 - tile : tile;
+    const int sample = tiles_per_sample.quotient(index);
+    const int in_sample = index - sample * tiles_per_sample.value();
+    const int in_strip = strips.quotient(in_sample);
+    const int first_phase = (in_sample - in_strip * strips.value()) * run.value();
+    const int row = in_strip * tile_rows;
+    const int runs = run.quotient(row);
+    const int in_run = row - runs * run.value();
+    return {sample, {first_phase + row + runs * gap, first_phase + in_run, in_run * row_fraction}};
+  }
+
+  TILEWELD_HOST_DEVICE row_mark after(const row_mark& mark, int rows) const {
+    return {mark.time + rows, mark.phase + rows, mark.position + rows * row_fraction};
+  }
+
+  TILEWELD_HOST_DEVICE int runs_to(const row_mark& mark, int row) const {
+    return (mark.position + row * row_fraction) >> fraction_bits;
+  }
+
+  TILEWELD_HOST_DEVICE int time(const row_mark& mark, int row) const {
+    return mark.time + row + runs_to(mark, row) * gap;
+  }
+
+  /// False in the last strip for the phases past the dilation, whose steps belong to the first.
+  TILEWELD_HOST_DEVICE bool owns(const row_mark& mark, int row) const {
+    return mark.phase + row - runs_to(mark, row) * run.value() < phases;
+  }
+};
+
+/// The samples' lengths in one tensor.
+struct sample_lengths {
+  view<const int, 1> given;  // in the operator's input; optional
+  int longest = 0;           // that input's length
+  int growth = 0;            // this tensor's length less that
+
+  TILEWELD_HOST_DEVICE int of(int sample) const {
+    return greatest((given.data() == nullptr ? longest : clamped(given(sample), 0, longest)) + growth, 0);
+  }
+};
+
+/// to = last(scale * first(value) + addend), which is also the value of the next step. Either tensor may be absent.
+template <class T>
+struct output_step {
+  activation first;
+  sum_t<T> scale = 1;
+  view<const T, 3> addend;
+  activation last;
+  view<T, 3> to;
+};
+
+/// One block of one call. Its tensors are [batch, channels, length].
+template <class T>
+struct layer_call {
+  packed_filter<sum_t<T>> filter;
+  input_norm<sum_t<T>> norm;
+  activation before;
+  int left = 0;
+  view<const T, 3> x;
+  sample_lengths input_lengths;
+  sample_lengths output_lengths;
+  int output_length = 0;
+  int step_count = 1;
+  output_step<T> steps[2];  // the block's own epilogue, and then a stack's scaled output
+};
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

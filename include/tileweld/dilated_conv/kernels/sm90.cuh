@@ -1,0 +1,272 @@
+// The Hopper kernel. A block stays on one tile of output channels and walks over the tiles of time.
+//
+//     x --cp.async--> loader 0 --slabs--> multiplier 0 --> y
+//                                             ^
+//     packed weights --bulk copy--> piece slots, shared
+//                                             v
+//     x --cp.async--> loader 1 --slabs--> multiplier 1 --> y
+//
+// Each name is a warpgroup. A team, one loader and one multiplier, has its own tiles and its own ring of slabs, so one
+// team's epilogue hides behind the other's products. Weights that fit the slots are loaded once. Otherwise they go
+// round in the same order for every tile, and the last warp to finish with a slot refills it.
+#pragma once
+
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/dilated_conv/kernels/load.cuh>
+#include <tileweld/dilated_conv/kernels/piece_sm90.cuh>
+#include <tileweld/dilated_conv/kernels/store_elements.cuh>
+#include <tileweld/tile/pipeline.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+template <class Tile>
+class hopper_block {
+  using T = typename Tile::element;
+  using sums_t = typename Tile::sums;
+  static constexpr int team_warps = warpgroup_size / warp_size;
+  static constexpr int head_start_barrier = 1;
+
+  struct header {
+    alignas(vector_bytes) float offset[Tile::channels];  // the tile's part of `packed_filter::finish`
+    float scale[Tile::channels];
+    float shift[Tile::channels];
+    tile::ring<max_slab_slots> slabs[Tile::teams];
+    arch::mbarrier piece_full[max_piece_slots];
+    unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
+    bool has_offsets;                         // whether any in the input's norm may not be 0
+  };
+  static_assert(sizeof(header) <= header_bytes);
+
+  struct positions {
+    tile::ring_position slab;
+    tile::ring_position piece;
+  };
+
+ public:
+  TILEWELD_DEVICE hopper_block(const layer_call<T>& call, const schedule& order)
+      : call_(call), order_(order), base_(arch::held_shared_address()), team_(arch::warpgroup_index() % Tile::teams) {}
+
+  /// By the whole block. It reads only the packed weights, so it need not wait for the previous launch.
+  TILEWELD_DEVICE void start() const {
+    const auto thread = static_cast<int>(threadIdx.x);
+    const int slot = thread - warpgroup_size - warp_size;
+    const bool has_slot = is_inside(slot, order_.piece_slots);
+    if (thread == warpgroup_size) {
+      for (auto& ring : shared().slabs) ring.init(team_warps, team_warps);
+    } else if (has_slot) {
+      shared().piece_readers[slot] = 0;
+      shared().piece_full[slot].init(1);
+      arch::fence_barrier_init();
+    } else if (thread < Tile::channels) {
+      copy_finish(thread);
+    } else if (thread == 2 * warpgroup_size - 1) {
+      shared().has_offsets = call_.norm.offset_count == nullptr || *call_.norm.offset_count != 0;
+    }
+    // The hardware initialises a barrier for the warp rather than for a lane.
+    __syncwarp();
+    if (has_slot) load_piece(slot, slot);
+    __syncthreads();
+  }
+
+  template <access Mode>
+  TILEWELD_DEVICE void load() const {
+    using loader_t = slab_loader<Tile, Mode>;
+    constexpr int depth = slabs_in_flight(Tile::shape, Mode, sizeof(T));
+    loader_t loader(call_, order_);
+    typename loader_t::raw_slab in_flight[depth] = {};  // oldest first
+    tile::ring_position copying;
+    tile::ring_position activating;
+    int tile = first_tile();
+    int chunk = 0;
+    int first_shift = 0;
+    int to_copy = 0;  // of the tile's slabs
+    // The norm is read ahead of the copies, behind which it would queue, unless they need its registers.
+    constexpr bool early_norm = Mode != access::elements;
+    auto norm = loader.load_norm(0);
+    const bool has_offsets = __any_sync(all_lanes, shared().has_offsets) != 0;
+
+    // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
+#pragma unroll 1
+    for (int filling = depth, queued = 0;;) {
+      if (filling > 0) {
+        --filling;
+      } else {
+        if (queued-- == 0) break;
+        if constexpr (!early_norm) norm = loader.load_norm(in_flight[0].chunk);
+        arch::wait_for_copies<depth - 1>();
+        loader.activate(slab(activating.stage), norm, in_flight[0], has_offsets);
+        arch::fence_async_shared();
+        __syncwarp();
+        if (arch::elect_one()) ring().full[activating.stage].arrive();
+        activating.advance(order_.slab_slots);
+      }
+#pragma unroll
+      for (int i = 0; i + 1 < depth; ++i) in_flight[i] = in_flight[i + 1];
+      in_flight[depth - 1] = {};
+
+      if (to_copy == 0 && tile < order_.tiles) {
+        loader.start_tile(order_.place(tile, Tile::rows));
+        tile += tiles_per_round();
+        chunk = 0;
+        to_copy = order_.slabs;
+      }
+      const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
+      if (early_norm && order_.chunks > 1) norm = loader.load_norm(next_chunk);
+      if (to_copy > 0) {
+        ring().wait_until_free(copying);
+        in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
+        copying.advance(order_.slab_slots);
+        first_shift += order_.slab_shifts;
+        if (first_shift >= order_.shifts) {
+          first_shift = 0;
+          ++chunk;
+        }
+        --to_copy;
+        ++queued;
+      }
+      arch::commit_copies();
+    }
+  }
+
+  template <access Mode>
+  TILEWELD_DEVICE void multiply() const {
+    const int warp = arch::warp_index() % team_warps;
+    float* scratch =
+        arch::shared_pointer<float>(slot(order_.piece_slots)) + (team_ * team_warps + warp) * scratch_floats(Mode);
+    positions at;
+    const bool scales = any_differs(shared().scale, 1);
+    const bool shifts = any_differs(shared().shift, 0);
+    // Teams that start apart stay apart, so their epilogues do not coincide.
+    int head_start = team_ == 0 ? order_.head_start : 0;
+    if (team_ == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
+#pragma unroll 1
+    for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
+      tile_writer<Tile, Mode> writer(call_, order_, order_.place(tile, Tile::rows), first_channel(), warp);
+      sums_t sums;
+      sum_map<Tile>::start(sums, shared().offset);
+      accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
+      head_start = 0;
+      if (scales || shifts) {
+        if (scales) sum_map<Tile>::scale(sums, shared().scale);
+        sum_map<Tile>::shift(sums, shared().shift);
+      }
+      writer.write(sums, scratch);
+    }
+  }
+
+ private:
+  TILEWELD_DEVICE static int block_count() { return static_cast<int>(gridDim.x); }
+  TILEWELD_DEVICE static int tiles_per_round() { return Tile::teams * block_count(); }
+  TILEWELD_DEVICE static int first_channel() { return static_cast<int>(blockIdx.y) * Tile::channels; }
+  TILEWELD_DEVICE int first_tile() const { return team_ * block_count() + static_cast<int>(blockIdx.x); }
+
+  TILEWELD_DEVICE header& shared() const { return *arch::shared_pointer<header>(base_); }
+  TILEWELD_DEVICE tile::ring<max_slab_slots>& ring() const { return shared().slabs[team_]; }
+  TILEWELD_DEVICE std::uint32_t slab(int stage) const {
+    return base_ + header_bytes + (team_ * order_.slab_slots + stage) * order_.slab_bytes;
+  }
+  TILEWELD_DEVICE std::uint32_t slot(int index) const {
+    return base_ + order_.first_slot_bytes + index * order_.piece_bytes;
+  }
+
+  /// The three loads come before the stores, so that they wait for memory together.
+  TILEWELD_DEVICE void copy_finish(int channel) const {
+    const packed_norm<float>& finish = call_.filter.finish;
+    const float offset = finish.offset[first_channel() + channel];
+    const float scale = finish.scale[first_channel() + channel];
+    const float shift = finish.shift[first_channel() + channel];
+    shared().offset[channel] = offset;
+    shared().scale[channel] = scale;
+    shared().shift[channel] = shift;
+  }
+
+  /// By a whole warp.
+  TILEWELD_DEVICE static bool any_differs(const float (&values)[Tile::channels], float neutral) {
+    bool differs = false;
+#pragma unroll
+    for (int first = 0; first < Tile::channels; first += warp_size) {
+      differs |= values[first + arch::lane_index()] != neutral;
+    }
+    return __any_sync(all_lanes, differs) != 0;
+  }
+
+  TILEWELD_DEVICE void load_piece(int index, int piece) const {
+    const int taps = call_.filter.layout.taps;
+    const int chunk = order_.pieces_per_chunk.quotient(piece);
+    const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
+    const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
+    const int bytes = (least(shift + order_.piece_shifts, taps) - first_tap) * Tile::tap_bytes;
+    const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * taps + first_tap;
+    shared().piece_full[index].arrive_expecting(bytes);
+    arch::bulk_load(slot(index), call_.filter.weights + tap * Tile::tap_bytes, bytes, shared().piece_full[index]);
+  }
+
+  /// By one lane of each warp that has read `piece`. `tiles_left` counts from the first team's tile in this round.
+  TILEWELD_DEVICE void refill_if_last(int index, int piece, int tiles_left) const {
+    const unsigned last = (Tile::teams == 2 && tiles_left > block_count() ? 2 : 1) * team_warps - 1;
+    if (atomicInc(&shared().piece_readers[index], last) != last) return;
+    const int next = piece + order_.piece_slots;
+    if (next < order_.pieces || tiles_left > tiles_per_round()) {
+      load_piece(index, next < order_.pieces ? next : next - order_.pieces);
+    }
+  }
+
+  /// Adds every piece of a tile. While a team waits for a piece's products, the other's keep the tensor cores busy.
+  TILEWELD_DEVICE void accumulate(sums_t& sums, int tiles_left, int head_start, positions& at) const {
+    const bool streaming = order_.is_streaming();
+    int piece = 0;
+    int shift = 0;
+#pragma unroll 1
+    do {
+      const int lead = Tile::pairing == 1 ? lead_rows(call_, order_, shift) : 0;
+      slab_multiplier<Tile> multiplier(order_, slab(at.slab.stage) + lead * row_bytes);
+      const int slab_end = least(shift + order_.slab_shifts, order_.shifts);
+      ring().wait(at.slab);
+#pragma unroll 1
+      do {
+        const int count = least(order_.piece_shifts, slab_end - shift);
+        shared().piece_full[at.piece.stage].wait(streaming ? at.piece.parity : 0);
+        multiplier.add_piece(sums, slot(at.piece.stage), shift, count);
+        shift += count;
+        if (shift == slab_end) ring().template release_after_wgmma<0>(at.slab);
+        if (streaming && arch::elect_one()) refill_if_last(at.piece.stage, piece, tiles_left);
+        __syncwarp();
+        at.piece.advance(order_.piece_slots);
+        if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
+      } while (shift < slab_end);
+      at.slab.advance(order_.slab_slots);
+      if (shift == order_.shifts) shift = 0;
+    } while (piece < order_.pieces);
+  }
+
+  const layer_call<T>& call_;
+  const schedule& order_;
+  std::uint32_t base_;  // of shared memory
+  int team_;
+};
+
+template <class T, int Index>
+__global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 2 / tile_at(Index).teams)
+    convolve_sm90(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
+  if constexpr (arch::has_sm90a) {
+    using Tile = tile_traits<T, Index>;
+    constexpr int loader_registers = Tile::has_spare_registers ? 96 : is_16_bit<T> || Tile::split ? 72 : 64;
+    constexpr int multiplier_registers = 256 - loader_registers;
+    const hopper_block<Tile> block(call, order);
+    arch::let_next_grid_start();
+    block.start();
+    arch::wait_for_previous_grid();
+    if (arch::warpgroup_index() >= Tile::teams) {
+      if constexpr (Tile::teams == 2) arch::release_registers<loader_registers>();
+      with_access<Tile>(order.load, [&](auto mode) { block.template load<decltype(mode)::value>(); });
+    } else {
+      if constexpr (Tile::teams == 2) arch::claim_registers<multiplier_registers>();
+      with_access<Tile>(order.store, [&](auto mode) { block.template multiply<decltype(mode)::value>(); });
+    }
+  }
+}
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,207 @@
+// The epilogue for any strides, activations and output steps. A warp moves its sums to its scratch in blocks of 32
+// steps by 32 channels, which it can then walk along either axis, in rolled loops.
+#pragma once
+
+#include <tileweld/dilated_conv/kernels/store.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+template <class Tile>
+class tile_writer<Tile, access::elements> {
+  using T = typename Tile::element;
+  using map = sum_map<Tile>;
+  using sums_t = typename Tile::sums;
+  static constexpr int length = Tile::vector_length;
+  static constexpr int channel_blocks = Tile::channels / block_channels;
+  static constexpr int blocks = map::groups / 4 * channel_blocks;
+
+ public:
+  TILEWELD_DEVICE tile_writer(const layer_call<T>& call, const schedule& order, const tile_place& place,
+                              int first_channel, int warp)
+      : call_(call),
+        order_(order),
+        mark_(order.after(place.first, warp * 8 * map::groups + arch::lane_index())),
+        sample_(place.sample),
+        first_channel_(first_channel),
+        end_(call.output_lengths.of(place.sample)) {}
+
+  TILEWELD_DEVICE void write(sums_t& sums, float* scratch) const {
+    if (order_.output_is_regular && call_.steps[0].first.kind == activation_kind::relu) map::rectify(sums);
+#pragma unroll 1
+    for (int index = 0; index < blocks; ++index) {
+      const int row = index / channel_blocks * warp_size;
+      const block_in_scratch block{scratch, first_channel_ + index % channel_blocks * block_channels,
+                                   order_.owns(mark_, row) ? order_.time(mark_, row) : -1};
+      if (block.first_channel >= call_.filter.layout.outputs) continue;
+      // Registers cannot be indexed at run time.
+#pragma unroll
+      for (int known = 0; known < blocks; ++known) {
+        if (known == index) spill_block(sums, known, scratch);
+      }
+      __syncwarp();
+      if (order_.output_is_regular && write_at_once(block)) continue;
+      // Both halves of a step share this loop, so that the activations are compiled once.
+#pragma unroll 1
+      for (int half = 0; half < 2 * call_.step_count; ++half) {
+        const output_step<T>& step = call_.steps[half / 2];
+        const bool is_first = half % 2 == 0;
+        transform(scratch, is_first ? step.first : step.last, is_first ? step.scale : 1);
+        if (is_first) {
+          exchange(step.addend, block);
+        } else {
+          exchange(step.to, block);
+        }
+      }
+    }
+  }
+
+ private:
+  /// A block in scratch[channel][row], and the time of its row `lane`, or -1 for a row that is not the tile's to write.
+  struct block_in_scratch {
+    float* values;
+    int first_channel;
+    int time;
+  };
+
+  TILEWELD_DEVICE static void spill_block(sums_t& sums, int block, float* scratch) {
+    constexpr int vectors = block_channels / map::span;
+    const int lane = arch::lane_index();
+    float* corner = scratch + lane % 4 * length * element_pitch + lane / 4;
+#pragma unroll
+    for (int i = 0; i < block_channels; ++i) {
+      const int group = i / 8;
+      const int vector = i % 8 / length;
+      corner[(vector * map::span + i % length) * element_pitch + group * 8] =
+          map::at(sums, block / channel_blocks * 4 + group, block % channel_blocks * vectors + vector, i % length);
+    }
+  }
+
+  /// The whole epilogue of a regular output, where the block needs no zeros and, along time, has all its channels.
+  TILEWELD_DEVICE bool write_at_once(const block_in_scratch& block) const {
+    const int channels = call_.filter.layout.outputs - block.first_channel;
+    if (__any_sync(all_lanes, block.time >= end_ && block.time < call_.output_length)) return false;
+    if (!order_.output_is_time_major) {
+      write_along<false>(block, arch::lane_index() < channels);
+    } else if (channels < block_channels) {
+      return false;
+    } else if (is_inside(block.time, end_)) {
+      write_along<true>(block, true);
+    }
+    __syncwarp();
+    return true;
+  }
+
+  template <bool AlongTime>
+  TILEWELD_DEVICE void write_along(const block_in_scratch& block, bool has_channel) const {
+    constexpr int batch = AlongTime && Tile::hopper && Tile::has_spare_registers ? 32 : 16;
+    constexpr int axis = AlongTime ? 1 : 2;
+    const output_step<T>& step = call_.steps[0];
+    const int lane = arch::lane_index();
+    const int end = has_channel ? end_ : 0;
+    const float floor = step.last.kind == activation_kind::relu ? 0 : -INFINITY;
+#pragma unroll 1
+    for (int first = 0; first < warp_size; first += batch) {
+      const auto position = [&](int i) { return AlongTime ? i : __shfl_sync(all_lanes, block.time, first + i); };
+      const auto line_of = [&](const auto& tensor) {
+        return tensor.data() +
+               tensor.offset(sample_, block.first_channel + (AlongTime ? first : lane), AlongTime ? block.time : 0);
+      };
+      float addend[batch] = {};
+      if (step.addend.data() != nullptr) {
+        const T* from = line_of(step.addend);
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          // A lane with nothing to add reads an element that exists, which spares a branch.
+          const int at = position(i);
+          const T* element = stepped(from, step.addend.stride(axis), at);
+          addend[i] = convert<float>(*(AlongTime || is_inside(at, end) ? element : step.addend.data()));
+        }
+      }
+      T* to = line_of(step.to);
+      const float* values = block.values + (AlongTime ? first * element_pitch + lane : lane * element_pitch + first);
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        const int at = position(i);
+        const T value =
+            convert<T>(arch::max_keeping_nan(values[i * (AlongTime ? element_pitch : 1)] + addend[i], floor));
+        T* element = stepped(to, step.to.stride(axis), at);
+        if (AlongTime || is_inside(at, end)) *element = value;
+      }
+    }
+  }
+
+  /// Adds a tensor's elements to the block, or stores the block there. Lanes run along the tensor's finer axis.
+  template <bool AlongTime, class U>
+  TILEWELD_DEVICE void exchange_along(const view<U, 3>& tensor, const block_in_scratch& block) const {
+    constexpr bool adds = std::is_const_v<U>;
+    constexpr int batch = 8;
+    constexpr int value_step = AlongTime ? element_pitch : 1;
+    const int lane = arch::lane_index();
+    const int channels = call_.filter.layout.outputs - block.first_channel;
+    const int end = adds ? end_ : call_.output_length;
+    // Along time, a lane has `limit` elements; otherwise, those whose time is below it.
+    const int limit = AlongTime ? (is_inside(block.time, end) ? channels : 0) : lane < channels ? end : 0;
+    const index_t stride = tensor.stride(AlongTime ? 1 : 2);
+    U* line = tensor.data() +
+              tensor.offset(sample_, block.first_channel + (AlongTime ? 0 : lane), AlongTime ? block.time : 0);
+    float* values = block.values + (AlongTime ? lane : lane * element_pitch);
+#pragma unroll 1
+    for (int first = 0; first < (AlongTime ? least(channels, warp_size) : warp_size); first += batch) {
+      T loaded[batch] = {};
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        const int time = AlongTime ? block.time : __shfl_sync(all_lanes, block.time, first + i);
+        const bool exists = AlongTime ? i < limit - first : is_inside(time, limit);
+        U* element = AlongTime ? line : line + time * stride;
+        if constexpr (adds) {
+          if (exists) loaded[i] = *element;
+        } else {
+          const T value = convert<T>(time < end_ ? values[i * value_step] : 0.0F);
+          if (exists) *element = value;
+        }
+        if constexpr (AlongTime) line += stride;
+      }
+#pragma unroll
+      for (int i = 0; i < (adds ? batch : 0); ++i) values[i * value_step] += convert<float>(loaded[i]);
+      values += batch * value_step;
+    }
+  }
+
+  template <class U>
+  TILEWELD_DEVICE void exchange(const view<U, 3>& tensor, const block_in_scratch& block) const {
+    if (tensor.data() == nullptr) return;
+    if (llabs(tensor.stride(2)) < llabs(tensor.stride(1))) {
+      exchange_along<true>(tensor, block);
+    } else {
+      exchange_along<false>(tensor, block);
+    }
+    __syncwarp();
+  }
+
+  TILEWELD_DEVICE static void transform(float* scratch, const activation& function, float scale) {
+    constexpr int batch = 2;
+    if (function.kind == activation_kind::none && scale == 1) return;
+#pragma unroll 1
+    for (int channel = 0; channel < block_channels; channel += batch) {
+      float* values = scratch + channel * element_pitch + arch::lane_index();
+      float x[batch];
+#pragma unroll
+      for (int i = 0; i < batch; ++i) x[i] = values[i * element_pitch];
+      tile::activate_each<tile::accuracy::full>(function, x);
+#pragma unroll
+      for (int i = 0; i < batch; ++i) values[i * element_pitch] = scale * x[i];
+    }
+    __syncwarp();
+  }
+
+  const layer_call<T>& call_;
+  const schedule& order_;
+  row_mark mark_;  // of the lane's first row
+  int sample_;
+  int first_channel_;
+  int end_;  // the sample's length
+};
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,233 @@
+// What the single block and the stack share: the kernels, the packed layers, and the launches of one layer.
+#pragma once
+
+#include <tileweld/core/calls.cuh>
+#include <tileweld/dilated_conv/kernels/double.cuh>
+#include <tileweld/dilated_conv/kernels/sm80.cuh>
+#include <tileweld/dilated_conv/kernels/sm90.cuh>
+#include <tileweld/dilated_conv/kernels/statistics.cuh>
+#include <tileweld/dilated_conv/plan.cuh>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv {
+
+template <class T>
+struct packed_layer : problem {
+  packed_filter<sum_t<T>> filter;
+  input_norm<sum_t<T>> norm;
+
+  /// A call on `x`, which is `growth` longer than the operator's input. The caller adds the outputs.
+  layer_call<T> call_on(const view<const T, 3>& x, const view<const int, 1>& lengths, int growth) const {
+    const auto length = static_cast<int>(x.extent(2));
+    layer_call<T> call;
+    call.filter = filter;
+    call.norm = norm;
+    call.before = layer.before;
+    call.left = shape.left;
+    call.x = x;
+    call.input_lengths = {lengths, length - growth, growth};
+    call.output_lengths = {lengths, length - growth, growth + shape.growth()};
+    call.output_length = length + shape.growth();
+    call.steps[0].first = layer.after;
+    call.steps[0].last = layer.last;
+    return call;
+  }
+};
+
+template <class Real>
+packed_norm<Real> take_norm(arena& memory, int channels) {
+  return {memory.take<Real>(channels), memory.take<Real>(channels), memory.take<Real>(channels)};
+}
+
+/// Where a launch stands in its call.
+struct launch_context {
+  cudaStream_t stream;
+  void* statistics_workspace;
+  bool follows_own_launch = false;  // so the weights are complete, and may be read before the previous launch ends
+  bool backwards = false;
+  any_mutable_view<1> mean = {};
+  any_mutable_view<1> variance = {};
+};
+
+inline std::string name_of(const plan& chosen) {
+  constexpr const char* accesses[] = {"rows", "columns", "elements"};
+  const tile_shape tile = tile_at(chosen.tile);
+  const schedule& order = chosen.order;
+  return std::string(tile.hopper ? "wgmma " : "mma ") + std::to_string(tile.rows() * tile.pairing) + 'x' +
+         std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") + ", " +
+         accesses[static_cast<int>(order.load)] + " to " + accesses[static_cast<int>(order.store)] + ", shift " +
+         std::to_string(order.shift_rows) + (order.is_streaming() ? ", streamed weights" : "");
+}
+
+template <class T, class Tiles>
+class layer_launcher {
+  static_assert(is_real<T>, "dilated_conv takes float, __half, __nv_bfloat16 or double");
+  static constexpr bool is_double = std::is_same_v<T, double>;
+
+  static constexpr int fixed_channels() {
+    if constexpr (std::is_same_v<Tiles, automatic_tiles>) {
+      return 0;
+    } else {
+      static_assert(std::is_base_of_v<dilated_conv_tiles, Tiles>, "Tiles must derive from dilated_conv_tiles");
+      static_assert(Tiles::channels >= 32 && Tiles::channels <= 128 && Tiles::channels % 32 == 0,
+                    "a tile has 32, 64, 96 or 128 output channels");
+      return Tiles::channels;
+    }
+  }
+
+ public:
+  /// `blocks` are problems.
+  template <class Blocks>
+  status load(const Blocks& blocks, precision mode, const device_facts& device) {
+    device_ = device;
+    const bool split = std::is_same_v<T, float> && mode == precision::fp32;
+    for (const problem& block : blocks) {
+      packed_filter<sum_t<T>> filter{};
+      filter.layout = choose_layout(block.shape, sizeof(T), split, device.hopper && !is_double,
+                                    is_double ? block_channels : fixed_channels());
+      filter.dilation = block.shape.dilation;
+      layers_.push_back({block, filter, {}});
+    }
+    if constexpr (is_double) {
+      double_ = {convolve_double<T>, {warpgroup_size}};
+    } else {
+      offer_tiles(std::make_integer_sequence<int, tile_count>());
+    }
+    for (auto& each : tiled_) TILEWELD_TRY(each.load(device));
+    return load_kernels(device, double_, sum_moments_, finish_moments_, pack_);
+  }
+
+  void carve(arena& memory) {
+    for (packed_layer<T>& each : layers_) {
+      const filter_layout& layout = each.filter.layout;
+      each.filter.weights = memory.take<unsigned char>(layout.bytes());
+      each.filter.finish = take_norm<sum_t<T>>(memory, layout.padded_outputs());
+      each.norm = {take_norm<sum_t<T>>(memory, layout.padded_inputs()), memory.take<int>(1)};
+    }
+  }
+
+  const packed_layer<T>& at(int index) const { return layers_[static_cast<std::size_t>(index)]; }
+
+  status pack(int index, const dilated_conv_weights& weights, cudaStream_t stream) const {
+    const packed_layer<T>& to = at(index);
+    return pack_.launch(to.filter.layout.padded_outputs(), stream, weights, to.layer.epsilon, to.filter, to.norm);
+  }
+
+  std::size_t statistics_bytes(int index) const {
+    arena memory;
+    if (at(index).layer.batch_statistics) carve_statistics(memory, at(index).filter.layout);
+    return memory.bytes();
+  }
+
+  /// A plan without blocks where there is no output.
+  result<plan> plan_for(const layer_call<T>& call) const {
+    plan chosen;
+    if (call.x.extent(0) == 0 || call.output_length == 0) return chosen;
+    if constexpr (is_double) {
+      const index_t tiles = call.x.extent(0) * ceil_div(call.output_length, double_tile_steps);
+      if (tiles <= max_tiles) chosen.blocks = static_cast<int>(tiles);
+    } else {
+      chosen = choose_plan(shape_of(call), device_);
+    }
+    if (chosen.blocks > 0) return chosen;
+    return fail(errc::unsupported, "x has a batch of %lld and an output length of %d, which need over 2^30 tiles",
+                call.x.extent(0), call.output_length);
+  }
+
+  status enqueue(int index, layer_call<T> call, plan chosen, const launch_context& context) const {
+    if (at(index).layer.batch_statistics) TILEWELD_TRY(measure(call, at(index).layer.epsilon, context));
+    const grid_size grid(chosen.blocks, call.filter.layout.channel_tiles());
+    if constexpr (is_double) {
+      return double_.launch(grid, context.stream, call);
+    } else {
+      chosen.order.backwards = context.backwards;
+      const launch_mode mode = context.follows_own_launch ? launch_mode::overlapped : launch_mode::plain;
+      return tiled_[chosen.tile]
+          .reshaped(launch_shape{tile_at(chosen.tile).threads(), chosen.shared_bytes, mode})
+          .launch(grid, context.stream, call, chosen.order);
+    }
+  }
+
+  /// The part of a description that does not depend on the call.
+  description blank_description() const {
+    description about;
+    about.path = device_.hopper && !is_double ? path::hopper : path::portable;
+    about.note = is_double ? "double has only a portable kernel" : device_.why_portable;
+    return about;
+  }
+
+  static void describe(description& about, const plan& chosen) {
+    mention(about, chosen.blocks == 0 ? "no launch" : is_double ? "mma double" : name_of(chosen));
+    if (!is_double && chosen.blocks > 0 && about.note.empty() &&
+        (chosen.order.load == access::elements || chosen.order.store == access::elements)) {
+      about.note =
+          "some elements move one by one: wide accesses need 16-byte aligned rows, only ReLU after the convolution, "
+          "and a single unscaled output";
+    }
+  }
+
+ private:
+  template <int... Indices>
+  void offer_tiles(std::integer_sequence<int, Indices...> /*indices*/) {
+    (offer_tile<Indices>(), ...);
+  }
+
+  template <int Index>
+  void offer_tile() {
+    constexpr tile_shape tile = tile_at(Index);
+    constexpr bool wanted =
+        fixed_channels() == 0 || tile.channels == least(fixed_channels(), widest_tile(tile.hopper, tile.split));
+    if constexpr (wanted && !(tile.split && is_16_bit<T>)) {
+      const auto serves = [&](const packed_layer<T>& each) {
+        return can_serve(tile_at(Index), each.filter.layout, device_);
+      };
+      if (std::none_of(layers_.begin(), layers_.end(), serves)) return;
+      if constexpr (tile.hopper) {
+        tiled_[Index] = {convolve_sm90<T, Index>};
+      } else {
+        tiled_[Index] = {convolve_sm80<T, Index>};
+      }
+    }
+  }
+
+  int slices_for(int channel_groups) const {
+    constexpr int blocks_per_multiprocessor = 8;
+    return ceil_div(blocks_per_multiprocessor * device_.multiprocessors, channel_groups);
+  }
+
+  std::pair<packed_norm<sum_t<T>>, moments*> carve_statistics(arena& memory, const filter_layout& layout) const {
+    const packed_norm<sum_t<T>> norm = take_norm<sum_t<T>>(memory, layout.padded_inputs());
+    return {norm, memory.take<moments>(index_t{layout.inputs} * slices_for(ceil_div(layout.inputs, warp_size)))};
+  }
+
+  /// Enqueues the batch's statistics, and points the call at the norm that they give.
+  status measure(layer_call<T>& call, double epsilon, const launch_context& context) const {
+    const filter_layout& layout = call.filter.layout;
+    arena memory(context.statistics_workspace);
+    const auto [norm, partial] = carve_statistics(memory, layout);
+    int width = 1;
+    while (!form_of(call.x).time_major && width < least(layout.inputs, warp_size)) width *= 2;
+    const int groups = ceil_div(layout.inputs, width);
+    const int slices = slices_for(groups);
+    TILEWELD_TRY(sum_moments_.launch({groups, slices}, context.stream, call.x, call.input_lengths, width, partial));
+    const packed_norm<sum_t<T>> affine = std::exchange(call.norm, input_norm<sum_t<T>>{norm});
+    return finish_moments_.launch(layout.padded_inputs(), context.stream, partial, slices, layout.inputs, affine,
+                                  epsilon, {norm, context.mean, context.variance});
+  }
+
+  device_facts device_;
+  std::vector<packed_layer<T>> layers_;
+  kernel<void (*)(layer_call<T>, schedule)> tiled_[tile_count];
+  kernel<void (*)(layer_call<T>)> double_;
+  kernel<decltype(&pack_layer<T>)> pack_{pack_layer<T>, {pack_threads}};
+  kernel<decltype(&sum_moments<T>)> sum_moments_{sum_moments<T>, {statistics_threads}};
+  kernel<decltype(&finish_moments<T>)> finish_moments_{finish_moments<T>, {warp_size}};
+};
+
+}  // namespace detail::dilated_conv
+TILEWELD_END_NAMESPACE

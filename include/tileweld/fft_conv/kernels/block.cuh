@@ -1,0 +1,70 @@
+// The FFT convolution in float of rows of up to 16384 points, in one pass over memory.
+#pragma once
+
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/target.cuh>
+#include <tileweld/fft_conv/block.cuh>
+#include <tileweld/fft_conv/kernels/io.cuh>
+#include <tileweld/fft_conv/kernels/skips.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+struct block_work {
+  int radix;
+  divisor team;    // the threads of a row
+  int rows;        // in a block
+  int rows_ahead;  // to those that will soon start; 0 for no prefetch
+  bool is_alone;   // on its multiprocessor, where no other block hides the wait for the gates
+};
+
+/// What a multiprocessor should have registers for. Short segments need fewer, which makes room for another block.
+constexpr int resident_threads(int lines) { return lines == line_points ? max_block_points / line_points : 640; }
+
+/// A block owns whole rows, in shared memory; a thread for every 32 points loads, transforms and stores them.
+///
+///   gates, short filters --> reals --split by radix--> segments --each warp: 1024 points in registers--> segments
+///                        <-- reals <--merge----------------------------------------------------------------'
+template <class T, int Lines, class Radices>
+__global__ void __launch_bounds__(resident_threads(Lines), 1)
+    block_kernel(const __grid_constant__ launched_call<T> x, const float_filters filters, const block_work work) {
+  if constexpr (arch::has_sm80) {
+    constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
+    arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+    const lines tile{arch::dynamic_shared<float>()};
+    // Where whole warps share a row, all that follows from its number can stay in uniform registers.
+    const int team = row_per_warp ? warp_size : work.radix * Lines;
+    const int local_row = row_per_warp           ? arch::warp_index()
+                          : Lines == line_points ? 0
+                                                 : static_cast<int>(work.team.quotient(threadIdx.x));
+    const auto row = [&] { return arch::fresh_block_index() * work.rows + local_row; };
+    const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
+    using runs = in_flight<line_points / tile::vector_length<T>, 2>;  // all of a thread's points
+    const auto mover_of = [&](unsigned which) {
+      return mover_for<runs>(x, row_place(x, which), tile + local_row * team, window_map{0, team * line_points}, rank(),
+                             team);
+    };
+
+    const row_place place(x, row());
+    block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
+    const complex* spectrum = filters.spectra.of(place);
+    const float skip = filters.spectra.skip_of(place);
+    if (place.sample == 0) {
+      prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
+    }
+    mover_of(row()).load();
+    if (work.is_alone) mover_of(row()).prefetch_post_gates();
+    if (work.rows_ahead > 0) mover_of(row() + work.rows_ahead).prefetch_inputs();
+    block.convolve(spectrum, skip);
+    if (filters.late_skips != nullptr) {
+      const float late_skip = filters.late_skips[row_place(x, row()).channel];
+      if (late_skip != 0) mover_of(row()).add_inputs(late_skip);
+      block.synchronize();
+    }
+    mover_of(row()).store();
+  }
+}
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE

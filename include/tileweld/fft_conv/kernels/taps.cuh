@@ -1,0 +1,47 @@
+// A short filter applied as conv1d does it: in float, oldest input first, and touching nothing outside its reach.
+#pragma once
+
+#include <tileweld/fft_conv/kernels/geometry.cuh>
+#include <tileweld/fft_conv/kernels/shifted.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+/// The most taps that one window of inputs in registers serves. Fewer take fewer registers, and more loads.
+inline constexpr int max_tap_batch = 16;
+
+/// sums[i] += table[c] input[c + i], for the entries c from `first` to below `last`. `read(run, c)` gives the Batch
+/// inputs from c on, which is a multiple of Batch. They and the aligned table are read in whole batches, but no product
+/// is formed outside the range, so whatever lies there, a NaN too, does no harm.
+template <int Batch = max_tap_batch, class Read>
+TILEWELD_DEVICE void add_taps(float (&sums)[line_points], const float* table, int first, int last, const Read& read) {
+#pragma unroll 1
+  for (int start = first & -Batch; start < last; start += Batch) {
+    float window[1 + line_points / Batch][Batch];
+#pragma unroll
+    for (int i = 0; i < Batch + line_points; i += Batch) read(window[i / Batch], start + i);
+    const auto add_batch = [&](const auto& wanted) {
+#pragma unroll
+      for (int quad = 0; quad < Batch; quad += quad_floats) {
+        float taps[quad_floats];
+        tile::load_vector(taps, table + start + quad);
+#pragma unroll
+        for (int c = quad; c < quad + quad_floats; ++c) {
+          if (!wanted(start + c)) continue;
+#pragma unroll
+          for (int i = 0; i < line_points; ++i) {
+            sums[i] = fmaf(taps[c - quad], window[(c + i) / Batch][(c + i) % Batch], sums[i]);
+          }
+        }
+      }
+    };
+    if (start >= first && start + Batch <= last) {
+      add_batch([](int /*entry*/) { return true; });
+    } else {
+      add_batch([&](int entry) { return is_inside(entry - first, last - first); });
+    }
+  }
+}
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE

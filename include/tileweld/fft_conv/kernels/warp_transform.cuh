@@ -1,0 +1,124 @@
+// The inner convolution in float: one warp, 1024 points, 32 in the registers of each lane.
+#pragma once
+
+#include <tileweld/fft_conv/kernels/lines.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+/// Lines of any kind, moved by columns.
+template <class Store>
+struct columns_of {
+  Store store;
+
+  template <int Lines>
+  TILEWELD_DEVICE void read_column(complex (&column)[Lines], int first, int index) const {
+#pragma unroll
+    for (int n = 0; n < Lines; ++n) column[n] = store.template read<1>(first + n, index).points[0];
+  }
+
+  template <int Lines>
+  TILEWELD_DEVICE void write_column(const complex (&column)[Lines], int first, int index) const {
+#pragma unroll
+    for (int n = 0; n < Lines; ++n) store.template write<1>(first + n, index, {column[n]});
+  }
+};
+
+/// A warp's 32 lines form 32 / Lines segments, each a polynomial modulo x^(32 Lines) - cis(angle).
+///
+///   a lane holds a column --split by Lines--> transpose --> a lane holds a line --split by 32--> spectrum
+///
+/// and the same way back. The transposes go through `tile`. `angle` and `spectrum` are those of the segment that the
+/// lane's own line lies in. With `Real`, the segment is a whole row of reals.
+template <int Lines, bool Real>
+class float_warp {
+ public:
+  TILEWELD_DEVICE float_warp(lines tile, float angle)
+      : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
+
+  /// Multiplies the lines behind `columns` by the polynomial with the spectrum `spectrum` + `constant`, and by 32
+  /// Lines. A `Streaming` spectrum is the first to be evicted, so that it displaces no scratch from L2.
+  template <bool Streaming = false, class Columns>
+  TILEWELD_DEVICE void convolve(const Columns& columns, const complex* spectrum, float constant) {
+    split(columns);
+    multiply<Streaming>(spectrum, constant);
+    merge(columns);
+  }
+
+  template <class Columns>
+  TILEWELD_DEVICE void write_spectrum(const Columns& columns, complex* spectrum, float scale) {
+    split(columns);
+#pragma unroll
+    for (int k = 0; k < line_points; ++k) spectrum[spectrum_index(lane_ % Lines, k, Lines)] = v_[k] * scale;
+  }
+
+ private:
+  template <class Source>
+  TILEWELD_DEVICE void split(const Source& source) {
+    // Unrolled, short segments would overflow the instruction cache.
+#pragma unroll 1
+    for (int first = 0; first < line_points; first += Lines) {
+      complex column[Lines];
+      source.read_column(column, first, lane_);
+      if constexpr (Real) {
+        split_real(column);
+        __syncwarp();  // the complex points will lie over other lanes' reals
+      } else {
+        transform<forward, Lines>(column, angle_of(first));
+      }
+      columns_of<lines>{tile_}.write_column(column, first, lane_);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < line_points; n += 2) {
+      const complex_run<2> pair = tile_.read<2>(lane_, n / 2);
+      v_[n] = pair.points[0];
+      v_[n + 1] = pair.points[1];
+    }
+    transform<forward, line_points>(v_, child_angle(angle_, lane_ % Lines, Lines));
+  }
+
+  template <bool Streaming>
+  TILEWELD_DEVICE void multiply(const complex* spectrum, float constant) {
+#pragma unroll
+    for (int k = 0; k < line_points; k += 2) {
+      const auto* from = reinterpret_cast<const float4*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
+      const float4 pair = Streaming ? __ldcs(from) : *from;
+      v_[k] = v_[k] * complex{pair.x + constant, pair.y};
+      v_[k + 1] = v_[k + 1] * complex{pair.z + constant, pair.w};
+    }
+  }
+
+  /// Undoes `split`, but for a factor of 32 Lines. It is a plain inverse transform and then one twist, rather than the
+  /// splits undone in turn: a factor ahead of a butterfly fuses into it, and a factor behind it does not.
+  template <class Sink>
+  TILEWELD_DEVICE void merge(const Sink& sink) {
+    transform<backward, line_points>(v_);
+#pragma unroll
+    for (int n = 0; n < line_points; n += 2) tile_.write<2>(lane_, n / 2, {v_[n], v_[n + 1]});
+    __syncwarp();
+    const float offset = static_cast<float>(lane_) / line_points;
+#pragma unroll 1
+    for (int first = 0; first < line_points; first += Lines) {
+      const float step = angle_of(first) / -Lines;
+      complex column[Lines];
+      columns_of<lines>{tile_}.read_column(column, first, lane_);
+      transform<backward, Lines>(column, offset);
+      twist<Lines>(column, step * offset, step);
+      if constexpr (Real) __syncwarp();  // a lane's reals lie over other lanes' points
+      sink.write_column(column, first, lane_);
+    }
+  }
+
+  TILEWELD_DEVICE float angle_of(int line) const {
+    return Lines == line_points ? angle_ : __shfl_sync(all_lanes, angle_, line);
+  }
+
+  lines tile_;
+  float angle_;
+  int lane_;
+  complex v_[line_points];
+};
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,171 @@
+// The two ways to convolve with fp16 on the tensor cores.
+#pragma once
+
+#include <tileweld/fft_conv/kernels/half_pack.cuh>
+#include <tileweld/fft_conv/kernels/half_warp.cuh>
+#include <tileweld/fft_conv/launchers/method.cuh>
+
+#include <cmath>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+/// What both share: the tables, and spectra that are made in float and then rounded.
+template <class T>
+class half_method : public spectral_method<T> {
+ public:
+  half_method(const shared_state<T>& state, int length, const half_shape& shape)
+      : spectral_method<T>(state, length, shape.list()), shape_(shape) {}
+
+  status load() override {
+    TILEWELD_TRY(spectral_method<T>::load());
+    return load_kernels(this->device(), pass_matrices_, square_tables_, spectrum_amaxes_, round_spectra_);
+  }
+
+  void carve(arena& memory) override {
+    spectral_method<T>::carve(memory);
+    for (int pass = 0; pass < half_passes; ++pass) {
+      if (shape_.has_pass(pass)) tables_.passes[pass] = memory.take<pass_matrices>(shape_.list().product(pass));
+    }
+    tables_.roots = memory.take<stored_square>(2);
+    tables_.twiddles = memory.take<stored_square>(1);
+    tables_.steps = memory.take<float>(squares());
+    amaxes_ = memory.take<float>(this->size().groups);
+    spectra_ = memory.take<stored_square>(this->size().groups * squares());
+  }
+
+  status pack(const any_view<2>& filter, cudaStream_t stream) const override {
+    const radix_list radices = shape_.list();
+    for (int pass = 0; pass < half_passes; ++pass) {
+      const int count = shape_.has_pass(pass) ? radices.product(pass) : 0;
+      TILEWELD_TRY(pass_matrices_.for_each(count * warp_size, stream, tables_.passes[pass], radices, pass,
+                                           shape_.radices[pass], count));
+    }
+    TILEWELD_TRY(square_tables_.for_each(squares(), stream, tables_, radices, squares()));
+
+    const index_t groups = this->size().groups;
+    TILEWELD_TRY(
+        from_cuda(cudaMemsetAsync(amaxes_, 0, sizeof(float) * groups, stream), "clearing the spectra's amaxes"));
+    return this->for_each_batch_of_spectra(filter, stream, [&](index_t first, index_t count, const complex* made) {
+      const index_t threads = count * squares() * warp_size;
+      TILEWELD_TRY(spectrum_amaxes_.for_each(threads, stream, amaxes_ + first, made, count, squares()));
+      return round_spectra_.for_each(threads, stream, spectra_ + first * squares(), amaxes_ + first, made, count,
+                                     this->form());
+    });
+  }
+
+ protected:
+  const half_shape& shape() const { return shape_; }
+  half_filters filters() const { return {this->bank_of(spectra_, squares()), amaxes_, tables_}; }
+
+ private:
+  int squares() const { return this->points() / square_points; }
+
+  kernel<decltype(&pass_matrices_kernel<T>)> pass_matrices_{pass_matrices_kernel<T>};
+  kernel<decltype(&square_tables_kernel<T>)> square_tables_{square_tables_kernel<T>};
+  kernel<decltype(&spectrum_amaxes_kernel<T>)> spectrum_amaxes_{spectrum_amaxes_kernel<T>};
+  kernel<decltype(&round_spectra_kernel<T>)> round_spectra_{round_spectra_kernel<T>};
+  half_shape shape_;
+  half_tables tables_;
+  float* amaxes_ = nullptr;
+  stored_square* spectra_ = nullptr;
+};
+
+template <class T, bool SmallTransforms>
+class half_block_method final : public half_method<T> {
+ public:
+  using half_method<T>::half_method;
+
+  status load() override {
+    TILEWELD_TRY(half_method<T>::load());
+    const half_tile_shape row = this->shape().block_tile();
+    kernel_ = {
+        half_block_kernel<T>,
+        {warps_for(row, this->device().shared_bytes) * warp_size, shared_bytes_for(row), launch_mode::overlapped}};
+    work_ = {row, std::sqrt(static_cast<float>(row.points)), false};
+    TILEWELD_TRY(kernel_.load(this->device()));
+    if constexpr (SmallTransforms) {
+      const launch_shape warps{warp_kernel_threads, 0, launch_mode::overlapped};
+      if (row.points == square_points) warp_kernel_ = {half_warp_kernel<T, 1>, warps};
+      if (row.points == max_warp_squares * square_points) warp_kernel_ = {half_warp_kernel<T, max_warp_squares>, warps};
+    }
+    return warp_kernel_ ? this->load_resident(warp_kernel_) : status{};
+  }
+
+  status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
+    if (takes_warps(x)) return run_in_warps(x, stream);
+    const launched_call<T> rows = launched(x);
+    half_block_work work = work_;
+    const int batch_points = kernel_.shape().threads * half_in_flight::plain * tile::vector_length<T>;
+    work.prefetches = work.tile.points > batch_points || !rows.vectors || !rows.plain_inputs || !rows.plain_gates;
+    return kernel_.launch(x.rows(), stream, rows, this->filters(), work);
+  }
+
+  std::string name(const call<T>& x) const override {
+    return (takes_warps(x) ? "warp FFT in fp16, " : "block FFT in fp16, ") + name_of(this->shape().list());
+  }
+
+ private:
+  bool takes_warps(const call<T>& x) const { return warp_kernel_ && suits_warp_kernel(x); }
+
+  status run_in_warps(const call<T>& x, cudaStream_t stream) const {
+    const index_t blocks = least<index_t>(ceil_div(x.rows(), warp_kernel_threads / warp_size), this->resident());
+    return warp_kernel_.launch(blocks, stream, launched(x), this->filters(), has_whole_runs(x));
+  }
+
+  kernel<void (*)(launched_call<T>, half_filters, bool)> warp_kernel_;  // for the shortest rows
+  kernel<decltype(&half_block_kernel<T>)> kernel_;
+  half_block_work work_{};
+};
+
+template <class T>
+class half_long_method final : public half_method<T> {
+ public:
+  using half_method<T>::half_method;
+
+  status load() override {
+    TILEWELD_TRY(half_method<T>::load());
+    const half_shape& shape = this->shape();
+    work_.outer = shape.outer_tile();
+    work_.inner = shape.inner_tile();
+    work_.inner_is_one_piece = shape.has_pass(2);
+    work_.row_points = shape.points();
+    work_.piece_points = shape.points() / shape.pieces();
+    work_.root_of_outer_points = std::sqrt(static_cast<float>(work_.outer.points));
+    kernel_ = {half_long_kernel<T>,
+               {half_long_threads,
+                greatest(work_.outer.bytes, work_.inner.bytes) + static_cast<int>(sizeof(half_long_scalars))}};
+    return this->load_resident(kernel_);
+  }
+
+  std::size_t workspace_bytes(index_t rows) const override {
+    arena workspace;
+    work_for(rows, workspace);
+    return workspace.bytes();
+  }
+
+  status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
+    arena workspace(memory);
+    return this->launch_tickets(kernel_, x, this->filters(), work_for(x.rows(), workspace), stream);
+  }
+
+  std::string name(const call<T>& /*x*/) const override { return "long FFT in fp16, " + name_of(this->shape().list()); }
+
+ private:
+  half_long_work work_for(index_t rows, arena& workspace) const {
+    half_long_work work = work_;
+    work.office =
+        open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, this->resident(),
+                    this->device().l2_bytes / (work.row_points * half_point_bytes), workspace);
+    const index_t slots = work.office.schedule.slots;
+    work.unscales = workspace.take<float>(slots * max_half_outer_tiles);
+    work.slots = workspace.take<uint4>(slots * work.row_points * half_point_bytes / tile::vector_bytes);
+    return work;
+  }
+
+  kernel<decltype(&half_long_kernel<T>)> kernel_;
+  half_long_work work_;
+};
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE

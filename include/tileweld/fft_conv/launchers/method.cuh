@@ -1,0 +1,156 @@
+// What all ways to convolve have in common.
+#pragma once
+
+#include <tileweld/fft_conv/kernels/tickets.cuh>
+#include <tileweld/fft_conv/launchers/plain_transform.cuh>
+#include <tileweld/fft_conv/pack.cuh>
+#include <tileweld/fft_conv/plan.cuh>
+
+#include <climits>
+#include <string>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+inline std::string name_of(const radix_list& radices) {
+  std::string name;
+  for (const int radix : radices.items) {
+    if (radix > 1) name += (name.empty() ? "" : "x") + std::to_string(radix);
+  }
+  return name;
+}
+
+/// What all of an engine's methods share.
+template <class T>
+struct shared_state {
+  sizes size;
+  device_facts device;
+  bool use_cufft = false;
+  sum_t<T>* skip = nullptr;
+  kernel<decltype(&reverse_filter_kernel<sum_t<T>>)> reverse_filter{reverse_filter_kernel<sum_t<T>>};
+
+  /// Row g of `tables`, of `pitch` entries, is filter g backwards from tap `last` on.
+  status reverse(sum_t<T>* tables, const any_view<2>& filter, index_t last, int pitch, cudaStream_t stream) const {
+    return reverse_filter.for_each(filter.extent(0) * pitch, stream, tables, filter, last, pitch);
+  }
+};
+
+/// Schedules a long transform, and carves its counters.
+inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks, int slots_in_l2,
+                                 arena& workspace) {
+  ticket_office office;
+  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks, slots_in_l2);
+  office.tiles_per_step = divisor(office.schedule.tiles_per_step());
+  office.slots = divisor(office.schedule.slots);
+  office.rows = static_cast<unsigned>(rows);
+  office.tickets = static_cast<unsigned>(least<index_t>(office.schedule.tickets(rows), INT_MAX));
+  office.counters = workspace.take<unsigned>(index_t{1 + office.schedule.slots} * counter_pitch);
+  return office;
+}
+
+/// One way to convolve rows of up to some length, with its kernels and its form of the filters.
+/// `create` calls `load`, `carve` and `pack`, in that order.
+template <class T>
+class method {
+ public:
+  explicit method(const shared_state<T>& state) : state_(state) {}
+  method(const method&) = delete;
+  method& operator=(const method&) = delete;
+  virtual ~method() = default;
+
+  /// Loads the kernels that the other members launch.
+  virtual status load() = 0;
+  virtual void carve(arena& memory) = 0;
+  virtual status pack(const any_view<2>& filter, cudaStream_t stream) const = 0;
+  virtual std::size_t workspace_bytes(index_t /*rows*/) const { return 0; }
+  virtual status run(const call<T>& x, void* workspace, cudaStream_t stream) const = 0;
+  /// The positions that a row has room for.
+  virtual int points() const = 0;
+  virtual std::string name(const call<T>& x) const = 0;
+
+ protected:
+  const shared_state<T>& state() const { return state_; }
+  const sizes& size() const { return state_.size; }
+  const device_facts& device() const { return state_.device; }
+
+  /// Also counts the kernel's blocks that the card holds at once.
+  template <class Kernel>
+  status load_resident(Kernel& persistent) {
+    TILEWELD_TRY(persistent.load(device()));
+    const result<int> count = persistent.resident_blocks(device());
+    if (count) resident_ = *count;
+    return count.error();
+  }
+  int resident() const { return resident_; }
+
+  template <class Item>
+  filter_bank<Item, sum_t<T>> bank_of(const Item* items, int pitch) const {
+    return {items, state_.skip, static_cast<unsigned>(pitch), divisor(group_channels())};
+  }
+  int group_channels() const { return static_cast<int>(size().channels / size().groups); }
+
+  template <class Kernel, class Filters, class Work>
+  status launch_tickets(const Kernel& persistent, const call<T>& x, const Filters& filters, const Work& work,
+                        cudaStream_t stream) const {
+    const long_schedule& schedule = work.office.schedule;
+    if (schedule.tickets(x.rows()) > INT_MAX) {
+      return fail(errc::unsupported,
+                  "%lld rows are too many for a transform of %d points; name their length, %d, in options.lengths",
+                  x.rows(), points(), x.length());
+    }
+    const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * (1 + schedule.slots);
+    TILEWELD_TRY(from_cuda(cudaMemsetAsync(work.office.counters, 0, counter_bytes, stream), "clearing the counters"));
+    return persistent.launch(least<index_t>(resident_, x.rows() * schedule.tiles_per_step()), stream, launched(x),
+                             filters, work);
+  }
+
+ private:
+  const shared_state<T>& state_;
+  int resident_ = 0;
+};
+
+/// A method that multiplies spectra. It makes those of the filters a few at a time, in scratch that it keeps.
+template <class T>
+class spectral_method : public method<T> {
+  using real = sum_t<T>;
+
+ public:
+  spectral_method(const shared_state<T>& state, int length, const radix_list& radices)
+      : method<T>(state), length_(length), radices_(radices) {}
+
+  status load() override {
+    TILEWELD_TRY(wrap_filter_.load(this->device()));
+    return transform_.load(radices_, this->size().groups, this->state().use_cufft, this->device());
+  }
+
+  void carve(arena& memory) override { scratch_ = transform_.carve(memory, this->size().groups); }
+  int points() const override { return radices_.points(); }
+
+ protected:
+  transform_form form() const { return transform_.form(); }
+  used_taps taps() const { return {this->size(), length_}; }
+
+  /// Calls keep(first filter, count, their spectra) for each batch, which lasts for the work that `keep` enqueues.
+  template <class Keep>
+  status for_each_batch_of_spectra(const any_view<2>& filter, cudaStream_t stream, const Keep& keep) const {
+    for (index_t first = 0, count = 0; first < filter.extent(0); first += count) {
+      const index_t left = filter.extent(0) - first;
+      count = least(left, transform_.batch(left));
+      TILEWELD_TRY(wrap_filter_.for_each(count * points(), stream, scratch_.rows, filter.slice(0, first, count),
+                                         this->size().lead, length_, form()));
+      TILEWELD_TRY(transform_.run(scratch_, count, forward, stream));
+      TILEWELD_TRY(keep(first, count, scratch_.rows));
+    }
+    return {};
+  }
+
+ private:
+  kernel<decltype(&wrap_filter_kernel<real>)> wrap_filter_{wrap_filter_kernel<real>};
+  int length_;  // of the longest input
+  radix_list radices_;
+  plain_transform<real> transform_;
+  typename plain_transform<real>::scratch scratch_;
+};
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE

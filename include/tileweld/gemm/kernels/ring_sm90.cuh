@@ -1,0 +1,297 @@
+// The Hopper GEMM's shared memory, and the roles that fill and drain its ring of stages.
+#pragma once
+
+#include <tileweld/arch/cluster.cuh>
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/gemm/plan.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/split.cuh>
+#include <tileweld/tile/swizzle.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::gemm {
+
+inline constexpr int consumers = 2;
+inline constexpr int consumer_rows = tile_m / consumers;
+inline constexpr int consumer_warps = consumers * warpgroup_size / warp_size;
+inline constexpr int hopper_threads = (1 + consumers) * warpgroup_size;
+inline constexpr int splitter_warps = warpgroup_size / warp_size - 1;
+inline constexpr int producer_registers = 40;
+inline constexpr int consumer_registers = 232;
+inline constexpr int ring_bytes = 192 * 1024;
+inline constexpr int wgmma_depth_bytes = 32;
+inline constexpr int wgmmas_per_stage = line_bytes / wgmma_depth_bytes;
+inline constexpr int piece_rows = 16;
+inline constexpr int store_slots = 2;
+
+/// An operand's part of a stage is a run of TMA boxes with lines of 128 bytes. Row r of m or n starts a box at byte
+/// 128 r, whichever axis the lines follow.
+template <class In, major Major>
+struct operand_boxes {
+  static constexpr int depth = line_bytes / static_cast<int>(sizeof(In));
+  static constexpr int rows = Major == major::k ? 64 : depth;
+  static constexpr auto contiguous = Major == major::k ? arch::contiguous::k : arch::contiguous::mn;
+  using box = tile::swizzled_tile<In, rows, depth>;
+
+  /// The `slice`-th 32 bytes of depth, for wgmma.
+  TILEWELD_DEVICE static std::uint64_t descriptor(std::uint32_t start, int slice) {
+    if constexpr (Major == major::k) {
+      return box::k_major(start, 0, slice * depth / wgmmas_per_stage);
+    } else {
+      return box::mn_major(start, slice * depth / wgmmas_per_stage);
+    }
+  }
+
+  /// Of a tile's `Rows` rows, those in boxes that reach into a matrix with `rows_left` from the tile's first on. TMA
+  /// takes longer to fill a box with zeros than to load one, and what the others hold reaches no sum that is stored.
+  template <int Rows>
+  TILEWELD_DEVICE static int loaded_rows(int rows_left) {
+    return round_up(clamped(rows_left, 0, Rows), rows);
+  }
+
+  /// Loads the first `count` of `Rows` rows; if they are `shared`, every other box of them, into both blocks.
+  template <int Rows>
+  TILEWELD_DEVICE static void load(std::uint32_t to, const CUtensorMap& map, int batch, int first_row, int count,
+                                   int stage, arch::mbarrier& full, bool shared, int rank) {
+    constexpr std::uint16_t both_blocks = 0b11;
+#pragma unroll
+    for (int row = 0; row < Rows; row += rows) {
+      if (row >= count) break;
+      const int at[] = {batch, Major == major::k ? first_row + row : stage * depth,
+                        Major == major::k ? stage * depth : first_row + row};
+      if (!shared) {
+        arch::tma_load(to + row * line_bytes, map, at, full);
+      } else if (row / rows % 2 == rank) {
+        arch::tma_load_multicast(to + row * line_bytes, map, at, full, both_blocks);
+      }
+    }
+  }
+};
+
+template <class Traits>
+struct hopper_params {
+  CUtensorMap a[Traits::planes];
+  CUtensorMap b[Traits::planes];
+  CUtensorMap c;
+  schedule order;
+  int m;
+  int n;
+  int stages;  // of one tile
+  bool a_is_batched;
+  bool b_is_batched;
+  typename Traits::epilogue epilogue;
+
+  TILEWELD_DEVICE int cluster() const { return order.cluster; }
+
+  TILEWELD_DEVICE unsigned first_unit() const { return blockIdx.x >> (cluster() - 1); }
+  TILEWELD_DEVICE unsigned unit_step() const { return gridDim.x >> (cluster() - 1); }
+
+  /// Calls `body(unit)` for each of this block's units of work.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_unit(const Body& body) const {
+    for (unsigned unit = first_unit(); unit < order.units; unit += unit_step()) body(unit);
+  }
+};
+
+template <class Traits, int Width>
+struct hopper_storage {
+  struct stage {
+    unsigned char a[Traits::planes][tile_m * line_bytes];
+    unsigned char b[Traits::split ? 2 : 1][Width * line_bytes];
+  };
+  static constexpr int ring_size = ring_bytes / static_cast<int>(sizeof(stage));
+
+  stage stages[ring_size];
+  unsigned char slots[consumer_warps][store_slots][piece_rows * line_bytes];
+  float column_terms[consumers][Width];
+  tile::ring<ring_size> ring;
+  arch::mbarrier b_is_split[ring_size];  // for float operands alone
+};
+
+template <class Traits, int Width>
+TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared) {
+  using a_boxes = operand_boxes<typename Traits::in, Traits::a_major>;
+  using b_boxes = operand_boxes<typename Traits::in, Traits::b_major>;
+  constexpr int ring_size = hopper_storage<Traits, Width>::ring_size;
+  const int rank = arch::cluster_rank();
+  tile::ring_position at;
+  params.for_each_unit([&](unsigned unit) {
+    const tile_place place = params.order.locate(unit, rank);
+    const int a_rows = a_boxes::template loaded_rows<tile_m>(params.m - place.row);
+    const int b_rows = b_boxes::template loaded_rows<Width>(params.n - place.column);
+    arch::wait_for_previous_grid();
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(ring_size)) {
+      auto& to = shared.stages[at.stage];
+      arch::mbarrier& full = shared.ring.acquire(at, Traits::planes * (a_rows + b_rows) * line_bytes);
+#pragma unroll
+      for (int plane = 0; plane < Traits::planes; ++plane) {
+        a_boxes::template load<tile_m>(arch::shared_address(to.a[plane]), params.a[plane],
+                                       params.a_is_batched ? place.batch : 0, place.row, a_rows, stage, full, false,
+                                       rank);
+        b_boxes::template load<Width>(arch::shared_address(to.b[plane]), params.b[plane],
+                                      params.b_is_batched ? place.batch : 0, place.column, b_rows, stage, full,
+                                      params.cluster() > 1, rank);
+      }
+    }
+  });
+  // The other block's consumers arrive at this block's barriers, so it stays until they have.
+  for (int i = 0; i < ring_size; ++i, at.advance(ring_size)) shared.ring.wait_until_free(at);
+}
+
+/// Makes the low plane of a float b, in each stage as it arrives. The floats themselves serve as the high plane, since
+/// the tensor cores ignore their last 13 bits.
+template <class Traits, int Width>
+TILEWELD_DEVICE void split_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
+  const auto low = [](float x) {
+    constexpr std::uint32_t tf32_bits = 0xffffe000;
+    return x - __uint_as_float(__float_as_uint(x) & tf32_bits);
+  };
+  tile::ring_position at;
+  params.for_each_unit([&](unsigned /*unit*/) {
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) {
+      const auto* from = reinterpret_cast<const float4*>(shared.stages[at.stage].b[0]);
+      auto* to = reinterpret_cast<float4*>(shared.stages[at.stage].b[1]);
+      shared.ring.wait(at);
+#pragma unroll 4
+      for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += splitter_warps * warp_size) {
+        const float4 x = from[i];
+        to[i] = {low(x.x), low(x.y), low(x.z), low(x.w)};
+      }
+      arch::fence_async_shared();
+      shared.b_is_split[at.stage].arrive();
+    }
+  });
+}
+
+/// One consumer's side of the ring.
+template <class Traits, int Width>
+class tile_multiplier {
+ public:
+  using storage = hopper_storage<Traits, Width>;
+
+  TILEWELD_DEVICE tile_multiplier(storage& shared, int consumer, int cluster)
+      : shared_(shared), consumer_(consumer), cluster_(cluster) {}
+
+  /// Sums a tile's stages, and calls `meanwhile` once, halfway, while the tensor cores are busy. The sums past the
+  /// first `columns` may keep any value.
+  template <class Meanwhile>
+  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile) {
+    // Otherwise a stage's products must end before the next stage can reuse their registers.
+    constexpr bool stages_overlap = !Traits::split && !a_in_registers;
+    [[maybe_unused]] tile::ring_position previous;
+    for (int stage = 0; stage < stages; ++stage, at_.advance(storage::ring_size)) {
+      const bool halfway = stage == (stages - 1) / 2;
+      shared_.ring.wait(at_);
+      a_planes a;
+      if constexpr (a_in_registers) load_a(a);
+      if constexpr (Traits::split) {
+        // The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
+        float part[Width / 2];
+        if constexpr (Traits::splits_floats) shared_.b_is_split[at_.stage].wait(at_.parity);
+        fence(part, a);
+        issue(part, a, 1, 0, false);
+        issue(part, a, 0, 1, true);
+        issue(part, a, 0, 0, true);
+        arch::wgmma_commit();
+        if (halfway) meanwhile();
+        finish(part, a);
+#pragma unroll
+        for (int i = 0; i < Width / 2; ++i) sum[i] = stage > 0 ? sum[i] + part[i] : part[i];
+      } else {
+        start_narrowest<is_trimmed(Width) ? trim_columns : Width>(sum, a, columns, stage > 0);
+        if constexpr (stages_overlap) {
+          if (stage > 0) shared_.ring.template release_after_wgmma<1>(previous, cluster_);
+          previous = at_;
+        }
+        if (halfway) meanwhile();
+        if constexpr (!stages_overlap) finish(sum, a);
+      }
+    }
+    if constexpr (stages_overlap) {
+      shared_.ring.template release_after_wgmma<0>(previous, cluster_);
+      arch::pin(sum);
+    }
+  }
+
+ private:
+  using in = typename Traits::in;
+  using a_boxes = operand_boxes<in, Traits::a_major>;
+  using b_boxes = operand_boxes<in, Traits::b_major>;
+  // wgmma can neither transpose nor split floats, but the way into registers can.
+  static constexpr bool a_in_registers = !is_16_bit<in> && (Traits::a_major == major::mn || Traits::split);
+  using a_planes = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];
+
+  TILEWELD_DEVICE void load_a(a_planes& a) const {
+    const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+#pragma unroll
+    for (int i = 0; i < 4 * wgmmas_per_stage; ++i) {
+      const int row = consumer_ * consumer_rows + tile::sum_row(thread, 0) + i % 2 * 8;
+      const int k = i / 2 * 4 + thread % 4;
+      const std::uint32_t offset =
+          Traits::a_major == major::k ? a_boxes::box::offset(row, k) : a_boxes::box::offset(k, row);
+      const float x = *reinterpret_cast<const float*>(shared_.stages[at_.stage].a[0] + offset);
+      if constexpr (Traits::split) {
+        const tile::halves both = tile::split_tf32(x);
+        a[0][i / 4][i % 4] = both.high;
+        a[1][i / 4][i % 4] = both.low;
+      } else {
+        a[0][i / 4][i % 4] = __float_as_uint(x);
+      }
+    }
+  }
+
+  template <int Sums>
+  TILEWELD_DEVICE static void fence(float (&sum)[Sums], a_planes& a) {
+    if constexpr (a_in_registers) arch::pin(a);
+    arch::wgmma_fence(sum);
+  }
+
+  /// Starts a stage's products, at the first width from `Columns` on that covers `columns`.
+  template <int Columns>
+  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_planes& a, int columns, bool accumulate) const {
+    if constexpr (Columns < Width) {
+      if (columns > Columns) return start_narrowest<Columns + trim_columns>(sum, a, columns, accumulate);
+    }
+    auto& first_sums = reinterpret_cast<float (&)[Columns / 2]>(sum);
+    fence(first_sums, a);
+    issue(first_sums, a, 0, 0, accumulate);
+    arch::wgmma_commit();
+  }
+
+  template <int Sums>
+  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_planes& a, int a_plane, int b_plane, bool accumulate) const {
+    const auto& stage = shared_.stages[at_.stage];
+#pragma unroll
+    for (int slice = 0; slice < wgmmas_per_stage; ++slice) {
+      const std::uint64_t b = b_boxes::descriptor(arch::shared_address(stage.b[b_plane]), slice);
+      if constexpr (a_in_registers) {
+        arch::wgmma<in>(sum, a[a_plane][slice], b, accumulate || slice > 0);
+      } else {
+        const std::uint32_t rows = arch::shared_address(stage.a[a_plane]) + consumer_ * consumer_rows * line_bytes;
+        arch::wgmma<in, a_boxes::contiguous, b_boxes::contiguous>(sum, a_boxes::descriptor(rows, slice), b,
+                                                                  accumulate || slice > 0);
+      }
+    }
+  }
+
+  TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_planes& a) {
+    if constexpr (a_in_registers) {
+      arch::wgmma_wait<0>(sum, a);
+      shared_.ring.release_as_warp(at_, cluster_);
+    } else {
+      shared_.ring.template release_after_wgmma<0>(at_, cluster_);
+      arch::pin(sum);
+    }
+  }
+
+  storage& shared_;
+  int consumer_;
+  int cluster_;
+  tile::ring_position at_;
+};
+
+}  // namespace detail::gemm
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,105 @@
+// How the blocks of a cluster share their GRU state.
+#pragma once
+
+#include <tileweld/arch/cluster.cuh>
+#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/tile/pipeline.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::gru {
+
+/// The place of the `i`-th use of a ring of `Stages`.
+template <unsigned Stages>
+TILEWELD_DEVICE tile::ring_position position_of(unsigned i) {
+  return {static_cast<int>(i % Stages), static_cast<int>(i / Stages % 2)};
+}
+
+/// The start of a block's shared memory.
+struct cluster_header {
+  /// Full when a step may begin: its state has arrived from every block, its input projections are in from L2, and the
+  /// state two before has been fed to the next layer. Empty once the stepping warps have read the first two.
+  tile::ring<cluster_ring_steps> steps;
+  /// The products for the next layer, a stage for each warp that hands them on.
+  tile::ring<drain_warps> drains;
+  arch::mbarrier has_ticket;
+  unsigned ticket;
+
+  /// By one thread, before a cluster barrier. As many threads feed as step.
+  TILEWELD_DEVICE void init(int stepping_threads) {
+    has_ticket.init(1);
+    has_ticket.arrive_expecting(sizeof ticket);
+    steps.init(2, stepping_threads);
+    drains.init(stepping_threads, warp_size);
+  }
+
+  /// By all threads of the cluster. Its first block draws the ticket, and sends it to all.
+  TILEWELD_DEVICE void draw_ticket(unsigned* dispenser, int blocks) {
+    if (threadIdx.x < warp_size && arch::cluster_rank() == 0) {
+      const int block = arch::lane_index();
+      const unsigned drawn = __shfl_sync(all_lanes, block == 0 ? atomicAdd(dispenser, 1) : 0, 0);
+      if (block < blocks) {
+        arch::store_async(arch::address_in_block(arch::shared_address(&ticket), block), drawn,
+                          arch::address_in_block(has_ticket.address(), block));
+      }
+    }
+  }
+
+  TILEWELD_DEVICE unsigned await_ticket() {
+    has_ticket.wait(0);
+    return ticket;
+  }
+};
+static_assert(sizeof(cluster_header) <= resident_shape::header_bytes);
+
+/// Sends a warp's samples of one tile of the state to every block. The warp first gathers them in a copy of the tile,
+/// so that a lane sends 16 bytes and one instruction serves several blocks.
+template <class Layout>
+class state_sender {
+ public:
+  /// The warp has `samples` samples from `first` on, and this thread `unit` of `sample`.
+  TILEWELD_DEVICE state_sender(int staging, int tile, int first, int samples, int sample, int unit, int blocks)
+      : mine_(staging + Layout::offset(sample, unit)),
+        piece_(staging + piece(first, samples)),
+        target_(resident_shape::header_bytes + tile * Layout::tile_bytes + piece(first, samples)) {
+    const int pieces = samples * sample_pieces * Layout::parts;
+    route_[1] = warp_size / pieces;
+    route_[0] = arch::lane_index() / pieces < route_[1] ? arch::lane_index() / pieces : blocks;
+    arch::pin(route_);
+  }
+
+  /// The whole warp calls it. `buffer` is the state buffer's offset.
+  template <class State>
+  TILEWELD_DEVICE void send(const State& state, int buffer, const arch::mbarrier& ready, int blocks) const {
+    std::uint32_t local[] = {target_.address(buffer), ready.address()};
+    state.store_operands(mine_.at(), Layout::part_bytes);
+    __syncwarp();
+    const uint4 value = *piece_.at<uint4>();
+    arch::pin(local);
+    const auto send_to = [&](int block) {
+      arch::store_async(arch::address_in_block(local[0], block), value, arch::address_in_block(local[1], block));
+    };
+#pragma unroll 1
+    for (int block = route_[0]; block < blocks; block += 2 * route_[1]) {
+      send_to(block);
+      if (block + route_[1] < blocks) send_to(block + route_[1]);
+    }
+  }
+
+ private:
+  static constexpr int sample_pieces = Layout::sample_bytes / tile::vector_bytes;
+
+  /// Where this lane's 16 bytes lie in the tile. Neighbouring lanes take neighbouring pieces, which travel together.
+  TILEWELD_DEVICE static int piece(int first, int samples) {
+    const int run = samples * sample_pieces;
+    return arch::lane_index() / run % Layout::parts * Layout::part_bytes + first * Layout::sample_bytes +
+           arch::lane_index() % run * tile::vector_bytes;
+  }
+
+  shared_place mine_;
+  shared_place piece_;
+  shared_place target_;
+  int route_[2];  // the first block that this lane sends to, and the distance to its next
+};
+
+}  // namespace detail::gru
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,183 @@
+// The blocks and the shared memory of each GRU kernel, as plain functions of sizes and device facts.
+#pragma once
+
+#include <tileweld/core/device.cuh>
+#include <tileweld/gru/kernels/layout.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::gru {
+
+/// The warps of a block that multiply.
+inline constexpr int block_warps = 8;
+inline constexpr int block_threads = block_warps * warp_size;
+
+/// A cluster's blocks have a third warpgroup, which moves data: one warp loads, and the others hand on. In a chain of
+/// layers, half of the warps that multiply work for the next layer.
+inline constexpr int cluster_threads = block_threads + warpgroup_size;
+inline constexpr int drain_warps = 3;
+inline constexpr int chained_warps = block_warps / 2;
+inline constexpr int cluster_state_buffers = 4;
+inline constexpr int cluster_ring_steps = 8;
+inline constexpr int largest_cluster = 16;
+
+/// A chain's counters are the ticket, and then this many for each block: a sector of their own.
+inline constexpr int block_counters = 8;
+
+/// The compile-time shape of a kernel that keeps W_hh in registers. A warp holds `depth` fragments of one tile's
+/// weights, and `splits` warps share the tile: one in the resident kernel, two or four in the cluster kernel.
+struct resident_shape {
+  int depth;
+  int splits;
+  int parts;
+  int element_bytes;
+
+  static constexpr int header_bytes = 256;
+
+  TILEWELD_HOST_DEVICE constexpr int width() const { return depth * splits * fragment_depth; }
+  TILEWELD_HOST_DEVICE constexpr bool clustered() const { return splits > 1; }
+  TILEWELD_HOST_DEVICE constexpr int warp_products() const { return depth * gates * (2 * parts - 1); }
+
+  /// How many of the `depth` fragments fit in registers beside the rest of a step.
+  TILEWELD_HOST_DEVICE constexpr int held() const {
+    return least(depth, (clustered() ? 156 : 144) / (4 * gates * parts));
+  }
+
+  TILEWELD_HOST_DEVICE constexpr int state_buffers() const { return clustered() ? cluster_state_buffers : 2; }
+  TILEWELD_HOST_DEVICE constexpr int state_bytes() const { return parts * group_samples * width() * half_bytes; }
+
+  /// Steps of input projections in shared memory. They cover a read from device memory, so long steps need fewer.
+  TILEWELD_HOST_DEVICE constexpr int ring_steps() const {
+    return clustered() ? cluster_ring_steps : least(8, 2 + 108 / warp_products());
+  }
+
+  // The bytes of one tile.
+  TILEWELD_HOST_DEVICE constexpr int ring_step_bytes() const { return group_samples * tile_rows * element_bytes; }
+  TILEWELD_HOST_DEVICE constexpr int partial_bytes() const { return clustered() ? splits * gates * fragment_bytes : 0; }
+  TILEWELD_HOST_DEVICE constexpr int staging_bytes() const {
+    return clustered() ? group_samples * parts * tile_units * half_bytes : 0;
+  }
+  TILEWELD_HOST_DEVICE constexpr int parking_bytes() const {
+    return splits * (depth - held()) * parts * gates * fragment_bytes;
+  }
+};
+
+/// Where the arrays of a block of `tiles` tiles start. The header and the state buffers come before them.
+struct team_memory {
+  int ring;
+  int partials;
+  int staging;
+  int drains;
+  int parking;
+  int bytes;
+
+  constexpr team_memory(const resident_shape& shape, int tiles, bool chained)
+      : ring(resident_shape::header_bytes + shape.state_buffers() * shape.state_bytes()),
+        partials(ring + tiles * shape.ring_steps() * shape.ring_step_bytes()),
+        staging(partials + 2 * tiles * shape.partial_bytes()),
+        drains(staging + tiles * shape.staging_bytes()),
+        parking(drains + (chained ? drain_warps * tiles * shape.partial_bytes() : 0)),
+        bytes(parking + (chained ? 2 : 1) * tiles * shape.parking_bytes()) {}
+};
+
+/// One way to spread a cell over a team of blocks.
+struct team_shape {
+  int kernel = 0;  // the index of its `resident_shape`
+  resident_shape shape{};
+  int tiles = 0;  // of each block
+  int blocks = 0;
+  int at_once = 0;  // the teams that the card holds
+
+  int threads() const { return shape.clustered() ? cluster_threads : tiles * warp_size; }
+  team_memory memory(bool chained) const { return {shape, tiles, chained}; }
+
+  bool can_chain(const device_facts& device) const {
+    return shape.clustered() && tiles * shape.splits <= chained_warps && memory(true).bytes <= device.shared_bytes;
+  }
+};
+
+/// The step kernel's warps take two units each. Its shared memory holds one sample's state and input as floats.
+inline constexpr int step_threads = tile_units / 2 * warp_size;
+
+constexpr index_t step_shared_bytes(int hidden, index_t input_pitch) {
+  return 4 * (padded_hidden(hidden) + input_pitch);
+}
+
+/// The grid kernel's blocks take a tile for this many samples at a time.
+inline constexpr int grid_samples = 2 * group_samples;
+inline constexpr int grid_partial_bytes = block_warps * grid_samples * tile_rows * 4;
+
+/// Each tile of each cell is cut into `shares` of the batch, and the blocks take those in turn.
+struct grid_shape {
+  int blocks = 0;
+  int shares = 1;
+  int cached_bytes = 0;  // of weights in shared memory, where a block has one share and they fit
+};
+
+inline grid_shape choose_grid(int hidden, int batch, int cells, int parts, const device_facts& device) {
+  const int tiles = cells * tile_count(hidden);
+  grid_shape grid;
+  grid.shares = clamped(device.multiprocessors / tiles, 1, ceil_div(batch, grid_samples));
+  grid.blocks = least(tiles * grid.shares, device.multiprocessors);
+  const index_t bytes = tile_fragments(parts, hidden) * static_cast<index_t>(sizeof(uint4));
+  if (tiles <= grid.blocks && grid_partial_bytes + bytes <= device.shared_bytes) {
+    grid.cached_bytes = static_cast<int>(bytes);
+  }
+  return grid;
+}
+
+/// The wide kernel has two warpgroups, each for a group of at most 64 samples, and a warp that loads.
+inline constexpr int wide_warpgroups = 2;
+inline constexpr int wide_threads = wide_warpgroups * warpgroup_size + warp_size;
+inline constexpr int wide_samples = 64;
+inline constexpr int wide_counter_spacing = 32;  // a cache line for each group
+
+/// Its operands are panels of this depth.
+inline constexpr int panel_depth = 64;
+inline constexpr int wide_max_stages = 16;
+inline constexpr int wide_header_bytes = 2048;
+
+/// The panels of the state in one stage of its ring. A stage takes some 200 cycles to pass, which is longer than the
+/// product of one panel with a single tile.
+TILEWELD_HOST_DEVICE constexpr int panels_per_stage(int parts, int tiles) { return 2 / (parts * tiles); }
+
+/// `teams` teams of `blocks` blocks for each cell, which share `groups` groups of `rows` samples.
+struct wide_shape {
+  int tiles = 0;  // of each block
+  int blocks = 0;
+  int teams = 0;  // none if the weights do not fit the card
+  int groups = 0;
+  int rows = 0;  // a multiple of 8
+  int panels = 0;
+  int panel_bytes = 0;  // of the state
+  int stage_bytes = 0;
+  int stages = 0;
+  int shared_bytes = 0;
+
+  /// One copy of a group's state as operands.
+  TILEWELD_HOST_DEVICE int image_bytes() const { return panels * panel_bytes; }
+};
+
+inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int tiles, const device_facts& device) {
+  constexpr int fewest_stages = 2;
+  wide_shape wide;
+  wide.tiles = tiles;
+  wide.blocks = tile_count(hidden) / tiles;
+  const int most_teams = device.multiprocessors / (cells * wide.blocks);
+  if (!device.hopper || most_teams == 0) return wide;
+
+  const int needed = ceil_div(batch, most_teams * wide_samples);
+  const int team_groups = needed == 1 ? 1 : round_up(needed, wide_warpgroups);
+  wide.rows = round_up(ceil_div(batch, most_teams * team_groups), group_samples);
+  wide.groups = ceil_div(batch, wide.rows);
+  wide.panels = ceil_div(hidden, panel_depth);
+  wide.panel_bytes = parts * wide.rows * panel_depth * half_bytes;
+  const int fixed_bytes = wide_header_bytes + wide.panels * tiles * parts * tile_rows * panel_depth * half_bytes;
+  wide.stage_bytes = panels_per_stage(parts, tiles) * wide.panel_bytes;
+  wide.stages = least((device.shared_bytes - fixed_bytes) / wide.stage_bytes, wide_max_stages);
+  wide.shared_bytes = fixed_bytes + wide.stages * wide.stage_bytes;
+  if (wide.stages >= fewest_stages) wide.teams = least(most_teams, wide.groups);
+  return wide;
+}
+
+}  // namespace detail::gru
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,166 @@
+// The whole operator: a mixer between two GEMMs.
+//
+//     streams[channel, token] = in_proj[channel, :] . x[token, :]        the weights on the side of the rows
+//     mixed = mixer(streams)
+//     y[token, output] = mixed[:, token] . out_proj[output, :]           mixed is read along its tokens, as it lies
+//
+// Where they apply, the gating projection takes the first line and part of the second, and the Toeplitz product the
+// rest.
+#pragma once
+
+#include <tileweld/gemm/engine.cuh>
+#include <tileweld/hyena/launchers/gating.cuh>
+#include <tileweld/hyena/launchers/toeplitz.cuh>
+#include <tileweld/hyena/mixer/engine.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyena {
+
+template <class T, class Tiles>
+class engine : public engine_base<problem> {
+ public:
+  using engine_base::engine_base;
+
+  status load(const hyena_options& options, cudaStream_t stream) {
+    TILEWELD_TRY(packer_.load(device));
+    TILEWELD_TRY(project_in_.load(options.precision, device));
+    TILEWELD_TRY(project_out_.load(options.precision, device));
+    TILEWELD_TRY(project_and_gate_.load(problem, options.precision, device));
+    if (project_and_gate_.is_used() && gating::stores_product<T>(problem.form)) {
+      TILEWELD_TRY(toeplitz_.load(problem, options.precision, device));
+    }
+    return mixer_.load(options, stream);
+  }
+
+  void carve(arena& places) {
+    in_proj_.carve(places, problem.streams() * problem.channels, problem.inputs, aligned_pitch<T>(problem.inputs));
+    out_proj_.carve(places, problem.outputs, problem.channels, aligned_pitch<T>(problem.channels));
+    project_and_gate_.carve(places, problem.inputs);
+    toeplitz_.carve(places);
+    mixer_.carve(places);
+  }
+
+  status pack(const hyena_weights& weights, cudaStream_t stream) {
+    TILEWELD_TRY(
+        mixer_.pack(weights.mixer, stream, [&](const fft_conv_weights& taps) { return toeplitz_.pack(taps, stream); }));
+    TILEWELD_TRY(packer_.pack(in_proj_, weights.in_proj.weight, weights.in_proj.bias, stream));
+    const auto filter_of = [&](index_t which) -> const auto& { return mixer_.short_filter_of(which); };
+    TILEWELD_TRY(project_and_gate_.pack(problem, in_proj_, filter_of, stream));
+    return packer_.pack(out_proj_, weights.out_proj.weight, weights.out_proj.bias, stream);
+  }
+
+  result<std::size_t> workspace_bytes(const hyena_args<T>& args) const {
+    arena workspace;
+    carve_intermediates(workspace, args);
+    return workspace.bytes() + mixer_.workspace_bytes(args.x.extent(0), args.x.extent(1));
+  }
+
+  status run(const hyena_args<T>& args, void* base, cudaStream_t stream) const {
+    arena workspace(base);
+    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
+    const bool gated = project_and_gate_.takes(args.x);
+    TILEWELD_TRY(
+        gated ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
+              : project_in_.run(in_gemm(args.x, streams), gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
+    const mixer::call<T> rest = mixing(streams, mixed, gated);
+    const toeplitz::schedule sheets = toeplitz_plan(args.x);
+    TILEWELD_TRY(sheets.samples > 0 ? toeplitz_.run(sheets, rest.value.data, rest.gates[0].data, mixed, device, stream)
+                                    : mixer_.run(rest, workspace.take<char>(0), stream));
+    return project_out_.run(out_gemm(mixed, args.y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()), stream);
+  }
+
+  result<description> describe(const hyena_args<T>& args) const {
+    arena workspace(memory.data());  // any aligned address will do: nothing is read
+    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
+    const gemm::plan in = project_in_.plan_for(in_gemm(args.x, streams));
+    const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y));
+    const bool gated = project_and_gate_.takes(args.x);
+    const int samples = toeplitz_plan(args.x).samples;
+    description account =
+        samples > 0 ? description{path::hopper, "wgmma Toeplitz product of " + std::to_string(samples) + " samples", ""}
+                    : mixer_.describe(mixing(streams, mixed, gated));
+    account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
+    account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
+    if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
+    return account;
+  }
+
+ private:
+  using wanted = tiles_or_default<Tiles>;
+  static constexpr bool has_gating = wanted::gating_projection && (wanted::reduced_precision || is_16_bit<T>);
+
+  struct intermediates {
+    view<T, 3> streams;
+    view<T, 3> mixed;
+    gating::half_copy copy;
+  };
+
+  intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
+    const index_t length = args.x.extent(1);
+    const bool joinable = can_join_samples(args.x) && can_join_samples(args.y);
+    // The gating projection takes no joined samples, and writes floats in whole lines.
+    const bool gapless = project_and_gate_.takes(args.x) ? is_16_bit<T> && prefers_gapless<T>(length, false)
+                                                         : prefers_gapless<T>(length, joinable);
+    const auto carve_channels = [&](index_t channels) {
+      return carve_streams<T>(workspace, args.x.extent(0), channels, length, gapless);
+    };
+    return {carve_channels(problem.streams() * problem.channels), carve_channels(problem.channels),
+            project_and_gate_.carve_copy(workspace, args.x)};
+  }
+
+  /// It has no short filters and one gate, so it can only follow a gating projection that stores a product.
+  toeplitz::schedule toeplitz_plan(const view<const T, 3>& x) const {
+    return project_and_gate_.takes(x) ? toeplitz_.plan(x.extent(0), x.extent(1), device) : toeplitz::schedule{};
+  }
+
+  /// What is left for the mixer to do with the in-projection's streams.
+  mixer::call<T> mixing(const view<T, 3>& streams, const view<T, 3>& mixed, bool gated) const {
+    const auto operand = [&](index_t stream) -> fft_conv::operand<T> {
+      const view<const T, 3> data = streams.chunk(1, stream, problem.streams());
+      return gated ? fft_conv::operand<T>{data, {}} : mixer_.filtered(data, stream);
+    };
+    // A stored product lies in the place of its first factor.
+    const bool multiplied = gated && gating::stores_product<T>(problem.form);
+    const bool is_base = problem.form == hyena_form::base;
+    const index_t used_gate = !multiplied ? -1 : is_base ? 1 : problem.order() - 1;
+    mixer::call<T> call{
+        operand(multiplied && !is_base ? problem.gate_stream(used_gate) : problem.value_stream()), {}, mixed};
+    for (index_t gate = 0; gate < problem.order(); ++gate) {
+      if (gate != used_gate) call.gates.push_back(operand(problem.gate_stream(gate)));
+    }
+    return call;
+  }
+
+  gemm::arguments<T, T> in_gemm(const view<const T, 3>& x, const view<T, 3>& streams) const {
+    const auto [from, to] = as_tokens(x, streams.transposed());
+    return {in_proj_.weight.broadcast(0, from.extent(0)), from, to.transposed()};
+  }
+
+  gemm::arguments<T, T> out_gemm(const view<const T, 3>& mixed, const view<T, 3>& y) const {
+    const auto [from, to] = as_tokens(mixed.transposed(), y);
+    gemm::arguments<T, T> args{from, out_proj_.weight.broadcast(0, from.extent(0)), to};
+    args.keeps_padding = true;
+    return args;
+  }
+
+  static std::pair<view<const T, 3>, view<T, 3>> as_tokens(const view<const T, 3>& from, const view<T, 3>& to) {
+    if (can_join_samples(from) && can_join_samples(to)) return {join_samples(from), join_samples(to)};
+    return {from, to};
+  }
+
+  template <class Bias, gemm::major AMajor>
+  using projection = gemm::by_precision<T, Bias, gemm::layout<AMajor, gemm::major::k>,
+                                        typename projection_widths<Tiles>::type, wanted::reduced_precision>;
+
+  mixer::engine<T, Tiles> mixer_{problem, device};
+  gating::projection<T, has_gating> project_and_gate_;
+  toeplitz::convolution<T, has_gating && wanted::reduced_precision && wanted::toeplitz_product> toeplitz_;
+  projection<gemm::add_row_bias<sum_t<T>>, gemm::major::k> project_in_;
+  projection<gemm::add_column_bias<sum_t<T>>, gemm::major::mn> project_out_;
+  layer_packer<T> packer_;
+  packed_layer<T> in_proj_;
+  packed_layer<T> out_proj_;
+};
+
+}  // namespace detail::hyena
+TILEWELD_END_NAMESPACE

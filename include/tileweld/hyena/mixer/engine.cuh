@@ -1,0 +1,193 @@
+// The part between the projections: FFT convolutions with the gates fused into them.
+#pragma once
+
+#include <tileweld/core/bounded_vector.cuh>
+#include <tileweld/fft_conv/engine.cuh>
+#include <tileweld/hyena/kernels/gate.cuh>
+#include <tileweld/hyena/kernels/generate.cuh>
+#include <tileweld/hyena/pack.cuh>
+
+#include <deque>
+#include <functional>
+#include <vector>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyena::mixer {
+
+/// The gates that a convolution applies as it stores.
+inline constexpr std::size_t fused_post_gates = 2;
+
+/// A mixer's streams, each with the short filter that is still to be applied to it. One gate is missing where
+/// the in-projection has already multiplied by it: the second in the base form, the last in the causal form.
+template <class T>
+struct call {
+  fft_conv::operand<T> value;
+  bounded_vector<fft_conv::operand<T>, max_order> gates;
+  view<T, 3> y;
+};
+
+/// Is shown each long filter's taps, which last for the work that it enqueues.
+using taps_reader = std::function<status(const fft_conv_weights&)>;
+
+template <class T, class Tiles>
+class engine : public engine_base<problem> {
+  using real = sum_t<T>;
+  using long_convolution = fft_conv::engine<T, Tiles>;
+
+  static_assert(std::is_same_v<Tiles, automatic_tiles> || std::is_base_of_v<hyena_tiles, Tiles>,
+                "Tiles must be automatic_tiles or derive from hyena_tiles");
+
+ public:
+  using engine_base::engine_base;
+
+  status load(const hyena_options& options, cudaStream_t stream) {
+    fft_conv_options convolution{options, options.max_length, problem.channels, 0, options.lengths, options.use_cufft};
+    // The errors of transforms in fp16 add up along a chain of them. Three exceed every bound but bfloat16's.
+    if (problem.long_filters.size() > 1 && !std::is_same_v<T, __nv_bfloat16>) convolution.precision = precision::fp32;
+    // The linker may take these kernels from the file that holds an `fft_conv`.
+    const result<device_facts> facts = inspect_device<long_convolution>(options);
+    TILEWELD_TRY(facts);
+    for (const filter_size& filter : problem.long_filters) {
+      const fft_conv::problem size{
+          {problem.channels, filter.groups, filter.taps, 0, problem.max_length, filter.has_skip}};
+      TILEWELD_TRY(convolutions_.emplace_back(size, *facts).load(convolution, stream));
+    }
+    return load_kernels(device, packer_, generate_, apply_gate_);
+  }
+
+  void carve(arena& places) {
+    short_filters_.resize(static_cast<std::size_t>(problem.streams()));
+    const auto carve_filter = [&](index_t stream, const filter_size& size) {
+      short_filters_[static_cast<std::size_t>(stream)].carve(places, problem.channels, size.taps, size.taps);
+    };
+    carve_filter(problem.value_stream(), problem.value_filter);
+    index_t gate = 0;
+    for (const filter_size& size : problem.gate_filters) carve_filter(problem.gate_stream(gate++), size);
+    index_t groups = 0;
+    for (const filter_size& filter : problem.long_filters)
+      groups = greatest(groups, filter.generated ? filter.groups : 0);
+    generated_ = places.take<real>(groups * problem.max_length);
+    for (long_convolution& each : convolutions_) each.carve(places);
+  }
+
+  status pack(const hyena_mixer_weights& weights, cudaStream_t stream, const taps_reader& reader = {}) {
+    const auto pack_filter = [&](index_t which, const hyena_short_filter& given) {
+      return packer_.pack(short_filter_of(which), given.weight, given.bias, stream);
+    };
+    TILEWELD_TRY(pack_filter(problem.value_stream(), weights.value_filter));
+    index_t gate = 0;
+    for (const hyena_short_filter& given : weights.gate_filters)
+      TILEWELD_TRY(pack_filter(problem.gate_stream(gate++), given));
+    for (std::size_t i = 0; i < convolutions_.size(); ++i) {
+      const result<fft_conv_weights> taps = make_taps(weights.long_filters[i], stream);
+      TILEWELD_TRY(taps);
+      if (reader) TILEWELD_TRY(reader(*taps));
+      TILEWELD_TRY(convolutions_[i].pack(*taps, stream));
+    }
+    return {};
+  }
+
+  result<std::size_t> workspace_bytes(const hyena_mixer_args<T>& args) const {
+    return workspace_bytes(args.value.extent(0), args.value.extent(2));
+  }
+  status run(const hyena_mixer_args<T>& args, void* workspace, cudaStream_t stream) const {
+    return run(call_of(args), workspace, stream);
+  }
+  result<description> describe(const hyena_mixer_args<T>& args) const { return describe(call_of(args)); }
+
+  std::size_t workspace_bytes(index_t batch, index_t length) const {
+    arena workspace;
+    carve_between(workspace, batch, length, 0);
+    std::size_t most = 0;
+    for (const long_convolution& each : convolutions_) most = greatest(most, each.workspace_bytes(batch, length));
+    return workspace.bytes() + most;
+  }
+
+  status run(const call<T>& args, void* base, cudaStream_t stream) const {
+    arena workspace(base);
+    const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
+    void* scratch = workspace.take<char>(0);
+    for (std::size_t i = 0; i < convolutions_.size(); ++i) {
+      TILEWELD_TRY(convolutions_[i].run(call_for(i, args, between), scratch, stream));
+    }
+    for (std::size_t i = fused_post_gates; problem.form == hyena_form::base && i < args.gates.size(); ++i) {
+      TILEWELD_TRY(apply_gate_.for_each(args.y.size(), stream, args.y, args.gates[i]));
+    }
+    return {};
+  }
+
+  description describe(const call<T>& args) const {
+    arena workspace;
+    const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
+    description account;
+    for (std::size_t i = 0; i < convolutions_.size(); ++i) {
+      const description part = convolutions_[i].describe(call_for(i, args, between));
+      account.kernel += (i == 0 ? "" : ", ") + part.kernel;
+      if (account.note.empty()) account.note = part.note;
+    }
+    if (problem.form == hyena_form::base && args.gates.size() > fused_post_gates) account.kernel += ", further gates";
+    return account;
+  }
+
+  /// By the in-projection's order of streams.
+  const packed_layer<real>& short_filter_of(index_t stream) const {
+    return short_filters_[static_cast<std::size_t>(stream)];
+  }
+
+  fft_conv::operand<T> filtered(const view<const T, 3>& data, index_t stream) const {
+    const packed_layer<real>& filter = short_filter_of(stream);
+    const index_t taps = filter.weight.extent(1);
+    if (taps == 0) return {data, {}};
+    return {
+        data,
+        {filter.weight.data(), filter.bias.data(), static_cast<int>(taps), static_cast<int>(problem.left_taps(taps))}};
+  }
+
+ private:
+  call<T> call_of(const hyena_mixer_args<T>& args) const {
+    call<T> made{filtered(args.value, problem.value_stream()), {}, args.y};
+    index_t gate = 0;
+    for (const view<const T, 3>& data : args.gates) made.gates.push_back(filtered(data, problem.gate_stream(gate++)));
+    return made;
+  }
+
+  /// Where a chain of convolutions keeps every other result. Gapless samples are matched, to keep the rows' alignment.
+  view<T, 3> carve_between(arena& workspace, index_t batch, index_t length, index_t sample_stride) const {
+    if (convolutions_.size() == 1) return {};
+    return carve_streams<T>(workspace, batch, problem.channels, length, sample_stride == length);
+  }
+
+  /// Generated taps last until the next call.
+  result<fft_conv_weights> make_taps(const hyena_filter& filter, cudaStream_t stream) const {
+    if (const auto* given = std::get_if<any_view<2>>(&filter.taps)) return fft_conv_weights{*given, filter.skip};
+    const view<real, 2> taps(generated_, filter_size_of(filter, problem.max_length).groups, problem.max_length);
+    const filter_network network(filter);
+    TILEWELD_TRY(generate_.reshaped({network_threads, 2 * network.widest * static_cast<int>(sizeof(position_values))})
+                     .launch(ceil_div(problem.max_length, network_positions), stream, network, taps));
+    return fft_conv_weights{taps, filter.skip};
+  }
+
+  /// The results of a chain alternate between y and `between`, and the last is in y.
+  fft_conv::call<T> call_for(std::size_t step, const call<T>& args, const view<T, 3>& between) const {
+    const std::size_t steps_left = convolutions_.size() - 1 - step;
+    fft_conv::call<T> made;
+    made.y = steps_left % 2 == 0 ? args.y : between;
+    made.value = args.value;
+    if (step > 0) made.value = {steps_left % 2 == 0 ? between : args.y, {}};
+    if (steps_left == 0) made.post_gate = args.gates[0];
+    if (steps_left + 1 < args.gates.size()) {
+      (problem.form == hyena_form::base ? made.second_post_gate : made.pre_gate) = args.gates[steps_left + 1];
+    }
+    return made;
+  }
+
+  layer_packer<real> packer_;
+  kernel<decltype(&generate_taps<real>)> generate_{generate_taps<real>};
+  kernel<decltype(&apply_gate<T>)> apply_gate_{apply_gate<T>};
+  std::vector<packed_layer<real>> short_filters_;
+  real* generated_ = nullptr;  // the taps of one generated filter, on their way into its spectra
+  std::deque<long_convolution> convolutions_;
+};
+
+}  // namespace detail::hyena::mixer
+TILEWELD_END_NAMESPACE

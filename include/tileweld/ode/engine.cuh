@@ -1,0 +1,191 @@
+// The sampler's packed weights and candidate kernels, and the launches of a call.
+#pragma once
+
+#include <tileweld/core/calls.cuh>
+#include <tileweld/ode/launchers/fused.cuh>
+#include <tileweld/ode/launchers/wide.cuh>
+
+#include <string>
+#include <vector>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode {
+
+inline std::string name_of(const candidate& kernel) {
+  using std::to_string;
+  if (kernel.family == ode_kernel::wide) return "wide: one GEMM for each layer";
+  const std::string widths = "state " + to_string(kernel.state) + ", hidden " + to_string(kernel.hidden);
+  if (kernel.family == ode_kernel::throughput) {
+    return "throughput: " + widths + ", " + to_string(kernel.warpgroups) + " warpgroups";
+  }
+  if (kernel.family == ode_kernel::streaming)
+    return "streaming: " + widths + ", cluster of " + to_string(kernel.cluster);
+  return (kernel.cluster == 1 ? "block: " : "cluster of " + to_string(kernel.cluster) + ": ") +
+         (kernel.in_registers() ? widths + " in registers" : to_string(kernel.samples) + " samples");
+}
+
+template <class T, class Tiles>
+class engine : public engine_base<problem> {
+  static constexpr bool has_wide = std::is_same_v<Tiles, automatic_tiles>;
+  static constexpr bool has_fused = !std::is_same_v<T, double>;
+  static_assert(has_wide || has_fused, "ode<double> takes no tiles");
+
+ public:
+  using engine_base::engine_base;
+
+  status load(const ode_options& options, cudaStream_t /*stream*/) {
+    planes_ = std::is_same_v<T, float> && options.precision == precision::fp32 ? 2 : 1;
+    function_ = options.activation.kind;
+    for (auto [shape, function] : compiled()) {
+      shape.scaled = std::is_same_v<T, float>;
+      const bool allowed = options.kernel == ode_kernel::automatic || options.kernel == shape.family;
+      if (!allowed || !can_run(shape, problem, planes_, device)) continue;
+      if (shape.family != ode_kernel::wide) {
+        TILEWELD_TRY(
+            function.load({shape.threads(), shared_bytes_of(shape, problem, planes_), {}, shape.cluster}, device));
+      } else if constexpr (has_wide) {
+        TILEWELD_TRY(planes_ == 2 ? split_wide_.load(problem, weights_, device)
+                                  : wide_.load(problem, weights_, device));
+      }
+      const result<int> resident = function.resident_blocks(device, nullptr);
+      TILEWELD_TRY(resident);
+      if (*resident == 0) continue;
+      shape.resident = *resident;
+      candidates_.push_back(shape);
+      functions_.push_back(function);
+    }
+    if (functions_.empty()) {
+      return fail(errc::unsupported,
+                  "no kernel that options.kernel and Tiles allow can run this network, with a state of %d and "
+                  "hidden layers up to %d wide%s%s; leave both automatic",
+                  problem.state(), problem.widest_hidden(), device.hopper ? "" : ", when ", device.why_portable);
+    }
+    TILEWELD_TRY(projector_.load(weights_, device));
+    return load_kernels(device, weights_, combine_, store_steps_);
+  }
+
+  void carve(arena& places) { weights_.carve(places, problem, function_); }
+  status pack(const ode_weights& weights, cudaStream_t stream) { return weights_.pack(weights, problem, stream); }
+
+  /// It also covers some kernel without clusters, which runs in any share of the card.
+  result<std::size_t> workspace_bytes(const call<T>& args) const {
+    const std::size_t fastest = plan_for(args, candidates_[fastest_on_card(args)]).bytes;
+    std::optional<std::size_t> fewest;
+    for (const candidate& each : candidates_) {
+      if (each.cluster > 1) continue;
+      const std::size_t bytes = plan_for(args, each).bytes;
+      if (bytes <= fastest) return fastest;
+      fewest = least(bytes, fewest.value_or(bytes));
+    }
+    return fewest.value_or(fastest);
+  }
+
+  status run(const call<T>& args, void* workspace, cudaStream_t stream) const {
+    const result<std::size_t> index = fastest_in(stream, args);
+    TILEWELD_TRY(index);
+    const plan<T> chosen = plan_for(args, candidates_[*index], workspace);
+    if (trajectory_slot(args, 0) == 0) TILEWELD_TRY(combine_.run({args.x, args.trajectory.select(0, 0)}, stream));
+    if (step_count(args) == 0) return combine_.run(clamped_copy(args, args.x, args.y), stream);
+
+    if (chosen.fused && chosen.fused->listed != nullptr)
+      TILEWELD_TRY(list_steps(args, chosen.fused->listed, store_steps_, stream));
+    const auto terms = projector_.project_shared(args, chosen.biases, stream);
+    TILEWELD_TRY(terms);
+    for (index_t first = 0; first < args.x.extent(0); first += chosen.chunk) {
+      const index_t count = least(chosen.chunk, args.x.extent(0) - first);
+      TILEWELD_TRY(projector_.project_samples(args, first, count, chosen.biases, stream));
+      TILEWELD_TRY(solve({args, first, count, *terms}, *index, chosen, stream));
+    }
+    return {};
+  }
+
+  result<description> describe(const call<T>& args) const {
+    const candidate& fastest = candidates_[fastest_on_card(args)];
+    return description{fastest.path, name_of(fastest), device.why_portable};
+  }
+
+  result<packed_network> network() const {
+    const ode_columns& columns = problem.columns;
+    if (columns.time.count > 1 || columns.conditioning.count > 0) {
+      return fail(errc::unsupported,
+                  "the network has %lld time and %lld conditioning columns; block_mlp takes at most 1 and 0",
+                  columns.time.count, columns.conditioning.count);
+    }
+    if (weights_.units != nullptr) return weights_.packed;
+    return status(errc::unsupported,
+                  "block_mlp takes no double, a state and an output up to 256 wide, and hidden layers up to 2048");
+  }
+
+ private:
+  std::vector<compiled_kernel> compiled() const {
+    std::vector<compiled_kernel> kernels;
+    if constexpr (std::is_same_v<T, float>) {
+      kernels = planes_ == 2 ? compiled_kernels<arithmetic<T, precision::fp32>, Tiles>()
+                             : compiled_kernels<arithmetic<T, precision::tf32>, Tiles>();
+    } else if constexpr (has_fused) {
+      kernels = compiled_kernels<arithmetic<T, precision::fp32>, Tiles>();
+    }
+    if (has_wide) kernels.push_back({{ode_kernel::wide, device.hopper && has_fused ? path::hopper : path::portable}});
+    return kernels;
+  }
+
+  plan<T> plan_for(const call<T>& args, const candidate& shape, void* workspace = nullptr) const {
+    return {arena(workspace), problem, shape, args, device};
+  }
+
+  std::size_t fastest_on_card(const call<T>& args) const {
+    return choose(candidates_, problem, planes_, args.x.extent(0), device);
+  }
+
+  /// In what `stream` may use, within `workspace_bytes`. A kernel keeps the whole card's grid, and so its scratch.
+  result<std::size_t> fastest_in(cudaStream_t stream, const call<T>& args) const {
+    const result<std::optional<device_facts>> partition = partition_of(stream, device);
+    TILEWELD_TRY(partition);
+    const std::optional<device_facts>& share = *partition;
+    if (!share) return fastest_on_card(args);
+    const std::size_t available = *workspace_bytes(args);
+    candidate_list possible;
+    for (candidate each : candidates_) {
+      const result<int> resident = functions_[possible.size()].resident_blocks(*share, stream);
+      TILEWELD_TRY(resident);
+      each.resident = plan_for(args, each).bytes <= available ? *resident : 0;
+      possible.push_back(each);
+    }
+    const std::size_t index = choose(possible, problem, planes_, args.x.extent(0), *share);
+    if (index < possible.size()) return index;
+    return fail(errc::unsupported,
+                "the stream's green context, of %d multiprocessors, holds no cluster of the kernels that "
+                "options.kernel allows; leave it automatic",
+                share->multiprocessors);
+  }
+
+  status solve(const chunk_call<T>& job, std::size_t index, const plan<T>& chosen, cudaStream_t stream) const {
+    if constexpr (has_wide) {
+      if (chosen.wide)
+        return planes_ == 2 ? split_wide_.solve(job, *chosen.wide, stream) : wide_.solve(job, *chosen.wide, stream);
+    }
+    if constexpr (has_fused) {
+      if (chosen.fused) {
+        const result<solve_params> params =
+            fused_params(job, weights_.packed, candidates_[index].cluster, *chosen.fused);
+        TILEWELD_TRY(params);
+        TILEWELD_TRY(functions_[index].template launch<T>(candidates_[index], planes_, *params, device, stream));
+      }
+    }
+    return {};
+  }
+
+  int planes_ = 1;  // 2 where floats are split
+  activation_kind function_ = activation_kind::none;
+  stored_weights<T> weights_;
+  candidate_list candidates_;
+  std::vector<fused_kernel> functions_;  // one for each candidate
+  bias_projector<T> projector_;
+  combiner<T> combine_;
+  kernel<void (*)(step_batch, listed_step*)> store_steps_{store_steps<step_batch>};
+  wide_launcher<T, gemm::math::native> wide_;
+  wide_launcher<T, gemm::exact_math<T>> split_wide_;
+};
+
+}  // namespace detail::ode
+TILEWELD_END_NAMESPACE

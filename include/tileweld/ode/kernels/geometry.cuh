@@ -1,0 +1,95 @@
+// The blocks and the shared memory of each kernel. Plain host functions, so they run without a GPU.
+#pragma once
+
+#include <tileweld/ode/kernels/integrator.cuh>
+#include <tileweld/ode/kernels/tasks.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode {
+
+inline constexpr int warpgroup_samples = 64;
+inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
+
+inline constexpr int streaming_consumers = 2;
+inline constexpr int least_streamed_width = 256;  // of a cluster: the deepest stage
+inline constexpr int streamed_columns = 1024;  // of 16 bits, that a block of the streaming kernel holds for each sample
+
+/// One way to run a network.
+struct candidate {
+  ode_kernel family = ode_kernel::wide;
+  tileweld::path path = tileweld::path::portable;
+  int samples = 0;  // in a warpgroup of the throughput kernel, or in a block or cluster
+  int state = 0;    // this and the next: the widths that a network is padded to, or 0 for a kernel that takes any
+  int hidden = 0;
+  int warpgroups = 1;
+  int cluster = 1;
+  int resident = 1;     // blocks that the card holds at once; 0 rules the candidate out
+  bool scaled = false;  // whether the operands come from floats
+
+  int threads() const {
+    if (family == ode_kernel::streaming) return (streaming_consumers + 1) * warpgroup_size;
+    return family == ode_kernel::throughput ? warpgroups * warpgroup_size : block_threads;
+  }
+  bool in_registers() const { return (family == ode_kernel::block || family == ode_kernel::cluster) && hidden != 0; }
+  /// The floats of the state that a block holds, padding included.
+  int held_state() const {
+    if (family == ode_kernel::streaming) return samples * state / cluster;
+    if (family == ode_kernel::throughput) return warpgroups * samples * state;
+    return block_threads * (in_registers() ? 4 : samples);
+  }
+  /// The samples that the whole card works on at once.
+  index_t wave() const { return static_cast<index_t>(resident / cluster) * warpgroups * samples; }
+  int grid(index_t batch) const {
+    return static_cast<int>(least<index_t>(ceil_div(batch, samples) * cluster, resident));
+  }
+};
+
+/// Where the arrays of the throughput kernel start in its shared memory, in bytes.
+struct throughput_layout {
+  constexpr throughput_layout(int planes, int state, int hidden, int warpgroups)
+      : first((max_layers + warpgroups * warpgroup_size / warp_size) * hidden * 4),
+        last(first + planes * hidden * round_up(state, slab_depth) * 2),
+        middle(last + planes * state * hidden * 2),
+        middle_bytes(planes * hidden * hidden * 2) {}
+
+  constexpr int bytes(int layers) const { return middle + (layers - 2) * middle_bytes; }
+
+  int biases = 0;  // a row for each layer, then one for each warp, in which it composes the first layer's
+  int first;       // the weights
+  int last;
+  int middle;
+  int middle_bytes;
+};
+
+inline resident_layout resident_layout_of(const candidate& kernel, int planes) {
+  return {planes, kernel.scaled, kernel.samples / mma_samples, kernel.state, kernel.hidden, kernel.cluster};
+}
+
+inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, int planes) {
+  if (kernel.family == ode_kernel::throughput) {
+    return throughput_layout(planes, kernel.state, kernel.hidden, kernel.warpgroups).bytes(shape.layers);
+  }
+  if (kernel.family == ode_kernel::streaming) return hopper_shared_bytes;
+  if (kernel.in_registers()) return resident_layout_of(kernel, planes).shared_bytes();
+  return block_layout(planes, kernel.samples / mma_samples, lay_out(shape), kernel.cluster).bytes();
+}
+
+/// Whether the network is narrow enough for a packed form to be of any use.
+inline bool has_packed_form(const network_shape& shape) {
+  return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;
+}
+
+struct alignas(16) listed_step {
+  interval span;
+  int slot;  // where the state after it goes in the trajectory, or -1
+};
+
+/// How the wide kernels store the input of a GEMM. __half has too little range before a row's amax is known.
+template <class T>
+using wide_element_t = std::conditional_t<std::is_same_v<T, __half>, float, T>;
+
+template <class T>
+inline constexpr bool scales_rows = !std::is_same_v<T, wide_element_t<T>>;
+
+}  // namespace detail::ode
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,85 @@
+// The kernels that look at a network's weights before they are packed: they find its scales and its `weight_traits`.
+#pragma once
+
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/ode/kernels/network.cuh>
+#include <tileweld/tile/amax.cuh>
+#include <tileweld/tile/split.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode {
+
+/// Where a layer's scales go. All are powers of two: weight (i, j) is unscale * rows[i] * packed * columns[j].
+struct layer_scales {
+  float* unscale;
+  float* rows;
+  float* columns;
+};
+
+inline constexpr int balance_threads = 1024;
+
+/// One block scales a layer of floats for __half. A row far below the layer's amax gets a factor of its own, and then
+/// such a column, so that no unit takes the others' bits. All other factors are 1. Columns past `inputs` are padding.
+template <class T>
+__global__ void __launch_bounds__(balance_threads)
+    balance_layer(view<const T, 2> dense, int inputs, layer_scales scales, weight_traits* traits) {
+  constexpr int weight_exponent = 14;
+  constexpr float far_below = 0x1p-12F;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto rows = static_cast<int>(dense.extent(0));
+  for (int row = thread / warp_size; row < rows; row += balance_threads / warp_size) {
+    float amax = 0;
+#pragma unroll 4
+    for (int k = arch::lane_index(); k < inputs; k += warp_size) amax = fmaxf(amax, fabsf(dense(row, k)));
+    amax = tile::max_over_lanes(amax);
+    if (arch::lane_index() == 0) scales.rows[row] = amax;
+  }
+  __syncthreads();
+  const float layer_amax = tile::block_amax(rows, [&](int row) { return scales.rows[row]; });
+  if (thread == 0) *scales.unscale = 1 / tile::scale_to_exponent(layer_amax, weight_exponent);
+
+  const auto factor_for = [&](float amax) {
+    if (!(amax / layer_amax < far_below)) return 1.F;
+    traits->uneven = true;
+    return 1 / tile::scale_to_exponent(amax / layer_amax, -1);
+  };
+  for (int row = thread; row < widest_packed; row += balance_threads) {
+    scales.rows[row] = row < rows && scales.rows[row] > 0 ? factor_for(scales.rows[row]) : 1;
+  }
+  __syncthreads();
+  for (int column = thread; column < widest_packed; column += balance_threads) {
+    float amax = 0;
+#pragma unroll 8
+    for (int row = 0; row < (column < inputs ? rows : 0); ++row) {
+      amax = fmaxf(amax, fabsf(dense(row, column)) * tile::exact_inverse(scales.rows[row]));
+    }
+    scales.columns[column] = column < inputs ? factor_for(amax) : 0;
+  }
+}
+
+/// The tanh forms of SiLU and GELU have a small absolute error, and so no digits of a shut unit's value. Beside the
+/// rounding of open units that is nothing. This looks, a warp to a line of weights, for places without such company:
+///
+///   a column of the first layer   nearly all of one sign: that input can shut every unit at once
+///   a row of a later layer        with little weight on the units that `biases` leave open
+template <class T>
+__global__ void find_exposed_tails(any_view<2> lines, const T* biases, float shut_bias, weight_traits* traits) {
+  constexpr float one_sided = 0.9F;
+  constexpr float company = 3;  // in units of the row's largest weight
+  for_each_index(lines.extent(0) * warp_size, [&](index_t i) {
+    float sum = 0;
+    float open = 0;
+    float amax = 0;
+    for (index_t k = arch::lane_index(); k < lines.extent(1); k += warp_size) {
+      const auto weight = lines.load<float>(i / warp_size, k);
+      sum += weight;
+      if (biases == nullptr || biases[k] > shut_bias) open += fabsf(weight);
+      amax = fmaxf(amax, fabsf(weight));
+    }
+    sum = tile::sum_over_lanes(sum), open = tile::sum_over_lanes(open), amax = tile::max_over_lanes(amax);
+    if (biases == nullptr ? fabsf(sum) > one_sided * open : open < company * amax) traits->exposed_tails = true;
+  });
+}
+
+}  // namespace detail::ode
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,189 @@
+// The resident kernels for C and H up to 128, whose weights fit one block. pieces.cuh describes the roles.
+//
+// The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
+// there. Its normaliser measures t too.
+#pragma once
+
+#include <tileweld/triangle/kernels/roles.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::triangle {
+
+/// Whole pieces as they come from memory, each opening with z, and the ring that they are normalised into.
+template <class T, int StageBytes, int RingBytes>
+struct block_rings {
+  using z_layout = pair_piece<T, block_span>;
+  static constexpr int stages = RingBytes / StageBytes;
+
+  alignas(1024) unsigned char data[stages][StageBytes];
+  ready_ring<T, block_span, 2> ready;
+  tile::ring<stages> loaded;
+
+  /// The loader's role. `load_more(place, address, barrier)` brings `more_bytes` after z.
+  template <class Params, class LoadMore>
+  TILEWELD_DEVICE void load(const Params& params, int more_bytes, const LoadMore& load_more) {
+    const int panels = ceil_div(params.weights.width.channels, z_layout::panel_columns);
+    tile::ring_position at;
+    for_each_piece(params.order, [&](unsigned piece) {
+      const piece_place place = params.order.locate(piece);
+      const std::uint32_t to = arch::shared_address(data[at.stage]);
+      arch::mbarrier& full = loaded.acquire(at, panels * z_layout::panel_bytes + more_bytes);
+      load_more(place, to + z_layout::bytes, full);
+#pragma unroll 1
+      for (int panel = 0; panel < panels; ++panel) {
+        arch::tma_load(to + panel * z_layout::panel_bytes, params.z,
+                       {place.entry, place.row, place.column, panel * z_layout::panel_columns}, full,
+                       params.read_policy);
+      }
+      at.advance(stages);
+    });
+  }
+
+  /// The normaliser's role. `begin(piece)` returns its last step on each piece, which is given the positions in the
+  /// loaded ring and in the ready one.
+  template <stage Which, class Begin>
+  TILEWELD_DEVICE void normalise(const packed_weights<float>& weights, const piece_order& order, const Begin& begin) {
+    constexpr int lanes = row_lanes(block_span);
+    const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+    const int first_row = spread_row(thread / lanes);
+    const row_form form = form_of_x<piece_traits<T>>(Which == stage::last && weights.gate_reads_raw);
+    with_row_span<block_span>(weights.width.channels, [&](auto span) {
+      tile::ring_position from;
+      tile::ring_position to;
+      for_each_piece(order, [&](unsigned piece) {
+        const auto finish = begin(piece);
+        ready.ring.wait_until_free(to);
+        loaded.wait(from);
+        __syncwarp();
+#pragma unroll
+        for (int row = 0; row < piece_positions; row += warpgroup_size / lanes) {
+          held_row<T, decltype(span)::value> held(thread);
+          held.read(weights.width.channels, [&](int channel) {
+            return data[from.stage] + z_layout::plain_offset(row, 0) + z_layout::offset(first_row, channel);
+          });
+          const float unit = held.normalise(weights, form, ready.x(to, weights.width), row + first_row);
+          if (Which == stage::last && thread % lanes == 0) ready.x_units[to.stage][row + first_row] = unit;
+        }
+        finish(from, to);
+        arch::fence_async_shared();
+        ready.ring.full[to.stage].arrive();
+        from.advance(stages);
+        to.advance(ready.stages);
+      });
+    });
+  }
+};
+
+template <class T>
+struct block_first_storage {
+  plane_slots<T, block_span> slots;
+  block_rings<T, pair_piece<T, block_span>::bytes, 128 * 1024> rings;
+};
+
+template <class T>
+using block_last_storage =
+    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024>;
+
+template <class T>
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
+    first_resident(const __grid_constant__ resident_first_params params) {
+  static_assert(sizeof(block_first_storage<T>) <= hopper_shared_bytes);
+  if constexpr (arch::has_sm90a) {
+    auto& shared = *arch::dynamic_shared<block_first_storage<T>>();
+    auto& rings = shared.rings;
+    if (threadIdx.x == 0) {
+      arch::prefetch_tensor_map(params.z);
+      rings.loaded.init(1, warpgroup_size);
+      rings.ready.init(warpgroup_size, params.division.multipliers);
+    }
+    __syncthreads();
+    arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
+    take_roles(
+        [&](int loader) {
+          if (loader == 0) rings.load(params, 0, do_nothing());
+        },
+        [&](int /*warp*/) { read_masks(params, rings.ready); },
+        [&] {
+          rings.template normalise<stage::first>(params.weights, params.order, [&](unsigned /*piece*/) {
+            return [&](tile::ring_position from, tile::ring_position /*to*/) { rings.loaded.release(from); };
+          });
+        },
+        [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
+  }
+}
+
+/// Only the loader and the normaliser wait for the product, since all that depends on t follows them. The weights are
+/// older than the first stage's own wait.
+template <class T>
+__global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
+    last_resident(const __grid_constant__ resident_last_params params) {
+  static_assert(sizeof(block_last_storage<T>) <= hopper_shared_bytes);
+  if constexpr (arch::has_sm90a) {
+    auto& rings = *arch::dynamic_shared<block_last_storage<T>>();
+    const widths width = params.weights.width;
+    if (threadIdx.x == 0) {
+      arch::prefetch_tensor_map(params.z);
+      arch::prefetch_tensor_map(params.t);
+      rings.loaded.init(1, output_bands(width));
+      rings.ready.init(warpgroup_size, output_bands(width));
+    }
+    __syncthreads();
+    arch::let_next_grid_start();
+
+    const auto t_at = [&](tile::ring_position at) {
+      return piece_operand<T, contiguous::mn>{rings.data[at.stage] + pair_piece<T, block_span>::bytes, width.hidden};
+    };
+    const auto load = [&](int loader) {
+      if (loader != 0) return;
+      arch::wait_for_previous_grid();
+      rings.load(params, t_piece_bytes<T>(width), [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
+        arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full, params.read_policy);
+      });
+    };
+    // Two warps cannot measure t at this kernel's pace, and the normaliser has time to spare.
+    const auto locate = [&](int /*warp*/) {
+      tile::ring_position at;
+      for_each_piece(params.order, [&](unsigned piece) {
+        const piece_place place = params.order.locate(piece);
+        rings.ready.ring.wait_until_free(at);
+        rings.ready.publish_factors(at, place);
+      });
+    };
+    const auto normalise = [&] {
+      const int first = arch::warp_index() % warpgroup_warps * measured_positions;
+      arch::wait_for_previous_grid();
+      rings.template normalise<stage::last>(params.weights, params.order, [&](unsigned piece) {
+        const float stored = stored_unit<T>(params, piece, first);
+        return [&, stored](tile::ring_position from, tile::ring_position to) {
+          measure_contracted(t_at(from), first, stored, params.weights.epsilon, rings.ready.factors[to.stage]);
+        };
+      });
+    };
+    const auto multiply = [&](int band) {
+      if (band >= output_bands(width)) return;
+      output_band<T, block_span> mine(params, band);
+      tile::ring_position at;
+      tile::ring_position from;
+      tile::ring_position stored{-1};
+      for_each_piece(params.order, [&](unsigned /*piece*/) {
+        rings.loaded.wait(from);
+        rings.ready.ring.wait(at);
+        const piece_place place = mine.update(rings.ready, at, t_at(from));
+        if (mine.store(rings.data[from.stage] + band * pair_piece<T, band_rows>::bytes, place, band)) {
+          arch::wait_for_store_reads<1>();
+          if (stored.stage >= 0) rings.loaded.release(stored);
+        }
+        stored = from;
+        from.advance(rings.stages);
+        at.advance(rings.ready.stages);
+      });
+      arch::wait_for_store_reads();
+    };
+    constexpr int multiplier_registers = 184;
+    take_roles<multiplier_registers>(load, locate, normalise, multiply);
+  }
+}
+
+}  // namespace detail::triangle
+TILEWELD_END_NAMESPACE

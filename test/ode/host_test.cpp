@@ -1,0 +1,165 @@
+// What needs no GPU: the reference, the argument checks, the division of work and the choice of kernel.
+#include <tileweld/ode/plan.cuh>
+
+#include <set>
+
+#include "fixture.hpp"
+
+using namespace ode_test;  // NOLINT(google-build-using-namespace)
+namespace flow = tw::detail::ode;
+
+namespace {
+
+flow::network_shape shape_of(const std::vector<int>& widths) {
+  flow::network_shape shape;
+  shape.layers = static_cast<int>(widths.size()) - 1;
+  std::copy(widths.begin(), widths.end(), shape.widths);
+  return shape;
+}
+
+/// The committed PyTorch case: columns [conditioning, t, x].
+struct pytorch_case {
+  pytorch_case() {
+    options.columns = tw::ode_columns{{3, 3}, {2, 1}, {0, 2}};
+    args.x = widened(cpu, file.tensor<2>("x"));
+    args.y = cpu.poisoned({5, 3});
+    args.conditioning = widened(cpu, file.tensor<2>("conditioning"));
+    args.times = support::host_values(tw::detail::footprint::of(file.tensor<1>("times")));
+  }
+
+  tw::status solve() const { return tw::reference::ode(weights, options, args); }
+
+  example::safetensors file = support::case_file("ode");
+  support::host_pool cpu;
+  tw::ode_weights weights = layers_of(file);
+  tw::ode_options options;
+  tw::ode_args<double> args;
+};
+
+}  // namespace
+
+TEST_CASE("ode reference: every method and activation matches PyTorch") {
+  pytorch_case test;
+  for (const auto& [name, method] : methods) {
+    INFO(name);
+    test.args.method = method;
+    REQUIRE_OK(test.solve());
+    CHECK(support::relative_error(test.args.y, test.file.tensor<2>(name)) < 1e-13);
+  }
+  for (const auto& [name, kind] : activations) {
+    INFO(name);
+    if (kind == tw::activation_kind::gelu_sigmoid) continue;  // PyTorch has no such module
+    test.options.activation = kind;
+    const tw::ode_field_args<double> field{test.args.x, test.args.y, 0.25, {}, test.args.conditioning};
+    REQUIRE_OK(tw::reference::ode(test.weights, test.options, field));
+    CHECK(support::relative_error(test.args.y, test.file.tensor<2>(name)) < 1e-13);
+  }
+}
+
+TEST_CASE("ode reference: the trajectory is the unclamped state after the steps asked for") {
+  pytorch_case test;
+  test.args.trajectory_steps = {0, 4};
+  test.args.trajectory = test.cpu.poisoned({2, 5, 3});
+  test.args.clamp_low = test.args.clamp_high = 0.5;
+  REQUIRE_OK(test.solve());
+  CHECK(support::relative_error(test.args.trajectory.select(0, 0), test.args.x) == 0);
+  CHECK(support::relative_error(test.args.trajectory.select(0, 1), test.file.tensor<2>("centred_euler")) < 1e-13);
+  CHECK(support::relative_error(test.args.y, test.cpu.normal({5, 3}, 0, 0.5)) == 0);
+}
+
+TEST_CASE("ode: bad arguments are named") {
+  pytorch_case test;
+  tw::ode_args<double>& args = test.args;
+  const auto refused = [&](const char* part) {
+    REQUIRE_ERROR(test.solve(), part);
+    CHECK(std::isnan(test.args.y(0, 0)));
+    test = pytorch_case();
+  };
+  args.times[2] = std::nan(""), refused("times[2] is nan; expected a finite time");
+  args.t0 = 1e308, refused("t0 is 1e+308; expected a finite time");
+  args.times.clear(), refused("neither steps nor times");
+  args.steps = 4, refused("both steps and times");
+  args.times.clear(), args.steps = -1, refused("steps is -1");
+  args.times.clear(), args.steps = 1, args.t1 = HUGE_VAL, refused("t1 is inf");
+  args.method.a = {{0.5}}, refused("method.a[0][0] is 0.5; expected an explicit tableau");
+  args.method.c = {0, 1}, refused("2 entries in c; expected 1");
+  args.method.b = {HUGE_VAL}, refused("method.b[0] is inf");
+  args.method.b.resize(17), refused("the number of stages of method is 17; the limit is 16");
+  args.clamp_low = 1, args.clamp_high = 0, refused("clamp_low is 1");
+  args.trajectory_steps = {2, 2}, refused("trajectory_steps holds 2");
+  args.trajectory_steps = {5}, refused("from 0 to 4");
+  args.trajectory_steps = {1}, refused("trajectory is missing; expected [1, 5, 3]");
+  args.x = args.x.slice(1, 0, 2), refused("x is [5, 2]; expected [any, 3]");
+  args.x = args.y.flipped(0), refused("y overlaps x");
+  args.conditioning = {}, refused("conditioning is missing; expected [5, 2]");
+  args.time_features = test.cpu.normal({3, 1}), refused("time_features is [3, 1]; expected [4, 1]");
+  test.options.columns = tw::ode_columns{{3, 3}, {0, 3}, {}}, args.conditioning = {},
+  refused("time_features is missing");
+  test.options.columns = tw::ode_columns{{3, 3}, {3, 1}, {0, 2}}, refused("columns.state overlaps columns.time");
+  test.options.columns = tw::ode_columns{{3, 3}, {}, {0, 2}}, refused("covers 5 of layer 0's 6 columns");
+  test.options.columns = tw::ode_columns{{4, 3}, {2, 1}, {0, 2}}, refused("columns.state is 3 from column 4 on");
+  test.options.columns.reset(), refused("3 outputs for a state of 5");
+  test.options.activation = tw::activation_kind::softplus, refused("activation is kind");
+  test.weights.layers.resize(1), refused("the output layer included, is 1");
+  test.weights.layers[1] = test.weights.layers[0], refused("layer 1: linear.weight is [10, 6]; expected [10, 10]");
+  test.weights.layers[1] = {}, refused("layer 1: linear.weight is [0, 0]");
+  REQUIRE_ERROR(tw::ode<float>::create({}), "the output layer included, is 0");
+}
+
+TEST_CASE("ode: a fragment's words cover a unit") {
+  std::set<std::pair<int, int>> pairs;
+  for (int word = 0; word < 4 * tw::detail::warp_size * flow::unit_fragments; ++word) {
+    const flow::unit_position at = flow::position_in_unit(word / 128, word / 4 % 32, word % 4);
+    REQUIRE((at.output < flow::unit_width && at.input < flow::unit_width && at.input % 2 == 0));
+    pairs.emplace(at.output, at.input);
+  }
+  CHECK(pairs.size() == flow::unit_width * flow::unit_width / 2);
+}
+
+TEST_CASE("ode: the warps of a cluster multiply every unit once, unless all blocks repeat the layer") {
+  const auto widths =
+      GENERATE(std::vector{64, 256, 256, 64}, std::vector{2, 600, 2}, std::vector{250, 520, 2048, 700, 200});
+  const flow::packed_network network = flow::lay_out(shape_of(widths));
+  for (const int cluster : {1, 2, 8}) {
+    for (int layer = 0; layer < network.layers; ++layer) {
+      std::vector<int> uses(network.first_unit[layer + 1] - network.first_unit[layer]);
+      for (int warp = 0; warp < cluster * flow::block_warps; ++warp) {
+        const flow::layer_share share = flow::share_of(network, layer, warp / flow::block_warps, cluster);
+        const flow::warp_task task = flow::task_of(network, layer, share, warp % flow::block_warps);
+        for (int i = 0; i < task.jobs * task.depth; ++i) {
+          ++uses.at(task.unit - network.first_unit[layer] + i / task.depth * task.job_units + i % task.depth);
+        }
+      }
+      const int expected = layer == 0 && widths[0] == 64 ? cluster : 1;
+      CHECK(uses == std::vector<int>(uses.size(), expected));
+    }
+  }
+}
+
+TEST_CASE("ode: the kernel follows the shape") {
+  using tw::ode_kernel;
+  tw::detail::device_facts h100;
+  h100.multiprocessors = 132;
+  h100.shared_bytes = tw::detail::hopper_shared_bytes;
+  h100.hopper = true;
+  const flow::candidate all[] = {{ode_kernel::throughput, tw::path::hopper, 64, 64, 256, 2, 1, 132},
+                                 {ode_kernel::block, tw::path::portable, 8, 0, 0, 1, 1, 132},
+                                 {ode_kernel::cluster, tw::path::hopper, 8, 0, 0, 1, 16, 112},
+                                 {ode_kernel::streaming, tw::path::hopper, 64, 256, 1024, 1, 2, 132},
+                                 {ode_kernel::wide}};
+  const auto family = [&](const std::vector<int>& widths, index_t batch) {
+    flow::candidate_list able;
+    for (const flow::candidate& kernel : all) {
+      if (flow::can_run(kernel, shape_of(widths), 1, h100)) able.push_back(kernel);
+    }
+    return able[flow::choose(able, shape_of(widths), 1, batch, h100)].family;
+  };
+  CHECK(family({60, 250, 250, 60}, 50'000) == ode_kernel::throughput);
+  CHECK(family({60, 250, 250, 60}, 900) == ode_kernel::block);
+  CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::cluster);
+  CHECK(family({200, 1000, 1000, 200}, 4000) == ode_kernel::streaming);
+  CHECK(family({200, 2000, 2000, 200}, 4000) == ode_kernel::wide);
+  CHECK(family({784, 512, 784}, 1) == ode_kernel::wide);
+  h100.hopper = false;
+  CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::block);
+}
