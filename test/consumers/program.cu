@@ -1,15 +1,16 @@
 #include <tileweld/dilated_conv.cuh>
 
-#include <algorithm>
 #include <cstdio>
+#include <vector>
 namespace tw = tileweld;
 
 int main() {
   constexpr int length = 1000, channels = 32, taps = 11, size = length * channels;
+  std::vector<__half> host(size, __float2half(1));
   __half* x = nullptr;
-  if (cudaMallocManaged(&x, 2 * size * sizeof(__half)) != cudaSuccess) return std::puts("no GPU"), 1;
+  if (cudaMalloc(&x, 2 * size * sizeof(__half)) != cudaSuccess) return std::puts("no GPU"), 1;
   __half* y = x + size;
-  std::fill_n(x, size, __float2half(1));
+  cudaMemcpy(x, host.data(), size * sizeof(__half), cudaMemcpyHostToDevice);
 
   tw::dilated_conv_weights weights;
   weights.weight = tw::view(x, channels, channels, taps);  // all ones, like x
@@ -22,6 +23,7 @@ int main() {
   args.x = args.residual = tw::view(x, 1, length, channels).transposed();  // channels last
   args.y = tw::view(y, 1, length, channels).transposed();
   if (auto done = conv->run(args); !done) return std::puts(done.message()), 1;  // only enqueues
-  cudaDeviceSynchronize();
-  std::printf("%g on the %s path\n", __half2float(y[size / 2]), name_of(conv->describe(args).path));  // 32 * 11 + 1
+  cudaMemcpy(host.data(), y, size * sizeof(__half), cudaMemcpyDeviceToHost);
+  std::printf("%g on the %s path\n", __half2float(host[size / 2]), name_of(conv->describe(args).path));  // 32 * 11 + 1
+  cudaFree(x);
 }

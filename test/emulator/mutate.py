@@ -50,7 +50,7 @@ class Mutation:
 
 def mutated_tree(mutations: list[Mutation]) -> dict[Path, str]:
     """The project's sources with the faults in them, and without the instances and cases that no fault needs."""
-    patterns = ("*.txt", "*.csv", "*.cmake", "*.sh", "*.ld", "*.cu", "*.cuh", "*.cpp", "*.hpp")
+    patterns = ("*.md", "*.txt", "*.csv", "*.cmake", "*.sh", "*.ld", "*.cu", "*.cuh", "*.cpp", "*.hpp")
     listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", *patterns], cwd=ROOT, text=True)
     tree = {Path(name): (ROOT / name).read_text() for name in listed.splitlines()}
     tree[Path("test/emulator/tileweld/arch/target.cuh")] += SWITCH
