@@ -33,7 +33,6 @@ inline constexpr int swizzles[] = {16, 32, 64, 128};
 struct bench {
   CUtensorMap swizzled[4];
   CUtensorMap rounding;  // to tf32, without a swizzle
-  CUtensorMap halves;    // the same memory as __half, without a swizzle
   const u32* operands;   // awkward floats, and then random bits
   u32* scratch;          // random floats from 1 to 2
   u32* results;          // [row][row_words]
@@ -86,7 +85,7 @@ class recorder {
   TILEWELD_DEVICE static u32 fold(u32 folded, u32 word) { return (folded << 5 | folded >> 27) * 0x9e3779b1U + word; }
 
   TILEWELD_DEVICE static void publish() {
-    if constexpr (arch::has_sm90a) arch::fence_async();
+    if constexpr (arch::has_sm90a) arch::fence_async_shared(), arch::fence_async_global();
     __syncthreads();
   }
 
@@ -283,16 +282,6 @@ TILEWELD_DEVICE void bulk_copies(const bench& at, recorder& out) {
   load(box_rows * 16, [&] { arch::tma_load(out.address(0), at.rounding, {1, 4}, full); });
   load(48, [&] { arch::bulk_load(out.address(4), at.operands + 8, 48, full); });
   store([&] { arch::tma_store(at.swizzled[3], {10, 12}, out.address(256)); });
-  store([&] { arch::tma_store<true>(at.swizzled[1], {2, 4}, out.address(256)); });
-  store([&] { arch::tma_store<true>(at.halves, {4, 8}, out.address(256)); });
-  store([&] { arch::bulk_store(at.scratch + 8, out.address(4), 48); });
-
-  if (threadIdx.x == 0) {
-    arch::copy_async(out.address(0), at.operands + 40);
-    full.arrive_after_copies();
-  }
-  full.wait(parity % 2);
-  out.row_of(out.tiles());
 }
 
 TILEWELD_DEVICE void clusters(const bench& at, recorder& out) {

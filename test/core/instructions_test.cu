@@ -51,8 +51,6 @@ void make_maps(bench& at, const tw::detail::device_facts& device) {
     REQUIRE_OK(make_tensor_map(at.swizzled[i], device, floats, {box_rows, swizzles[i] / 4}, swizzles[i]));
   }
   REQUIRE_OK(make_tensor_map(at.rounding, device, floats, {box_rows, 4}, 16, true));
-  const auto halves = tw::view(reinterpret_cast<__half*>(at.scratch), matrix_rows, 2 * matrix_pitch);
-  REQUIRE_OK(make_tensor_map(at.halves, device, halves, {box_rows, 8}, 16));
 }
 
 template <probe Which>
@@ -178,10 +176,6 @@ TEST_CASE("instructions: bulk copies", "[gpu][instructions]") {
       {"tma_load, rounding to tf32", 0x26996aac},
       {"bulk_load", 0x4d46375b},
       {"tma_store", 0x0d9de938},
-      {"tma_store, adding floats", 0xb57d23b4},
-      {"tma_store, adding halves", 0x861db963},
-      {"bulk_store", 0xfa24c353},
-      {"arrive_after_copies", 0xaa1fb8cf},
   });
 }
 

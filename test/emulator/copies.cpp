@@ -56,11 +56,6 @@ void copy_async(u32 to, const void* from, int bytes, int valid_bytes) {
 void commit_copies() { running->copies.commit(); }
 void wait_for_copies(int pending) { running->copies.finish(running->copies.due(pending)); }
 
-void arrive_after_copies(u32 barrier) {
-  auto* copies = &running->copies;
-  transfer(barrier, 0, 1, is_late(async_work::loads), [copies, end = copies->issued()] { copies->finish(end); });
-}
-
 void store_async(u32 to, uint4 value, int bytes, u32 barrier) {
   const shared_place target = locate(to, bytes, bytes);
   start_load(target, bytes, barrier, [=] { std::memcpy(target.data, &value, bytes); });
@@ -95,10 +90,10 @@ void tensor_load(u32 tile, const CUtensorMap& map, const int* at, int rank, u32 
   start_load(place.tile(), place.bytes(), barrier, [=] { place.load(); });
 }
 
-void tensor_store(const CUtensorMap& map, const int* at, int rank, u32 tile, bool add) {
+void tensor_store(const CUtensorMap& map, const int* at, int rank, u32 tile) {
   if (*std::min_element(at, at + rank) < 0) fault("a stored box starts at a negative coordinate");
   const box place(map, at, rank, tile);
-  start_store(place.tile(), place.bytes(), [=](const unsigned char* data) { place.store(data, add); });
+  start_store(place.tile(), place.bytes(), [=](const unsigned char* data) { place.store(data); });
 }
 
 void commit_stores() {

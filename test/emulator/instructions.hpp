@@ -72,7 +72,6 @@ long long read_clock();
 void copy_async(u32 to, const void* from, int bytes, int valid_bytes);
 void commit_copies();
 void wait_for_copies(int pending);
-void arrive_after_copies(u32 barrier);
 void store_async(u32 to, uint4 value, int bytes, u32 barrier);
 void copy_between_blocks(u32 to, u32 from, int bytes, u32 barrier);
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier);
@@ -80,7 +79,7 @@ void bulk_store(void* to, u32 from, int bytes);
 void bulk_prefetch(const void* from, int bytes);
 /// `at` has the map's rank, outermost axis first.
 void tensor_load(u32 tile, const CUtensorMap& map, const int* at, int rank, u32 barrier);
-void tensor_store(const CUtensorMap& map, const int* at, int rank, u32 tile, bool add);
+void tensor_store(const CUtensorMap& map, const int* at, int rank, u32 tile);
 void commit_stores();
 void wait_for_stores(int pending, bool reads_only);
 

@@ -122,7 +122,7 @@ TEST_CASE("a bulk copy must not overtake plain accesses") {
                shared().tile[threadIdx.x] = 1;
                if (!broken) arch::fence_async_shared();
                __syncthreads();
-               if (threadIdx.x == 0) arch::bulk_store(global, arch::shared_address(shared().tile), 16);
+               if (threadIdx.x == 0) emulator::bulk_store(global, arch::shared_address(shared().tile), 16);
                arch::commit_stores();
                arch::wait_for_stores();
              }),

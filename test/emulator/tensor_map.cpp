@@ -6,22 +6,6 @@ namespace {
 constexpr int tile_alignment = 128;
 constexpr u64 piece_units = 12;
 
-template <class T, class Add>
-void add_elements(unsigned char* to, const unsigned char* from, const Add& add) {
-  auto* sums = reinterpret_cast<T*>(to);
-  constexpr int count = piece_bytes / sizeof(T);
-  std::transform(sums, sums + count, reinterpret_cast<const T*>(from), sums, add);
-}
-
-void add_piece(unsigned char* to, const unsigned char* from, CUtensorMapDataType type) {
-  if (type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32) return add_elements<float>(to, from, std::plus<>());
-  if (type != CU_TENSOR_MAP_DATA_TYPE_FLOAT16 && type != CU_TENSOR_MAP_DATA_TYPE_BFLOAT16) {
-    fault("a TMA store cannot add elements of type %d", type);
-  }
-  const format half = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 ? format::f16 : format::bf16;
-  add_elements<std::uint16_t>(to, from, [&](auto a, auto b) { return narrow(half, widen(half, a) + widen(half, b)); });
-}
-
 }  // namespace
 
 box::box(const CUtensorMap& encoded, const int* at, int rank, u32 address)
@@ -67,12 +51,11 @@ void box::load() const {
   });
 }
 
-void box::store(const unsigned char* from, bool add) const {
+void box::store(const unsigned char* from) const {
   // The card writes all of a row's last 16 bytes, even where the tensor ends inside them.
   for_each_piece([&](u32 offset, unsigned char* global, std::size_t valid_bytes) {
     if (valid_bytes == 0) return;
     check_global(global, piece_bytes, access::write);
-    if (add) return add_piece(global, from + offset, map_.type);
     std::memcpy(global, from + offset, piece_bytes);
   });
 }

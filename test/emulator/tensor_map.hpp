@@ -31,7 +31,7 @@ class box {
 
   void load() const;
   /// `from` is a copy of the tile, or the tile itself.
-  void store(const unsigned char* from, bool add) const;
+  void store(const unsigned char* from) const;
 
  private:
   template <class Visit>

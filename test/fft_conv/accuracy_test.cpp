@@ -96,14 +96,13 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
   }
 }
 
-TEMPLATE_TEST_CASE("fft_conv: a warp takes several of the shortest rows", "[fft_conv][gpu]", float, __half,
-                   __nv_bfloat16) {
+TEMPLATE_TEST_CASE("fft_conv: the shortest rows in fp16", "[fft_conv][gpu]", float, __half, __nv_bfloat16) {
   REQUIRE_GPU();
   const index_t length = GENERATE(136, 256, 264, 301, 512);
-  scenario s = in_fp16({length, length + 130, GENERATE(0, 70), 120, 30, 6});
+  scenario s = in_fp16({length, length + 130, GENERATE(0, 70), 12, 30, 6});
   s.pre_gate = length % 16 == 0;
   s.post_gate = s.skip = s.lead == 0;
-  CHECK(kernel_of<TestType>(s).find("warp FFT") == 0);
+  CHECK(kernel_of<TestType>(s).find("block FFT in fp16") == 0);
   check_both_paths<TestType>(s);
 }
 

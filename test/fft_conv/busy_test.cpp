@@ -42,7 +42,7 @@ TEST_CASE("fft_conv: the transform in float on a busy card", "[fft_conv][gpu][bu
 
 TEST_CASE("fft_conv: the transform in fp16 on a busy card", "[fft_conv][gpu][busy]") {
   REQUIRE_GPU();
-  check_on_busy_card<__half>(in_fp16({GENERATE(200, 504, 5001, 23301), 0, 0, 2, 1, 1}));
+  check_on_busy_card<__half>(in_fp16({GENERATE(200, 5001, 23301), 0, 0, 2, 1, 1}));
 }
 
 TEST_CASE("fft_conv: the transform in double on a busy card", "[fft_conv][gpu][busy]") {

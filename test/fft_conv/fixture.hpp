@@ -137,19 +137,13 @@ inline scenario in_fp16(scenario s) {
 }
 
 /// A small scenario for each kernel. Direct: tap by tap, and for 16-bit types as a product. In float: short segments, a
-/// row for each warp, a block, and long. In fp16: two that stay in a warp, one and two passes in a block, and long.
+/// row for each warp, a block, and long. In fp16: one square, one and two passes in a block, and long.
 inline std::vector<scenario> one_for_each_kernel() {
-  return {{1501, 7},
-          {1500, 37},
-          {700},
-          {1000},
-          {5001},
-          {20001, 0, 0, 2, 1, 1},
-          in_fp16({200}),
-          in_fp16({504}),
-          in_fp16({700}),
-          in_fp16({5001}),
-          in_fp16({54301, 0, 0, 2, 1, 1})};
+  return {{1501, 7},       {1500, 37},
+          {700},           {1000},
+          {5001},          {20001, 0, 0, 2, 1, 1},
+          in_fp16({200}),  in_fp16({700}),
+          in_fp16({5001}), in_fp16({54301, 0, 0, 2, 1, 1})};
 }
 
 }  // namespace fft_conv_test

@@ -75,23 +75,9 @@ struct variant {
                                        order == gemm::major::k ? place(2, size.k, skew) : place(1, rows, skew));
       return batch == size.batch ? made : made.select(0, 0).broadcast(0, size.batch);
     };
-    const auto with_planes = [&](gemm::major order, index_t batch, index_t rows, tw::view<const In, 3>& high,
-                                 const In*& low) {
-      high = operand(order, batch, rows, 0.5);
-      const tw::view<double, 3> total = cpu.copy(high);
-      if constexpr (traits::planes == 2) {
-        const auto plane = operand(order, batch, rows, 1e-4);
-        const tw::view<double, 3> values = cpu.copy(plane);
-        for (index_t i = 0; i < total.size(); ++i) total.data()[i] += values.data()[i];
-        low = plane.data();
-      }
-      return total;
-    };
-    gemm::arguments<In, Out> args;
-    args.backwards = shared_b;
-    const auto a = with_planes(A, size.batch, size.m, args.a, args.a_low);
-    const auto b = with_planes(B, shared_b ? 1 : size.batch, size.n, args.b, args.b_low);
-    const auto want = expected(a, b, cpu);
+    gemm::arguments<In, Out> args{
+        operand(A, size.batch, size.m, 0.5), operand(B, shared_b ? 1 : size.batch, size.n, 0.5), {}};
+    const auto want = expected(cpu.copy(args.a), cpu.copy(args.b), cpu);
 
     const device_facts device = example::unwrap(inspect_device<kernels>({}));
     kernels multiply;
@@ -132,15 +118,14 @@ struct variant {
   }
 };
 
-using variants = std::tuple<variant<__nv_bfloat16, __nv_bfloat16, gemm::major::k, gemm::major::mn>,
-                            variant<__half, float, gemm::major::mn, gemm::major::k>,
-                            variant<float, __half, gemm::major::k, gemm::major::k>,
-                            variant<float, float, gemm::major::mn, gemm::major::k>,
-                            variant<__half, float, gemm::major::mn, gemm::major::mn, gemm::math::split>,
-                            variant<float, float, gemm::major::k, gemm::major::k, gemm::math::split>,
-                            variant<float, float, gemm::major::mn, gemm::major::k, gemm::math::split>,
-                            variant<float, float, gemm::major::k, gemm::major::mn, gemm::math::split>,
-                            variant<double, double, gemm::major::mn, gemm::major::k>>;
+using variants = std::tuple<
+    variant<__nv_bfloat16, __nv_bfloat16, gemm::major::k, gemm::major::mn>,
+    variant<__half, float, gemm::major::mn, gemm::major::k>, variant<float, __half, gemm::major::k, gemm::major::k>,
+    variant<float, float, gemm::major::mn, gemm::major::k>, variant<__half, float, gemm::major::mn, gemm::major::mn>,
+    variant<float, float, gemm::major::k, gemm::major::k, gemm::math::split>,
+    variant<float, float, gemm::major::mn, gemm::major::k, gemm::math::split>,
+    variant<float, float, gemm::major::k, gemm::major::mn, gemm::math::split>,
+    variant<double, double, gemm::major::mn, gemm::major::k>>;
 
 TEMPLATE_LIST_TEST_CASE("the GEMM is right on ragged edges", "[gpu][sanitize]", variants) {
   REQUIRE_GPU();
@@ -160,7 +145,7 @@ TEST_CASE("a schedule visits every tile once") {
   const gemm::plan plan{true, 128, GENERATE(false, true)};
   constexpr int down = 19;
   constexpr int across = 5;
-  const gemm::schedule order(3, down * 128 - 1, across * 128 - 127, plan, GENERATE(false, true));
+  const gemm::schedule order(3, down * 128 - 1, across * 128 - 127, plan);
   std::multiset<std::tuple<int, int, int>> seen;
   for (index_t block = 0; block < order.units * plan.cluster(); ++block) {
     const gemm::tile_place place = order.locate(block / plan.cluster(), static_cast<int>(block % plan.cluster()));
@@ -172,11 +157,11 @@ TEST_CASE("a schedule visits every tile once") {
 
 TEST_CASE("large GEMMs take wide tiles in pairs, and small ones fill the card") {
   constexpr int multiprocessors = 132;
-  const gemm::plan large = gemm::fastest_hopper_plan({100, 2000, 2000, 32, 1}, multiprocessors);
+  const gemm::plan large = gemm::fastest_hopper_plan({100, 2000, 2000, 32}, multiprocessors);
   CHECK((large.tile_n == 256 && large.cluster() == 2));
-  CHECK(gemm::fastest_hopper_plan({1, 2048, 256, 16, 1}, multiprocessors).tile_n == 64);
-  CHECK(gemm::fastest_hopper_plan({100, 1000, 1000, 16, 2, true}, multiprocessors).tile_n == 128);
-  CHECK(gemm::fastest_hopper_plan<gemm::widths<64>>({100, 1000, 1000, 16, 1}, multiprocessors).tile_n == 64);
+  CHECK(gemm::fastest_hopper_plan({1, 2048, 256, 16}, multiprocessors).tile_n == 64);
+  CHECK(gemm::fastest_hopper_plan({100, 1000, 1000, 16, true}, multiprocessors).tile_n == 128);
+  CHECK(gemm::fastest_hopper_plan<gemm::widths<64>>({100, 1000, 1000, 16}, multiprocessors).tile_n == 64);
 }
 
 }  // namespace gemm_test

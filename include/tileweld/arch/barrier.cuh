@@ -20,9 +20,6 @@ TILEWELD_DEVICE void arrive_threads(int id, int threads) {
 /// it, before the barrier.
 TILEWELD_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// The same for global memory too: between plain stores and a TMA load of them, or the reverse.
-TILEWELD_DEVICE void fence_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
-
 /// Publishes `mbarrier::init` to TMA and to the cluster. A block or cluster barrier follows it.
 TILEWELD_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
@@ -50,11 +47,6 @@ class mbarrier {
         " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address()),
         "r"(rank)
         : "memory");
-  }
-
-  /// Arrives once this thread's earlier `copy_async` calls have landed. It counts as one of `init`'s arrivals.
-  TILEWELD_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   /// Waits for the end of the phase with this parity; the first has parity 0. On a new barrier, 1 passes at once.

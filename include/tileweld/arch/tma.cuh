@@ -12,7 +12,6 @@ namespace detail::arch {
 enum class cache_policy : std::uint64_t {
   normal = 0x1000000000000000,
   evict_first = 0x12f0000000000000,
-  evict_last = 0x14f0000000000000,
 };
 
 // Issues `cp.async.bulk.tensor` at the rank of `at`. The five operands that precede the coordinates are fixed, so one
@@ -53,17 +52,13 @@ TILEWELD_DEVICE void tma_load_multicast(std::uint32_t tile, const CUtensorMap& m
                ", [%2], %3, %4");
 }
 
-/// Stores a box, or with `Add` adds it to the tensor. Its start must not be negative.
-template <bool Add = false, int Rank>
+/// Stores a box, whose start must not be negative.
+template <int Rank>
 TILEWELD_DEVICE void tma_store(const CUtensorMap& map, const int (&at)[Rank], std::uint32_t tile,
                                cache_policy policy = cache_policy::normal) {
   constexpr std::uint32_t signal = 0;
   constexpr std::uint16_t blocks = 0;
-  if constexpr (Add) {
-    TILEWELD_TMA("cp.reduce.async.bulk.tensor", "global.shared::cta.add.bulk_group.L2::cache_hint", ", [%1], %4");
-  } else {
-    TILEWELD_TMA("cp.async.bulk.tensor", "global.shared::cta.bulk_group.L2::cache_hint", ", [%1], %4");
-  }
+  TILEWELD_TMA("cp.async.bulk.tensor", "global.shared::cta.bulk_group.L2::cache_hint", ", [%1], %4");
 }
 
 #undef TILEWELD_TMA
@@ -77,11 +72,6 @@ TILEWELD_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
 TILEWELD_DEVICE void bulk_load(std::uint32_t to, const void* from, int bytes, mbarrier& full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(full.address())
-               : "memory");
-}
-
-TILEWELD_DEVICE void bulk_store(void* to, std::uint32_t from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                : "memory");
 }
 

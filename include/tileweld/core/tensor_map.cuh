@@ -46,7 +46,6 @@ status make_tensor_map(CUtensorMap& map, const device_facts& device, const view<
     sides[i] = static_cast<cuuint32_t>(box[axis]);
     steps[i] = 1;
   }
-  // The type matters to reducing stores alone.
   const CUtensorMapDataType type = round_to_tf32                            ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                    : tensor.type() == element_type::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                    : element_bytes == 1                     ? CU_TENSOR_MAP_DATA_TYPE_UINT8

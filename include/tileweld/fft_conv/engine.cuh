@@ -111,7 +111,7 @@ class engine : public engine_base<problem> {
     } else {
       if (mode_ == precision::fp32) return float_transform_for(length);
       const half_shape shape = choose_half_shape(length, limits::block_points, device.shared_bytes);
-      return block_or_long<half_block_method<T, limits::small_transforms>, half_long_method<T>>(length, shape);
+      return block_or_long<half_block_method<T>, half_long_method<T>>(length, shape);
     }
   }
 

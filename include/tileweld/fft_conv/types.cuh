@@ -45,8 +45,8 @@ struct fft_conv_tiles {
   static constexpr int direct_taps = 128;
   /// Whether to compile the kernels for rows that no block can hold. Without them, `create` refuses such a length.
   static constexpr bool long_rows = true;
-  /// Whether to compile the kernels that serve only rows of 2560 points and fewer. Without them those take a slower
-  /// one, and in float a multiple of 1024 points, from 2048.
+  /// Whether to compile the kernels in float that serve only rows of 2560 points and fewer. Without them a row takes a
+  /// multiple of 1024 points, from 2048.
   static constexpr bool small_transforms = true;
   /// Whether to compile the transform in fp16. Without it, `tf32` and `bf16` compute as `fp32` does.
   static constexpr bool reduced_precision = true;

@@ -21,7 +21,7 @@ class engine {
   status load(const device_facts& device) {
     device_ = device;
     portable_ = {gemm_sm80<form>,
-                 {portable_threads, portable_ring_size<form> * sizeof(portable_stage<form>), launch_mode::overlapped}};
+                 {portable_threads, portable_ring_size * sizeof(portable_stage<form>), launch_mode::overlapped}};
     TILEWELD_TRY(portable_.load(device));
     TILEWELD_TRY(load_hopper<64>());
     TILEWELD_TRY(load_hopper<128>());
@@ -36,7 +36,7 @@ class engine {
 
   /// With a plan that suits the arguments: `plan_for`'s own, or that with another tile or pairing.
   status run(const arguments<In, Out>& args, const plan& chosen, const Epilogue& epilogue, cudaStream_t stream) const {
-    const schedule order(args.c.extent(0), args.c.extent(1), args.c.extent(2), chosen, args.backwards);
+    const schedule order(args.c.extent(0), args.c.extent(1), args.c.extent(2), chosen);
     if constexpr (form::has_hopper_kernel) {
       if (chosen.hopper) return run_hopper(args, chosen, order, epilogue, stream);
     }
@@ -65,14 +65,10 @@ class engine {
   }
 
   template <major Major>
-  status map_operand(CUtensorMap (&maps)[form::planes], const view<const In, 3>& operand, const In* low) const {
+  status map_operand(CUtensorMap& map, const view<const In, 3>& operand) const {
     using boxes = operand_boxes<In, Major>;
-    for (int plane = 0; plane < form::planes; ++plane) {
-      TILEWELD_TRY(make_tensor_map(maps[plane], device_, as_stored<Major>(operand, plane == 0 ? operand.data() : low),
-                                   {1, boxes::rows, boxes::depth}, line_bytes,
-                                   std::is_same_v<In, float> && !form::split, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
-    }
-    return {};
+    return make_tensor_map(map, device_, as_stored<Major>(operand), {1, boxes::rows, boxes::depth}, line_bytes,
+                           std::is_same_v<In, float> && !form::split, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
 
   status run_hopper(const arguments<In, Out>& args, const plan& chosen, const schedule& order, const Epilogue& epilogue,
@@ -87,8 +83,8 @@ class engine {
                                args.a.stride(0) != 0,
                                args.b.stride(0) != 0,
                                epilogue};
-    TILEWELD_TRY(map_operand<Layout::a>(params.a, args.a, args.a_low));
-    TILEWELD_TRY(map_operand<Layout::b>(params.b, args.b, args.b_low));
+    TILEWELD_TRY(map_operand<Layout::a>(params.a, args.a));
+    TILEWELD_TRY(map_operand<Layout::b>(params.b, args.b));
     TILEWELD_TRY(make_tensor_map(params.c, device_, args.c, {1, piece_rows, piece_writer<Out>::columns}, line_bytes));
     const index_t clusters = least<index_t>(order.units, chosen.paired ? pairs_ : device_.multiprocessors);
     return hopper_[kernel_index(chosen.tile_n)]

@@ -48,18 +48,16 @@ struct tile_place {
 struct schedule {
   static constexpr unsigned band_height = 8;
 
-  schedule(index_t batch, index_t m, index_t n, const plan& chosen, bool reversed)
+  schedule(index_t batch, index_t m, index_t n, const plan& chosen)
       : cluster(chosen.cluster()),
         tile_n(chosen.tile_n),
         down(static_cast<unsigned>(ceil_div(m, tile_m * cluster))),
         across(static_cast<unsigned>(ceil_div(n, tile_n))),
-        units(batch * down * across),
-        backwards(reversed) {}
+        units(batch * down * across) {}
 
   /// The tile of the block with this rank in its cluster. The second of a pair may lie outside the matrix.
   template <class Index>
   TILEWELD_HOST_DEVICE tile_place locate(Index unit, int rank) const {
-    if (backwards) unit = static_cast<Index>(units) - 1 - unit;
     const unsigned per_batch = down * across;
     const auto in_batch = static_cast<unsigned>(unit % per_batch);
     const unsigned band_top = in_batch / (band_height * across) * band_height;
@@ -75,7 +73,6 @@ struct schedule {
   unsigned down;
   unsigned across;
   index_t units;
-  bool backwards;
 };
 
 struct sizes {
@@ -83,7 +80,6 @@ struct sizes {
   index_t m;
   index_t n;
   index_t stages;  // of `line_bytes` along k
-  int planes = 1;
   bool split = false;
 
   index_t tiles(int tile_n) const { return batch * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
@@ -99,7 +95,7 @@ inline double cycles_of_tile(const sizes& size, double columns) {
 
   const double tensor_cycles = tensor_cycles_per_column * columns;
   const double stage = greatest(size.split ? 3 * tensor_cycles + split_cycles : tensor_cycles,
-                                (tile_m + columns) * line_bytes * size.planes / loaded_bytes_per_cycle);
+                                (tile_m + columns) * line_bytes / loaded_bytes_per_cycle);
   return static_cast<double>(size.stages) * stage + epilogue_cycles_per_column * columns + tile_cycles;
 }
 
@@ -133,7 +129,7 @@ plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
   const index_t many_tiles_down = is_trimmed(best.tile_n) ? 6 : 32;  // an odd last one then hardly matters
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = size.tiles(best.tile_n) > 4 * index_t{multiprocessors};
-  best.paired = can_pair && is_large && (size.batch == 1 || size.stages * size.planes >= deep_stages);
+  best.paired = can_pair && is_large && (size.batch == 1 || size.stages >= deep_stages);
   return best;
 }
 
@@ -142,18 +138,16 @@ plan choose_plan(const typename Traits::args& args, const device_facts& device) 
   const auto portable = [](const char* reason) { return plan{false, portable_tile_n, false, reason}; };
   if (!device.hopper) return portable(device.why_portable);
   if (!Traits::has_hopper_kernel) return portable("the wgmma GEMM takes neither double nor transposed floats");
-  if (!fits_tma(as_stored<Traits::a_major>(args.a, args.a.data())) || !is_aligned(args.a_low, tma_alignment) ||
-      !fits_tma(as_stored<Traits::b_major>(args.b, args.b.data())) || !is_aligned(args.b_low, tma_alignment) ||
+  if (!fits_tma(as_stored<Traits::a_major>(args.a)) || !fits_tma(as_stored<Traits::b_major>(args.b)) ||
       !fits_tma(args.c)) {
     return portable("the wgmma GEMM needs contiguous rows that start on multiples of 16 bytes");
   }
   if (args.keeps_padding && args.c.extent(2) * size_of(args.c.type()) % tma_alignment != 0) {
     return portable("the wgmma GEMM needs output rows that are multiples of 16 bytes long");
   }
-  const sizes size{args.c.extent(0),     args.c.extent(1), args.c.extent(2),
-                   count_stages(args.a), Traits::planes,   Traits::split};
+  const sizes size{args.c.extent(0), args.c.extent(1), args.c.extent(2), count_stages(args.a), Traits::split};
   const plan best = fastest_hopper_plan<Widths>(size, device.multiprocessors);
-  if (schedule(size.batch, size.m, size.n, best, false).units > (std::numeric_limits<int>::max)()) {
+  if (schedule(size.batch, size.m, size.n, best).units > (std::numeric_limits<int>::max)()) {
     return portable("the wgmma GEMM takes fewer than 2^31 tiles");
   }
   return best;

@@ -20,7 +20,7 @@ using k_major = layout<major::k, major::k>;
 enum class math {
   /// One tensor-core product of the operands' own type; floats are rounded to tf32.
   native,
-  /// Float accuracy from three. Floats are split as they are read; __half operands come as a high and a low plane.
+  /// Float accuracy from three. Floats are split as they are read.
   split,
 };
 
@@ -42,11 +42,6 @@ struct arguments {
   view<const In, 3> a;  // [batch, m, k]
   view<const In, 3> b;  // [batch, n, k]
   view<Out, 3> c;       // [batch, m, n]
-  // The low planes of split __half operands, unscaled, with the strides of the high ones.
-  const In* a_low = nullptr;
-  const In* b_low = nullptr;
-  // Starts with the last tiles, whose operands the previous kernel may have left in L2.
-  bool backwards = false;
   // TMA writes whole units of 16 bytes, so it overwrites the padding after a row of c that ends inside one. Where that
   // is not scratch, this sends such rows to the portable kernel.
   bool keeps_padding = false;
@@ -56,8 +51,7 @@ struct arguments {
 template <class In, class Out, class Epilogue, class Layout, math Math>
 struct traits {
   static_assert(is_real<In> && is_real<Out>, "a GEMM reads and writes float, __half, __nv_bfloat16 or double");
-  static_assert(Math == math::native || std::is_same_v<In, __half> || std::is_same_v<In, float>,
-                "split operands are float, or planes of __half");
+  static_assert(Math == math::native || std::is_same_v<In, float>, "only floats are split");
 
   using in = In;
   using out = Out;
@@ -67,19 +61,17 @@ struct traits {
   static constexpr major a_major = Layout::a;
   static constexpr major b_major = Layout::b;
   static constexpr bool split = Math == math::split;
-  static constexpr int planes = split && is_16_bit<In> ? 2 : 1;  // in global memory
-  static constexpr bool splits_floats = split && planes == 1;
   // wgmma has no double, and reads b from shared memory, where floats cannot be transposed.
   static constexpr bool has_hopper_kernel =
       sizeof(Out) <= sizeof(float) && (is_16_bit<In> || (std::is_same_v<In, float> && b_major == major::k));
 };
 
-/// One plane of an operand with its axes in memory order: [batch, m or n, k], or [batch, k, m or n].
+/// An operand with its axes in memory order: [batch, m or n, k], or [batch, k, m or n].
 template <major Major, class In>
-TILEWELD_HOST_DEVICE view<const In, 3> as_stored(const view<const In, 3>& operand, const In* plane) {
+TILEWELD_HOST_DEVICE view<const In, 3> as_stored(const view<const In, 3>& operand) {
   constexpr int outer = Major == major::k ? 1 : 2;
   constexpr int inner = 3 - outer;
-  return {plane,
+  return {operand.data(),
           {operand.stride(0) == 0 ? 1 : operand.extent(0), operand.extent(outer), operand.extent(inner)},
           {operand.stride(0), operand.stride(outer), operand.stride(inner)}};
 }

@@ -1,8 +1,8 @@
 // The two ways to convolve with fp16 on the tensor cores.
 #pragma once
 
+#include <tileweld/fft_conv/kernels/half.cuh>
 #include <tileweld/fft_conv/kernels/half_pack.cuh>
-#include <tileweld/fft_conv/kernels/half_warp.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
 
 #include <cmath>
@@ -71,7 +71,7 @@ class half_method : public spectral_method<T> {
   stored_square* spectra_ = nullptr;
 };
 
-template <class T, bool SmallTransforms>
+template <class T>
 class half_block_method final : public half_method<T> {
  public:
   using half_method<T>::half_method;
@@ -83,17 +83,10 @@ class half_block_method final : public half_method<T> {
         half_block_kernel<T>,
         {warps_for(row, this->device().shared_bytes) * warp_size, shared_bytes_for(row), launch_mode::overlapped}};
     work_ = {row, std::sqrt(static_cast<float>(row.points)), false};
-    TILEWELD_TRY(kernel_.load(this->device()));
-    if constexpr (SmallTransforms) {
-      const launch_shape warps{warp_kernel_threads, 0, launch_mode::overlapped};
-      if (row.points == square_points) warp_kernel_ = {half_warp_kernel<T, 1>, warps};
-      if (row.points == max_warp_squares * square_points) warp_kernel_ = {half_warp_kernel<T, max_warp_squares>, warps};
-    }
-    return warp_kernel_ ? this->load_resident(warp_kernel_) : status{};
+    return kernel_.load(this->device());
   }
 
   status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
-    if (takes_warps(x)) return run_in_warps(x, stream);
     const launched_call<T> rows = launched(x);
     half_block_work work = work_;
     const int batch_points = kernel_.shape().threads * half_in_flight::plain * tile::vector_length<T>;
@@ -101,19 +94,11 @@ class half_block_method final : public half_method<T> {
     return kernel_.launch(x.rows(), stream, rows, this->filters(), work);
   }
 
-  std::string name(const call<T>& x) const override {
-    return (takes_warps(x) ? "warp FFT in fp16, " : "block FFT in fp16, ") + name_of(this->shape().list());
+  std::string name(const call<T>& /*x*/) const override {
+    return "block FFT in fp16, " + name_of(this->shape().list());
   }
 
  private:
-  bool takes_warps(const call<T>& x) const { return warp_kernel_ && suits_warp_kernel(x); }
-
-  status run_in_warps(const call<T>& x, cudaStream_t stream) const {
-    const index_t blocks = least<index_t>(ceil_div(x.rows(), warp_kernel_threads / warp_size), this->resident());
-    return warp_kernel_.launch(blocks, stream, launched(x), this->filters(), has_whole_runs(x));
-  }
-
-  kernel<void (*)(launched_call<T>, half_filters, bool)> warp_kernel_;  // for the shortest rows
   kernel<decltype(&half_block_kernel<T>)> kernel_;
   half_block_work work_{};
 };

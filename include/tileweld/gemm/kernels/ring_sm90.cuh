@@ -73,8 +73,8 @@ struct operand_boxes {
 
 template <class Traits>
 struct hopper_params {
-  CUtensorMap a[Traits::planes];
-  CUtensorMap b[Traits::planes];
+  CUtensorMap a;
+  CUtensorMap b;
   CUtensorMap c;
   schedule order;
   int m;
@@ -99,7 +99,7 @@ struct hopper_params {
 template <class Traits, int Width>
 struct hopper_storage {
   struct stage {
-    unsigned char a[Traits::planes][tile_m * line_bytes];
+    unsigned char a[tile_m * line_bytes];
     unsigned char b[Traits::split ? 2 : 1][Width * line_bytes];
   };
   static constexpr int ring_size = ring_bytes / static_cast<int>(sizeof(stage));
@@ -125,23 +125,18 @@ TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage
     arch::wait_for_previous_grid();
     for (int stage = 0; stage < params.stages; ++stage, at.advance(ring_size)) {
       auto& to = shared.stages[at.stage];
-      arch::mbarrier& full = shared.ring.acquire(at, Traits::planes * (a_rows + b_rows) * line_bytes);
-#pragma unroll
-      for (int plane = 0; plane < Traits::planes; ++plane) {
-        a_boxes::template load<tile_m>(arch::shared_address(to.a[plane]), params.a[plane],
-                                       params.a_is_batched ? place.batch : 0, place.row, a_rows, stage, full, false,
-                                       rank);
-        b_boxes::template load<Width>(arch::shared_address(to.b[plane]), params.b[plane],
-                                      params.b_is_batched ? place.batch : 0, place.column, b_rows, stage, full,
-                                      params.cluster() > 1, rank);
-      }
+      arch::mbarrier& full = shared.ring.acquire(at, (a_rows + b_rows) * line_bytes);
+      a_boxes::template load<tile_m>(arch::shared_address(to.a), params.a, params.a_is_batched ? place.batch : 0,
+                                     place.row, a_rows, stage, full, false, rank);
+      b_boxes::template load<Width>(arch::shared_address(to.b[0]), params.b, params.b_is_batched ? place.batch : 0,
+                                    place.column, b_rows, stage, full, params.cluster() > 1, rank);
     }
   });
   // The other block's consumers arrive at this block's barriers, so it stays until they have.
   for (int i = 0; i < ring_size; ++i, at.advance(ring_size)) shared.ring.wait_until_free(at);
 }
 
-/// Makes the low plane of a float b, in each stage as it arrives. The floats themselves serve as the high plane, since
+/// Makes the low part of a float b, in each stage as it arrives. The floats themselves serve as the high part, since
 /// the tensor cores ignore their last 13 bits.
 template <class Traits, int Width>
 TILEWELD_DEVICE void split_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
@@ -180,17 +175,17 @@ class tile_multiplier {
   template <class Meanwhile>
   TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile) {
     // Otherwise a stage's products must end before the next stage can reuse their registers.
-    constexpr bool stages_overlap = !Traits::split && !a_in_registers;
+    constexpr bool stages_overlap = !a_in_registers;
     [[maybe_unused]] tile::ring_position previous;
     for (int stage = 0; stage < stages; ++stage, at_.advance(storage::ring_size)) {
       const bool halfway = stage == (stages - 1) / 2;
       shared_.ring.wait(at_);
-      a_planes a;
+      a_parts a;
       if constexpr (a_in_registers) load_a(a);
       if constexpr (Traits::split) {
         // The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
         float part[Width / 2];
-        if constexpr (Traits::splits_floats) shared_.b_is_split[at_.stage].wait(at_.parity);
+        shared_.b_is_split[at_.stage].wait(at_.parity);
         fence(part, a);
         issue(part, a, 1, 0, false);
         issue(part, a, 0, 1, true);
@@ -222,9 +217,9 @@ class tile_multiplier {
   using b_boxes = operand_boxes<in, Traits::b_major>;
   // wgmma can neither transpose nor split floats, but the way into registers can.
   static constexpr bool a_in_registers = !is_16_bit<in> && (Traits::a_major == major::mn || Traits::split);
-  using a_planes = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];
+  using a_parts = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];
 
-  TILEWELD_DEVICE void load_a(a_planes& a) const {
+  TILEWELD_DEVICE void load_a(a_parts& a) const {
     const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
 #pragma unroll
     for (int i = 0; i < 4 * wgmmas_per_stage; ++i) {
@@ -232,7 +227,7 @@ class tile_multiplier {
       const int k = i / 2 * 4 + thread % 4;
       const std::uint32_t offset =
           Traits::a_major == major::k ? a_boxes::box::offset(row, k) : a_boxes::box::offset(k, row);
-      const float x = *reinterpret_cast<const float*>(shared_.stages[at_.stage].a[0] + offset);
+      const float x = *reinterpret_cast<const float*>(shared_.stages[at_.stage].a + offset);
       if constexpr (Traits::split) {
         const tile::halves both = tile::split_tf32(x);
         a[0][i / 4][i % 4] = both.high;
@@ -244,14 +239,14 @@ class tile_multiplier {
   }
 
   template <int Sums>
-  TILEWELD_DEVICE static void fence(float (&sum)[Sums], a_planes& a) {
+  TILEWELD_DEVICE static void fence(float (&sum)[Sums], a_parts& a) {
     if constexpr (a_in_registers) arch::pin(a);
     arch::wgmma_fence(sum);
   }
 
   /// Starts a stage's products, at the first width from `Columns` on that covers `columns`.
   template <int Columns>
-  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_planes& a, int columns, bool accumulate) const {
+  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_parts& a, int columns, bool accumulate) const {
     if constexpr (Columns < Width) {
       if (columns > Columns) return start_narrowest<Columns + trim_columns>(sum, a, columns, accumulate);
     }
@@ -262,29 +257,24 @@ class tile_multiplier {
   }
 
   template <int Sums>
-  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_planes& a, int a_plane, int b_plane, bool accumulate) const {
+  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_parts& a, int a_part, int b_part, bool accumulate) const {
     const auto& stage = shared_.stages[at_.stage];
 #pragma unroll
     for (int slice = 0; slice < wgmmas_per_stage; ++slice) {
-      const std::uint64_t b = b_boxes::descriptor(arch::shared_address(stage.b[b_plane]), slice);
+      const std::uint64_t b = b_boxes::descriptor(arch::shared_address(stage.b[b_part]), slice);
       if constexpr (a_in_registers) {
-        arch::wgmma<in>(sum, a[a_plane][slice], b, accumulate || slice > 0);
+        arch::wgmma<in>(sum, a[a_part][slice], b, accumulate || slice > 0);
       } else {
-        const std::uint32_t rows = arch::shared_address(stage.a[a_plane]) + consumer_ * consumer_rows * line_bytes;
+        const std::uint32_t rows = arch::shared_address(stage.a) + consumer_ * consumer_rows * line_bytes;
         arch::wgmma<in, a_boxes::contiguous, b_boxes::contiguous>(sum, a_boxes::descriptor(rows, slice), b,
                                                                   accumulate || slice > 0);
       }
     }
   }
 
-  TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_planes& a) {
-    if constexpr (a_in_registers) {
-      arch::wgmma_wait<0>(sum, a);
-      shared_.ring.release_as_warp(at_, cluster_);
-    } else {
-      shared_.ring.template release_after_wgmma<0>(at_, cluster_);
-      arch::pin(sum);
-    }
+  TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_parts& a) {
+    arch::wgmma_wait<0>(sum, a);
+    shared_.ring.release_as_warp(at_, cluster_);
   }
 
   storage& shared_;

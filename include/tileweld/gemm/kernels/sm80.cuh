@@ -31,7 +31,7 @@ struct operand_fragment {
   word words[16 / sizeof(word)];
 };
 
-/// One plane of an operand in one stage.
+/// An operand in one stage.
 template <class In, major Major>
 struct operand_tile {
   static constexpr int depth = portable_depth_bytes / static_cast<int>(sizeof(In));
@@ -104,13 +104,12 @@ struct operand_tile {
 
 template <class Traits>
 struct portable_stage {
-  operand_tile<typename Traits::in, Traits::a_major> a[Traits::planes];
-  operand_tile<typename Traits::in, Traits::b_major> b[Traits::planes];
+  operand_tile<typename Traits::in, Traits::a_major> a;
+  operand_tile<typename Traits::in, Traits::b_major> b;
 };
 
 /// 80 KB of stages.
-template <class Traits>
-inline constexpr int portable_ring_size = 4 / Traits::planes;
+inline constexpr int portable_ring_size = 4;
 
 /// A fragment as the tensor cores take it: rounded, or in a high and a low part.
 template <class Traits>
@@ -119,9 +118,8 @@ struct mma_operand {
   operand_fragment<in> parts[Traits::split ? 2 : 1];
 
   template <class Tile>
-  TILEWELD_DEVICE void load(const Tile (&planes)[Traits::planes], int row, int k) {
-#pragma unroll
-    for (int plane = 0; plane < Traits::planes; ++plane) parts[plane] = planes[plane].load(row, k);
+  TILEWELD_DEVICE void load(const Tile& from, int row, int k) {
+    parts[0] = from.load(row, k);
     if constexpr (std::is_same_v<in, float>) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -198,7 +196,7 @@ TILEWELD_DEVICE void store_fragment(const typename Traits::sum (&sums)[Blocks][4
 template <class Traits>
 TILEWELD_DEVICE void multiply_tile(const typename Traits::args& args, const tile_place& place,
                                    const typename Traits::epilogue& epilogue) {
-  constexpr int ring_size = portable_ring_size<Traits>;
+  constexpr int ring_size = portable_ring_size;
   constexpr int depth = portable_depth_bytes / static_cast<int>(sizeof(typename Traits::in));
   constexpr int down = warp_rows / fragment_rows;
   constexpr int across = warp_columns / fragment_rows;
@@ -213,14 +211,8 @@ TILEWELD_DEVICE void multiply_tile(const typename Traits::args& args, const tile
     arch::wait_for_copies<ring_size - 2>();
     __syncthreads();
     if (const index_t ahead = stage + ring_size - 1; ahead < stages) {
-#pragma unroll
-      for (int plane = 0; plane < Traits::planes; ++plane) {
-        ring[ahead % ring_size].a[plane].fetch(
-            as_stored<Traits::a_major>(args.a, plane == 0 ? args.a.data() : args.a_low), place.batch, place.row, ahead);
-        ring[ahead % ring_size].b[plane].fetch(
-            as_stored<Traits::b_major>(args.b, plane == 0 ? args.b.data() : args.b_low), place.batch, place.column,
-            ahead);
-      }
+      ring[ahead % ring_size].a.fetch(as_stored<Traits::a_major>(args.a), place.batch, place.row, ahead);
+      ring[ahead % ring_size].b.fetch(as_stored<Traits::b_major>(args.b), place.batch, place.column, ahead);
     }
     arch::commit_copies();
     if (stage < 0) continue;

@@ -2,7 +2,7 @@
 //
 //     producer     one thread keeps a ring of stages full by TMA, running ahead into the next tile. In a pair of
 //                  blocks, each loads half of b, for both.
-//     splitters    for float accuracy from floats, the producer's other three warps add b's low plane to each stage.
+//     splitters    for float accuracy from floats, the producer's other three warps add b's low part to each stage.
 //     consumer w   owns rows 64w to 64w + 63 of the tile, in registers.
 //     its warps    each store their own 16 rows by TMA, in pieces 128 bytes wide, through two slots of shared memory.
 //                  The last two pieces would wait for a slot, so they stay in registers until the next tile's
@@ -170,10 +170,10 @@ __global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
   if constexpr (arch::has_sm90a) {
     auto& shared = *arch::dynamic_shared<hopper_storage<Traits, Width>>();
     if (threadIdx.x == 0) {
-      for (const CUtensorMap& map : params.a) arch::prefetch_tensor_map(map);
-      for (const CUtensorMap& map : params.b) arch::prefetch_tensor_map(map);
+      arch::prefetch_tensor_map(params.a);
+      arch::prefetch_tensor_map(params.b);
       arch::prefetch_tensor_map(params.c);
-      if constexpr (Traits::splits_floats) {
+      if constexpr (Traits::split) {
         for (arch::mbarrier& each : shared.b_is_split) each.init(splitter_warps * warp_size);
       }
       shared.ring.init(1, consumer_warps * params.cluster());
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
       arch::release_registers<producer_registers>();
       if (arch::warp_index() == 0) {
         if (arch::elect_one()) produce(params, shared);
-      } else if constexpr (Traits::splits_floats) {
+      } else if constexpr (Traits::split) {
         split_b(params, shared, static_cast<int>(threadIdx.x) - warp_size);
       }
     } else {

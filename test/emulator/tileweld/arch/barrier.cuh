@@ -10,7 +10,6 @@ inline void sync_threads(int id, int threads) { emulator::arrive_at_barrier(id, 
 inline void arrive_threads(int id, int threads) { emulator::arrive_at_barrier(id, threads, false); }
 
 using emulator::fence_async_shared;
-inline void fence_async() { fence_async_shared(); }
 inline void fence_barrier_init() { emulator::require_hopper("fence.mbarrier_init"); }
 
 class mbarrier {
@@ -20,7 +19,6 @@ class mbarrier {
   void arrive() { emulator::mbarrier_arrive(address()); }
   void arrive_expecting(int bytes) { emulator::mbarrier_arrive(address(), bytes); }
   void arrive_in_block(int rank) { emulator::mbarrier_arrive(emulator::address_in_block(address(), rank)); }
-  void arrive_after_copies() { emulator::arrive_after_copies(address()); }
   void wait(int parity) { emulator::mbarrier_wait(address(), parity); }
 
  private:

@@ -6,7 +6,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
-enum class cache_policy { normal, evict_first, evict_last };
+enum class cache_policy { normal, evict_first };
 
 template <int Rank>
 void tma_load(std::uint32_t tile, const CUtensorMap& map, const int (&at)[Rank], mbarrier& full,
@@ -24,9 +24,9 @@ void tma_load_multicast(std::uint32_t tile, const CUtensorMap& map, const int (&
   }
 }
 
-template <bool Add = false, int Rank>
+template <int Rank>
 void tma_store(const CUtensorMap& map, const int (&at)[Rank], std::uint32_t tile, cache_policy /*policy*/ = {}) {
-  emulator::tensor_store(map, at, Rank, tile, Add);
+  emulator::tensor_store(map, at, Rank, tile);
 }
 
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) { emulator::require_hopper("prefetch.tensormap"); }
@@ -37,7 +37,7 @@ inline void bulk_load(std::uint32_t to, const void* from, int bytes, mbarrier& f
 
 inline void bulk_prefetch_to_l2(const void* from, int bytes) { emulator::bulk_prefetch(from, bytes); }
 
-using emulator::bulk_store, emulator::commit_stores;
+using emulator::commit_stores;
 
 template <int Pending = 0>
 void wait_for_store_reads() {
