@@ -27,6 +27,9 @@ To bit_cast(const From& from) {
   return to;
 }
 
+/// Prints the message, with the seed, the kernel, the thread and its stack, and aborts.
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
+
 /// Runs `body` once for each thread of the grid, or records that in the stream's graph.
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
 

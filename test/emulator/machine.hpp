@@ -130,8 +130,6 @@ bool is_late(async_work kind);
 std::size_t draw_below(std::size_t count);
 
 // ---- report.cpp
-/// Prints the message, with the seed, the kernel, the thread and its stack, and aborts.
-[[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
 /// A line for each run of the block's threads that wait for the same thing.
 std::string describe_waits(const block& owner);
 

@@ -5,7 +5,7 @@
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/dilated_conv/kernels/layout.cuh>
 #include <tileweld/dilated_conv/types.cuh>
-#include <tileweld/tile/amax.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 
@@ -109,7 +109,7 @@ TILEWELD_DEVICE float gain_for_half(const any_view<3>& weight, int output) {
   constexpr int middle_exponent = 8;
   const index_t taps = weight.extent(2);
   const auto element = [&](index_t at) { return weight.load<float>(output, at / taps, at % taps); };
-  const float amax = fmaxf(tile::block_amax(weight.extent(1) * taps, element), negligible);
+  const float amax = fmaxf(tile::amax_by_block<pack_threads>(weight.extent(1) * taps, element), negligible);
   return amax >= ample_low && amax <= ample_high ? 1 : tile::scale_to_exponent(amax, middle_exponent);
 }
 

@@ -4,7 +4,7 @@
 
 #include <tileweld/fft_conv/kernels/plain.cuh>
 #include <tileweld/fft_conv/kernels/skips.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
@@ -57,16 +57,12 @@ template <class Real>
 __global__ void __launch_bounds__(place_skips_threads)
     place_skips_kernel(Real* in_spectra, Real* late, const Real* skips, const any_view<2> filter, int group_channels,
                        Real scale) {
-  __shared__ double warp_squares[warp_size];
   double squares = 0;
   for (index_t k = threadIdx.x; k < filter.extent(1); k += place_skips_threads) {
     const auto tap = filter.load<double>(blockIdx.x, k);
     squares += tap * tap;
   }
-  squares = tile::sum_over_lanes(squares);
-  if (arch::lane_index() == 0) warp_squares[threadIdx.x / warp_size] = squares;
-  __syncthreads();
-  squares = tile::sum_over_lanes(warp_squares[arch::lane_index()]);
+  squares = tile::reduce_by_block<place_skips_threads>(squares, [](double a, double b) { return a + b; });
   for (index_t i = threadIdx.x; i < group_channels; i += place_skips_threads) {
     const index_t channel = index_t{group_channels} * blockIdx.x + i;
     const Real skip = skips[channel];

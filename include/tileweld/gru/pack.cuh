@@ -3,6 +3,7 @@
 
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/gru/kernels/cell.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 #include <vector>
 
@@ -58,11 +59,9 @@ __global__ void scale_rows(const __grid_constant__ cell_source source, const __g
   for_each_index(index_t{2} * gates * padded * warp_size, [&](index_t i) {
     const auto row = static_cast<int>(i / warp_size);
     const any_view<2>& matrix = row < gates * padded ? source.given.w_hh : source.given.w_ih;
-    float amax = 0;
-    for (int k = arch::lane_index(); k < source.hidden; k += warp_size) {
-      amax = fmaxf(amax, fabsf(source.weight<float>(matrix, row / padded % gates, row % padded, k)));
-    }
-    const float unscale = std::is_same_v<T, double> ? 1 : exact_inverse(operand_scale(tile::max_over_lanes(amax)));
+    const float amax = tile::amax_by_warp(
+        source.hidden, [&](int k) { return source.weight<float>(matrix, row / padded % gates, row % padded, k); });
+    const float unscale = std::is_same_v<T, double> ? 1 : exact_inverse(operand_scale(amax));
     if (arch::lane_index() == 0) target.constants[recurrent_unscales * padded + row] = unscale;
   });
 }

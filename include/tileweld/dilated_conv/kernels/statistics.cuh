@@ -6,6 +6,7 @@
 
 #include <tileweld/dilated_conv/kernels/schedule.cuh>
 #include <tileweld/dilated_conv/pack.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
@@ -59,6 +60,7 @@ __global__ void __launch_bounds__(statistics_threads)
 
   const double offset = count == 0 ? 0 : sum / count;
   sums[thread] = {count, origin + offset, greatest(squares - sum * offset, 0.0)};
+  // All `width` channels go down this tree at once; a collective would take them one by one.
   for (int half = statistics_threads / 2; half >= width; half /= 2) {
     __syncthreads();
     if (thread < half) sums[thread] = merged(sums[thread], sums[thread + half]);
@@ -87,10 +89,9 @@ __global__ void __launch_bounds__(warp_size)
   for (int slice = arch::lane_index(); slice < slices; slice += warp_size) {
     total = merged(total, partial[channel * slices + slice]);
   }
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const auto theirs = [&](double own) { return __shfl_down_sync(all_lanes, own, distance); };
-    total = merged(total, {theirs(total.count), theirs(total.mean), theirs(total.squares)});
-  }
+  using collective = cub::WarpReduce<moments>;
+  __shared__ collective::TempStorage storage;
+  total = collective(storage).Reduce(total, [](const moments& a, const moments& b) { return merged(a, b); });
   if (threadIdx.x != 0) return;
   const double variance = total.count == 0 ? 0 : total.squares / total.count;
   store_norm(to.norm, channel, {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});

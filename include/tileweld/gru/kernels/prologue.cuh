@@ -4,7 +4,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/gru/kernels/cell.cuh>
-#include <tileweld/tile/amax.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
@@ -41,21 +41,23 @@ TILEWELD_DEVICE float amax_of_sources(const pass<T>& work, const any_view<3>& in
   float gain = 1;
   for (;; --cell) {
     const packed_cells<float> packed = work.weights.from(cell);
-    amax = fmaxf(amax, gain * tile::block_amax(hidden, [&](int unit) {
+    amax = fmaxf(amax, gain * tile::amax_by_block<begin_threads>(hidden, [&](int unit) {
                          const float h = initial_state.present() ? initial_state.load<float>(cell, sample, unit) : 0;
                          return fabsf(h) + fabsf(packed.constant(new_gate, unit)) +
                                 fabsf(packed.constant(recurrent_bias, unit));
                        }));
     if (amax >= enough || !work.chained || cell == 0) break;
-    gain *= fmaxf(1, largest_operand * tile::block_amax(hidden, [&](int unit) {
+    gain *= fmaxf(1, largest_operand * tile::amax_by_block<begin_threads>(hidden, [&](int unit) {
                        return packed.constant(input_unscales + new_gate, unit);
                      }));
   }
   for (int first = 0, end = work.end_of(cell, sample); first < end && amax < enough; first = 2 * first + 1) {
-    amax = fmaxf(amax, gain * tile::block_amax(index_t{least(first + 1, end - first)} * hidden, [&](index_t i) {
-                         return work.projection(cell, first + static_cast<int>(i / hidden),
-                                                sample)[projection_column(new_gate, static_cast<int>(i % hidden))];
-                       }));
+    amax = fmaxf(
+        amax,
+        gain * tile::amax_by_block<begin_threads>(index_t{least(first + 1, end - first)} * hidden, [&](index_t i) {
+          return work.projection(cell, first + static_cast<int>(i / hidden),
+                                 sample)[projection_column(new_gate, static_cast<int>(i % hidden))];
+        }));
   }
   return amax;
 }
@@ -74,7 +76,7 @@ __global__ void __launch_bounds__(begin_threads)
   for (index_t row = blockIdx.x; row < work.row_of(work.cells, 0); row += gridDim.x) {
     const auto cell = static_cast<int>(row / work.batch);
     const auto sample = static_cast<int>(row % work.batch);
-    float bound = tile::block_amax(work.weights.padded, [&](int unit) {
+    float bound = tile::amax_by_block<begin_threads>(work.weights.padded, [&](int unit) {
       const bool given = unit < initial_state.extent(2);
       return work.state(cell, sample)[unit] = given ? initial_state.load<sum_t<T>>(cell, sample, unit) : 0;
     });

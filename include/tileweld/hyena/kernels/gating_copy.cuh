@@ -126,7 +126,8 @@ class token_share {
   float values_[count] = {};
 };
 
-/// The largest and the smallest of the block's magnitudes, which are ordered as their bits are.
+/// The largest and the smallest of the block's magnitudes, which are ordered as their bits are. That lets
+/// `redux` do it with one barrier, where CUB's collective for a pair of floats shuffles and needs a second.
 template <int Threads>
 TILEWELD_DEVICE void share_range(float& largest, float& smallest) {
   constexpr int warps = Threads / warp_size;

@@ -3,18 +3,10 @@
 
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/hyena/kernels/gating_copy.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyena::gating {
-
-/// By a whole warp: the largest magnitude of `item(i)` for i below `count`.
-template <class Item>
-TILEWELD_DEVICE float largest_of(index_t count, const Item& item) {
-  float largest = 0;
-  for (index_t i = arch::lane_index(); i < count; i += warp_size) largest = fmaxf(largest, fabsf(item(i)));
-  return tile::max_over_lanes(largest);
-}
 
 /// A warp for each row. An input's scale, which starts at 0, becomes the largest power of two that its weights reach
 /// once each row's largest is 1.
@@ -23,7 +15,7 @@ __global__ void find_input_scales(const view<const T, 2> weight, float* scales) 
   constexpr unsigned exponent_bits = 0x7f800000;
   for_each_index(weight.extent(0) * warp_size, [&](index_t thread) {
     const auto item = [&](index_t input) { return weight(thread / warp_size, input); };
-    const float to_one = tile::scale_to_exponent(largest_of(weight.extent(1), item), 0);
+    const float to_one = tile::scale_to_exponent(tile::amax_by_warp(weight.extent(1), item), 0);
     for (index_t i = arch::lane_index(); i < weight.extent(1); i += warp_size)
       atomicMax(reinterpret_cast<unsigned*>(scales + i), __float_as_uint(to_one * item(i)) & exponent_bits);
   });
@@ -74,7 +66,7 @@ __global__ void pack_stream(const stream_packing<T> job) {
     const int channel = place.first_channel + row % strip_rows;
     const bool inside = channel < job.weight.extent(0);
     const auto weight = [&](index_t input) { return inside ? job.weight_of(channel, input) : 0; };
-    const float scale = is_16_bit<T> ? 1 : half_scale(largest_of(job.rows.extent(1), weight));
+    const float scale = is_16_bit<T> ? 1 : half_scale(tile::amax_by_warp(job.rows.extent(1), weight));
     for (index_t i = arch::lane_index(); i < job.rows.extent(1); i += warp_size)
       job.rows(row, i) = convert<operand_t<T>>(scale * weight(i));
     if (arch::lane_index() == 0) job.filters[row] = inside ? job.filter_of(channel, 1 / scale) : row_filter{};

@@ -16,6 +16,7 @@
 #include <tileweld/hyena/kernels/toeplitz_geometry.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/swizzle.cuh>
 
@@ -295,11 +296,8 @@ __global__ void make_tables(const view<std::int32_t, 2> tables, float* units, co
         const float value = k >= 0 && k < weights.filter.extent(1) ? weights.filter.load<float>(group, k) : 0;
         return k == 0 && weights.skip.present() ? value + weights.skip.load<float>(channel) : value;
       };
-      float largest = 0;
-      for (index_t i = thread % warp_size; i < tables.extent(1); i += warp_size)
-        largest = fmaxf(largest, fabsf(tap(i - span)));
-      const float scale =
-          std::is_same_v<T, __half> ? tile::scale_to_exponent(tile::max_over_lanes(largest), largest_exponent) : 1;
+      const float amax = tile::amax_by_warp(tables.extent(1), [&](index_t i) { return tap(i - span); });
+      const float scale = std::is_same_v<T, __half> ? tile::scale_to_exponent(amax, largest_exponent) : 1;
       for (index_t i = thread % warp_size; i < tables.extent(1); i += warp_size) {
         tables(channel, i) = static_cast<std::int32_t>(arch::pack<T>(scale * tap(i - span), scale * tap(i - span - 1)));
       }

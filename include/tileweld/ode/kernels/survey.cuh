@@ -3,7 +3,8 @@
 
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/ode/kernels/network.cuh>
-#include <tileweld/tile/amax.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -28,14 +29,11 @@ __global__ void __launch_bounds__(balance_threads)
   const auto thread = static_cast<int>(threadIdx.x);
   const auto rows = static_cast<int>(dense.extent(0));
   for (int row = thread / warp_size; row < rows; row += balance_threads / warp_size) {
-    float amax = 0;
-#pragma unroll 4
-    for (int k = arch::lane_index(); k < inputs; k += warp_size) amax = fmaxf(amax, fabsf(dense(row, k)));
-    amax = tile::max_over_lanes(amax);
+    const float amax = tile::amax_by_warp(inputs, [&](int k) { return dense(row, k); });
     if (arch::lane_index() == 0) scales.rows[row] = amax;
   }
   __syncthreads();
-  const float layer_amax = tile::block_amax(rows, [&](int row) { return scales.rows[row]; });
+  const float layer_amax = tile::amax_by_block<balance_threads>(rows, [&](int row) { return scales.rows[row]; });
   if (thread == 0) *scales.unscale = 1 / tile::scale_to_exponent(layer_amax, weight_exponent);
 
   const auto factor_for = [&](float amax) {
@@ -76,7 +74,8 @@ __global__ void find_exposed_tails(any_view<2> lines, const T* biases, float shu
       if (biases == nullptr || biases[k] > shut_bias) open += fabsf(weight);
       amax = fmaxf(amax, fabsf(weight));
     }
-    sum = tile::sum_over_lanes(sum), open = tile::sum_over_lanes(open), amax = tile::max_over_lanes(amax);
+    sum = tile::sum_over_lanes(sum), open = tile::sum_over_lanes(open),
+    amax = tile::reduce_by_warp(amax, tile::larger{});
     if (biases == nullptr ? fabsf(sum) > one_sided * open : open < company * amax) traits->exposed_tails = true;
   });
 }

@@ -9,7 +9,6 @@
 #include <tileweld/gemm/epilogue.cuh>
 #include <tileweld/ode/kernels/activation.cuh>
 #include <tileweld/ode/kernels/solve.cuh>
-#include <tileweld/tile/amax.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 
@@ -28,13 +27,18 @@ __global__ void scale_rows(view<const float, 3> from, view<T, 3> to, float* unsc
     const int vectors = ceil_div(width, length);
     const index_t row = blockIdx.x;
     float values[length] = {};
-    const float amax = tile::block_amax(vectors, [&](int i) {
+    float amax = 0;
+    for (auto i = static_cast<int>(threadIdx.x); i < vectors; i += static_cast<int>(blockDim.x)) {
       tile::load_vector(values, &from(0, row, 0) + i * length);
-      float largest = 0;
 #pragma unroll
-      for (int k = 0; k < length; ++k) largest = fmaxf(largest, i * length + k < width ? fabsf(values[k]) : 0);
-      return largest;
-    });
+      for (int k = 0; k < length; ++k) amax = fmaxf(amax, i * length + k < width ? fabsf(values[k]) : 0);
+    }
+    // The block is as wide as the row needs, which CUB's collectives would have to know when they are compiled.
+    __shared__ float warp_amaxes[warp_size];
+    amax = tile::max_over_lanes(amax);
+    if (arch::lane_index() == 0) warp_amaxes[threadIdx.x / warp_size] = amax;
+    __syncthreads();
+    amax = tile::max_over_lanes(warp_amaxes[threadIdx.x % warp_size % (blockDim.x / warp_size)]);
     const float scale = tile::scale_to_exponent(amax, exponent);
     for (auto i = static_cast<int>(threadIdx.x); i < vectors; i += static_cast<int>(blockDim.x)) {
       if (vectors > static_cast<int>(blockDim.x)) tile::load_vector(values, &from(0, row, 0) + i * length);
