@@ -37,14 +37,19 @@ struct awkward_call {
   /// Against the rule, or with `bound_only` against the bound, in each precision and on both paths.
   void check(bool bound_only = false) {
     INFO(sizes.text());
-    expectation expected(layers, {}, args);
+    const auto options = [&](bool portable, tw::precision mode) {
+      tw::gru_options made = options_for(portable, mode);
+      made.reset_before = reset_before;
+      return made;
+    };
+    expectation expected(layers, options(false, tw::precision::fp32), args);
     for (const tw::precision mode : {tw::precision::fp32, tw::precision::tf32}) {
-      if (mode == tw::precision::tf32 && !with_tf32) break;
-      const expectation plain(layers, options_for(false, mode), args, plain_gru<T>);
+      if (mode == tw::precision::tf32 && !std::is_same_v<T, float>) break;
+      const expectation plain(layers, options(false, mode), args, plain_gru<T>);
       for (const bool portable : {false, true}) {
         args.y = gpu.poisoned<T>({sizes.steps, sizes.batch, sizes.directions(), sizes.hidden});
         args.final_state = gpu.poisoned<float>({sizes.cells(), sizes.batch, sizes.hidden});
-        const std::string kernel = run(layers, options_for(portable, mode), args);
+        const std::string kernel = run(layers, options(portable, mode), args);
         CAPTURE(kernel, tw::name_of(mode));
         check_stretches(expected, bound_only ? expected : plain, mode, args);
       }
@@ -52,7 +57,7 @@ struct awkward_call {
     CHECK(gpu.guards_intact());
   }
 
-  bool with_tf32 = std::is_same_v<T, float>;
+  bool reset_before = false;
   shape sizes;
   support::device_pool gpu;
   std::vector<tw::gru_layer> layers;
@@ -111,6 +116,26 @@ TEMPLATE_TEST_CASE("gru resolves samples that are tiny throughout", "[gru][gpu]"
   call.check();
 }
 
+TEMPLATE_TEST_CASE("gru follows a faint state that grows until it saturates", "[gru][gpu][sanitize]", float,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  const auto [sizes, reset_before] = GENERATE(
+      table<shape, bool>({{{12, 3, 4, 20, "b"}, false}, {{12, 3, 4, 20, "r"}, true}, {{12, 3, 4, 136, "ff"}, false}}));
+  awkward_call<TestType> call(sizes, false);
+  call.reset_before = reset_before;
+  // A unit's own state comes back 16-fold at each step, so no sign is in doubt.
+  call.for_each_cell([&](const tw::gru_weights& cell) {
+    const tw::any_view<2> rows = cell.w_hh.chunk(0, new_gate, 3);
+    rescale(rows, 0.1);
+    for (index_t unit = 0; unit < call.sizes.hidden; ++unit) rescale(rows.select(0, unit).slice(0, unit, 1), 0, 64);
+  });
+  rescale(call.args.x.slice(1, 1, 2), 1e-14);
+  rescale(call.args.initial_state.slice(1, 1, 2), 1e-13, 1e-12);
+  call.args.lengths = call.gpu.upload(std::vector<int>{1, 12, 9});
+  call.check();
+  CHECK(std::abs(support::host_pool().copy(call.args.final_state)(0, 1, 0)) > 0.5);
+}
+
 TEMPLATE_TEST_CASE("gru's rows of weights keep their bits beside far larger ones", "[gru][gpu]", float, __half,
                    __nv_bfloat16) {
   REQUIRE_GPU();
@@ -130,9 +155,7 @@ TEMPLATE_TEST_CASE("gru's other units keep their bits beside an outlier in the s
   REQUIRE_GPU();
   awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())));
   constexpr index_t unit = 5;
-  // Only split operands have the bits for the larger one.
-  const double outlier = GENERATE(std::min(spread<TestType>, 1e9), 1e10);
-  if (outlier > 1e9 && !std::exchange(call.with_tf32, false)) return;
+  const double outlier = GENERATE(std::min(spread<TestType>, 1e6), spread<TestType>);
   rescale(call.args.initial_state.select(2, unit), 0, outlier);
   call.for_each_cell([&](const tw::gru_weights& cell) {
     rescale(cell.w_hh.select(1, unit), 1 / outlier);

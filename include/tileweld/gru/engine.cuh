@@ -168,7 +168,7 @@ class engine : public engine_base<problem> {
           TILEWELD_TRY(project(job, rows, layer.first_cell + direction, work.projection(direction, 0, 0)));
         }
         TILEWELD_TRY(recurrent_.run(work, part, rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried)),
-                                    job.stream));
+                                    job.memory.rescue, job.stream));
       }
       done += count;
     }

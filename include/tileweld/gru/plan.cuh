@@ -195,6 +195,7 @@ struct scratch {
   T* step_outputs;    // every cell's, in a single step
   sum_t<T>* states;
   float* state_scales;
+  rescue_list rescue;
   unsigned char* operands;
   unsigned* counters;
   index_t sequence_pitch = 0;
@@ -207,6 +208,7 @@ struct scratch {
     index_t projection_size = 0;
     index_t input_size = 0;
     index_t state_rows = 0;
+    index_t pass_rows = 0;
     index_t operand_size = 0;
     index_t counter_count = 0;
     int stored_sequences = 0;
@@ -217,6 +219,7 @@ struct scratch {
       projection_size = greatest(projection_size, rows * sizes.projections);
       input_size = greatest(input_size, rows * sizes.inputs());
       state_rows = greatest(state_rows, copies * part.pass_cells() * batch);
+      pass_rows = greatest(pass_rows, index_t{part.pass_cells()} * batch);
       counter_count = greatest(counter_count, counters_of(part, batch));
       const wide_shape& wide = part.choice.wide;
       operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
@@ -235,7 +238,8 @@ struct scratch {
     carried = memory.take<sum_t<T>>(index_t{stack.cells} * batch * stack.hidden);
     step_outputs = memory.take<T>(step_rows * stack.hidden);
     states = memory.take<sum_t<T>>(state_rows * padded);
-    state_scales = memory.take<float>(state_rows);
+    state_scales = memory.take<float>(pass_rows);
+    if (!std::is_same_v<T, double>) rescue = {memory.take<float>(pass_rows * padded), memory.take<bool>(pass_rows)};
     operands = memory.take<unsigned char>(operand_size);
     counters = memory.take<unsigned>(counter_count);
     bytes = memory.bytes();

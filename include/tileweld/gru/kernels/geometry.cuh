@@ -102,6 +102,9 @@ constexpr index_t step_shared_bytes(int hidden, index_t input_pitch) {
   return 4 * (padded_hidden(hidden) + input_pitch);
 }
 
+/// The rescue kernel has as many threads, and three vectors of the state.
+constexpr int rescue_shared_bytes(int hidden) { return 3 * 4 * padded_hidden(hidden); }
+
 /// The grid kernel's blocks take a tile for this many samples at a time.
 inline constexpr int grid_samples = 2 * group_samples;
 inline constexpr int grid_partial_bytes = block_warps * grid_samples * tile_rows * 4;

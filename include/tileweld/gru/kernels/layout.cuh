@@ -127,5 +127,11 @@ struct pass {
   }
 };
 
+/// What the prologue leaves for kernels/rescue.cuh.
+struct rescue_list {
+  float* states = nullptr;  // [cells][batch][padded H]: the pass's initial state, which the others may overwrite
+  bool* wanted = nullptr;   // [cells][batch]
+};
+
 }  // namespace detail::gru
 TILEWELD_END_NAMESPACE

@@ -6,6 +6,8 @@
 #include <tileweld/gru/kernels/cell.cuh>
 #include <tileweld/tile/reduce.cuh>
 
+#include <cfloat>
+
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
@@ -30,62 +32,56 @@ __global__ void align_rows(const __grid_constant__ view<const T, 3> x, T* rows, 
 
 inline constexpr int begin_threads = 256;
 
-/// The size of all that feeds a sample's state during a pass: the initial state, and the new gate's biases and inputs.
-/// In a chain, the layers below stand in for the inputs. It looks no further once it has found `enough`.
+/// Whether a sample's state starts out too faint for its operands. The new gate's biases and first inputs count too,
+/// but in a chain only the first cell's inputs are known.
 template <class T>
-TILEWELD_DEVICE float amax_of_sources(const pass<T>& work, const any_view<3>& initial_state, int cell, int sample,
-                                      float enough) {
-  constexpr float largest_operand = 1 << operand_exponent;
+TILEWELD_DEVICE bool starts_faint(const pass<T>& work, int cell, int sample, float state_amax) {
+  constexpr float faint = 0x1p-26F;
+  if (state_amax >= faint) return false;
+  const packed_cells<float> packed = work.weights.from(cell);
   const int hidden = work.hidden;
-  float amax = 0;
-  float gain = 1;
-  for (;; --cell) {
-    const packed_cells<float> packed = work.weights.from(cell);
-    amax = fmaxf(amax, gain * tile::amax_by_block<begin_threads>(hidden, [&](int unit) {
-                         const float h = initial_state.present() ? initial_state.load<float>(cell, sample, unit) : 0;
-                         return fabsf(h) + fabsf(packed.constant(new_gate, unit)) +
-                                fabsf(packed.constant(recurrent_bias, unit));
-                       }));
-    if (amax >= enough || !work.chained || cell == 0) break;
-    gain *= fmaxf(1, largest_operand * tile::amax_by_block<begin_threads>(hidden, [&](int unit) {
-                       return packed.constant(input_unscales + new_gate, unit);
+  float amax = fmaxf(state_amax, tile::amax_by_block<begin_threads>(hidden, [&](int unit) {
+                       return fabsf(packed.constant(new_gate, unit)) + fabsf(packed.constant(recurrent_bias, unit));
                      }));
-  }
-  for (int first = 0, end = work.end_of(cell, sample); first < end && amax < enough; first = 2 * first + 1) {
+  // Runs of the live steps, in the order of the sweep, each twice as long as the last: up to the first that is not
+  // silent.
+  const int live = work.chained && cell > 0 ? 0 : work.end_of(cell, sample);
+  for (int first = 0; first < live && amax < (first == 0 ? faint : FLT_MIN); first = 2 * first + 1) {
     amax = fmaxf(
-        amax,
-        gain * tile::amax_by_block<begin_threads>(index_t{least(first + 1, end - first)} * hidden, [&](index_t i) {
-          return work.projection(cell, first + static_cast<int>(i / hidden),
-                                 sample)[projection_column(new_gate, static_cast<int>(i % hidden))];
+        amax, tile::amax_by_block<begin_threads>(index_t{least(first + 1, live - first)} * hidden, [&](index_t i) {
+          const int step = first + static_cast<int>(i / hidden);
+          const T* inputs = work.projection(cell, work.sweep_of(cell).reverse ? live - 1 - step : step, sample);
+          return inputs[projection_column(new_gate, static_cast<int>(i % hidden))];
         }));
   }
-  return amax;
+  return amax >= FLT_MIN && amax < faint;
 }
 
-/// Zeroes a pass's counters, widens its initial state, and finds each sample's scale. A block takes a sample at a time.
-///
-/// A state never exceeds the larger of 1 and its initial amax. Where all its sources are tiny, that bound would leave
-/// it no bits: it is lowered until the operands' `parts` just resolve them, and the rest of the range is room to grow.
+/// Zeroes a pass's counters, widens its initial state, finds each sample's scale, and lists the samples that no scale
+/// suits. A block takes a sample at a time. A state never exceeds the larger of 1 and its initial amax.
 template <class T>
 __global__ void __launch_bounds__(begin_threads)
     begin_pass(const __grid_constant__ pass<T> work, const __grid_constant__ any_view<3> initial_state,
-               index_t counters, int parts) {
+               index_t counters, const rescue_list list) {
+  constexpr bool is_scaled = !std::is_same_v<T, double>;
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
   for_each_index(counters, [&](index_t i) { work.counters[i] = 0; });
   for (index_t row = blockIdx.x; row < work.row_of(work.cells, 0); row += gridDim.x) {
     const auto cell = static_cast<int>(row / work.batch);
     const auto sample = static_cast<int>(row % work.batch);
-    float bound = tile::amax_by_block<begin_threads>(work.weights.padded, [&](int unit) {
-      const bool given = unit < initial_state.extent(2);
-      return work.state(cell, sample)[unit] = given ? initial_state.load<sum_t<T>>(cell, sample, unit) : 0;
+    const float amax = tile::amax_by_block<begin_threads>(work.weights.padded, [&](int unit) {
+      const sum_t<T> h = unit < initial_state.extent(2) ? initial_state.load<sum_t<T>>(cell, sample, unit) : 0;
+      if constexpr (is_scaled) list.states[row * work.weights.padded + unit] = h;
+      return work.state(cell, sample)[unit] = h;
     });
-    if constexpr (!std::is_same_v<T, double>) {
-      const float resolved = parts == 1 ? 0x1p-28F : 0x1p-32F;  // under a bound of 1
-      const float sources = bound >= resolved ? bound : amax_of_sources(work, initial_state, cell, sample, resolved);
-      bound = fmaxf(bound, fminf(1, sources / resolved));
+    if (threadIdx.x == 0) work.state_scales[row] = operand_scale(fmaxf(amax, 1));
+    if constexpr (is_scaled) {
+      constexpr float huge = 0x1p20F;
+      constexpr float overflowing = 0x1p96F;  // in a sum with weights at their packed scale
+      const bool wanted = (amax > huge && amax < overflowing) || starts_faint(work, cell, sample, amax);
+      if (threadIdx.x == 0) list.wanted[row] = wanted;
     }
-    if (threadIdx.x == 0) work.state_scales[row] = operand_scale(bound);
   }
 }
 

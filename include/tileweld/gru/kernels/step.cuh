@@ -3,7 +3,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/core/kernel.cuh>
-#include <tileweld/gru/kernels/cell.cuh>
+#include <tileweld/gru/kernels/fragment_pair.cuh>
 #include <tileweld/gru/kernels/geometry.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -22,38 +22,17 @@ struct single_step {
   int hidden;
 };
 
-/// A warp's two neighbouring units of one cell: their rows of both matrices, spread over the lanes by depth.
+/// The rows of W_ih for a warp's two neighbouring units, spread over the lanes by depth.
 template <class T, int Parts>
-class unit_pair {
-  static constexpr int quad = 4;  // the lanes of a fragment that hold these units
+class input_pair {
   static constexpr int length = tile::vector_length<T>;
 
  public:
-  TILEWELD_DEVICE unit_pair(const single_step<T>& work, int direction, int unit)
-      : fragments_(work.weights.from(direction).recurrent + unit / tile_units * tile_fragments(Parts, work.hidden) +
-                   unit % tile_units / 2 * quad + arch::lane_index() % quad),
-        rows_(&work.projections[direction](projection_column(0, unit), 0)),
-        depths_(tile_count(work.hidden)),
-        pitch_(static_cast<int>(work.projections[direction].stride(0))) {}
-
-  /// Adds this lane's share of W_hh h, at the weights' scale.
-  TILEWELD_DEVICE void add_recurrent(unit_terms<Parts> (&terms)[2], const float* h) const {
-    for_each_fragment([&](int k, int part, int gate) {
-      const uint4 loaded = *fragment(k, part, gate);
-      const std::uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const float2 weights = arch::unpack<__half>(words[word]);
-        float state[2];
-        tile::load_vector(state, h + k * fragment_depth + fragment_k(arch::lane_index(), word));
-        terms[word % 2].sum[gate] +=
-            (weights.x * state[0] + weights.y * state[1]) * (part == 0 ? 1 : 1 / low_part_scale);
-      }
-    });
-  }
+  TILEWELD_DEVICE input_pair(const view<const T, 2>& matrix, int unit)
+      : rows_(&matrix(projection_column(0, unit), 0)), pitch_(static_cast<int>(matrix.stride(0))) {}
 
   /// Adds this lane's share of W_ih x.
-  TILEWELD_DEVICE void add_input(unit_terms<Parts> (&terms)[2], const float* x) const {
+  TILEWELD_DEVICE void add(unit_terms<Parts> (&terms)[2], const float* x) const {
     for_each_vector([&](int k, int u, int gate) {
       float weights[length];
       float inputs[length];
@@ -65,19 +44,7 @@ class unit_pair {
   }
 
  private:
-  TILEWELD_DEVICE const uint4* fragment(int k, int part, int gate) const {
-    return fragments_ + fragment_index(Parts, k, part, gate);
-  }
   TILEWELD_DEVICE const T* row(int u, int gate) const { return rows_ + index_t{gate * tile_units + u} * pitch_; }
-
-  template <class Body>
-  TILEWELD_DEVICE void for_each_fragment(const Body& body) const {
-#pragma unroll 2
-    for (int k = arch::lane_index() / quad; k < depths_; k += warp_size / quad) {
-#pragma unroll
-      for (int i = 0; i < Parts * gates; ++i) body(k, i / gates, i % gates);
-    }
-  }
 
   template <class Body>
   TILEWELD_DEVICE void for_each_vector(const Body& body) const {
@@ -88,9 +55,7 @@ class unit_pair {
     }
   }
 
-  const uint4* fragments_;
   const T* rows_;
-  int depths_;
   int pitch_;
 };
 
@@ -124,7 +89,8 @@ __global__ void __launch_bounds__(step_threads, 1) step_kernel(const __grid_cons
     const int first_unit = static_cast<int>(blockIdx.x) * tile_units + thread / warp_size * 2;
     const int unit = first_unit + thread % 2;
     const packed_cells<float> packed = work.weights.from(direction);
-    const unit_pair<T, Parts> pair(work, direction, first_unit);
+    const fragment_pair<Parts> w_hh(packed.recurrent, work.hidden, first_unit);
+    const input_pair<T, Parts> w_ih(work.projections[direction], first_unit);
     arch::let_next_grid_start();
     if (sample == 0) prefetch_tile<Parts>(work, direction, static_cast<int>(blockIdx.x));
     arch::wait_for_previous_grid();
@@ -149,19 +115,12 @@ __global__ void __launch_bounds__(step_threads, 1) step_kernel(const __grid_cons
     __syncthreads();
 
     unit_terms<Parts> shares[2] = {};
-    pair.add_recurrent(shares, h);
-    pair.add_input(shares, x);
-    // Even lanes add up the first unit, and odd lanes the second.
-    const auto total = [&](float first, float second) {
-      float sum = (thread % 2 == 0 ? first : second) + __shfl_xor_sync(all_lanes, thread % 2 == 0 ? second : first, 1);
-#pragma unroll
-      for (int distance = 2; distance < warp_size; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
-      return sum;
-    };
+    w_hh.add(shares, h);
+    w_ih.add(shares, x);
 #pragma unroll
     for (int gate = 0; gate < gates; ++gate) {
-      mine.sum[gate] = total(shares[0].sum[gate], shares[1].sum[gate]);
-      mine.input[gate] = total(shares[0].input[gate], shares[1].input[gate]);
+      mine.sum[gate] = total_of_pair(shares[0].sum[gate], shares[1].sum[gate]);
+      mine.input[gate] = total_of_pair(shares[0].input[gate], shares[1].input[gate]);
     }
 
     if (arch::lane_index() >= 2 || unit >= work.hidden) return;

@@ -4,6 +4,7 @@
 #include <tileweld/gru/kernels/cluster.cuh>
 #include <tileweld/gru/kernels/grid.cuh>
 #include <tileweld/gru/kernels/prologue.cuh>
+#include <tileweld/gru/kernels/rescue.cuh>
 #include <tileweld/gru/kernels/resident.cuh>
 #include <tileweld/gru/kernels/wide.cuh>
 #include <tileweld/gru/plan.cuh>
@@ -19,14 +20,16 @@ class recurrent_launcher {
   template <class Tiles, int Parts>
   status load(const problem& stack, const device_facts& device) {
     constexpr bool automatic = std::is_same_v<Tiles, automatic_tiles>;
+    multiprocessors_ = device.multiprocessors;
     menu_.parts = Parts;
     menu_.fixed = !automatic;
     reset_before_ = stack.reset_before;
     grid_ = {grid_kernel<T, Parts>};
     if constexpr (!std::is_same_v<T, double>) {
+      rescue_ = {rescue_kernel<T, Parts>, {step_threads, rescue_shared_bytes(stack.hidden), launch_mode::overlapped}};
       if (!reset_before_) offer_fast_kernels<Tiles, Parts>(stack.hidden, device);
     }
-    TILEWELD_TRY(load_kernels(device, begin_, grid_, wide_[0], wide_[1]));
+    TILEWELD_TRY(load_kernels(device, begin_, rescue_, grid_, wide_[0], wide_[1]));
     for (auto& each : resident_) TILEWELD_TRY(each.load(device));
     return count_teams(menu_, device, nullptr);
   }
@@ -44,10 +47,18 @@ class recurrent_launcher {
     return {};
   }
 
-  status run(const pass<T>& work, const segment& part, const any_view<3>& initial_state, cudaStream_t stream) const {
+  status run(const pass<T>& work, const segment& part, const any_view<3>& initial_state, const rescue_list& list,
+             cudaStream_t stream) const {
     TILEWELD_TRY(begin_.for_each(work.row_of(work.cells, 0) * begin_threads, stream, work, initial_state,
-                                 counters_of(part, work.batch), menu_.parts));
-    const kernel_choice& choice = part.choice;
+                                 counters_of(part, work.batch), list));
+    TILEWELD_TRY(recur(work, part.choice, stream));
+    return rescue_ ? rescue_.launch(least(work.batch, multiprocessors_), stream, work, list, reset_before_) : status();
+  }
+
+ private:
+  using team_kernel = kernel<void (*)(pass<T>, team_launch)>;
+
+  status recur(const pass<T>& work, const kernel_choice& choice, cudaStream_t stream) const {
     if (choice.kind == kernel_kind::resident) {
       const team_shape& team = choice.team;
       const index_t teams = index_t{ceil_div(work.batch, choice.samples)} * work.cells;
@@ -66,9 +77,6 @@ class recurrent_launcher {
     return grid_.reshaped({block_threads, grid_partial_bytes + grid.cached_bytes, launch_mode::cooperative})
         .launch(grid.blocks, stream, work, grid, reset_before_);
   }
-
- private:
-  using team_kernel = kernel<void (*)(pass<T>, team_launch)>;
 
   template <class Tiles, int Parts>
   void offer_fast_kernels(int hidden, const device_facts& device) {
@@ -122,6 +130,8 @@ class recurrent_launcher {
 
   kernel_menu menu_;
   bool reset_before_ = false;
+  int multiprocessors_ = 0;
+  kernel<void (*)(pass<T>, rescue_list, bool)> rescue_;  // double needs none
   kernel<decltype(&begin_pass<T>)> begin_{begin_pass<T>, {begin_threads, 0, launch_mode::overlapped}};
   std::vector<team_kernel> resident_;
   kernel<void (*)(pass<T>, wide_shape)> wide_[2];  // by the tiles of a block

@@ -1,0 +1,130 @@
+// The GRU kernel that takes some samples through a pass again, in plain float.
+//
+// The other kernels hold a state as __half operands under one scale for the whole pass. That has too few bits for a
+// sample that starts faint, which may stay so or grow by any factor, and for the rest of a state with a huge element.
+// The prologue lists such samples. They are rare, so a block takes one by itself; otherwise this kernel ends at once.
+#pragma once
+
+#include <tileweld/gru/kernels/fragment_pair.cuh>
+#include <tileweld/gru/kernels/geometry.cuh>
+#include <tileweld/tile/reduce.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::gru {
+
+/// One cell of one sample. Shared memory holds three vectors of the padded H.
+template <class T, int Parts>
+class float_cell {
+ public:
+  TILEWELD_DEVICE float_cell(const pass<T>& work, int cell, int sample)
+      : work_(work), packed_(work.weights.from(cell)), cell_(cell), sample_(sample) {}
+
+  TILEWELD_DEVICE void run(const float* initial_state, bool reset_before) const {
+    float* h = arch::dynamic_shared<float>();
+    float* next = h + packed_.padded;
+    float* gated = next + packed_.padded;
+    const bool feeds = work_.chained && cell_ + 1 < work_.cells;
+    const view<T, 3>& y = work_.sweep_of(cell_).y;
+    for_each_unit([&](int unit) { h[unit] = initial_state[unit]; });
+    for (int step = 0; step < work_.steps; ++step) {
+      const int time = work_.time_of(cell_, step);
+      if (time >= work_.end_of(cell_, sample_)) continue;
+      if (reset_before) {
+        for_each_gate(time, h, [&](int unit, const unit_terms<Parts>& terms) {
+          gated[unit] = terms.reset() * h[unit];
+          next[unit] = terms.logit(update_gate);
+        });
+      }
+      for_each_gate(time, reset_before ? gated : h, [&](int unit, const unit_terms<Parts>& terms) {
+        next[unit] = reset_before ? terms.next_state(h[unit], 1, next[unit]) : terms.next_state(h[unit]);
+      });
+      for_each_unit([&](int unit) {
+        h[unit] = next[unit];
+        if (!feeds && unit < y.extent(2)) y(time, sample_, unit) = convert<T>(h[unit]);
+      });
+      if (feeds) project_for_next_cell(time, h);
+    }
+    for_each_unit([&](int unit) { work_.finish(h[unit], cell_, sample_, unit); });
+  }
+
+ private:
+  // The three loops over units each end with a barrier.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_unit(const Body& body) const {
+    for (auto unit = static_cast<int>(threadIdx.x); unit < packed_.padded; unit += step_threads) body(unit);
+    __syncthreads();
+  }
+
+  /// Calls `body(unit, terms)` with the sums of the matrix times x, at the weights' scale.
+  template <class Body>
+  TILEWELD_DEVICE void multiply(const uint4* matrix, const float* x, const Body& body) const {
+    for (int first = static_cast<int>(threadIdx.x) / warp_size * 2; first < packed_.padded; first += tile_units) {
+      unit_terms<Parts> shares[2] = {};
+      fragment_pair<Parts>(matrix, work_.hidden, first).add(shares, x);
+      unit_terms<Parts> terms{};
+#pragma unroll
+      for (int gate = 0; gate < gates; ++gate)
+        terms.sum[gate] = total_of_pair(shares[0].sum[gate], shares[1].sum[gate]);
+      if (arch::lane_index() < 2) body(first + arch::lane_index(), terms);
+    }
+    __syncthreads();
+  }
+
+  template <class Body>
+  TILEWELD_DEVICE void for_each_gate(int time, const float* state, const Body& body) const {
+    multiply(packed_.recurrent, state, [&](int unit, unit_terms<Parts>& terms) {
+#pragma unroll
+      for (int gate = 0; gate < gates; ++gate) {
+        terms.input[gate] = convert<float>(work_.projection(cell_, time, sample_)[projection_column(gate, unit)]);
+      }
+#pragma unroll
+      for (int kind = 0; kind < step_constants; ++kind) terms.constants[kind] = packed_.constant(kind, unit);
+      terms.unscale = 1;
+      body(unit, terms);
+    });
+  }
+
+  TILEWELD_DEVICE void project_for_next_cell(int time, const float* h) const {
+    const packed_cells<float> above = packed_.from(1);
+    multiply(above.input, h, [&](int unit, const unit_terms<Parts>& terms) {
+#pragma unroll
+      for (int gate = 0; gate < gates; ++gate) {
+        work_.projection(cell_ + 1, time, sample_)[projection_column(gate, unit)] =
+            convert<T>(terms.sum[gate] * above.constant(input_unscales + gate, unit));
+      }
+    });
+  }
+
+  const pass<T>& work_;
+  packed_cells<float> packed_;
+  int cell_;
+  int sample_;
+};
+
+/// Block b has samples b, b + gridDim.x and so on. It runs all cells of one that any cell has listed.
+template <class T, int Parts>
+__global__ void __launch_bounds__(step_threads, 1)
+    rescue_kernel(const __grid_constant__ pass<T> work, const rescue_list list, bool reset_before) {
+  if constexpr (arch::has_sm80) {
+    arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+    const auto stride = static_cast<int>(gridDim.x);
+    const auto lists_any = [&](int first, int samples) {
+      return tile::amax_by_block<step_threads>(samples * work.cells, [&](int i) {
+               return list.wanted[work.row_of(i / samples, first + i % samples * stride)] ? 1.F : 0.F;
+             }) > 0;
+    };
+    const auto own = static_cast<int>(blockIdx.x);
+    if (!lists_any(own, ceil_div(work.batch - own, stride))) return;
+    for (int sample = own; sample < work.batch; sample += stride) {
+      if (!lists_any(sample, 1)) continue;
+      for (int cell = 0; cell < work.cells; ++cell) {
+        float_cell<T, Parts>(work, cell, sample)
+            .run(list.states + work.row_of(cell, sample) * work.weights.padded, reset_before);
+      }
+    }
+  }
+}
+
+}  // namespace detail::gru
+TILEWELD_END_NAMESPACE
