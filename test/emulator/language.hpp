@@ -164,10 +164,10 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return chosen;
 }
 
-// ---- Arithmetic. The host's library is more exact than the card's fast forms.
+// ---- Arithmetic. The fast sine and cosine are about as coarse as the card's; the other fast forms are more exact.
 
-#define __sinf sinf
-#define __cosf cosf
+#define __sinf(x) (rintf(sinf(x) * 0x1p21F) * 0x1p-21F)
+#define __cosf(x) (rintf(cosf(x) * 0x1p21F) * 0x1p-21F)
 #define cospif(x) static_cast<float>(cos(M_PI * (x)))
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

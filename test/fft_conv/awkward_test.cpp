@@ -37,6 +37,15 @@ TEST_CASE("fft_conv: the first outputs of a long, growing sum", "[fft_conv][gpu]
   CHECK(support::relative_error(cpu.copy(made.args.y.slice(2, 0, 32)), want.slice(2, 0, 32)) <= made.tolerance());
 }
 
+TEST_CASE("fft_conv: a large mean, which gathers the roots' errors in a few stretches", "[fft_conv][gpu][sanitize]") {
+  REQUIRE_GPU();
+  const index_t length = GENERATE(4096, 12288, 16384, 32768, 40960);
+  CAPTURE(length);
+  setup<float> made(bare(length));
+  rewrite(made.args.u, [](index_t, double value) { return value + 1000; });
+  check_rule(made);
+}
+
 TEMPLATE_TEST_CASE("fft_conv: a NaN or an infinity stays within a short filter's reach", "[fft_conv][gpu]", float,
                    __half, __nv_bfloat16, double) {
   REQUIRE_GPU();

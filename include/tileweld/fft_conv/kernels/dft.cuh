@@ -30,19 +30,17 @@ enum direction : int { forward = 1, backward = -1 };
 
 inline constexpr double full_turn = 6.283185307179586;
 
-/// From the special-function unit: within 5e-7 for up to one turn, and cheaper than reading a table.
-TILEWELD_DEVICE complex cis_radians(float radians) { return {__cosf(radians), __sinf(radians)}; }
-TILEWELD_DEVICE complex cis(float turns) { return cis_radians(turns * static_cast<float>(full_turn)); }
+/// The term of that power in the Taylor series of the cosine, or for an odd power, of the sine.
+TILEWELD_HOST_DEVICE constexpr double taylor_term(double radians, int power) {
+  double term = power % 4 < 2 ? 1 : -1;
+  for (int n = 1; n <= power; ++n) term *= radians / n;
+  return term;
+}
 
-/// cis(numerator / denominator) for the compiler, by its Taylor series, for up to one turn.
+/// cis(numerator / denominator) for the compiler, for up to one turn.
 TILEWELD_HOST_DEVICE constexpr complex constant_cis(int numerator, int denominator) {
-  const double radians = full_turn * numerator / denominator;
   double sums[2] = {};
-  double term = 1;
-  for (int n = 0; n < 48; ++n) {
-    sums[n % 2] += n % 4 < 2 ? term : -term;
-    term *= radians / (n + 1);
-  }
+  for (int power = 0; power < 48; ++power) sums[power % 2] += taylor_term(full_turn * numerator / denominator, power);
   return {static_cast<float>(sums[0]), static_cast<float>(sums[1])};
 }
 
@@ -58,6 +56,30 @@ TILEWELD_DEVICE void for_each_constant(const F& f) {
 template <direction Sign>
 TILEWELD_DEVICE complex quarter_turn(complex a) {
   return Sign == forward ? complex{-a.im, a.re} : complex{a.im, -a.re};
+}
+
+/// Every second term from `Power` on, for the angle x / Parts, over x^Power. It ends where float does.
+template <int Parts, int Power>
+TILEWELD_DEVICE float taylor_series(float x_squared) {
+  constexpr auto term = static_cast<float>(taylor_term(full_turn / Parts, Power));
+  constexpr double next = taylor_term(full_turn / Parts, Power + 2);
+  if constexpr (-0x1p-24 < next && next < 0x1p-24) {
+    return term;
+  } else {
+    return fmaf(taylor_series<Parts, Power + 2>(x_squared), x_squared, term);
+  }
+}
+
+/// cis(Sign x / Parts) for x from 0 to 1. The special-function unit is too coarse for this: one root serves many
+/// points, so its error does not average out.
+template <direction Sign, int Parts>
+TILEWELD_DEVICE complex root(float x) {
+  static_assert(Parts >= 2, "the series is for small angles");
+  if constexpr (Parts == 2) {
+    return quarter_turn<Sign>(root<Sign, 4>(fmaf(2.0F, x, -1.0F)));
+  } else {
+    return {taylor_series<Parts, 0>(x * x), taylor_series<Parts, 1>(x * x) * (Sign == forward ? x : -x)};
+  }
 }
 
 /// (a + w b, a - w b) in six fused multiply-adds.
@@ -100,17 +122,17 @@ TILEWELD_DEVICE void decimate(const complex* in, int stride, float offset, compl
     complex odd[half];
     decimate<Sign, Offset>(in, 2 * stride, offset, even);
     decimate<Sign, Offset>(in + stride, 2 * stride, offset, odd);
+    [[maybe_unused]] const complex z = Offset ? root<Sign, Size>(offset) : complex{};
     for_each_constant<half>([&](auto i) {
       constexpr int k = decltype(i)::value;
       constexpr bool turned = Size % 4 == 0 && k >= Size / 4;  // shares its factor with k - Size / 4
       constexpr int rest = turned ? k - Size / 4 : k;
-      constexpr complex root = constant_cis(Sign * rest, Size);
+      constexpr complex w = constant_cis(Sign * rest, Size);
       const complex b = turned ? quarter_turn<Sign>(odd[k]) : odd[k];
       if constexpr (Offset) {
-        const complex z = cis(offset * (static_cast<float>(Sign) / Size));
-        butterfly(even[k], rest == 0 ? z : z * complex{root.re, root.im}, b, out[k], out[k + half]);
+        butterfly(even[k], rest == 0 ? z : z * complex{w.re, w.im}, b, out[k], out[k + half]);
       } else if constexpr (rest != 0) {
-        butterfly(even[k], {root.re, root.im}, b, out[k], out[k + half]);
+        butterfly(even[k], {w.re, w.im}, b, out[k], out[k + half]);
       } else {
         out[k] = even[k] + b;
         out[k + half] = even[k] - b;
@@ -128,7 +150,7 @@ TILEWELD_DEVICE void transform(complex* v) {
   for (int k = 0; k < Size; ++k) v[k] = out[k];
 }
 
-/// v[k] = sum over n of v[n] cis(Sign n (k + offset) / Size).
+/// v[k] = sum over n of v[n] cis(Sign n (k + offset) / Size), for an offset from 0 to 1.
 template <direction Sign, int Size>
 TILEWELD_DEVICE void transform(complex* v, float offset) {
   complex out[Size];
@@ -137,14 +159,15 @@ TILEWELD_DEVICE void transform(complex* v, float offset) {
   for (int k = 0; k < Size; ++k) v[k] = out[k];
 }
 
-/// v[n] *= cis(start + n step). Most factors are a product of two, which spares the special-function unit.
-template <int Size>
-TILEWELD_DEVICE void twist(complex* v, float start, float step) {
-  constexpr int run = Size < 8 ? Size : 8;
-#pragma unroll
-  for (int n = 0; n < Size; ++n) {
-    const complex in_run = cis(fmaf(static_cast<float>(n % run), step, start));
-    v[n] = v[n] * (n < run ? in_run : in_run * cis(static_cast<float>(n - n % run) * step));
+/// v[n] *= cis(-n angle / Size), and by `factor` if there is one. Each bit of n contributes a root.
+template <int Size, int Count = Size, class... Factor>
+TILEWELD_DEVICE void twist(complex* v, [[maybe_unused]] float angle, Factor... factor) {
+  if constexpr (Count == 1) {
+    ((v[0] = v[0] * factor), ...);
+  } else {
+    constexpr int half = Count / 2;
+    twist<Size, half>(v, angle, factor...);
+    twist<Size, half>(v + half, angle, (root<backward, Size / half>(angle) * ... * factor));
   }
 }
 
@@ -156,15 +179,20 @@ TILEWELD_DEVICE void twist(complex* v, float start, float step) {
 /// wrap-around.
 inline constexpr float row_angle = 0.25F;
 
+/// (angle + child) / radix. One of Newton's steps wins back what the fast reciprocal and the sum lose.
 TILEWELD_DEVICE float child_angle(float angle, int child, int radix) {
-  return (angle + static_cast<float>(child)) * __fdividef(1.0F, static_cast<float>(radix));
+  const auto parts = static_cast<float>(radix);
+  const auto whole = static_cast<float>(child);
+  const float reciprocal = __fdividef(1.0F, parts);
+  const float guess = (angle + whole) * reciprocal;
+  return fmaf(fmaf(-guess, parts, whole) + angle, reciprocal, guess);
 }
 
 /// Undoes transform<forward, Radix>(v, angle), but for a factor of Radix.
 template <int Radix>
 TILEWELD_DEVICE void merge(complex* v, float angle) {
   transform<backward, Radix>(v);
-  if constexpr (Radix > 1) twist<Radix - 1>(v + 1, angle / -Radix, angle / -Radix);
+  twist<Radix>(v, angle);
 }
 
 /// The first split of a row: its angle is known, and only the real parts count.

@@ -88,7 +88,8 @@ class square_convolver {
   /// U, from a square's entry in `half_tables::steps`.
   TILEWELD_DEVICE static square twist(float lane_power, float step) {
     return square::of(0, [&](int k, int j) {
-      return cis_radians(k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power));
+      const float radians = k + j == 0 ? step * lane_power : fmaf(step, power_at(k, j), step * lane_power);
+      return complex{__cosf(radians), __sinf(radians)};
     });
   }
 

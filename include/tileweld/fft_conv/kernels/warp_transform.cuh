@@ -100,11 +100,11 @@ class float_warp {
     const float offset = static_cast<float>(lane_) / line_points;
 #pragma unroll 1
     for (int first = 0; first < line_points; first += Lines) {
-      const float step = angle_of(first) / -Lines;
+      const float angle = angle_of(first);
       complex column[Lines];
       columns_of<lines>{tile_}.read_column(column, first, lane_);
       transform<backward, Lines>(column, offset);
-      twist<Lines>(column, step * offset, step);
+      twist<Lines>(column, angle, root<backward, Lines>(angle * offset));
       if constexpr (Real) __syncwarp();  // a lane's reals lie over other lanes' points
       sink.write_column(column, first, lane_);
     }
