@@ -314,10 +314,6 @@ TILEWELD_DEVICE void clusters(const bench& at, recorder& out) {
     arch::announce_to_block(other_full, 48);
     arch::mirror_to_block(out.address(128 + place), 48, other, other_full);
   });
-  exchange([&](int place) {
-    full.arrive_expecting(48);
-    arch::copy_to_block(out.address(256 + place), 48, full.address(), other);
-  });
   exchange([&](int /*place*/) {
     full.arrive_expecting(box_rows * 16);
     if (other == 0) arch::tma_load_multicast(out.address(512), at.swizzled[0], {2, 8}, full, 0b11);

@@ -184,9 +184,8 @@ TEST_CASE("instructions: a cluster's copies", "[gpu][instructions]") {
       {"cluster_rank", 0x7ed83324},
       {"store_async", 0x695fdf43},
       {"mirror_to_block and announce_to_block", 0x3757574f},
-      {"copy_to_block", 0x43d6c75b},
-      {"tma_load_multicast", 0x79d8e5e5},
-      {"arrive_in_block", 0x79d8e5e5},
+      {"tma_load_multicast", 0x7d97b626},
+      {"arrive_in_block", 0x7d97b626},
   });
 }
 

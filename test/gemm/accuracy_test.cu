@@ -33,7 +33,7 @@ struct mark_elements : mark_lines<Sum> {
   }
 
   template <class Body>
-  __device__ void visit(Body body) const {
+  __device__ void visit(Sum /*row_term*/, Body body) const {
     body(mark_lines<Sum>{});
   }
   __device__ Sum operator()(Sum /*sum*/, const gemm::element<Sum>& /*at*/) const { return 0; }
@@ -125,7 +125,7 @@ using variants = std::tuple<
     variant<float, float, gemm::major::k, gemm::major::k, gemm::math::split>,
     variant<float, float, gemm::major::mn, gemm::major::k, gemm::math::split>,
     variant<float, float, gemm::major::k, gemm::major::mn, gemm::math::split>,
-    variant<double, double, gemm::major::mn, gemm::major::k>>;
+    variant<float, float, gemm::major::mn, gemm::major::mn>, variant<double, double, gemm::major::mn, gemm::major::k>>;
 
 TEMPLATE_LIST_TEST_CASE("the GEMM is right on ragged edges", "[gpu][sanitize]", variants) {
   REQUIRE_GPU();

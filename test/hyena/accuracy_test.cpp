@@ -130,31 +130,6 @@ TEST_CASE("float tokens and weights may lie far outside the range of __half", "[
   for (index_t i = 0; i < 3; ++i) test.check_output(test.args.x.slice(0, i, 1), test.args.y.slice(0, i, 1));
 }
 
-template <class T>
-void check_toeplitz(tw::hyena_form form, index_t batch, index_t channels, index_t length, index_t taps) {
-  CAPTURE(form, batch, channels, length, taps);
-  model shape{form, 2, channels, length + 5, 3, taps_from::view, taps, 2};
-  shape.extra_features = 8 - channels;
-  fixture<T> test(shape, {batch, length, false, tf32});
-  CHECK(test.uses("Toeplitz") == (test.is_hopper() && (form == causal || !std::is_same_v<T, __half>)));
-  REQUIRE_OK(test.layer.run(test.args, test.workspace));
-  test.check_output(test.args.x.slice(0, 0, 2, batch - 1), test.args.y.slice(0, 0, 2, batch - 1));
-}
-
-TEMPLATE_TEST_CASE("hyena convolves many short samples by Toeplitz products", "[gpu]", __half, __nv_bfloat16) {
-  REQUIRE_GPU();
-  check_toeplitz<TestType>(base, 64, 132, 2048, 2048);
-  check_toeplitz<TestType>(causal, 63, 132, 1026, 700);
-  check_toeplitz<TestType>(causal, 8, 132, 3001, 129);
-  check_toeplitz<TestType>(causal, 130, 132, 256, 192);
-  check_toeplitz<TestType>(causal, 300, 132, 120, 130);
-}
-
-TEST_CASE("a block of the Toeplitz product takes several sheets", "[gpu][sanitize]") {
-  REQUIRE_GPU();
-  check_toeplitz<__half>(causal, 3, 280, 315, 315);
-}
-
 TEST_CASE("taps below the range of __half still count", "[gpu]") {
   REQUIRE_GPU();
   model shape{causal, 2, 64, 512};

@@ -40,13 +40,5 @@ TEMPLATE_TEST_CASE("the gating projection is steady on a busy card", "[gpu][busy
   check_steady<TestType>(shape, {1, shape.max_length, false, tf32}, "gating");
 }
 
-TEST_CASE("the Toeplitz product is steady on a busy card", "[gpu][busy]") {
-  REQUIRE_GPU();
-  // Some block takes three sheets, one more than its ring holds.
-  model shape{causal, 2, 280, 256};
-  shape.extra_features = 8 - shape.channels;
-  check_steady<__half>(shape, {1, shape.max_length, false, tf32}, "Toeplitz");
-}
-
 }  // namespace
 }  // namespace hyena_test

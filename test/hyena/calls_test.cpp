@@ -59,7 +59,7 @@ TEST_CASE("a Hyena call keeps to what create was given, and may have no length",
 
 TEMPLATE_TEST_CASE("hyena repeats its bits", "[gpu][repeat]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  // Toeplitz products, a chain of transforms, and inputs too wide for the gating projection.
+  // One transform, a chain of them, and inputs too wide for the gating projection.
   const auto [order, channels, batch] = GENERATE(std::tuple(2, 264, 32), std::tuple(3, 640, 8), std::tuple(2, 832, 8));
   const auto [portable, mode] = GENERATE(std::pair(true, tw::precision::fp32), std::pair(false, tw::precision::fp32),
                                          std::pair(false, tw::precision::tf32));

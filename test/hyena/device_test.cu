@@ -17,7 +17,6 @@ TEST_CASE("fixed tiles decide Hyena's kernels", "[gpu]") {
   fixture<__half, few_kernels> test({causal, 2, 64, 512}, {8, 512});
   CHECK(test.uses("GEMM 128x128"));
   CHECK_FALSE(test.uses("gating"));
-  CHECK_FALSE(test.uses("Toeplitz"));
   test.run_and_check();
 
   fixture<__half, few_kernels> chained({causal, 3, 16, 300}, {});

@@ -1,6 +1,5 @@
 // What needs no GPU: the model of PyTorch, the checks, the layouts and the choice of kernels.
 #include <tileweld/hyena/kernels/gating_geometry.cuh>
-#include <tileweld/hyena/kernels/toeplitz_geometry.cuh>
 
 #include <set>
 
@@ -113,17 +112,6 @@ TEST_CASE("the gating projection's rows hold each strip once, and pair the same 
     for (int channel = 0; channel < size.channels; channel += gating::strip_rows)
       CHECK(seen.count({stream, channel}) == 1);
   }
-}
-
-TEST_CASE("the Toeplitz product takes short rows that share filters, and the FFT the rest") {
-  const auto samples = [](index_t batch, index_t length) {
-    return tw::detail::hyena::toeplitz::choose_schedule(batch, length, length, 768, 132).samples;
-  };
-  CHECK(samples(64, 1000) == 32);
-  CHECK(samples(8, 1000) == 8);
-  CHECK(samples(1, 2000) == 0);
-  CHECK(samples(64, 4000) == 0);
-  CHECK(samples(64, 100'000) == 0);
 }
 
 }  // namespace

@@ -210,6 +210,21 @@ TEMPLATE_TEST_CASE("ode: shut units keep their digits", "[gpu]", fp32, tf32, fp1
     call.bias[1](5) = shut;
     scale(call.weight[2].select(1, 5), 1e4);
   }
+  SECTION("a deep layer, by one unit of the layer before") {
+    scale(call.bias[3], 0);
+    scale(call.weight[1].select(0, 5), 0);
+    call.bias[1](5) = 8;
+    for (index_t unit = 0; unit < call.hidden; ++unit) call.weight[2](unit, 5) = shut / 8;
+  }
+  SECTION("a deep layer, by all units of the layer before") {
+    scale(call.bias[3], 0);
+    const auto inputs = static_cast<double>(call.hidden);
+    for (index_t unit = 0; unit < call.hidden; ++unit) {
+      call.bias[1](unit) += 2;
+      for (index_t k = 0; k < call.hidden; ++k)
+        call.weight[2](unit, k) = (0.7 * std::sqrt(inputs) * call.weight[2](unit, k) + 0.6) * shut / inputs;
+    }
+  }
   SECTION("a layer, by the time") {
     for (std::size_t layer = 1; layer < 4; ++layer) scale(call.bias[layer], 0);
     for (index_t unit = 0; unit < call.hidden; ++unit)

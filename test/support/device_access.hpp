@@ -34,7 +34,8 @@ index_t written_bytes(const footprint& tensor);
 /// Enqueues a comparison of two tensors of one type and shape, which sets `*differs` unless their bits are the same.
 void flag_difference(const footprint& a, const footprint& b, int* differs, cudaStream_t stream);
 
-/// Enqueues a copy between two such tensors, which lets the next kernel start before it writes anything.
+/// Enqueues a copy between tensors of one shape and any types, which lets the next kernel start before it writes
+/// anything.
 void copy_late(const footprint& to, const footprint& from, cudaStream_t stream);
 
 }  // namespace support

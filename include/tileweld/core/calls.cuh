@@ -25,16 +25,26 @@ struct engine_base {
   buffer memory;  // what `carve` was given; empty in an engine that is part of another
 };
 
+/// An engine's kernels are compiled where this is, so a file that only uses an engine can declare it `extern`.
+template <class Engine, class Options>
+result<owner<Engine>> load_engine(const typename Engine::problem_type& problem, const device_facts& device,
+                                  const Options& options, cudaStream_t stream) {
+  owner<Engine> engine(new Engine(problem, device), [](Engine* made) { delete made; });
+  TILEWELD_TRY(engine->load(options, stream));
+  return engine;
+}
+
 template <class Operator, class Engine, class Weights, class Options>
 result<Operator> create(const Weights& weights, const Options& options, cudaStream_t stream) {
-  auto problem = checked_problem<typename Engine::problem_type>(weights, options);
+  const auto problem = checked_problem<typename Engine::problem_type>(weights, options);
   TILEWELD_TRY(problem);
   const result<device_facts> device = inspect_device<Engine>(options);
   TILEWELD_TRY(device);
   TILEWELD_TRY(check_device(fields_of(*problem, weights), *device));
 
-  owner<Engine> engine(new Engine(*std::move(problem), *device), [](Engine* made) { delete made; });
-  TILEWELD_TRY(engine->load(options, stream));
+  result<owner<Engine>> loaded = load_engine<Engine>(*problem, *device, options, stream);
+  TILEWELD_TRY(loaded);
+  owner<Engine>& engine = *loaded;
   arena counter;
   engine->carve(counter);
   result<buffer> memory = buffer::allocate(counter.bytes(), options.allocator, stream);
@@ -72,7 +82,7 @@ status run(const Engine& engine, const Args& args, device_span workspace, cudaSt
   TILEWELD_TRY(bytes);
   const auto fields = [&](field_list& list) {
     engine.problem.fields(list, args);
-    list_workspace(list, workspace, *bytes);
+    list_buffer(list, "workspace", workspace, *bytes);
   };
   TILEWELD_TRY(check_tensors(fields));
   TILEWELD_TRY(check_device(fields, engine.device));

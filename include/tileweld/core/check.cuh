@@ -82,12 +82,12 @@ status check_device(const Fields& fields, const device_facts& device) {
   });
 }
 
-inline void list_workspace(field_list& list, device_span given, std::size_t needed) {
+inline void list_buffer(field_list& list, const char* name, device_span given, std::size_t needed) {
   if (needed == 0) return;
-  list.require(given.bytes >= needed, "workspace is %zu bytes; this call needs %zu", given.bytes, needed);
-  list.require(is_aligned(given.data, memory_alignment), "workspace is at %p; expected a multiple of %zu bytes",
+  list.require(given.bytes >= needed, "%s is %zu bytes; this call needs %zu", name, given.bytes, needed);
+  list.require(is_aligned(given.data, memory_alignment), "%s is at %p; expected a multiple of %zu bytes", name,
                given.data, memory_alignment);
-  list.output("workspace", view(static_cast<std::uint8_t*>(given.data), needed), {any_extent});
+  list.output(name, view(static_cast<std::uint8_t*>(given.data), needed), {any_extent});
 }
 
 /// The fields of some weights and arguments, as one list.

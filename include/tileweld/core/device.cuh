@@ -28,6 +28,9 @@ inline status check_options(const common_options& options) {
     return fail(errc::invalid_argument, "precision is %d; expected fp32, tf32 or bf16",
                 static_cast<int>(options.precision));
   }
+  if (options.keep != keep::activations && options.keep != keep::nothing) {
+    return fail(errc::invalid_argument, "keep is %d; expected activations or nothing", static_cast<int>(options.keep));
+  }
   if (options.shared_memory_limit != 0 && options.shared_memory_limit < portable_shared_bytes) {
     return fail(errc::invalid_argument, "shared_memory_limit is %zu; expected 0, or at least %d",
                 options.shared_memory_limit, portable_shared_bytes);

@@ -97,6 +97,17 @@ class field_list {
     return list;
   }
 
+  /// Lists a call's inputs alone, as a backward pass takes them.
+  template <class Problem, class Args>
+  void inputs_of(const Problem& problem, const Args& args) {
+    skips_outputs_ = true;
+    problem.fields(*this, args);
+    skips_outputs_ = false;
+  }
+
+  /// From here on no output may be the same view as an input, which a backward pass would read again.
+  void forbid_in_place() { allows_in_place_ = false; }
+
   /// Opens the messages of what follows with "layer 1: ", say.
   void enter(const char* part, index_t number) { part_ = {part, number}; }
   void leave() { part_ = {}; }
@@ -117,9 +128,9 @@ class field_list {
   template <class T, int Rank>
   void output(const field_name& name, const view<T, Rank>& tensor, const index_t (&expected)[Rank],
               const in_place_names& in_place = {}) {
-    if (sizing_ && !tensor.present()) return;
+    if (skips_outputs_ || (sizing_ && !tensor.present())) return;
     if (std::is_void_v<T>) check_type(name, tensor.type(), element_class::floating);
-    add({count_++, part_, name, footprint::of(tensor), true, in_place}, expected);
+    add({count_++, part_, name, footprint::of(tensor), true, allows_in_place_ ? in_place : in_place_names{}}, expected);
   }
 
   template <class T, int Rank>
@@ -211,6 +222,8 @@ class field_list {
 
   visitor visit_;
   bool sizing_ = false;
+  bool skips_outputs_ = false;
+  bool allows_in_place_ = true;
   int count_ = 0;
   field_part part_;
   status fault_;

@@ -15,6 +15,12 @@ enum class precision {
   bf16,  ///< Operands of at least 8 bits.
 };
 
+/// What a training class's `forward` saves for `backward`.
+enum class keep {
+  activations,  ///< Whatever makes `backward` faster.
+  nothing,      ///< Only statistics, and recurrent or solver states. `backward` computes the rest again.
+};
+
 /// A family of kernels.
 enum class path {
   portable,  ///< `mma.sync` and `cp.async`: sm_80 and later, every valid shape and stride.
@@ -35,6 +41,8 @@ struct common_options {
   /// The most shared memory that a block may use, in bytes; 0 means the card's limit. At least 99 KB.
   std::size_t shared_memory_limit = 0;
   tileweld::allocator allocator;
+  /// Of the training classes alone.
+  tileweld::keep keep = tileweld::keep::activations;
 };
 
 /// The default for an operator's `Tiles` parameter: tiles are picked by shape, call by call.

@@ -42,8 +42,8 @@ class engine : public engine_base<problem> {
   }
 
   const packed_filter<sum_t<T>>& filter() const { return layers_.at(0).filter; }
+  const layer_launcher<T, Tiles>& launcher() const { return layers_; }
 
- private:
   layer_call<T> call_for(const dilated_conv_args<T>& args) const {
     layer_call<T> call = layers_.at(0).call_on(args.x, args.lengths, 0);
     call.steps[0].addend = cropped(args.residual, call.output_length);
@@ -51,6 +51,7 @@ class engine : public engine_base<problem> {
     return call;
   }
 
+ private:
   layer_launcher<T, Tiles> layers_;
 };
 

@@ -111,13 +111,26 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   return true;
 }
 
-/// The cycles that a multiprocessor spends on moving 64 bytes. Short runs waste parts of the cache's lines and sectors.
-inline double row_cost(access mode, const tensor_form& form, int run, const filter_layout& layout) {
-  if (mode == access::rows) return layout.chunks() == 1 && run != 1 ? 2.5 : 3;
-  const double cost = mode == access::columns ? 4 : 6;
-  if (!form.time_major || run == 0) return cost;
+/// Cycles, as bench/refit fitted them on an H200. A row is 64 bytes that a multiprocessor moves by one kind of access.
+struct costs {
+  double whole_row = 2.36;  // of a layer with one chunk, whose rows adjoin
+  double row = 2.73;
+  double column_row = 5.24;
+  double element_row = 6.24;
+  double run_bytes = 16.5;  // what a run of time steps wastes of the cache's lines and sectors
+  double ragged_run_bytes = 22.3;
+  double tile = 200;
+  double piece = 46.9;
+  double streaming_share = 0.182;  // with one slot: streamed weights tie the teams together
+  double lone_team_share = 0.352;  // a team alone has nobody to fill its waits
+};
+
+inline double row_cost(access mode, const tensor_form& form, int run, const filter_layout& layout, const costs& cost) {
+  if (mode == access::rows) return layout.chunks() == 1 && run != 1 ? cost.whole_row : cost.row;
+  const double row = mode == access::columns ? cost.column_row : cost.element_row;
+  if (!form.time_major || run == 0) return row;
   const int bytes = run * layout.element_bytes;
-  return cost * (1 + (bytes % 32 == 0 ? 16.0 : 48.0) / bytes);
+  return row * (1 + (bytes % 32 == 0 ? cost.run_bytes : cost.ragged_run_bytes) / bytes);
 }
 
 /// Fills in the pieces and the slabs; false if a slab is too long.
@@ -164,21 +177,21 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
 
 /// A product of n columns takes n / 2 cycles, but the port of shared memory is mostly busier than the tensor cores: it
 /// moves 128 bytes a cycle for the products' operands and for the rows on their way in and out.
-inline double tile_cost(const schedule& order, const call_shape& call, const tile_shape& tile, int run) {
-  constexpr double tile_cycles = 200;
-  constexpr double piece_cycles = 30;
+inline double tile_cost(const schedule& order, const call_shape& call, const tile_shape& tile, int run,
+                        const costs& cost) {
   const filter_layout& layout = call.layout;
   const double products = 2.0 * order.chunks * order.shifts * (tile.split ? 3 : 1) * tile.products;
   const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
   const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
-  const double port = products * (16 + tile.columns() / 4.0) + rows_in * row_cost(order.load, call.input, run, layout) +
-                      rows_out * row_cost(order.store, call.output, run, layout);
-  const double cycles = greatest(port, products * tile.columns() / 2) + tile_cycles + order.pieces * piece_cycles;
-  // Streamed weights tie the teams together, the more so the fewer slots they have.
-  return tile.hopper && order.is_streaming() ? cycles * (1 + 0.3 / order.piece_slots) : cycles;
+  const double port = products * (16 + tile.columns() / 4.0) +
+                      rows_in * row_cost(order.load, call.input, run, layout, cost) +
+                      rows_out * row_cost(order.store, call.output, run, layout, cost);
+  const double cycles = greatest(port, products * tile.columns() / 2) + cost.tile + order.pieces * cost.piece;
+  return tile.hopper && order.is_streaming() ? cycles * (1 + cost.streaming_share / order.piece_slots) : cycles;
 }
 
-inline plan evaluate(const call_shape& call, const device_facts& device, int tile_index, const cut& how) {
+inline plan evaluate(const call_shape& call, const device_facts& device, int tile_index, const cut& how,
+                     const costs& cost = {}) {
   const tile_shape tile = tile_at(tile_index);
   plan made;
   made.tile = tile_index;
@@ -191,34 +204,29 @@ inline plan evaluate(const call_shape& call, const device_facts& device, int til
 
   made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
   if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
-  made.cost = rounds * tile_cost(order, call, tile, how.run);
-  // A team alone has nobody to fill its waits.
-  if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1.5;
+  made.cost = rounds * tile_cost(order, call, tile, how.run, cost);
+  if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1 + cost.lone_team_share;
   return made;
 }
 
-inline void try_cuts(plan& best, const call_shape& call, const device_facts& device, int tile_index) {
+template <class Consider>
+void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider& consider) {
   constexpr int longest_run = 64;
-  const tile_shape tile = tile_at(tile_index);
   const int shifts = call.layout.taps + tile.pairing - 1;
   const int largest_piece = ceil_div(shifts, ceil_div(shifts, max_piece_bytes / call.layout.tap_bytes()));
-  const auto consider = [&](const cut& how) {
-    const plan candidate = evaluate(call, device, tile_index, how);
-    if (candidate.cost < best.cost) best = candidate;
-  };
 
   // Only runs that divide the phases almost evenly are worth trying, and those that keep vectors of steps whole.
   const int phases = least(call.dilation, call.length);
   for (int run = tile.pairing > 1 ? 1 : 0; run <= least(phases, longest_run); ++run) {
     if (run % 8 != 0 && run != ceil_div(phases, ceil_div(phases, run))) continue;
-    consider({run, largest_piece, false});
-    if (largest_piece < shifts) consider({run, largest_piece, true});
+    consider(cut{run, largest_piece, false});
+    if (largest_piece < shifts) consider(cut{run, largest_piece, true});
   }
   // Shorter pieces have shorter halos, which lets channels-first tensors keep their order at any dilation.
   if (tile.pairing > 1 || tile.split || !(call.input.time_major || call.output.time_major)) return;
   for (int piece = largest_piece; piece > 1;) {
     piece = ceil_div(piece, 2);
-    consider({0, piece, true});
+    consider(cut{0, piece, true});
   }
 }
 
@@ -226,15 +234,24 @@ inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const
   return tile.hopper == device.hopper && tile.split == (layout.parts == 2) && tile.channels == layout.tile_channels;
 }
 
-/// For a call with at least one output. The plan has no blocks if it needs too many tiles.
-inline plan choose_plan(const call_shape& call, const device_facts& device) {
-  plan best;
+/// Calls `consider(tile index, cut)` for each way that is worth an estimate.
+template <class Consider>
+void for_each_candidate(const call_shape& call, const device_facts& device, const Consider& consider) {
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
     if (can_serve(tile, call.layout, device) && (tile.pairing == 1 || (call.input.rows && call.output.rows))) {
-      try_cuts(best, call, device, index);
+      for_each_cut(call, tile, [&](const cut& how) { consider(index, how); });
     }
   }
+}
+
+/// For a call with at least one output. The plan has no blocks if it needs too many tiles.
+inline plan choose_plan(const call_shape& call, const device_facts& device) {
+  plan best;
+  for_each_candidate(call, device, [&](int tile, const cut& how) {
+    const plan candidate = evaluate(call, device, tile, how);
+    if (candidate.cost < best.cost) best = candidate;
+  });
   return best;
 }
 

@@ -13,7 +13,7 @@ template <int Lines, class Radices>
 inline constexpr bool is_row_per_warp = Lines == line_points && std::is_same_v<Radices, radices<1>>;
 
 /// The block holds `rows` rows of reals, each of `radix` segments of `Lines` lines, and has a thread for each line.
-/// `Radices` lists what `radix` may be. Spectra are those of the thread's own row.
+/// `Radices` lists what `radix` may be. Steps are those of the thread's own row.
 template <int Lines, class Radices>
 class block_rows {
   static constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
@@ -27,22 +27,17 @@ class block_rows {
         segment_(row_per_warp ? 0 : rank_in_row / Lines),
         warp_(own_, row_per_warp ? row_angle : child_angle(row_angle, segment_, radix)) {}
 
-  /// Leaves the rows as reals, times their length, between two barriers. A skip connection is an impulse, whose
-  /// spectrum is `constant`.
-  TILEWELD_DEVICE void convolve(const complex* spectrum, float constant) {
-    split();
-    warp_.convolve(columns{own_}, spectrum + segment_start(), constant);
+  /// It starts with a barrier. A step that merges leaves the rows as reals, times their length, before another.
+  template <class Step>
+  TILEWELD_DEVICE void convolve(const Step& step) {
+    if (step.splits()) split();
+    warp_.convolve(columns{own_}, step, segment_start());
+    if (!step.merges()) return;
     if constexpr (!row_per_warp) {
       synchronize();
-      real_pass<backward, Radices>(tile_, rows_, radix_, Lines);
+      real_pass<inverse, Radices>(tile_, rows_, radix_, Lines);
     }
     synchronize();
-  }
-
-  /// It starts with a barrier.
-  TILEWELD_DEVICE void write_spectrum(complex* spectrum, float scale) {
-    split();
-    warp_.write_spectrum(columns{own_}, spectrum + segment_start(), scale);
   }
 
   TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }
@@ -116,7 +111,7 @@ class block_fft_conv {
     } else {
       rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
       fill(taps, tap);
-      row.write_spectrum(filter.form_.points, 1.0F / Points);
+      row.convolve(detail::fft_conv::store_step{filter.form_.points, 1.0F / Points});
     }
     if (threadIdx.x == 0) filter.taps_ = detail::greatest(taps, 0);
     __syncthreads();
@@ -131,7 +126,8 @@ class block_fft_conv {
     if (taps <= direct_taps) {
       convolve_directly(filter.form_.table, taps);
     } else {
-      rows(tile_, 1, radix, static_cast<int>(threadIdx.x)).convolve(filter.form_.points, 0.0F);
+      rows(tile_, 1, radix, static_cast<int>(threadIdx.x))
+          .convolve(detail::fft_conv::multiply_step<>{filter.form_.points, 0.0F});
     }
     for_each_position([&](int t) {
       if (t < length) store(t, *tile_.real(t));

@@ -116,7 +116,7 @@ class engine : public engine_base<problem> {
   }
 
   std::unique_ptr<method<T>> float_transform_for(int length) const {
-    const int fitting = least(max_block_points, device.shared_bytes / line_bytes * line_points);
+    const int fitting = fitting_block_points(device.shared_bytes);
     const transform_shape shape = choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
     return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
   }

@@ -40,6 +40,11 @@ constexpr transform_shape choose_shape(int length, int block_points = max_block_
   return best;
 }
 
+/// The most points in float that a block holds on this card.
+constexpr int fitting_block_points(int shared_bytes) {
+  return least(max_block_points, shared_bytes / line_bytes * line_points);
+}
+
 /// Rows of one warp, or of short segments, share a block.
 constexpr int rows_per_block(const transform_shape& shape) {
   constexpr int fewest_threads = 3 * warp_size;

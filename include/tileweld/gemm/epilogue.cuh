@@ -21,8 +21,9 @@ struct element {
 /// The base of every epilogue, which hides the members that it needs. The terms are fetched ahead of the sums, and only
 /// inside the matrix.
 ///
-/// An epilogue may also have `template <class Body> void visit(Body body) const`, which calls `body` with the functor
-/// to use for a whole fragment. That takes a run-time choice, such as an activation's, out of the loop over elements.
+/// An epilogue may also have `template <class Body> void visit(Sum row_term, Body body) const`, which calls `body` with
+/// the functor to use for a thread's part of a fragment, given the term of its first row. That takes a run-time choice,
+/// such as an activation's, out of the loop over elements.
 struct identity {
   // NOLINTBEGIN(readability-convert-member-functions-to-static): their types tell whether an epilogue hides them.
   TILEWELD_DEVICE float row_term(int /*batch*/, int /*row*/) const { return 0; }
@@ -113,7 +114,7 @@ struct fragment_terms {
       }
     };
     if constexpr (has_visit<Epilogue>) {
-      epilogue.visit(apply_each);
+      epilogue.visit(of_row[0], apply_each);
     } else {
       apply_each(epilogue);
     }

@@ -85,26 +85,30 @@ struct sizes {
   index_t tiles(int tile_n) const { return batch * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
 };
 
-/// A stage takes as long as the slower of the tensor cores and the block's loads.
-inline double cycles_of_tile(const sizes& size, double columns) {
-  constexpr double tensor_cycles_per_column = 4;
-  constexpr double loaded_bytes_per_cycle = 56;
-  constexpr double epilogue_cycles_per_column = 4;
-  constexpr double tile_cycles = 300;
-  constexpr double split_cycles = 100;  // a stage of split operands ends in a wait
+/// Cycles, as bench/refit fitted them on an H200.
+struct costs {
+  double loaded_kilobyte = 45.4;
+  double split_stage = 73.6;  // it ends in a wait
+  double epilogue_column = 4.23;
+  double tile = 293;
+};
 
-  const double tensor_cycles = tensor_cycles_per_column * columns;
-  const double stage = greatest(size.split ? 3 * tensor_cycles + split_cycles : tensor_cycles,
-                                (tile_m + columns) * line_bytes / loaded_bytes_per_cycle);
-  return static_cast<double>(size.stages) * stage + epilogue_cycles_per_column * columns + tile_cycles;
+/// A stage takes as long as the slower of the tensor cores and the block's loads.
+inline double cycles_of_tile(const sizes& size, double columns, const costs& cost) {
+  constexpr double tensor_cycles_per_column = 4;
+  const double tensor = tensor_cycles_per_column * columns;
+  const double stage = greatest(size.split ? 3 * tensor + cost.split_stage : tensor,
+                                cost.loaded_kilobyte * (tile_m + columns) * line_bytes / 1024);
+  return static_cast<double>(size.stages) * stage + cost.epilogue_column * columns + cost.tile;
 }
 
 /// Some block starts on a whole tile, and then meets the trimmed ones as often as they occur.
-inline double estimate_cycles(const sizes& size, int tile_n, int multiprocessors) {
+inline double estimate_cycles(const sizes& size, int tile_n, int multiprocessors, const costs& cost = {}) {
   const index_t across = greatest<index_t>(ceil_div(size.n, tile_n), 1);
   const index_t last_columns = is_trimmed(tile_n) ? round_up(size.n, trim_columns) - (across - 1) * tile_n : tile_n;
-  const double whole = cycles_of_tile(size, tile_n);
-  const double saved = (whole - cycles_of_tile(size, static_cast<double>(last_columns))) / static_cast<double>(across);
+  const double whole = cycles_of_tile(size, tile_n, cost);
+  const double saved =
+      (whole - cycles_of_tile(size, static_cast<double>(last_columns), cost)) / static_cast<double>(across);
   const index_t waves = ceil_div(size.tiles(tile_n), multiprocessors);
   return whole + static_cast<double>(waves - 1) * (whole - saved);
 }
@@ -137,7 +141,7 @@ template <class Traits, class Widths>
 plan choose_plan(const typename Traits::args& args, const device_facts& device) {
   const auto portable = [](const char* reason) { return plan{false, portable_tile_n, false, reason}; };
   if (!device.hopper) return portable(device.why_portable);
-  if (!Traits::has_hopper_kernel) return portable("the wgmma GEMM takes neither double nor transposed floats");
+  if (!Traits::has_hopper_kernel) return portable("the wgmma GEMM takes no double");
   if (!fits_tma(as_stored<Traits::a_major>(args.a)) || !fits_tma(as_stored<Traits::b_major>(args.b)) ||
       !fits_tma(args.c)) {
     return portable("the wgmma GEMM needs contiguous rows that start on multiples of 16 bytes");

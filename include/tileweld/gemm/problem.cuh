@@ -61,9 +61,10 @@ struct traits {
   static constexpr major a_major = Layout::a;
   static constexpr major b_major = Layout::b;
   static constexpr bool split = Math == math::split;
-  // wgmma has no double, and reads b from shared memory, where floats cannot be transposed.
-  static constexpr bool has_hopper_kernel =
-      sizeof(Out) <= sizeof(float) && (is_16_bit<In> || (std::is_same_v<In, float> && b_major == major::k));
+  static constexpr bool has_hopper_kernel = sizeof(In) <= sizeof(float) && sizeof(Out) <= sizeof(float);
+  // wgmma reads b from shared memory, and can neither transpose nor split floats.
+  static constexpr bool transposes_b = !is_16_bit<In> && b_major == major::mn;
+  static constexpr bool prepares_b = split || transposes_b;
 };
 
 /// An operand with its axes in memory order: [batch, m or n, k], or [batch, k, m or n].

@@ -71,6 +71,24 @@ class engine : public engine_base<problem> {
     return run(args, plan_for(args, menu, *share), workspace, stream);
   }
 
+  status run(const gru_args<T>& args, const plan<T>& chosen, void* workspace, cudaStream_t stream) const {
+    const call job{args, {workspace, chosen, args.x.extent(0)}, stream};
+    if constexpr (has_step_kernel) {
+      if (takes_step_kernel(args)) return step_.run(problem, packed_, args, job.memory, stream);
+    }
+    view<const T, 3> x = args.x;
+    int count = 0;
+    return chosen.for_each_segment([&](const segment& part) {
+      const view<T, 3> stored = rows_in(job.memory.sequences[count++ % 2], x.extent(0), x.extent(1),
+                                        part.directions * problem.hidden, job.memory.sequence_pitch);
+      return run_segment(
+          job, part, std::exchange(x, stored),
+          chosen.is_last(part) ? output_of(args, problem.hidden) : split_directions(stored, problem.hidden));
+    });
+  }
+
+  const kernel_menu& menu() const { return recurrent_.menu(); }
+
   result<description> describe(const gru_args<T>& args) const {
     description account{path::portable, "", device.why_portable};
     if (takes_step_kernel(args)) {
@@ -121,22 +139,6 @@ class engine : public engine_base<problem> {
 
   static view<T, 3> rows_in(T* data, index_t steps, index_t batch, index_t width, index_t pitch) {
     return {data, {steps, batch, width}, {batch * pitch, pitch, 1}};
-  }
-
-  status run(const gru_args<T>& args, const plan<T>& chosen, void* workspace, cudaStream_t stream) const {
-    const call job{args, {workspace, chosen, args.x.extent(0)}, stream};
-    if constexpr (has_step_kernel) {
-      if (takes_step_kernel(args)) return step_.run(problem, packed_, args, job.memory, stream);
-    }
-    view<const T, 3> x = args.x;
-    int count = 0;
-    return chosen.for_each_segment([&](const segment& part) {
-      const view<T, 3> stored = rows_in(job.memory.sequences[count++ % 2], x.extent(0), x.extent(1),
-                                        part.directions * problem.hidden, job.memory.sequence_pitch);
-      return run_segment(
-          job, part, std::exchange(x, stored),
-          chosen.is_last(part) ? output_of(args, problem.hidden) : split_directions(stored, problem.hidden));
-    });
   }
 
   /// Takes each chunk of steps through all of a segment's layers before the next.

@@ -19,7 +19,6 @@ enum class kernel_kind { resident, wide, grid };
 /// How a run of cells is launched.
 struct kernel_choice {
   kernel_kind kind = kernel_kind::grid;
-  double cycles = 0;  // of one step of all the cells
   // Of the resident and cluster kernels:
   team_shape team;
   int samples = 0;  // of each team
@@ -57,36 +56,55 @@ struct kernel_menu {
   kernel_menu grid_alone() const { return {{}, false, false, false, parts}; }
 };
 
-/// The fastest way to run `layers` layers of `directions` cells each.
-inline kernel_choice choose_kernel(const kernel_menu& menu, int hidden, int batch, int layers, int directions,
-                                   const device_facts& device) {
-  const double projections = (layers - 1) * projection_cycles(hidden, batch, menu.parts, device);
+/// What a choice is made for: `layers` layers of `directions` cells each.
+struct recurrence {
+  int hidden;
+  int batch;
+  int layers;
+  int directions;
+
+  /// Blocks that share a multiprocessor take turns on its tensor cores, which is little better than two waves.
+  index_t waves(const team_shape& team, int samples, bool chained, const device_facts& device) const {
+    return ceil_div(index_t{ceil_div(batch, samples)} * (chained ? layers : directions),
+                    least(team.at_once, device.multiprocessors));
+  }
+
+  /// Of one step of all the cells, without the first layer's projection.
+  double cycles(const kernel_choice& choice, int parts, const device_facts& device, const costs& cost = {}) const {
+    const double launch = choice.kind == kernel_kind::grid
+                              ? step_cycles(choice.grid, hidden, batch, directions, parts, cost)
+                          : choice.kind == kernel_kind::wide
+                              ? step_cycles(choice.wide, parts, cost)
+                              : static_cast<double>(waves(choice.team, choice.samples, choice.chained, device)) *
+                                    step_cycles(choice.team, hidden, choice.samples, choice.chained, cost);
+    return choice.chained ? launch
+                          : layers * launch + (layers - 1) * projection_cycles(hidden, batch, parts, device, cost);
+  }
+};
+
+/// The fastest way to run it.
+inline kernel_choice choose_kernel(const kernel_menu& menu, const recurrence& work, const device_facts& device) {
   kernel_choice best;
-  best.grid = choose_grid(hidden, batch, directions, menu.parts, device);
-  best.cycles = layers * step_cycles(best.grid, hidden, batch, directions, menu.parts) + projections;
+  best.grid = choose_grid(work.hidden, work.batch, work.directions, menu.parts, device);
+  double fewest = work.cycles(best, menu.parts, device);
   const auto consider = [&](const kernel_choice& other) {
-    if (other.cycles < best.cycles || (menu.fixed && best.kind == kernel_kind::grid)) best = other;
+    const double cycles = work.cycles(other, menu.parts, device);
+    if (cycles < fewest || (menu.fixed && best.kind == kernel_kind::grid)) best = other, fewest = cycles;
   };
 
   for (int tiles = 1; menu.wide && tiles * menu.parts <= 2; ++tiles) {
-    const wide_shape wide = shape_wide(hidden, batch, directions, menu.parts, tiles, device);
-    if (wide.teams == 0) continue;
-    consider({kernel_kind::wide, layers * step_cycles(wide, menu.parts) + projections, {}, 0, false, wide});
+    const wide_shape wide = shape_wide(work.hidden, work.batch, work.directions, menu.parts, tiles, device);
+    if (wide.teams > 0) consider({kernel_kind::wide, {}, 0, false, wide});
   }
 
   for (const team_shape& team : menu.teams) {
-    // Blocks that share a multiprocessor take turns on its tensor cores, which is little better than two waves.
-    const int at_once = least(team.at_once, device.multiprocessors);
     for (const bool chained : {false, true}) {
-      if (team.at_once == 0 || (chained && (layers == 1 || !team.can_chain(device)))) continue;
-      const auto waves = [&](int samples) {
-        return ceil_div(index_t{ceil_div(batch, samples)} * (chained ? layers : directions), at_once);
-      };
+      if (team.at_once == 0 || (chained && (work.layers == 1 || !team.can_chain(device)))) continue;
       // The fewest samples to a team that take no more waves.
-      int samples = least(batch, group_samples);
+      const auto waves = [&](int samples) { return work.waves(team, samples, chained, device); };
+      int samples = least(work.batch, group_samples);
       while (samples > 1 && waves(samples - 1) == waves(samples)) --samples;
-      const double launch = static_cast<double>(waves(samples)) * step_cycles(team, hidden, samples, chained);
-      consider({kernel_kind::resident, chained ? launch : layers * launch + projections, team, samples, chained, {}});
+      consider({kernel_kind::resident, team, samples, chained, {}});
     }
   }
   return best;
@@ -144,7 +162,7 @@ struct plan {
     };
     const auto layers = static_cast<int>(std::find_if(first + 1, stack.layers.end(), differs) - first);
     segment part{first_layer, layers, first->directions,
-                 choose_kernel(menu, stack.hidden, batch, layers, first->directions, device)};
+                 choose_kernel(menu, {stack.hidden, batch, layers, first->directions}, device)};
     part.chunk_steps =
         clamped<index_t>(chunk_budget_bytes / (batch * step_sizes<T>(stack, part).bytes()), 1, max_chunk_steps);
     return part;

@@ -4,13 +4,11 @@
 //     mixed = mixer(streams)
 //     y[token, output] = mixed[:, token] . out_proj[output, :]           mixed is read along its tokens, as it lies
 //
-// Where they apply, the gating projection takes the first line and part of the second, and the Toeplitz product the
-// rest.
+// Where it applies, the gating projection takes the first line and part of the second.
 #pragma once
 
 #include <tileweld/gemm/engine.cuh>
 #include <tileweld/hyena/launchers/gating.cuh>
-#include <tileweld/hyena/launchers/toeplitz.cuh>
 #include <tileweld/hyena/mixer/engine.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -26,9 +24,6 @@ class engine : public engine_base<problem> {
     TILEWELD_TRY(project_in_.load(options.precision, device));
     TILEWELD_TRY(project_out_.load(options.precision, device));
     TILEWELD_TRY(project_and_gate_.load(problem, options.precision, device));
-    if (project_and_gate_.is_used() && gating::stores_product<T>(problem.form)) {
-      TILEWELD_TRY(toeplitz_.load(problem, options.precision, device));
-    }
     return mixer_.load(options, stream);
   }
 
@@ -36,13 +31,11 @@ class engine : public engine_base<problem> {
     in_proj_.carve(places, problem.streams() * problem.channels, problem.inputs, aligned_pitch<T>(problem.inputs));
     out_proj_.carve(places, problem.outputs, problem.channels, aligned_pitch<T>(problem.channels));
     project_and_gate_.carve(places, problem.inputs);
-    toeplitz_.carve(places);
     mixer_.carve(places);
   }
 
   status pack(const hyena_weights& weights, cudaStream_t stream) {
-    TILEWELD_TRY(
-        mixer_.pack(weights.mixer, stream, [&](const fft_conv_weights& taps) { return toeplitz_.pack(taps, stream); }));
+    TILEWELD_TRY(mixer_.pack(weights.mixer, stream));
     TILEWELD_TRY(packer_.pack(in_proj_, weights.in_proj.weight, weights.in_proj.bias, stream));
     const auto filter_of = [&](index_t which) -> const auto& { return mixer_.short_filter_of(which); };
     TILEWELD_TRY(project_and_gate_.pack(problem, in_proj_, filter_of, stream));
@@ -62,10 +55,7 @@ class engine : public engine_base<problem> {
     TILEWELD_TRY(
         gated ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
               : project_in_.run(in_gemm(args.x, streams), gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
-    const mixer::call<T> rest = mixing(streams, mixed, gated);
-    const toeplitz::schedule sheets = toeplitz_plan(args.x);
-    TILEWELD_TRY(sheets.samples > 0 ? toeplitz_.run(sheets, rest.value.data, rest.gates[0].data, mixed, device, stream)
-                                    : mixer_.run(rest, workspace.take<char>(0), stream));
+    TILEWELD_TRY(mixer_.run(mixing(streams, mixed, gated), workspace.take<char>(0), stream));
     return project_out_.run(out_gemm(mixed, args.y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()), stream);
   }
 
@@ -75,10 +65,7 @@ class engine : public engine_base<problem> {
     const gemm::plan in = project_in_.plan_for(in_gemm(args.x, streams));
     const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y));
     const bool gated = project_and_gate_.takes(args.x);
-    const int samples = toeplitz_plan(args.x).samples;
-    description account =
-        samples > 0 ? description{path::hopper, "wgmma Toeplitz product of " + std::to_string(samples) + " samples", ""}
-                    : mixer_.describe(mixing(streams, mixed, gated));
+    description account = mixer_.describe(mixing(streams, mixed, gated));
     account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
     account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
     if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
@@ -106,11 +93,6 @@ class engine : public engine_base<problem> {
     };
     return {carve_channels(problem.streams() * problem.channels), carve_channels(problem.channels),
             project_and_gate_.carve_copy(workspace, args.x)};
-  }
-
-  /// It has no short filters and one gate, so it can only follow a gating projection that stores a product.
-  toeplitz::schedule toeplitz_plan(const view<const T, 3>& x) const {
-    return project_and_gate_.takes(x) ? toeplitz_.plan(x.extent(0), x.extent(1), device) : toeplitz::schedule{};
   }
 
   /// What is left for the mixer to do with the in-projection's streams.
@@ -154,7 +136,6 @@ class engine : public engine_base<problem> {
 
   mixer::engine<T, Tiles> mixer_{problem, device};
   gating::projection<T, has_gating> project_and_gate_;
-  toeplitz::convolution<T, has_gating && wanted::reduced_precision && wanted::toeplitz_product> toeplitz_;
   projection<gemm::add_row_bias<sum_t<T>>, gemm::major::k> project_in_;
   projection<gemm::add_column_bias<sum_t<T>>, gemm::major::mn> project_out_;
   layer_packer<T> packer_;

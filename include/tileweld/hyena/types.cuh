@@ -96,8 +96,6 @@ struct hyena_tiles : fft_conv_tiles {
   static constexpr int projection_columns = 256;
   /// Whether to compile the Hopper kernel that filters and gates in the in-projection.
   static constexpr bool gating_projection = true;
-  /// Whether to compile the Hopper kernel that may follow it in place of the transform in fp16.
-  static constexpr bool toeplitz_product = true;
 };
 
 TILEWELD_END_NAMESPACE

@@ -82,8 +82,12 @@ class engine : public engine_base<problem> {
 
   status run(const call<T>& args, void* workspace, cudaStream_t stream) const {
     const result<std::size_t> index = fastest_in(stream, args);
-    TILEWELD_TRY(index);
-    const plan<T> chosen = plan_for(args, candidates_[*index], workspace);
+    return index ? run(args, *index, workspace, stream) : index.error();
+  }
+
+  /// On one of `candidates`.
+  status run(const call<T>& args, std::size_t index, void* workspace, cudaStream_t stream) const {
+    const plan<T> chosen = plan_for(args, candidates_[index], workspace);
     if (trajectory_slot(args, 0) == 0) TILEWELD_TRY(combine_.run({args.x, args.trajectory.select(0, 0)}, stream));
     if (step_count(args) == 0) return combine_.run(clamped_copy(args, args.x, args.y), stream);
 
@@ -94,10 +98,12 @@ class engine : public engine_base<problem> {
     for (index_t first = 0; first < args.x.extent(0); first += chosen.chunk) {
       const index_t count = least(chosen.chunk, args.x.extent(0) - first);
       TILEWELD_TRY(projector_.project_samples(args, first, count, chosen.biases, stream));
-      TILEWELD_TRY(solve({args, first, count, *terms}, *index, chosen, stream));
+      TILEWELD_TRY(solve({args, first, count, *terms}, index, chosen, stream));
     }
     return {};
   }
+
+  const candidate_list& candidates() const { return candidates_; }
 
   result<description> describe(const call<T>& args) const {
     const candidate& fastest = candidates_[fastest_on_card(args)];

@@ -66,10 +66,11 @@ struct stored_weights {
   status load(const device_facts& device) {
     if constexpr (std::is_same_v<T, float>) balance_ = {balance_layer<T>, {balance_threads}};
     if constexpr (packable) {
-      find_tails_ = {find_exposed_tails<real>};
+      columns_ = {survey_columns<weight_traits>};
+      rows_ = {survey_rows<real>};
       pack_ = {pack_weights<T>};
     }
-    return load_kernels(device, copy_operands_, copy_reals_, balance_, find_tails_, pack_);
+    return load_kernels(device, copy_operands_, copy_reals_, balance_, columns_, rows_, pack_);
   }
 
   void carve(arena& memory, const network_shape& shape, activation_kind function) {
@@ -87,6 +88,7 @@ struct stored_weights {
     zeros = matrix(real{}, 1, pitch());
     if constexpr (packable) {
       packed.traits = traits = memory.take<weight_traits>(1);
+      open_units_ = memory.take<bool>(packed.first_bias[shape.layers]);
       if (!has_packed_form(shape)) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.slabs = slabs = memory.take<uint4>(index_t{packed.zero_unit()} * unit_vectors<T>);
@@ -124,7 +126,7 @@ struct stored_weights {
                                            i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
       TILEWELD_TRY(copy(layer.bias.broadcast(0),
                         view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i])));
-      TILEWELD_TRY(survey_tails(i, layer.weight, stream));
+      TILEWELD_TRY(survey_tails(i, i + 1 < shape.layers, layer.weight, stream));
       if (units != nullptr) TILEWELD_TRY(pack_layer(i, shape.widths[i], stream));
     }
     return {};
@@ -142,13 +144,14 @@ struct stored_weights {
   weight_traits* traits = nullptr;
 
  private:
-  /// `given` is the caller's matrix. The biases of the layer before have been copied.
-  status survey_tails(int layer, const any_view<2>& given, cudaStream_t stream) const {
+  /// `given` is the caller's matrix. The layer's biases have been copied.
+  status survey_tails(int layer, bool is_hidden, const any_view<2>& given, cudaStream_t stream) const {
     if (!packable) return {};
-    const any_view<2> lines = layer == 0 ? given.transposed() : given;
-    return find_tails_.for_each(lines.extent(0) * warp_size, stream, lines,
-                                layer == 0 ? nullptr : biases + packed.first_bias[layer - 1],
-                                packed.function.shut_input(), traits);
+    if (is_hidden) TILEWELD_TRY(columns_.for_each(given.extent(1) * warp_size, stream, given, traits));
+    return rows_.for_each(given.extent(0) * warp_size, stream, given, biases + packed.first_bias[layer],
+                          packed.function.shut_input(),
+                          layer == 0 ? nullptr : open_units_ + packed.first_bias[layer - 1],
+                          open_units_ + packed.first_bias[layer], traits);
   }
 
   status pack_layer(int layer, int inputs, cudaStream_t stream) const {
@@ -165,8 +168,10 @@ struct stored_weights {
   kernel<decltype(&copy_padded<T>)> copy_operands_{copy_padded<T>};
   kernel<decltype(&copy_padded<real>)> copy_reals_{copy_padded<real>};
   kernel<void (*)(view<const T, 2>, int, layer_scales, weight_traits*)> balance_;
-  kernel<void (*)(any_view<2>, const real*, float, weight_traits*)> find_tails_;
+  kernel<void (*)(any_view<2>, weight_traits*)> columns_;
+  kernel<void (*)(any_view<2>, const real*, float, const bool*, bool*, weight_traits*)> rows_;
   kernel<void (*)(view<const T, 2>, layer_scales, std::uint32_t*, std::uint32_t*)> pack_;
+  bool* open_units_ = nullptr;  // laid out as the biases are
 };
 
 }  // namespace detail::ode

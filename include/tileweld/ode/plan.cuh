@@ -42,7 +42,7 @@ inline std::size_t choose(const candidate_list& kernels, const network_shape& sh
   double fewest = std::numeric_limits<double>::infinity();
   for (std::size_t i = 0; i < kernels.size(); ++i) {
     if (kernels[i].resident == 0) continue;
-    if (const double cycles = cycles_of(kernels[i], shape, planes, batch, device); cycles < fewest)
+    if (const double cycles = estimate(kernels[i], shape, planes).cycles(batch, device); cycles < fewest)
       best = i, fewest = cycles;
   }
   return best;
@@ -69,7 +69,8 @@ struct fused_scratch {
   fused_scratch(arena& memory, const candidate& kernel, const call<T>& args, index_t chunk)
       : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) *
                                   kernel.held_state())) {
-    if (!args.steps || !args.trajectory_steps.empty()) listed = memory.take<listed_step>(step_count(args));
+    if (!args.steps || args.keeps_every_step || !args.trajectory_steps.empty())
+      listed = memory.take<listed_step>(step_count(args));
   }
 
   float* slopes;

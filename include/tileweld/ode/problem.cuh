@@ -94,6 +94,7 @@ struct call {
   view<ode_state_t<T>, 3> trajectory;
   double clamp_low;
   double clamp_high;
+  bool keeps_every_step = false;  // in `trajectory`, for a backward pass
 };
 
 template <class T>
@@ -112,6 +113,7 @@ double time_after(const call<T>& args, index_t step) {
 /// Where the state after `step` steps goes in the trajectory, or -1.
 template <class T>
 int trajectory_slot(const call<T>& args, index_t step) {
+  if (args.keeps_every_step) return static_cast<int>(step);
   const std::vector<index_t>& wanted = args.trajectory_steps;
   const auto found = std::lower_bound(wanted.begin(), wanted.end(), step);
   return found != wanted.end() && *found == step ? static_cast<int>(found - wanted.begin()) : -1;

@@ -88,6 +88,15 @@ class engine : public engine_base<problem> {
     return account;
   }
 
+  result<schedule> plan_for(const triangle_args<T>& args) const {
+    const auto length = static_cast<int>(args.z.extent(1));
+    const result<schedule> plan = choose_schedule(args.z.extent(0), length, format_, args.workspace_limit);
+    TILEWELD_TRY(plan);
+    // The resident kernels work on whole lines anyway; the others would work through the padding.
+    return with_rows_on_lines(*plan, length / (stages_.has_resident_kernels() ? 6 : 24), format_, args.workspace_limit);
+  }
+
+  const plane_format& format() const { return format_; }
   arithmetic math() const { return math_; }
   const packed_weights<sum_t<T>>& packed() const { return packed_; }
 
@@ -118,14 +127,6 @@ class engine : public engine_base<problem> {
     } else {
       return stages_.template load<Tiles, Math == arithmetic::split>(problem.width, device);
     }
-  }
-
-  result<schedule> plan_for(const triangle_args<T>& args) const {
-    const auto length = static_cast<int>(args.z.extent(1));
-    const result<schedule> plan = choose_schedule(args.z.extent(0), length, format_, args.workspace_limit);
-    TILEWELD_TRY(plan);
-    // The resident kernels work on whole lines anyway; the others would work through the padding.
-    return with_rows_on_lines(*plan, length / (stages_.has_resident_kernels() ? 6 : 24), format_, args.workspace_limit);
   }
 
   template <class Reshape>

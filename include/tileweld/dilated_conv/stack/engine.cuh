@@ -7,6 +7,17 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
 
+/// Sends a stage's result to its output too, if it has one.
+template <class T>
+void add_output(layer_call<T>& call, const wired_stage& stage, const std::vector<view<T, 3>>& outputs) {
+  if (stage.given.output == none) return;
+  if (stage.slot != none || stage.given.accumulate || stage.given.output_scale != 1) call.step_count = 2;
+  output_step<T>& step = call.steps[call.step_count - 1];
+  step.to = outputs[static_cast<std::size_t>(stage.given.output)];
+  step.scale = static_cast<sum_t<T>>(stage.given.output_scale);
+  if (stage.given.accumulate) step.addend = step.to;
+}
+
 /// The workspace holds the batch statistics' scratch, and then the slots.
 template <class T, class Tiles>
 class engine : public engine_base<problem> {
@@ -84,12 +95,7 @@ class engine : public engine_base<problem> {
         layers_.at(index).call_on(source(stage.input), args.lengths, static_cast<int>(problem.growth(stage.input)));
     call.steps[0].addend = cropped(source(stage.residual), call.output_length);
     if (stage.slot != none) call.steps[0].to = kept(stage);
-    if (stage.given.output == none) return call;
-    if (stage.slot != none || stage.given.accumulate || stage.given.output_scale != 1) call.step_count = 2;
-    output_step<T>& step = call.steps[call.step_count - 1];
-    step.to = args.outputs[static_cast<std::size_t>(stage.given.output)];
-    step.scale = static_cast<sum_t<T>>(stage.given.output_scale);
-    if (stage.given.accumulate) step.addend = step.to;
+    add_output(call, stage, args.outputs);
     return call;
   }
 

@@ -18,16 +18,15 @@ struct block_work {
   bool is_alone;   // on its multiprocessor, where no other block hides the wait for the gates
 };
 
-/// What a multiprocessor should have registers for. Short segments need fewer, which makes room for another block.
-constexpr int resident_threads(int lines) { return lines == line_points ? max_block_points / line_points : 640; }
-
 /// A block owns whole rows, in shared memory; a thread for every 32 points loads, transforms and stores them.
 ///
 ///   gates, short filters --> reals --split by radix--> segments --each warp: 1024 points in registers--> segments
 ///                        <-- reals <--merge----------------------------------------------------------------'
-template <class T, int Lines, class Radices>
-__global__ void __launch_bounds__(resident_threads(Lines), 1)
-    block_kernel(const __grid_constant__ launched_call<T> x, const float_filters filters, const block_work work) {
+template <class T, int Lines, class Radices, class Filters>
+__global__ void __launch_bounds__(Lines == line_points ? max_block_points / line_points
+                                                       : Filters::short_segment_threads,
+                                  1) block_kernel(const __grid_constant__ launched_call<T> x,
+                                                  const __grid_constant__ Filters filters, const block_work work) {
   if constexpr (arch::has_sm80) {
     constexpr bool row_per_warp = is_row_per_warp<Lines, Radices>;
     arch::let_next_grid_start();
@@ -41,28 +40,28 @@ __global__ void __launch_bounds__(resident_threads(Lines), 1)
     const auto row = [&] { return arch::fresh_block_index() * work.rows + local_row; };
     const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
     using runs = in_flight<line_points / tile::vector_length<T>, 2>;  // all of a thread's points
-    const auto mover_of = [&](unsigned which) {
-      return mover_for<runs>(x, row_place(x, which), tile + local_row * team, window_map{0, team * line_points}, rank(),
-                             team);
+    const auto mover_of = [&](const launched_call<T>& tensors, unsigned which) {
+      return mover_for<runs>(tensors, row_place(x, which), tile + local_row * team, window_map{0, team * line_points},
+                             rank(), team);
     };
 
     const row_place place(x, row());
     block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
-    const complex* spectrum = filters.spectra.of(place);
-    const float skip = filters.spectra.skip_of(place);
-    if (place.sample == 0) {
+    const auto step = filters.template step_of<false>(place);
+    filters.for_each_new_spectrum(place, [&](const complex* spectrum) {
       prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
-    }
-    mover_of(row()).load();
-    if (work.is_alone) mover_of(row()).prefetch_post_gates();
-    if (work.rows_ahead > 0) mover_of(row() + work.rows_ahead).prefetch_inputs();
-    block.convolve(spectrum, skip);
+    });
+    if (filters.splits()) mover_of(x, row()).load();
+    if (work.is_alone) mover_of(x, row()).prefetch_post_gates();
+    if (work.rows_ahead > 0) mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+    block.convolve(step);
+    if (!filters.merges()) return;
     if (filters.late_skips != nullptr) {
       const float late_skip = filters.late_skips[row_place(x, row()).channel];
-      if (late_skip != 0) mover_of(row()).add_inputs(late_skip);
+      if (late_skip != 0) mover_of(x, row()).add_inputs(late_skip);
       block.synchronize();
     }
-    mover_of(row()).store();
+    filters.for_each_output(x, [&](const launched_call<T>& tensors) { mover_of(tensors, row()).store(); });
   }
 }
 

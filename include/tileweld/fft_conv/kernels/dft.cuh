@@ -26,7 +26,7 @@ struct alignas(2 * sizeof(Real)) basic_complex {
 using complex = basic_complex<float>;
 
 /// The sign of the exponent. Angles are in turns throughout, and cis(a) stands for exp(2 pi i a).
-enum direction : int { forward = 1, backward = -1 };
+enum direction : int { forward = 1, inverse = -1 };
 
 inline constexpr double full_turn = 6.283185307179586;
 
@@ -167,7 +167,7 @@ TILEWELD_DEVICE void twist(complex* v, [[maybe_unused]] float angle, Factor... f
   } else {
     constexpr int half = Count / 2;
     twist<Size, half>(v, angle, factor...);
-    twist<Size, half>(v + half, angle, (root<backward, Size / half>(angle) * ... * factor));
+    twist<Size, half>(v + half, angle, (root<inverse, Size / half>(angle) * ... * factor));
   }
 }
 
@@ -191,7 +191,7 @@ TILEWELD_DEVICE float child_angle(float angle, int child, int radix) {
 /// Undoes transform<forward, Radix>(v, angle), but for a factor of Radix.
 template <int Radix>
 TILEWELD_DEVICE void merge(complex* v, float angle) {
-  transform<backward, Radix>(v);
+  transform<inverse, Radix>(v);
   twist<Radix>(v, angle);
 }
 
@@ -209,7 +209,7 @@ TILEWELD_DEVICE void split_real(complex (&v)[Radix]) {
 /// Undoes split_real, but for a factor of Radix.
 template <int Radix>
 TILEWELD_DEVICE void merge_real(complex (&v)[Radix]) {
-  transform<backward, Radix>(v);
+  transform<inverse, Radix>(v);
   for_each_constant<Radix - 1>([&](auto i) {
     constexpr int n = decltype(i)::value + 1;
     constexpr complex w = constant_cis(n, 4 * Radix);

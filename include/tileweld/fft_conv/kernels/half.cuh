@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(half_resident_warps* warp_size, 1)
     if (prefetches()) mover_of(row()).prefetch_post_gates();
     __syncthreads();
     if (has_fine_pass) {
-      tile.fine_pass<backward>(tables.passes[1]);
+      tile.fine_pass<inverse>(tables.passes[1]);
       __syncthreads();
     }
     tile.merge_reals(*tables.passes[0], scalars.unscale);
@@ -90,6 +90,11 @@ struct half_long_work {
   float root_of_outer_points = 0;
   uint4* slots = nullptr;     // lines without their padding
   float* unscales = nullptr;  // for each slot and each outer tile
+
+  void take_slots(arena& workspace, index_t count) {
+    unscales = workspace.take<float>(count * max_half_outer_tiles);
+    slots = workspace.take<uint4>(count * row_points * half_point_bytes / tile::vector_bytes);
+  }
 };
 
 /// Shared memory before the tile.
@@ -142,10 +147,10 @@ class half_long_tiles {
     __syncthreads();
     inner_.convolve(tables, filters_.spectrum_of(row_place(x_, task.row)), window.offset / square_points);
     __syncthreads();
-    inner_.fine_pass<backward>(fine_matrices);
+    inner_.fine_pass<inverse>(fine_matrices);
     __syncthreads();
     if (work_.inner_is_one_piece) {
-      inner_.coarse_pass<backward>(tables.passes[2] + task.tile);
+      inner_.coarse_pass<inverse>(tables.passes[2] + task.tile);
       __syncthreads();
     }
     write_slot(task, inner_, window);
@@ -157,7 +162,7 @@ class half_long_tiles {
     task.sync_and_leave_slot();
     const float unscale = spectrum.unscale() * inverse_of_scale(row_scale());
     if (work_.outer.fine.radix > 1) {
-      outer_.fine_pass<backward>(filters_.tables.passes[1]);
+      outer_.fine_pass<inverse>(filters_.tables.passes[1]);
       __syncthreads();
     }
     outer_.merge_reals(*filters_.tables.passes[0], unscale);

@@ -16,9 +16,9 @@ __global__ void pass_matrices_kernel(pass_matrices* matrices, const radix_list r
     for_each_index(count * warp_size, [&](index_t i) {
       const auto polynomial = static_cast<int>(i / warp_size);
       const double angle = polynomial_angle(radices, pass, polynomial);
-      for (const direction way : {forward, backward}) {
+      for (const direction way : {forward, inverse}) {
         const square matrix = square::of(arch::lane_index(), [&](int row, int column) {
-          const int line = way == backward && pass == 0 ? merged_line(row) : row;
+          const int line = way == inverse && pass == 0 ? merged_line(row) : row;
           const int to = least(line >> group_bits, radix - 1);
           const int from = column >> group_bits;
           if (from >= radix || (line - column) % (1 << group_bits) != 0) return complex{};

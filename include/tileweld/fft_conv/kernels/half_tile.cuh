@@ -96,8 +96,8 @@ class square_convolver {
   TILEWELD_DEVICE square convolve(square x, const square& twist, const square& spectrum) const {
     x = product_from_left<forward>(left_, x.times<forward>(twist)).times<forward>(twiddles_);
     x = product_from_right<forward>(x, right_).times<forward>(spectrum);
-    x = product_from_left<backward>(left_, x).times<backward>(twiddles_);
-    return product_from_right<backward>(x, right_).times<backward>(twist);
+    x = product_from_left<inverse>(left_, x).times<inverse>(twiddles_);
+    return product_from_right<inverse>(x, right_).times<inverse>(twist);
   }
 
  private:

@@ -15,6 +15,8 @@ struct long_work {
   transform_shape shape;
   int column_bits;
   complex* slots;
+
+  void take_slots(arena& workspace, index_t count) { slots = workspace.take<complex>(count * shape.points()); }
 };
 
 struct long_storage {
@@ -64,14 +66,15 @@ struct segment_columns {
 };
 
 /// The three kinds of tile of a long row.
-template <class T>
+template <class T, class Filters>
 class long_tiles {
  public:
-  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const float_filters& filters, const long_work& work, lines tile)
+  TILEWELD_DEVICE long_tiles(const launched_call<T>& x, const Filters& filters, const long_work& work, lines tile)
       : x_(x), filters_(filters), work_(work), tile_(tile) {}
 
   TILEWELD_DEVICE void split(const long_task& task) const {
-    mover(task).load();
+    if (!filters_.splits()) return task.sync_and_claim_slot();
+    mover(x_, task).load();
     __syncthreads();
     first_pass<forward>();
     task.sync_and_claim_slot();
@@ -94,33 +97,32 @@ class long_tiles {
     complex* start = slot(task) + task.tile * long_tile_points;
     const lines in_block = tile_ + warp * warp_size;
     const segment_columns own{{in_block}, {{start + warp * warp_points}}, shared_piece};
-    const row_place row(x_, task.row);
-    const complex* spectrum = filters_.spectra.of(row) + segment * warp_points;
-    const float skip = filters_.spectra.skip_of(row);
+    const auto step = filters_.template step_of<true>(row_place(x_, task.row));
 
-    if (shared_piece) {
+    if (shared_piece && step.splits()) {
       slot_pass<forward, true, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
       __syncthreads();
     }
     float_warp<line_points, false> points(in_block, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
-    points.convolve<true>(own, spectrum, skip);
-    if (shared_piece) {
+    points.convolve(own, step, segment * warp_points);
+    if (shared_piece && step.merges()) {
       __syncthreads();
-      slot_pass<backward, false, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
+      slot_pass<inverse, false, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
     }
   }
 
   TILEWELD_DEVICE void merge(const long_task& task) const {
-    second_pass<backward>(task);
+    if (!filters_.merges()) return task.sync_and_leave_slot();
+    second_pass<inverse>(task);
     task.sync_and_leave_slot();
-    first_pass<backward>();
+    first_pass<inverse>();
     __syncthreads();
     const float late_skip = filters_.late_skips == nullptr ? 0 : filters_.late_skips[row_place(x_, task.row).channel];
     if (late_skip != 0) {
-      mover(task).add_inputs(late_skip);
+      mover(x_, task).add_inputs(late_skip);
       __syncthreads();
     }
-    mover(task).template store<true>();
+    filters_.for_each_output(x_, [&](const launched_call<T>& tensors) { mover(tensors, task).template store<true>(); });
   }
 
  private:
@@ -131,9 +133,10 @@ class long_tiles {
     return {task.tile << bits, work_.shape.pieces() << bits, bits, work_.shape.piece_points()};
   }
 
-  TILEWELD_DEVICE auto mover(const long_task& task) const {
+  TILEWELD_DEVICE auto mover(const launched_call<T>& tensors, const long_task& task) const {
     using runs = in_flight<is_16_bit<T> ? 5 : 8, 2, 4>;
-    return mover_for<runs>(x_, row_place(x_, task.row), tile_, columns(task), arch::fresh_thread_index(), long_threads);
+    return mover_for<runs>(tensors, row_place(x_, task.row), tile_, columns(task), arch::fresh_thread_index(),
+                           long_threads);
   }
 
   template <direction Way>
@@ -146,26 +149,26 @@ class long_tiles {
     const int first = work_.shape.first;
     const column_map map = columns(task);
     with_radix(work_.shape.outer, outer_radices{}, [&](auto radix) {
-      slot_pass<Way, Way == backward, decltype(radix)::value>(
+      slot_pass<Way, Way == inverse, decltype(radix)::value>(
           tile_, slot(task) + map.offset, first, map.column_bits, map.stride,
           [&](int group) { return child_angle(row_angle, group, first); });
     });
   }
 
   const launched_call<T>& x_;
-  const float_filters& filters_;
+  const Filters& filters_;
   const long_work& work_;
   lines tile_;
 };
 
 /// A block owns one tile at a time, in shared memory; between tiles a row waits in a slot, which stays in L2.
-template <class T>
+template <class T, class Filters>
 __global__ void __launch_bounds__(long_threads, 2)
-    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ float_filters filters,
+    long_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ Filters filters,
                 const __grid_constant__ long_work work) {
   if constexpr (arch::has_sm80) {
     auto& shared = *arch::dynamic_shared<long_storage>();
-    serve_tickets(work.office, shared.ticket, long_tiles<T>(x, filters, work, {shared.tile}));
+    serve_tickets(work.office, shared.ticket, long_tiles<T, Filters>(x, filters, work, {shared.tile}));
   }
 }
 

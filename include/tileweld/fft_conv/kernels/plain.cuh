@@ -97,22 +97,22 @@ __global__ void __launch_bounds__(line_points* warp_size)
 }
 
 /// An operand at one position of a row; 1 if it is absent.
-template <class Real>
-TILEWELD_DEVICE Real operand_at(const operand<Real>& source, const row_place& row, int t) {
+template <class T>
+TILEWELD_DEVICE sum_t<T> operand_at(const operand<T>& source, const row_place& row, int t) {
   if (!source.present()) return 1;
-  const short_filter<Real>& filter = source.filter;
-  if (filter.taps == nullptr) return source.data(row.sample, row.channel, t);
-  Real sum = filter.bias == nullptr ? 0 : filter.bias[row.channel];
+  const auto element = [&](int at) { return convert<sum_t<T>>(source.data(row.sample, row.channel, at)); };
+  const short_filter<sum_t<T>>& filter = source.filter;
+  if (filter.taps == nullptr) return element(t);
+  sum_t<T> sum = filter.bias == nullptr ? 0 : filter.bias[row.channel];
   for (int k = greatest(filter.left - t, 0); k < least(filter.size, row.length + filter.left - t); ++k) {
-    sum +=
-        filter.taps[index_t{filter.size} * row.channel + k] * source.data(row.sample, row.channel, t + k - filter.left);
+    sum += filter.taps[index_t{filter.size} * row.channel + k] * element(t + k - filter.left);
   }
   return sum;
 }
 
 /// The value times its gate; 0 outside the row.
-template <class Real>
-TILEWELD_DEVICE Real input_at(const call<Real>& x, const row_place& row, int t) {
+template <class T>
+TILEWELD_DEVICE sum_t<T> input_at(const call<T>& x, const row_place& row, int t) {
   return is_inside(t, row.length) ? operand_at(x.value, row, t) * operand_at(x.pre_gate, row, t) : 0;
 }
 
@@ -165,7 +165,7 @@ __global__ void plain_step_kernel(plain_step step, const launched_call<Real> x,
     } else if (step == plain_step::multiply) {
       scratch[i] = scratch[i] * spectra.of(row)[t];
     } else {
-      write_output(x, row, t, (scratch[i] * form.weight<Real>(t, backward)).re, spectra.skip_of(row));
+      write_output(x, row, t, (scratch[i] * form.weight<Real>(t, inverse)).re, spectra.skip_of(row));
     }
   });
 }

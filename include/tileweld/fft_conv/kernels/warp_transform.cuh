@@ -24,32 +24,69 @@ struct columns_of {
   }
 };
 
+/// A step is what happens to a spectrum between its split and its merge, and says which of the two it needs. It gets a
+/// lane's points, of which k and k + 1 have their place in a stored spectrum at `first + k Lines`.
+///
+/// This one multiplies by `spectrum` + `constant`. A `Streaming` spectrum is the first to be evicted, so that it
+/// displaces no scratch from L2.
+template <bool Streaming = false>
+struct multiply_step {
+  const complex* spectrum;
+  float constant;
+
+  TILEWELD_DEVICE static constexpr bool splits() { return true; }
+  TILEWELD_DEVICE static constexpr bool merges() { return true; }
+
+  template <int Lines>
+  TILEWELD_DEVICE void apply(complex (&v)[line_points], int first) const {
+#pragma unroll
+    for (int k = 0; k < line_points; k += 2) {
+      const auto* from = reinterpret_cast<const float4*>(spectrum + first + k * Lines);
+      const float4 pair = Streaming ? __ldcs(from) : *from;
+      v[k] = v[k] * complex{pair.x + constant, pair.y};
+      v[k + 1] = v[k + 1] * complex{pair.z + constant, pair.w};
+    }
+  }
+};
+
+struct store_step {
+  complex* spectrum;
+  float scale;
+
+  TILEWELD_DEVICE static constexpr bool splits() { return true; }
+  TILEWELD_DEVICE static constexpr bool merges() { return false; }
+
+  template <int Lines>
+  TILEWELD_DEVICE void apply(complex (&v)[line_points], int first) const {
+#pragma unroll
+    for (int k = 0; k < line_points; ++k) spectrum[first + spectrum_index(0, k, Lines)] = v[k] * scale;
+  }
+};
+
 /// A warp's 32 lines form 32 / Lines segments, each a polynomial modulo x^(32 Lines) - cis(angle).
 ///
 ///   a lane holds a column --split by Lines--> transpose --> a lane holds a line --split by 32--> spectrum
 ///
-/// and the same way back. The transposes go through `tile`. `angle` and `spectrum` are those of the segment that the
-/// lane's own line lies in. With `Real`, the segment is a whole row of reals.
+/// and the same way back. The transposes go through `tile`. `angle` is that of the segment that the lane's own line
+/// lies in. With `Real`, the segment is a whole row of reals.
 template <int Lines, bool Real>
 class float_warp {
  public:
   TILEWELD_DEVICE float_warp(lines tile, float angle)
       : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
 
-  /// Multiplies the lines behind `columns` by the polynomial with the spectrum `spectrum` + `constant`, and by 32
-  /// Lines. A `Streaming` spectrum is the first to be evicted, so that it displaces no scratch from L2.
-  template <bool Streaming = false, class Columns>
-  TILEWELD_DEVICE void convolve(const Columns& columns, const complex* spectrum, float constant) {
-    split(columns);
-    multiply<Streaming>(spectrum, constant);
-    merge(columns);
-  }
-
-  template <class Columns>
-  TILEWELD_DEVICE void write_spectrum(const Columns& columns, complex* spectrum, float scale) {
-    split(columns);
+  /// Takes the lines behind `columns` through a step, and multiplies them by 32 Lines. The lane's segment starts at
+  /// point `start` of its row.
+  template <class Columns, class Step>
+  TILEWELD_DEVICE void convolve(const Columns& columns, const Step& step, int start) {
+    if (step.splits()) {
+      split(columns);
+    } else {
 #pragma unroll
-    for (int k = 0; k < line_points; ++k) spectrum[spectrum_index(lane_ % Lines, k, Lines)] = v_[k] * scale;
+      for (int k = 0; k < line_points; ++k) v_[k] = {};  // undefined, they would hold registers throughout a kernel
+    }
+    step.template apply<Lines>(v_, start + spectrum_index(lane_ % Lines, 0, Lines));
+    if (step.merges()) merge(columns);
   }
 
  private:
@@ -78,22 +115,11 @@ class float_warp {
     transform<forward, line_points>(v_, child_angle(angle_, lane_ % Lines, Lines));
   }
 
-  template <bool Streaming>
-  TILEWELD_DEVICE void multiply(const complex* spectrum, float constant) {
-#pragma unroll
-    for (int k = 0; k < line_points; k += 2) {
-      const auto* from = reinterpret_cast<const float4*>(spectrum + spectrum_index(lane_ % Lines, k, Lines));
-      const float4 pair = Streaming ? __ldcs(from) : *from;
-      v_[k] = v_[k] * complex{pair.x + constant, pair.y};
-      v_[k + 1] = v_[k + 1] * complex{pair.z + constant, pair.w};
-    }
-  }
-
   /// Undoes `split`, but for a factor of 32 Lines. It is a plain inverse transform and then one twist, rather than the
   /// splits undone in turn: a factor ahead of a butterfly fuses into it, and a factor behind it does not.
   template <class Sink>
   TILEWELD_DEVICE void merge(const Sink& sink) {
-    transform<backward, line_points>(v_);
+    transform<inverse, line_points>(v_);
 #pragma unroll
     for (int n = 0; n < line_points; n += 2) tile_.write<2>(lane_, n / 2, {v_[n], v_[n + 1]});
     __syncwarp();
@@ -103,8 +129,8 @@ class float_warp {
       const float angle = angle_of(first);
       complex column[Lines];
       columns_of<lines>{tile_}.read_column(column, first, lane_);
-      transform<backward, Lines>(column, offset);
-      twist<Lines>(column, angle, root<backward, Lines>(angle * offset));
+      transform<inverse, Lines>(column, offset);
+      twist<Lines>(column, angle, root<inverse, Lines>(angle * offset));
       if constexpr (Real) __syncwarp();  // a lane's reals lie over other lanes' points
       sink.write_column(column, first, lane_);
     }

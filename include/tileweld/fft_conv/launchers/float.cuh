@@ -1,8 +1,7 @@
 // The ways to convolve with spectra held in float or double.
 #pragma once
 
-#include <tileweld/fft_conv/kernels/block.cuh>
-#include <tileweld/fft_conv/kernels/long.cuh>
+#include <tileweld/fft_conv/launchers/fused.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -44,15 +43,16 @@ class full_width_method : public spectral_method<T> {
   point* spectra_ = nullptr;
 };
 
-/// What the fused transforms in float share: the place of each skip connection.
-template <class T>
-class float_method : public full_width_method<T> {
+/// A fused transform in float.
+template <class T, class Launcher>
+class float_method final : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
   status load() override {
     TILEWELD_TRY(full_width_method<T>::load());
-    return place_skips_.load(this->device());
+    TILEWELD_TRY(place_skips_.load(this->device()));
+    return launcher_.load(this->shape(), this->device());
   }
 
   void carve(arena& memory) override {
@@ -70,92 +70,30 @@ class float_method : public full_width_method<T> {
                                1.0F / static_cast<float>(this->points()));
   }
 
- protected:
-  float_filters filters() const {
-    float_filters bank{this->spectra(), late_skips_};
-    bank.spectra.skip = spectrum_skips_;
-    return bank;
+  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
+
+  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+    float_filters filters{this->spectra(), late_skips_};
+    filters.spectra.skip = spectrum_skips_;
+    return launcher_.run(x, filters, workspace, stream);
+  }
+
+  std::string name(const call<T>& /*x*/) const override {
+    return (this->shape().is_long() ? "long FFT in float, " : "block FFT in float, ") + name_of(this->shape().list());
   }
 
  private:
+  Launcher launcher_;
   kernel<decltype(&place_skips_kernel<sum_t<T>>)> place_skips_{place_skips_kernel<sum_t<T>>, {place_skips_threads}};
   float* spectrum_skips_ = nullptr;
   float* late_skips_ = nullptr;
 };
 
 template <class T, bool SmallTransforms>
-class float_block_method final : public float_method<T> {
- public:
-  using float_method<T>::float_method;
-
-  status load() override {
-    TILEWELD_TRY(float_method<T>::load());
-    const int points = rows_per_block(this->shape()) * this->points();
-    const launch_shape blocks{points / line_points, shared_bytes_for(points), launch_mode::overlapped};
-    kernel_ = {block_kernel<T, line_points, first_radices>, blocks};
-    if constexpr (SmallTransforms) {
-      if (this->shape().first == 1) kernel_ = {block_kernel<T, line_points, radices<1>>, blocks};
-      if (this->shape().lines != line_points)
-        kernel_ = {block_kernel<T, short_segment_lines, short_first_radices>, blocks};
-    }
-    return this->load_resident(kernel_);
-  }
-
-  status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
-    const int points = this->points();
-    const int rows = rows_per_block(this->shape());
-    const block_work work{this->shape().first, divisor(points / line_points), rows, this->resident() * rows / 4,
-                          this->resident() <= this->device().multiprocessors};
-    return kernel_.launch(ceil_div(x.rows(), rows), stream, launched(x), this->filters(), work);
-  }
-
-  std::string name(const call<T>& /*x*/) const override {
-    return "block FFT in float, " + name_of(this->shape().list());
-  }
-
- private:
-  kernel<void (*)(launched_call<T>, float_filters, block_work)> kernel_;
-};
+using float_block_method = float_method<T, block_launcher<T, float_filters, SmallTransforms>>;
 
 template <class T>
-class float_long_method final : public float_method<T> {
- public:
-  using float_method<T>::float_method;
-
-  status load() override {
-    TILEWELD_TRY(float_method<T>::load());
-    return this->load_resident(kernel_);
-  }
-
-  std::size_t workspace_bytes(index_t rows) const override {
-    arena workspace;
-    work_for(rows, workspace);
-    return workspace.bytes();
-  }
-
-  status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
-    arena workspace(memory);
-    const long_work work = work_for(x.rows(), workspace);
-    return this->launch_tickets(kernel_, x, this->filters(), work, stream);
-  }
-
-  std::string name(const call<T>& /*x*/) const override {
-    return "long FFT in float, " + name_of(this->shape().list());
-  }
-
- private:
-  long_work work_for(index_t rows, arena& workspace) const {
-    const transform_shape& shape = this->shape();
-    const int column_bits = shape.outer_column_bits();
-    const int inner_tiles = ceil_div(shape.points(), long_tile_points);
-    const int slots_in_l2 = this->device().l2_bytes / (shape.points() * static_cast<int>(sizeof(complex)));
-    const ticket_office office =
-        open_office(shape.piece_points() >> column_bits, inner_tiles, rows, this->resident(), slots_in_l2, workspace);
-    return {office, shape, column_bits, workspace.take<complex>(index_t{office.schedule.slots} * shape.points())};
-  }
-
-  kernel<decltype(&long_kernel<T>)> kernel_{long_kernel<T>, {long_threads, sizeof(long_storage)}};
-};
+using float_long_method = float_method<T, long_launcher<T, float_filters>>;
 
 /// Takes a batch of rows at a time into the workspace, through the transform and back.
 template <class T>
@@ -191,7 +129,7 @@ class plain_method final : public full_width_method<T> {
       TILEWELD_TRY(apply(plain_step::load));
       TILEWELD_TRY(transform_.run(scratch, rows, forward, stream));
       TILEWELD_TRY(apply(plain_step::multiply));
-      TILEWELD_TRY(transform_.run(scratch, rows, backward, stream));
+      TILEWELD_TRY(transform_.run(scratch, rows, inverse, stream));
       TILEWELD_TRY(apply(plain_step::store));
     }
     return {};

@@ -4,6 +4,7 @@
 #include <tileweld/fft_conv/kernels/half.cuh>
 #include <tileweld/fft_conv/kernels/half_pack.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
+#include <tileweld/fft_conv/launchers/tickets.cuh>
 
 #include <cmath>
 
@@ -111,45 +112,30 @@ class half_long_method final : public half_method<T> {
   status load() override {
     TILEWELD_TRY(half_method<T>::load());
     const half_shape& shape = this->shape();
-    work_.outer = shape.outer_tile();
-    work_.inner = shape.inner_tile();
-    work_.inner_is_one_piece = shape.has_pass(2);
-    work_.row_points = shape.points();
-    work_.piece_points = shape.points() / shape.pieces();
-    work_.root_of_outer_points = std::sqrt(static_cast<float>(work_.outer.points));
-    kernel_ = {half_long_kernel<T>,
-               {half_long_threads,
-                greatest(work_.outer.bytes, work_.inner.bytes) + static_cast<int>(sizeof(half_long_scalars))}};
-    return this->load_resident(kernel_);
+    half_long_work work;
+    work.outer = shape.outer_tile();
+    work.inner = shape.inner_tile();
+    work.inner_is_one_piece = shape.has_pass(2);
+    work.row_points = shape.points();
+    work.piece_points = shape.points() / shape.pieces();
+    work.root_of_outer_points = std::sqrt(static_cast<float>(work.outer.points));
+    const int shared_bytes = greatest(work.outer.bytes, work.inner.bytes) + static_cast<int>(sizeof(half_long_scalars));
+    return launcher_.load(
+        {half_long_kernel<T>, {half_long_threads, shared_bytes}}, work,
+        {shape.points(), half_point_bytes, shape.points() / work.outer.points, shape.points() / work.inner.points},
+        this->device());
   }
 
-  std::size_t workspace_bytes(index_t rows) const override {
-    arena workspace;
-    work_for(rows, workspace);
-    return workspace.bytes();
-  }
+  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
 
-  status run(const call<T>& x, void* memory, cudaStream_t stream) const override {
-    arena workspace(memory);
-    return this->launch_tickets(kernel_, x, this->filters(), work_for(x.rows(), workspace), stream);
+  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+    return launcher_.run(x, this->filters(), workspace, stream);
   }
 
   std::string name(const call<T>& /*x*/) const override { return "long FFT in fp16, " + name_of(this->shape().list()); }
 
  private:
-  half_long_work work_for(index_t rows, arena& workspace) const {
-    half_long_work work = work_;
-    work.office =
-        open_office(work.row_points / work.outer.points, work.row_points / work.inner.points, rows, this->resident(),
-                    this->device().l2_bytes / (work.row_points * half_point_bytes), workspace);
-    const index_t slots = work.office.schedule.slots;
-    work.unscales = workspace.take<float>(slots * max_half_outer_tiles);
-    work.slots = workspace.take<uint4>(slots * work.row_points * half_point_bytes / tile::vector_bytes);
-    return work;
-  }
-
-  kernel<decltype(&half_long_kernel<T>)> kernel_;
-  half_long_work work_;
+  ticket_launcher<T, half_filters, half_long_work> launcher_;
 };
 
 }  // namespace detail::fft_conv

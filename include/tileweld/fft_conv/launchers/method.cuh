@@ -1,12 +1,10 @@
 // What all ways to convolve have in common.
 #pragma once
 
-#include <tileweld/fft_conv/kernels/tickets.cuh>
 #include <tileweld/fft_conv/launchers/plain_transform.cuh>
 #include <tileweld/fft_conv/pack.cuh>
 #include <tileweld/fft_conv/plan.cuh>
 
-#include <climits>
 #include <string>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -35,19 +33,6 @@ struct shared_state {
   }
 };
 
-/// Schedules a long transform, and carves its counters.
-inline ticket_office open_office(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks, int slots_in_l2,
-                                 arena& workspace) {
-  ticket_office office;
-  office.schedule = choose_schedule(outer_tiles, inner_tiles, rows, resident_blocks, slots_in_l2);
-  office.tiles_per_step = divisor(office.schedule.tiles_per_step());
-  office.slots = divisor(office.schedule.slots);
-  office.rows = static_cast<unsigned>(rows);
-  office.tickets = static_cast<unsigned>(least<index_t>(office.schedule.tickets(rows), INT_MAX));
-  office.counters = workspace.take<unsigned>(index_t{1 + office.schedule.slots} * counter_pitch);
-  return office;
-}
-
 /// One way to convolve rows of up to some length, with its kernels and its form of the filters.
 /// `create` calls `load`, `carve` and `pack`, in that order.
 template <class T>
@@ -73,40 +58,14 @@ class method {
   const sizes& size() const { return state_.size; }
   const device_facts& device() const { return state_.device; }
 
-  /// Also counts the kernel's blocks that the card holds at once.
-  template <class Kernel>
-  status load_resident(Kernel& persistent) {
-    TILEWELD_TRY(persistent.load(device()));
-    const result<int> count = persistent.resident_blocks(device());
-    if (count) resident_ = *count;
-    return count.error();
-  }
-  int resident() const { return resident_; }
-
   template <class Item>
   filter_bank<Item, sum_t<T>> bank_of(const Item* items, int pitch) const {
     return {items, state_.skip, static_cast<unsigned>(pitch), divisor(group_channels())};
   }
   int group_channels() const { return static_cast<int>(size().channels / size().groups); }
 
-  template <class Kernel, class Filters, class Work>
-  status launch_tickets(const Kernel& persistent, const call<T>& x, const Filters& filters, const Work& work,
-                        cudaStream_t stream) const {
-    const long_schedule& schedule = work.office.schedule;
-    if (schedule.tickets(x.rows()) > INT_MAX) {
-      return fail(errc::unsupported,
-                  "%lld rows are too many for a transform of %d points; name their length, %d, in options.lengths",
-                  x.rows(), points(), x.length());
-    }
-    const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * (1 + schedule.slots);
-    TILEWELD_TRY(from_cuda(cudaMemsetAsync(work.office.counters, 0, counter_bytes, stream), "clearing the counters"));
-    return persistent.launch(least<index_t>(resident_, x.rows() * schedule.tiles_per_step()), stream, launched(x),
-                             filters, work);
-  }
-
  private:
   const shared_state<T>& state_;
-  int resident_ = 0;
 };
 
 /// A method that multiplies spectra. It makes those of the filters a few at a time, in scratch that it keeps.

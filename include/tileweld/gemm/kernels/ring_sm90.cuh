@@ -10,6 +10,7 @@
 #include <tileweld/tile/pipeline.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/swizzle.cuh>
+#include <tileweld/tile/vector.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gemm {
@@ -18,7 +19,7 @@ inline constexpr int consumers = 2;
 inline constexpr int consumer_rows = tile_m / consumers;
 inline constexpr int consumer_warps = consumers * warpgroup_size / warp_size;
 inline constexpr int hopper_threads = (1 + consumers) * warpgroup_size;
-inline constexpr int splitter_warps = warpgroup_size / warp_size - 1;
+inline constexpr int preparing_warps = warpgroup_size / warp_size - 1;
 inline constexpr int producer_registers = 40;
 inline constexpr int consumer_registers = 232;
 inline constexpr int ring_bytes = 192 * 1024;
@@ -108,7 +109,7 @@ struct hopper_storage {
   unsigned char slots[consumer_warps][store_slots][piece_rows * line_bytes];
   float column_terms[consumers][Width];
   tile::ring<ring_size> ring;
-  arch::mbarrier b_is_split[ring_size];  // for float operands alone
+  arch::mbarrier b_is_ready[ring_size];  // where b is prepared
 };
 
 template <class Traits, int Width>
@@ -136,27 +137,56 @@ TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage
   for (int i = 0; i < ring_size; ++i, at.advance(ring_size)) shared.ring.wait_until_free(at);
 }
 
-/// Makes the low part of a float b, in each stage as it arrives. The floats themselves serve as the high part, since
-/// the tensor cores ignore their last 13 bits.
-template <class Traits, int Width>
-TILEWELD_DEVICE void split_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
-  const auto low = [](float x) {
+/// The floats themselves serve as the high part of a split b, since the tensor cores ignore their last 13 bits.
+TILEWELD_DEVICE float4 low_part(const float4& x) {
+  const auto low = [](float value) {
     constexpr std::uint32_t tf32_bits = 0xffffe000;
-    return x - __uint_as_float(__float_as_uint(x) & tf32_bits);
+    return value - __uint_as_float(__float_as_uint(value) & tf32_bits);
   };
+  return {low(x.x), low(x.y), low(x.z), low(x.w)};
+}
+
+/// A warp transposes half of a box of 32 x 32 floats in place, a square of 4 x 4 in each lane. Eight lanes take the
+/// squares (i, i ^ diagonal), which change places among themselves and meet no bank twice.
+template <bool Split>
+TILEWELD_DEVICE void transpose_half_box(unsigned char* box, unsigned char* low_box, int half) {
+  using layout = operand_boxes<float, major::mn>::box;
+  const int i = arch::lane_index() % 8;
+  const int j = i ^ (arch::lane_index() / 8 + 4 * half);
+  float square[4][4];
+#pragma unroll
+  for (int row = 0; row < 4; ++row)
+    tile::load_vector(square[row], reinterpret_cast<const float*>(box + layout::offset(4 * i + row, 4 * j)));
+  __syncwarp();
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    const float4 turned{square[0][row], square[1][row], square[2][row], square[3][row]};
+    *reinterpret_cast<float4*>(box + layout::offset(4 * j + row, 4 * i)) = turned;
+    if constexpr (Split) *reinterpret_cast<float4*>(low_box + layout::offset(4 * j + row, 4 * i)) = low_part(turned);
+  }
+}
+
+/// Turns a float b along k and makes its low part, as far as it needs either, in each stage as it arrives.
+template <class Traits, int Width>
+TILEWELD_DEVICE void prepare_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
   tile::ring_position at;
   params.for_each_unit([&](unsigned /*unit*/) {
     for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) {
-      const auto* from = reinterpret_cast<const float4*>(shared.stages[at.stage].b[0]);
-      auto* to = reinterpret_cast<float4*>(shared.stages[at.stage].b[1]);
+      unsigned char* high = shared.stages[at.stage].b[0];
+      unsigned char* low = shared.stages[at.stage].b[Traits::split ? 1 : 0];
       shared.ring.wait(at);
+      if constexpr (Traits::transposes_b) {
+        constexpr int box_bytes = operand_boxes<float, major::mn>::box::bytes;
+#pragma unroll 1
+        for (int half = thread / warp_size; half < 2 * Width * line_bytes / box_bytes; half += preparing_warps)
+          transpose_half_box<Traits::split>(high + half / 2 * box_bytes, low + half / 2 * box_bytes, half % 2);
+      } else {
 #pragma unroll 4
-      for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += splitter_warps * warp_size) {
-        const float4 x = from[i];
-        to[i] = {low(x.x), low(x.y), low(x.z), low(x.w)};
+        for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += preparing_warps * warp_size)
+          reinterpret_cast<float4*>(low)[i] = low_part(reinterpret_cast<const float4*>(high)[i]);
       }
       arch::fence_async_shared();
-      shared.b_is_split[at.stage].arrive();
+      shared.b_is_ready[at.stage].arrive();
     }
   });
 }
@@ -182,10 +212,10 @@ class tile_multiplier {
       shared_.ring.wait(at_);
       a_parts a;
       if constexpr (a_in_registers) load_a(a);
+      if constexpr (Traits::prepares_b) shared_.b_is_ready[at_.stage].wait(at_.parity);
       if constexpr (Traits::split) {
         // The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
         float part[Width / 2];
-        shared_.b_is_split[at_.stage].wait(at_.parity);
         fence(part, a);
         issue(part, a, 1, 0, false);
         issue(part, a, 0, 1, true);
@@ -214,7 +244,7 @@ class tile_multiplier {
  private:
   using in = typename Traits::in;
   using a_boxes = operand_boxes<in, Traits::a_major>;
-  using b_boxes = operand_boxes<in, Traits::b_major>;
+  using b_boxes = operand_boxes<in, Traits::transposes_b ? major::k : Traits::b_major>;
   // wgmma can neither transpose nor split floats, but the way into registers can.
   static constexpr bool a_in_registers = !is_16_bit<in> && (Traits::a_major == major::mn || Traits::split);
   using a_parts = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];

@@ -2,7 +2,7 @@
 //
 //     producer     one thread keeps a ring of stages full by TMA, running ahead into the next tile. In a pair of
 //                  blocks, each loads half of b, for both.
-//     splitters    for float accuracy from floats, the producer's other three warps add b's low part to each stage.
+//     preparers    the producer's other three warps transpose a float b, or add its low part, in each stage.
 //     consumer w   owns rows 64w to 64w + 63 of the tile, in registers.
 //     its warps    each store their own 16 rows by TMA, in pieces 128 bytes wide, through two slots of shared memory.
 //                  The last two pieces would wait for a slot, so they stay in registers until the next tile's
@@ -173,8 +173,8 @@ __global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
       arch::prefetch_tensor_map(params.a);
       arch::prefetch_tensor_map(params.b);
       arch::prefetch_tensor_map(params.c);
-      if constexpr (Traits::split) {
-        for (arch::mbarrier& each : shared.b_is_split) each.init(splitter_warps * warp_size);
+      if constexpr (Traits::prepares_b) {
+        for (arch::mbarrier& each : shared.b_is_ready) each.init(preparing_warps * warp_size);
       }
       shared.ring.init(1, consumer_warps * params.cluster());
     }
@@ -189,8 +189,8 @@ __global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
       arch::release_registers<producer_registers>();
       if (arch::warp_index() == 0) {
         if (arch::elect_one()) produce(params, shared);
-      } else if constexpr (Traits::split) {
-        split_b(params, shared, static_cast<int>(threadIdx.x) - warp_size);
+      } else if constexpr (Traits::prepares_b) {
+        prepare_b(params, shared, static_cast<int>(threadIdx.x) - warp_size);
       }
     } else {
       arch::claim_registers<consumer_registers>();

@@ -1,6 +1,4 @@
 // The cycles that each GRU kernel takes for one step, by which the plan chooses. Only their order matters.
-//
-// The constants are fitted to timings on an H100.
 #pragma once
 
 #include <tileweld/gru/kernels/geometry.cuh>
@@ -8,38 +6,81 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-inline double step_cycles(const team_shape& team, int hidden, int samples, bool chained) {
+/// Cycles, as bench/refit fitted them on an H200. A part is one fp16 operand of a split one, and a product is one `mma`
+/// of the busiest tensor core.
+struct costs {
+  double resident_step = 200;
+  double resident_part = 149;
+  double resident_product = 10.5;
+
+  double cluster_step = 450;
+  double cluster_part = 126;
+  double cluster_product = 5.77;
+  double parked_kilobyte = 5.12;
+  double added_partial = 17.3;
+  double cluster_block = 4.43;
+  double exchanged_kilobyte = 64.2;
+  double chained_step = 125;
+  double chained_product = 4.96;
+
+  double one_tile_panel = 149;
+  double two_tile_panel = 261;
+  double split_panel = 403;
+  double ring_round_trip = 1750;
+  double panel_kilobyte = 27.3;
+  double wide_group = 3200;
+  double wide_row = 3.57;
+  double paired_group_share = 0.813;
+
+  double grid_step = 1850;
+  double grid_item = 1580;
+  double grid_unit = 1.49;
+  double grid_unit_part = 2.98;
+
+  double projected_kilobyte = 1.12;
+  double projected_kiloflop = 0.298;  // on one multiprocessor
+  double split_kiloflop = 2.7;
+};
+
+inline constexpr double kilo = 1024;
+
+inline double step_cycles(const team_shape& team, int hidden, int samples, bool chained, const costs& cost) {
   const resident_shape& shape = team.shape;
   const int warps = team.tiles * shape.splits;
-  const int products = ceil_div(warps, 4) * shape.warp_products();  // of the busiest tensor core
-  if (!shape.clustered()) return 160 + 155 * shape.parts + 8.1 * products;
-  const double parked = team.tiles * shape.parking_bytes() / 250.0;
-  const double adding = 19.0 * warps * ceil_div(samples, half_group);
-  const double exchange = 5.8 * team.blocks + samples * hidden * shape.parts * half_bytes / 20.0;
-  const double feeding = chained ? 95 + 3.5 * products : 0;
-  return 360 + 105 * shape.parts + 6.0 * products + parked + adding + exchange + feeding;
+  const int products = ceil_div(warps, 4) * shape.warp_products();
+  if (!shape.clustered())
+    return cost.resident_step + cost.resident_part * shape.parts + cost.resident_product * products;
+  const double parked = cost.parked_kilobyte * team.tiles * shape.parking_bytes() / kilo;
+  const double adding = cost.added_partial * warps * ceil_div(samples, half_group);
+  const double exchange =
+      cost.cluster_block * team.blocks + cost.exchanged_kilobyte * samples * hidden * shape.parts * half_bytes / kilo;
+  const double feeding = chained ? cost.chained_step + cost.chained_product * products : 0;
+  return cost.cluster_step + cost.cluster_part * shape.parts + cost.cluster_product * products + parked + adding +
+         exchange + feeding;
 }
 
-inline double step_cycles(const wide_shape& wide, int parts) {
-  const double tensor = parts == 2 ? 320 : wide.tiles == 2 ? 235 : 155;
+inline double step_cycles(const wide_shape& wide, int parts, const costs& cost) {
+  const double tensor = parts == 2 ? cost.split_panel : wide.tiles == 2 ? cost.two_tile_panel : cost.one_tile_panel;
   const double loading =
-      greatest(1400.0 * wide.panel_bytes / (wide.stages * wide.stage_bytes), wide.panel_bytes / 36.0);
+      wide.panel_bytes * greatest(cost.ring_round_trip / (wide.stages * wide.stage_bytes), cost.panel_kilobyte / kilo);
   const double product = wide.panels * greatest(tensor, loading);
   const int groups = ceil_div(wide.groups, wide.teams);
   const int pairs = groups / wide_warpgroups;
-  return (groups - pairs) * (3200 + 3.3 * wide.rows * wide.tiles * parts + product) + 0.65 * pairs * product;
+  return (groups - pairs) * (cost.wide_group + cost.wide_row * wide.rows * wide.tiles * parts + product) +
+         cost.paired_group_share * pairs * product;
 }
 
-inline double step_cycles(const grid_shape& grid, int hidden, int batch, int cells, int parts) {
+inline double step_cycles(const grid_shape& grid, int hidden, int batch, int cells, int parts, const costs& cost) {
   const index_t items = index_t{ceil_div(cells * tile_count(hidden) * grid.shares, grid.blocks)} *
                         ceil_div(batch, grid_samples * grid.shares);
-  return 2000 + static_cast<double>(items) * (1800 + (1.7 + 3.1 * parts) * hidden);
+  return cost.grid_step +
+         static_cast<double>(items) * (cost.grid_item + (cost.grid_unit + cost.grid_unit_part * parts) * hidden);
 }
 
 /// One step's share of a separate input projection: its stores and its arithmetic.
-inline double projection_cycles(int hidden, int batch, int parts, const device_facts& device) {
-  const double flops_per_cycle = (parts == 1 ? 3300.0 : 380.0) * device.multiprocessors;
-  return 2.0 * gates * hidden * batch * (parts / 1100.0 + hidden / flops_per_cycle);
+inline double projection_cycles(int hidden, int batch, int parts, const device_facts& device, const costs& cost) {
+  const double kiloflop = (parts == 1 ? cost.projected_kiloflop : cost.split_kiloflop) / device.multiprocessors;
+  return 2.0 * gates * hidden * batch * (cost.projected_kilobyte * parts + kiloflop * hidden) / kilo;
 }
 
 }  // namespace detail::gru

@@ -8,7 +8,6 @@
 #include <tileweld/hyena/pack.cuh>
 
 #include <deque>
-#include <functional>
 #include <vector>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -25,9 +24,6 @@ struct call {
   bounded_vector<fft_conv::operand<T>, max_order> gates;
   view<T, 3> y;
 };
-
-/// Is shown each long filter's taps, which last for the work that it enqueues.
-using taps_reader = std::function<status(const fft_conv_weights&)>;
 
 template <class T, class Tiles>
 class engine : public engine_base<problem> {
@@ -70,7 +66,7 @@ class engine : public engine_base<problem> {
     for (long_convolution& each : convolutions_) each.carve(places);
   }
 
-  status pack(const hyena_mixer_weights& weights, cudaStream_t stream, const taps_reader& reader = {}) {
+  status pack(const hyena_mixer_weights& weights, cudaStream_t stream) {
     const auto pack_filter = [&](index_t which, const hyena_short_filter& given) {
       return packer_.pack(short_filter_of(which), given.weight, given.bias, stream);
     };
@@ -81,7 +77,6 @@ class engine : public engine_base<problem> {
     for (std::size_t i = 0; i < convolutions_.size(); ++i) {
       const result<fft_conv_weights> taps = make_taps(weights.long_filters[i], stream);
       TILEWELD_TRY(taps);
-      if (reader) TILEWELD_TRY(reader(*taps));
       TILEWELD_TRY(convolutions_[i].pack(*taps, stream));
     }
     return {};

@@ -179,7 +179,8 @@ class streaming_mlp {
       } else {
 #pragma unroll
         for (int plane = 0; plane < planes; ++plane) {
-          arch::copy_to_block(own + plane * input_tile::bytes, bytes, shared().copies_have_come.address(), peer);
+          arch::mirror_to_block(own + plane * input_tile::bytes, bytes, peer,
+                                arch::address_in_block(shared().copies_have_come.address(), peer));
         }
       }
     }

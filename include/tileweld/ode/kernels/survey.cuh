@@ -55,28 +55,57 @@ __global__ void __launch_bounds__(balance_threads)
   }
 }
 
-/// The tanh forms of SiLU and GELU have a small absolute error, and so no digits of a shut unit's value. Beside the
-/// rounding of open units that is nothing. This looks, a warp to a line of weights, for places without such company:
-///
-///   a column of the first layer   nearly all of one sign: that input can shut every unit at once
-///   a row of a later layer        with little weight on the units that `biases` leave open
-template <class T>
-__global__ void find_exposed_tails(any_view<2> lines, const T* biases, float shut_bias, weight_traits* traits) {
-  constexpr float one_sided = 0.9F;
-  constexpr float company = 3;  // in units of the row's largest weight
-  for_each_index(lines.extent(0) * warp_size, [&](index_t i) {
-    float sum = 0;
-    float open = 0;
-    float amax = 0;
+// The tanh forms of SiLU and GELU have a small absolute error, and so no digits of a shut unit's value. Beside the
+// rounding of open units that is nothing. The next two kernels look for places without such company.
+
+/// What a warp finds along one line of weights.
+struct line_sums {
+  template <class Counts>
+  TILEWELD_DEVICE line_sums(const any_view<2>& lines, index_t line, const Counts& counts) {
     for (index_t k = arch::lane_index(); k < lines.extent(1); k += warp_size) {
-      const auto weight = lines.load<float>(i / warp_size, k);
+      const auto weight = lines.load<float>(line, k);
       sum += weight;
-      if (biases == nullptr || biases[k] > shut_bias) open += fabsf(weight);
+      squares += weight * weight;
+      if (counts(k)) magnitudes += fabsf(weight);
       amax = fmaxf(amax, fabsf(weight));
     }
-    sum = tile::sum_over_lanes(sum), open = tile::sum_over_lanes(open),
+    sum = tile::sum_over_lanes(sum);
+    squares = tile::sum_over_lanes(squares);
+    magnitudes = tile::sum_over_lanes(magnitudes);
     amax = tile::reduce_by_warp(amax, tile::larger{});
-    if (biases == nullptr ? fabsf(sum) > one_sided * open : open < company * amax) traits->exposed_tails = true;
+  }
+
+  float sum = 0;
+  float squares = 0;
+  float magnitudes = 0;  // of those that count
+  float amax = 0;
+};
+
+/// An input whose weights are nearly all of one sign can shut a whole hidden layer.
+template <class Traits>
+__global__ void survey_columns(any_view<2> weight, Traits* traits) {
+  constexpr float one_sided = 0.9F;
+  for_each_index(weight.extent(1) * warp_size, [&](index_t i) {
+    const line_sums column(weight.transposed(), i / warp_size, [](index_t /*row*/) { return true; });
+    if (fabsf(column.sum) > one_sided * column.magnitudes) traits->exposed_tails = true;
+  });
+}
+
+/// A row may put little weight on the units that `open_inputs` marks; the first layer has no such marks. Its own unit
+/// is open unless its bias shuts it, or its weights lean so far to one side that inputs of one sign do.
+template <class Real>
+__global__ void survey_rows(any_view<2> weight, const Real* biases, float shut_bias, const bool* open_inputs,
+                            bool* open_outputs, weight_traits* traits) {
+  constexpr float company = 3;     // in units of the row's largest weight
+  constexpr float leaning = 2.5F;  // in units of the row's 2-norm, which is what the sum of a random row deviates by
+  for_each_index(weight.extent(0) * warp_size, [&](index_t i) {
+    const index_t unit = i / warp_size;
+    const bool is_first = open_inputs == nullptr;
+    const line_sums row(weight, unit, [&](index_t k) { return is_first || open_inputs[k]; });
+    if (!is_first && row.magnitudes < company * row.amax) traits->exposed_tails = true;
+    // A hidden unit's value is hardly ever below 0.
+    const float lean = is_first ? fabsf(row.sum) : -row.sum;
+    open_outputs[unit] = biases[unit] > shut_bias && lean <= leaning * sqrtf(row.squares);
   });
 }
 

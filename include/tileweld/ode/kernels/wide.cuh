@@ -64,6 +64,11 @@ struct unscaling_epilogue : gemm::identity {
 
 template <class T, tile::accuracy Level, class Real = sum_t<T>>
 struct hidden_epilogue : unscaling_epilogue<T> {
+  TILEWELD_DEVICE bool exposes_tails() const { return Level == tile::accuracy::fast && traits->exposed_tails; }
+  /// Rows that need no scale fetch the trait in its place, ahead of the sums.
+  TILEWELD_DEVICE Real row_term(int /*batch*/, int row) const {
+    return scales_rows<T> ? this->unscales[row] : !std::is_same_v<Real, double> && exposes_tails();
+  }
   TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const {
     return terms.row[column] + (terms.time_weights == nullptr ? 0 : t * terms.time_weights[column]);
   }
@@ -72,7 +77,7 @@ struct hidden_epilogue : unscaling_epilogue<T> {
   }
 
   template <class Body>
-  TILEWELD_DEVICE void visit(Body body) const {
+  TILEWELD_DEVICE void visit([[maybe_unused]] Real row_term, Body body) const {
     const auto apply = [&](auto activate) {
       body([=](Real sum, const gemm::element<Real>& at) {
         return activate(unscaling_epilogue<T>::biased(sum, at) + at.element_term);
@@ -81,7 +86,7 @@ struct hidden_epilogue : unscaling_epilogue<T> {
     if constexpr (std::is_same_v<Real, double>) {
       apply([kind = function.kind](double x) { return activate_double(kind, x); });
     } else {
-      any_activation<Level>{function, {false, Level == tile::accuracy::fast && traits->exposed_tails}}.visit(
+      any_activation<Level>{function, {false, scales_rows<T> ? exposes_tails() : row_term != 0}}.visit(
           [&](auto activate) { apply([=](float x) { return activate(activate.input_scale * x); }); });
     }
   }

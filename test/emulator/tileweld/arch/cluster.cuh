@@ -33,9 +33,5 @@ inline void mirror_to_block(std::uint32_t local, int bytes, int rank, std::uint3
 
 inline void cluster_arrive_relaxed() { cluster_arrive(); }
 
-inline void copy_to_block(std::uint32_t place, int bytes, std::uint32_t barrier, int rank) {
-  emulator::copy_between_blocks(address_in_block(place, rank), place, bytes, address_in_block(barrier, rank));
-}
-
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE
