@@ -17,6 +17,13 @@ std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> make_event() {
 }  // namespace
 
 trial make_trial(const workload& row) {
+  if (row.trains()) {
+#if defined(TILEWELD_WITH_TRAINING)
+    return make_training(row);
+#else
+    throw example::error("this build has no training classes");
+#endif
+  }
 #if defined(TILEWELD_WITH_FFT_CONV)
   if (row.operation == "fft_conv") return make_fft_conv(row);
 #endif

@@ -37,6 +37,8 @@ trial make_dilated_conv(const workload& row);
 trial make_splice_tower(const workload& row);
 trial make_ode(const workload& row);
 trial make_gru(const workload& row);
+// For a row that `trains`.
+trial make_training(const workload& row);
 
 trial make_trial(const workload& row);
 

@@ -20,6 +20,9 @@ struct workload {
   tileweld::index_t size(const std::string& key) const;
   tileweld::index_t size(const std::string& key, tileweld::index_t otherwise) const;
 
+  /// Whether it times a whole training step.
+  bool trains() const { return name.rfind("train_", 0) == 0; }
+
   /// For `common_options::precision`. A name that ends in `_fast` opts in to reduced arithmetic for 16-bit data too.
   tileweld::precision mode() const {
     const std::string suffix = "_fast";

@@ -5,11 +5,22 @@ set(element_types float __half __nv_bfloat16 double)
 set(hyena_classes hyena_mixer)
 set(dilated_conv_classes dilated_conv_stack)
 
+# tileweld_engine_declaration(VARIABLE OPERATOR ENGINE) names the function that holds an engine's kernels.
+function(tileweld_engine_declaration variable operator engine)
+  set(engine "tileweld::detail::${operator}::${engine}")
+  set(${variable}
+      "template tileweld::result<tileweld::detail::owner<${engine}>> tileweld::detail::load_engine<${engine}>(\
+const ${engine}::problem_type&, const tileweld::detail::device_facts&, const tileweld::${operator}_options&, cudaStream_t)"
+      PARENT_SCOPE)
+endfunction()
+
 foreach(operator IN LISTS TILEWELD_OPERATORS)
   add_library(tileweld_${operator}_instances STATIC EXCLUDE_FROM_ALL)
   target_link_libraries(tileweld_${operator}_instances PUBLIC tileweld_development)
   foreach(type IN LISTS element_types)
-    set(content "#include <tileweld/${operator}.cuh>\n\n")
+    tileweld_engine_declaration(kernels ${operator} "engine<${type}, tileweld::automatic_tiles>")
+    string(APPEND ${operator}_externs "extern ${kernels};\n")
+    set(content "#include <tileweld/${operator}.cuh>\n\n${kernels};\n")
     foreach(class IN ITEMS ${operator} ${${operator}_classes})
       string(APPEND content "template class tileweld::${class}<${type}>;\n")
     endforeach()
@@ -19,4 +30,48 @@ foreach(operator IN LISTS TILEWELD_OPERATORS)
     target_sources(tileweld_${operator}_instances PRIVATE ${source})
     list(APPEND tileweld_${operator}_instance_sources ${source})
   endforeach()
+  # A file that builds on an engine includes this, and links its kernels instead of compiling them again.
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/instances/${operator}_instances.cuh
+       CONTENT "#pragma once\n#include <tileweld/${operator}.cuh>\n\n@${operator}_externs@" @ONLY)
+  target_include_directories(tileweld_${operator}_instances SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/instances)
+endforeach()
+
+# The training classes go into tileweld_training_instances. They link the forward kernels, and share their GEMMs.
+if(NOT TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
+  return()
+endif()
+set(tileweld_training training) # beside the operators, where a list of them also takes it
+add_library(tileweld_training_instances STATIC EXCLUDE_FROM_ALL)
+# nvcc takes a kernel that an extern engine's members start with for one that this file launches.
+target_compile_options(tileweld_training_instances PRIVATE -diag-suppress=20280)
+
+function(tileweld_add_training_source name content)
+  set(source ${PROJECT_BINARY_DIR}/instances/${name}_training.cu)
+  file(CONFIGURE OUTPUT ${source} CONTENT "@content@" @ONLY)
+  target_sources(tileweld_training_instances PRIVATE ${source})
+  set(tileweld_training_instance_sources ${tileweld_training_instance_sources} ${source} PARENT_SCOPE)
+endfunction()
+
+set(products "#include <tileweld/training/products.cuh>\n")
+set(linked_products "${products}")
+foreach(type IN ITEMS float __nv_bfloat16 double)
+  set(load "template tileweld::status tileweld::detail::training::products<${type}>::load(precision, const device_facts&);\n")
+  tileweld_add_training_source(gemm_${type} "${products}${load}")
+  string(APPEND linked_products "extern ${load}")
+  tileweld_engine_declaration(kernels fft_conv backward::engine<${type}>)
+  string(APPEND fft_conv_training_kernels "${kernels};\n")
+  string(APPEND hyena_training_kernels "extern ${kernels};\n")
+endforeach()
+
+set(ode_classes ode_field)
+foreach(operator IN LISTS TILEWELD_OPERATORS)
+  target_link_libraries(tileweld_training_instances PUBLIC tileweld_${operator}_instances)
+  set(content "#include <tileweld/${operator}_training.cuh>\n#include <${operator}_instances.cuh>\n${linked_products}")
+  string(APPEND content "${${operator}_training_kernels}")
+  foreach(class IN ITEMS ${operator} ${${operator}_classes})
+    foreach(type IN LISTS element_types)
+      string(APPEND content "template class tileweld::training<tileweld::${class}_traits<${type}>>;\n")
+    endforeach()
+  endforeach()
+  tileweld_add_training_source(${operator} "${content}")
 endforeach()

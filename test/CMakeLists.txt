@@ -21,14 +21,14 @@ function(tileweld_add_tests folder)
   set_tests_properties(${folder}.gpu PROPERTIES RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION
                                                  "test cases: +[0-9]+ \\|( +0 passed \\|)? +[0-9]+ skipped\n")
   if(COMMAND tileweld_add_emulated_tests AND NOT folder STREQUAL splice)
-    tileweld_add_emulated_tests(${folder} ${device_sources} ${tileweld_${folder}_instance_sources})
+    tileweld_add_emulated_tests(${folder} ${device_sources})
   endif()
 endfunction()
 
 tileweld_add_tests(core)
 target_include_directories(test_core_host SYSTEM PRIVATE ${CUDAToolkit_TARGET_DIR}/include/cccl) # from CUDA 13 on
 tileweld_add_tests(gemm)
-foreach(operator IN LISTS TILEWELD_OPERATORS)
+foreach(operator IN LISTS TILEWELD_OPERATORS tileweld_training)
   tileweld_add_tests(${operator} tileweld_${operator}_instances)
 endforeach()
 if(TARGET tileweld_splice)
@@ -37,6 +37,6 @@ endif()
 
 if(TILEWELD_EMULATE)
   add_test(NAME every_kernel COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/emulator/every_kernel.sh ${tileweld_kernel_logs} gemm
-                                     ${TILEWELD_OPERATORS})
+                                     ${TILEWELD_OPERATORS} ${tileweld_training})
   set_tests_properties(every_kernel PROPERTIES LABELS emulated FIXTURES_REQUIRED kernel_logs)
 endif()

@@ -1,9 +1,9 @@
 // splice MODEL.safetensors GENES.fa: finds splice sites with a trained SpliceAI model. See docs/splice.md.
 #include <filesystem>
 
+#include "common/progress.hpp"
 #include "splice/command_line.hpp"
 #include "splice/input_file.hpp"
-#include "splice/progress.hpp"
 #include "splice/site_writer.hpp"
 
 namespace splice_tool {
@@ -36,7 +36,7 @@ int run(command_line flags) {
   flags.scoring.longest_window = flags.chunk + 2 * network.reach;
   const scorer gpu = make_scorer(network, flags.scoring);
 
-  progress_bar progress(total_bases);
+  example::progress_bar progress(total_bases);
   scan_callbacks callbacks;
   callbacks.on_site = [&](const std::string& record, long long position, const hit& found) {
     progress.clear();
@@ -44,7 +44,7 @@ int run(command_line flags) {
   };
   callbacks.on_progress = [&](long long bases) {
     sites.flush();
-    progress.update(bases);
+    progress.update(bases, "%.1f million bases", 1e-6 * static_cast<double>(bases));
   };
   const scan_totals totals = scan(reader, network.reach, flags.chunk, gpu.score, callbacks);
 

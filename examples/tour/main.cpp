@@ -1,4 +1,4 @@
-// Runs every operator at a realistic size, checks it against its float64 reference, and prints what it found.
+// Runs and trains every operator at a realistic size, checks it against float64, and prints what it found.
 #include <sstream>
 
 #include "common/example.hpp"
@@ -14,6 +14,12 @@ Triangle update,triangle,bf16,B=1 N=1024 C=128 H=128
 Dilated convolution,dilated_conv,fp16,B=128 C=32 L=15000 K=11 dilation=4
 ODE sampler,ode,bf16,B=65536 dim=64 hidden=256 layers=2 steps=50
 GRU,gru,fp32,T=512 B=10 I=128 H=256 layers=6 directions=1
+train_fft_conv,fft_conv,fp32,B=16 D=768 L=4096
+train_hyena,hyena,bf16,B=16 D=512 L=2048
+train_triangle,triangle,bf16,B=1 N=256 C=128 H=128
+train_dilated_conv,dilated_conv,bf16,B=128 C=32 L=15000 K=11 dilation=4
+train_ode,ode,bf16,B=1024 dim=64 hidden=256 layers=2 steps=50
+train_gru,gru,fp32,T=512 B=10 I=128 H=256 layers=6 directions=1
 )";
 
 double tolerance(const bench::workload& row) {
@@ -32,7 +38,7 @@ bool run_gpu_tour() {
     const bench::trial trial = bench::make_trial(row);
     const double time = bench::median_microseconds(trial.run);
     const double error = trial.error();
-    const bool passed = error <= tolerance(row);
+    const bool passed = error <= tolerance(row) * (row.trains() ? 3 : 1);
     std::printf("%-20s %-5s %9.1f %8.1e %-6s %s\n", row.name.c_str(), row.precision.c_str(), time, error,
                 passed ? "ok" : "WRONG", trial.kernel.c_str());
     std::string sizes;

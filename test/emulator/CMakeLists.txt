@@ -60,17 +60,25 @@ foreach(arch IN ITEMS 80 90)
   target_compile_options(tileweld_emulated_support_${arch} PRIVATE -O2)
 endforeach()
 
-# tileweld_add_emulated_program(NAME ARCH HOST_OBJECTS SOURCE...)
-function(tileweld_add_emulated_program name arch host_objects)
-  tileweld_add_device_code(${name}_device ${arch} ${ARGN})
-  # Every access becomes a call, which accesses.cpp takes.
+# The same where every access becomes a call, which accesses.cpp takes.
+function(tileweld_add_checked_code target arch)
+  tileweld_add_device_code(${target} ${arch} ${ARGN})
+  target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR}/instances)
   target_compile_options(
-    ${name}_device PRIVATE -O1 -fsanitize=address,alignment,bounds,shift,integer-divide-by-zero,signed-integer-overflow
-                           -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope --param=asan-stack=0
-                           --param=asan-globals=0 --param=asan-instrumentation-with-call-threshold=0)
+    ${target} PRIVATE -O1 -fsanitize=address,alignment,bounds,shift,integer-divide-by-zero,signed-integer-overflow
+                      -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope --param=asan-stack=0
+                      --param=asan-globals=0 --param=asan-instrumentation-with-call-threshold=0)
+endfunction()
+
+# tileweld_add_emulated_program(NAME ARCH OBJECT_LIBRARIES SOURCE...)
+function(tileweld_add_emulated_program name arch libraries)
+  if(ARGN)
+    tileweld_add_checked_code(${name}_device ${arch} ${ARGN})
+    list(APPEND libraries ${name}_device)
+  endif()
   add_executable(${name})
   target_link_libraries(${name} PRIVATE tileweld_emulation)
-  foreach(objects IN ITEMS ${host_objects} tileweld_emulator tileweld_emulated_support_${arch} ${name}_device)
+  foreach(objects IN ITEMS ${libraries} tileweld_emulator tileweld_emulated_support_${arch})
     target_sources(${name} PRIVATE $<TARGET_OBJECTS:${objects}>)
   endforeach()
   if(NOT TILEWELD_EMULATE)
@@ -87,21 +95,39 @@ function(tileweld_add_emulated_run name program)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS emulated FIXTURES_SETUP kernel_logs)
 endfunction()
 
-# emulated_<folder> holds sm_90a's device code, and emulated_<folder>_sm80 the portable code.
+# emulated_<folder> holds sm_90a's device code, and emulated_<folder>_sm80 the portable code. The training classes take
+# all operators' kernels. Their own are the same on every card, so they have only the first.
 function(tileweld_add_emulated_tests folder)
   set(host_objects "")
   if(TARGET test_${folder}_host)
     set(host_objects test_${folder}_host)
   endif()
-  tileweld_add_emulated_program(emulated_${folder} 90 "${host_objects}" ${ARGN})
-  tileweld_add_emulated_program(emulated_${folder}_sm80 80 "${host_objects}" ${ARGN})
+  foreach(arch IN ITEMS 90 80)
+    set(objects_${arch} ${host_objects})
+    if(tileweld_${folder}_instance_sources)
+      tileweld_add_checked_code(emulated_${folder}_instances_${arch} ${arch} ${tileweld_${folder}_instance_sources})
+      list(APPEND objects_${arch} emulated_${folder}_instances_${arch})
+    endif()
+  endforeach()
+  if(folder STREQUAL training)
+    foreach(operator IN ITEMS triangle dilated_conv ode gru)
+      list(APPEND objects_90 emulated_${operator}_instances_90)
+    endforeach()
+    tileweld_add_emulated_program(emulated_training 90 "${objects_90}")
+    if(TILEWELD_EMULATE)
+      tileweld_add_emulated_run(training.h100 emulated_training [gpu] --cards h100:16 --seed 2 --budget 100)
+    endif()
+    return()
+  endif()
+
+  tileweld_add_emulated_program(emulated_${folder} 90 "${objects_90}" ${ARGN})
+  tileweld_add_emulated_program(emulated_${folder}_sm80 80 "${objects_80}" ${ARGN})
   if(TILEWELD_EMULATE)
     # The budgets keep all of this, with its build, under 15 minutes on two cores.
     tileweld_add_emulated_run(${folder}.h100 emulated_${folder} [gpu] --cards h100 --seed 2 --budget 320)
     tileweld_add_emulated_run(${folder}.rtx4090 emulated_${folder}_sm80 [gpu] --cards rtx4090 --seed 3 --budget 60)
-    # On few SMs the rings go round sooner. Hyena's Toeplitz cases expect a kernel that only a large card picks.
-    tileweld_add_emulated_run(${folder}.two_cards emulated_${folder} "[gpu]~*Toeplitz product*" --cards rtx4090,h100:16
-                              --seed 1 --budget 40)
+    # On few SMs the rings go round sooner.
+    tileweld_add_emulated_run(${folder}.two_cards emulated_${folder} [gpu] --cards rtx4090,h100:16 --seed 1 --budget 40)
   endif()
 endfunction()
 

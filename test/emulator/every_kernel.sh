@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # every_kernel.sh LOGS FOLDER... fails unless each kernel under include/tileweld/FOLDER is named in some
-# LOGS/FOLDER.*.log, which --kernel-log wrote. A template counts as reached when any of its instances is.
+# LOGS/FOLDER.*.log, which --kernel-log wrote. A template counts as reached when any of its instances is. The kernels
+# in the operators' backward/ folders are those of the FOLDER training.
 set -euo pipefail
 logs=$(realpath "$1")
 shift
@@ -11,7 +12,9 @@ kernel_name='__global__\s+void\s+(?:__launch_bounds__(\((?:[^()]|(?1))*\))\s*)?\
 count=0
 missed=0
 for folder; do
-  for name in $(grep -rhPzo "$kernel_name" "include/tileweld/$folder" | tr '\0' '\n'); do
+  sources=(--exclude-dir=backward "include/tileweld/$folder")
+  if [ "$folder" = training ]; then sources=(include/tileweld/training include/tileweld/*/backward); fi
+  for name in $(grep -rhPzo "$kernel_name" "${sources[@]}" | tr '\0' '\n'); do
     count=$((count + 1))
     if grep -Eq "(^|[ :])$name([<(]|\$)" "$logs/$folder".*.log; then continue; fi
     echo "no case of $folder launches and checks $name"

@@ -1,5 +1,5 @@
 # Tensor pools, for the tests, the benchmark and the tour.
-add_library(tileweld_pools STATIC EXCLUDE_FROM_ALL device_access.cu pools.cpp)
+add_library(tileweld_pools STATIC EXCLUDE_FROM_ALL book.cpp device_access.cu pools.cpp)
 target_include_directories(tileweld_pools PUBLIC ${PROJECT_SOURCE_DIR}/test)
 target_link_libraries(tileweld_pools PUBLIC tileweld_development)
 

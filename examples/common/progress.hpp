@@ -7,16 +7,17 @@
 #include <cstdio>
 #include <string>
 
-namespace splice_tool {
+namespace example {
 
 class progress_bar {
  public:
   /// A total of 0 means that it is not known.
-  explicit progress_bar(long long total_bases) : total_(total_bases) {}
+  explicit progress_bar(long long total) : total_(total) {}
 
   double seconds() const { return std::chrono::duration<double>(clock::now() - start_).count(); }
 
-  void update(long long bases) {
+  /// Beside the bar stands `figure`, in the `printf` format `label`.
+  void update(long long done, const char* label, double figure) {
     constexpr std::size_t width = 30;
     constexpr double terminal_period = 0.1;
     constexpr double log_period = 10;
@@ -24,12 +25,13 @@ class progress_bar {
     next_draw_ = seconds() + (on_terminal_ ? terminal_period : log_period);
     clear();
     if (total_ > 0) {
-      const double share = static_cast<double>(bases) / static_cast<double>(total_);
+      const double share = static_cast<double>(done) / static_cast<double>(total_);
       std::string bar(static_cast<std::size_t>(share * width), '#');
       bar.resize(width, '.');
       std::fprintf(stderr, "[%s] %3.0f%%  ", bar.c_str(), 100 * share);
     }
-    std::fprintf(stderr, "%.1f million bases%s", 1e-6 * static_cast<double>(bases), on_terminal_ ? "" : "\n");
+    std::fprintf(stderr, label, figure);
+    if (!on_terminal_) std::fputc('\n', stderr);
     drawn_ = on_terminal_;
   }
 
@@ -49,4 +51,4 @@ class progress_bar {
   bool drawn_ = false;
 };
 
-}  // namespace splice_tool
+}  // namespace example

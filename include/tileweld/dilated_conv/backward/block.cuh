@@ -1,0 +1,296 @@
+// One block in training, for the single operator and for a stack's stages.
+//
+// `forward` is the inference kernel, and saves only the input norm. `backward` takes these steps, on the rows of
+// plan.cuh:
+//
+//     the forward kernel again, for the inputs of `after` and `last`, where those are activations
+//     through_output     y's gradient to the convolution's
+//     the forward kernel with the taps reversed, for the activated input's gradient
+//     activate_input     and one GEMM, for the weights' gradient
+//     report_gradients
+//     through_input      the activated input's gradient to x's
+#pragma once
+
+#include <tileweld/dilated_conv/backward/kernels/passes.cuh>
+#include <tileweld/dilated_conv/backward/problem.cuh>
+#include <tileweld/dilated_conv/engine.cuh>
+#include <tileweld/training/calls.cuh>
+#include <tileweld/training/products.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv::backward {
+
+/// What a block reads. x is `growth` longer than the operator's input.
+template <class T>
+struct block_inputs {
+  view<const T, 3> x;
+  view<const T, 3> residual;
+  view<const int, 1> lengths;
+  int growth = 0;
+};
+
+/// The gradients of a block's tensors, as [batch, channels, length]. Any may be absent.
+template <class T, class D>
+struct block_gradients {
+  view<const T, 3> d_output;
+  double output_scale = 1;
+  view<const tile::gradient_t<T>, 3> d_result;
+  view<D, 3> d_x;
+  bool adds_to_d_x = false;
+  view<D, 3> d_residual;  // may be `d_x` or `d_result`
+  bool adds_to_d_residual = false;
+  dilated_conv_gradients d_weights;
+  bool accumulate = false;
+};
+
+/// `D` is the type of the gradients that it gives for x and the residual.
+template <class T, class D>
+class block {
+  using gradient = tile::gradient_t<T>;
+  using real = sum_t<T>;
+  using grid = training::run_grid<run_length<T>>;
+
+ public:
+  block(const dilated_conv::problem& sizes, const device_facts& device, const training::transfer_kernel& transfer)
+      : layer_(sizes.layer), shape_(sizes.shape), device_(device), transfer_(transfer) {}
+
+  status load(const common_options& common, cudaStream_t stream) {
+    dilated_conv_options options{common, layer_};
+    auto forward = load_engine<dilated_conv::engine<T, automatic_tiles>>({layer_, shape_}, device_, options, stream);
+    TILEWELD_TRY(forward);
+    forward_ = *std::move(forward);
+
+    options.precision = training::gradient_precision<T>(common.precision);
+    dilated_conv_layer plain;
+    plain.before = activation_kind::none;
+    auto reversed = load_engine<dilated_conv::engine<gradient, automatic_tiles>>(
+        {plain, {shape_.outputs, shape_.inputs, shape_.taps, 1, shape_.taps - 1, 0}}, device_, options, stream);
+    TILEWELD_TRY(reversed);
+    reversed_ = *std::move(reversed);
+    TILEWELD_TRY(products_.load(options.precision, device_));
+    return load_kernels(device_, hold_, save_, through_output_, activate_, report_, through_input_);
+  }
+
+  void carve(arena& places) {
+    forward_->carve(places);
+    reversed_->carve(places);
+    const auto take_norm = [&](int channels) -> held_norm {
+      return {places.take<double>(channels), places.take<double>(channels), places.take<double>(channels),
+              places.take<double>(channels)};
+    };
+    const auto take_weight = [&] {
+      return view(places.take<real>(index_t{shape_.outputs} * shape_.inputs * shape_.taps), shape_.outputs,
+                  shape_.inputs, shape_.taps);
+    };
+    held_ = {take_norm(shape_.inputs), take_norm(shape_.outputs), places.take<double>(shape_.outputs), take_weight(),
+             take_weight()};
+  }
+
+  status pack(const dilated_conv_weights& weights, cudaStream_t stream) const {
+    TILEWELD_TRY(forward_->pack(weights, stream));
+    TILEWELD_TRY(hold_.launch(greatest(shape_.inputs, shape_.outputs), stream, weights, layer_.epsilon, held_));
+    return reversed_->pack({{}, held_.scaled.transposed(0, 1).flipped(2), {}, {}}, stream);
+  }
+
+  saved_norm<real> take_saved(arena& memory) const {
+    const int channels = shape_.inputs;
+    return {memory.take<real>(channels),   memory.take<real>(channels),   memory.take<real>(channels),
+            memory.take<double>(channels), memory.take<double>(channels), memory.take<double>(channels),
+            memory.take<double>(1)};
+  }
+
+  struct scratch {
+    void* statistics;
+    view<T, 3> summed;
+    view<T, 3> normed;
+    view<gradient, 2> d_normed;  // [rows, channels]
+    view<gradient, 2> d_activated;
+    view<gradient, 2> activated;
+    view<real, 3> output_partials;
+    view<real, 3> input_partials;
+    real* product_partials;
+    batch_sums<real> sums;
+  };
+
+  scratch take_scratch(arena& memory, index_t batch, index_t length) const {
+    using training::take_matrix;
+    const index_t steps = length + shape_.growth();
+    const index_t rows = batch * phase_order(shape_, steps).sample_rows();
+    const auto take_inputs_of = [&](const activation& function) {
+      return function.kind == activation_kind::none ? view<T, 3>()
+                                                    : take_sequences<T>(memory, batch, shape_.outputs, steps);
+    };
+    return {memory.take<char>(static_cast<index_t>(forward_->launcher().statistics_bytes(0))),
+            take_inputs_of(layer_.last),
+            take_inputs_of(layer_.after),
+            take_matrix<gradient>(memory, rows, shape_.outputs),
+            take_matrix<gradient>(memory, rows, shape_.inputs),
+            take_matrix<gradient>(memory, rows, input_pitch()),
+            training::take_column_sums<real>(memory, 1, shape_.outputs, device_),
+            training::take_column_sums<real>(memory, 2, shape_.inputs, device_),
+            memory.take<real>(products_.count_partials(window(), shape_.outputs, rows)),
+            {take_matrix<double>(memory, 2, shape_.inputs), training::take_vector<double>(memory, shape_.outputs),
+             training::split_axis(take_matrix<real>(memory, window(), shape_.outputs), 0, shape_.taps),
+             memory.take<real>(shape_.inputs), memory.take<real>(shape_.inputs)}};
+  }
+
+  /// [batch, channels, length], channels last.
+  template <class Element>
+  static view<Element, 3> take_sequences(arena& memory, index_t batch, index_t channels, index_t length) {
+    return training::split_axis(training::take_matrix<Element>(memory, batch * length, channels), 0, batch)
+        .transposed();
+  }
+
+  /// The whole block, without a tensor to write to.
+  layer_call<T> call_on(const block_inputs<T>& in) const {
+    layer_call<T> call = forward_->launcher().at(0).call_on(in.x, in.lengths, in.growth);
+    call.steps[0].addend = cropped(in.residual, call.output_length);
+    return call;
+  }
+
+  /// `report` needs only its targets.
+  status forward(const layer_call<T>& call, batch_report report, const saved_norm<real>& saved, const scratch& room,
+                 cudaStream_t stream) const {
+    launch_context context{stream, room.statistics};
+    context.mean = view(saved.mean, shape_.inputs);
+    context.variance = view(saved.variance, shape_.inputs);
+    TILEWELD_TRY(enqueue(*forward_, call, context));
+    report.is_measured = layer_.batch_statistics;
+    report.epsilon = layer_.epsilon;
+    report.lengths = call.input_lengths;
+    report.batch = static_cast<int>(call.x.extent(0));
+    return save_.launch(shape_.inputs, stream, held_.norm, report, saved);
+  }
+
+  /// A call again, or a part of it.
+  status recompute(const layer_call<T>& call, const scratch& room, cudaStream_t stream) const {
+    return enqueue(*forward_, call, {stream, room.statistics});
+  }
+
+  status backward(const block_inputs<T>& in, block_gradients<T, D> out, const saved_norm<real>& saved,
+                  const scratch& room, cudaStream_t stream) const {
+    const layer_call<T> call = call_on(in);
+    const phase_order order(shape_, call.output_length);
+    const index_t batch = in.x.extent(0);
+    const bool rows_are_closer = form_of(in.x).time_major;
+    shortcut<T> residual;
+    if (out.d_x.present() && out.d_x.data() == out.d_residual.data()) {
+      const bool is_unchanged = !room.summed.present() && !out.d_result.present() && out.output_scale == 1;
+      if (is_unchanged) {
+        residual = {out.d_output.transposed(), call.output_lengths, -shape_.growth() / 2};
+        out.d_residual = {};
+      } else {
+        out.adds_to_d_x = true;
+      }
+    }
+
+    training::transfers sums(transfer_, stream);
+    TILEWELD_TRY(take_through_output(call, out, order, room, sums, stream));
+    const dilated_conv_gradients& wanted = out.d_weights;
+    const bool needs_input = out.d_x.present() || wanted.norm.weight.present() || wanted.norm.bias.present();
+    const bool needs_products = wanted.weight.present() || wanted.norm_after.weight.present();
+    input_pass<T> pass{order, call.input_lengths, shape_.left, in.x.transposed(), saved, layer_.before, {}};
+    if (needs_input) {
+      dilated_conv_args<gradient> args;
+      args.x = room.d_normed.transposed().broadcast(0);
+      args.y = room.d_activated.transposed().broadcast(0);
+      TILEWELD_TRY(enqueue(*reversed_, reversed_->call_for(args), {stream, nullptr}));
+      pass.d_activated = by_sample(room.d_activated, batch);
+    }
+
+    const grid over_rows(batch, order.sample_rows(), shape_.inputs, device_, rows_are_closer);
+    TILEWELD_TRY(activate_.launch(over_rows.size(), stream, pass,
+                                  needs_products ? by_sample(room.activated, batch) : view<gradient, 3>(),
+                                  room.input_partials, over_rows));
+    sums.sum(room.sums.of_input, over_rows.used(room.input_partials));
+    gradient_report<real> report{held_, saved, room.sums, wanted, out.accumulate, needs_input};
+    if (needs_products) {
+      const index_t rows = greatest<index_t>(room.activated.extent(0) - (shape_.taps - 1), 0);
+      const view<const gradient, 2> windows(room.activated.data(), {window(), rows}, {1, input_pitch()});
+      const auto terms =
+          products_.gradient(room.product_partials, windows, room.d_normed.slice(0, 0, rows).transposed(), stream);
+      TILEWELD_TRY(terms);
+      sums.sum(room.sums.products, training::split_axis(*terms, 1, shape_.taps));
+    } else {
+      report.sums.products = {};
+    }
+    TILEWELD_TRY(sums.launch());
+    TILEWELD_TRY(report_.launch(greatest(shape_.inputs, shape_.outputs), stream, report));
+
+    if (!out.d_x.present()) return {};
+    const grid over_steps(batch, in.x.extent(2), shape_.inputs, device_, rows_are_closer);
+    return through_input_.launch(over_steps.size(), stream, pass, room.sums, residual,
+                                 {out.d_x.transposed(), out.adds_to_d_x}, over_steps);
+  }
+
+ private:
+  index_t input_pitch() const { return round_up(shape_.inputs, run_length<T>); }
+  index_t window() const { return shape_.taps * input_pitch(); }
+
+  static view<gradient, 3> by_sample(const view<gradient, 2>& rows, index_t batch) {
+    return training::split_axis(rows, 0, batch);
+  }
+
+  template <class Element>
+  static status enqueue(const dilated_conv::engine<Element, automatic_tiles>& with, const layer_call<Element>& call,
+                        const launch_context& context) {
+    const result<plan> chosen = with.launcher().plan_for(call);
+    return chosen ? with.launcher().enqueue(0, call, *chosen, context) : chosen.error();
+  }
+
+  status take_through_output(layer_call<T> call, const block_gradients<T, D>& out, const phase_order& order,
+                             const scratch& room, training::transfers& sums, cudaStream_t stream) const {
+    output_step<T>& epilogue = call.steps[0];
+    epilogue.last = activation_kind::none;
+    epilogue.to = room.summed;
+    if (room.summed.present()) TILEWELD_TRY(recompute(call, room, stream));
+    epilogue = {};
+    epilogue.to = room.normed;
+    if (room.normed.present()) TILEWELD_TRY(recompute(call, room, stream));
+
+    const int steps = call.output_length;
+    if (out.d_residual.present() && !out.adds_to_d_residual) {  // what the crop leaves out
+      const index_t spare = out.d_residual.extent(2) - steps;
+      training::transfers zeros(transfer_, stream);
+      zeros.copy(out.d_residual.slice(2, 0, spare / 2), any_view<3>());
+      zeros.copy(out.d_residual.slice(2, spare / 2 + steps, spare - spare / 2), any_view<3>());
+      TILEWELD_TRY(zeros.launch());
+    }
+    const index_t batch = call.x.extent(0);
+    const grid over_rows(batch, order.sample_rows(), shape_.outputs, device_, form_of(out.d_output).time_major);
+    sums.sum(room.sums.of_output, over_rows.used(room.output_partials).select(1, 0));
+    return through_output_.launch(over_rows.size(), stream,
+                                  {order,
+                                   call.output_lengths,
+                                   steps,
+                                   out.d_output.transposed(),
+                                   static_cast<real>(out.output_scale),
+                                   out.d_result.transposed(),
+                                   room.summed.transposed(),
+                                   layer_.last,
+                                   room.normed.transposed(),
+                                   layer_.after,
+                                   {cropped(out.d_residual, steps).transposed(), out.adds_to_d_residual},
+                                   by_sample(room.d_normed, batch),
+                                   room.output_partials},
+                                  over_rows);
+  }
+
+  dilated_conv_layer layer_;
+  layer_shape shape_;
+  const device_facts& device_;
+  const training::transfer_kernel& transfer_;
+  owner<dilated_conv::engine<T, automatic_tiles>> forward_{nullptr, nullptr};
+  owner<dilated_conv::engine<gradient, automatic_tiles>> reversed_{nullptr, nullptr};
+  training::products<gradient> products_;
+  held_weights<real> held_{};
+  kernel<decltype(&hold_weights<real>)> hold_{hold_weights<real>, {channel_threads}};
+  kernel<decltype(&save_norm<real>)> save_{save_norm<real>, {warp_size}};
+  kernel<decltype(&through_output<T, D>)> through_output_{through_output<T, D>, training::run_launch};
+  kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, training::run_launch};
+  kernel<decltype(&report_gradients<real>)> report_{report_gradients<real>, {channel_threads}};
+  kernel<decltype(&through_input<T, D>)> through_input_{through_input<T, D>, training::run_launch};
+};
+
+}  // namespace detail::dilated_conv::backward
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,58 @@
+// The gradients of short filters, skips and biases.
+#pragma once
+
+#include <tileweld/fft_conv/backward/kernels/correlate.cuh>
+#include <tileweld/training/plan.cuh>
+#include <tileweld/training/transfers.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv::backward {
+
+/// Where a correlation goes. Each row sums as many neighbouring channels, and either may be absent.
+struct correlation {
+  any_mutable_view<2> taps;  // [groups, taps]
+  index_t lead = 0;
+  any_mutable_view<1> sums;  // [groups]; of d alone
+  bool accumulate = false;
+};
+
+template <class T>
+class correlator {
+  using real = sum_t<T>;
+
+ public:
+  status load(const device_facts& device) {
+    blocks_ = 8 * device.multiprocessors;
+    return kernel_.load(device);
+  }
+
+  real* take_room(arena& memory, index_t channels, index_t taps) const {
+    return memory.take<real>(greatest<index_t>(channels, blocks_) * (taps + 1));
+  }
+
+  status run(const call<T>& of_d, const call<T>& of_w, const correlation& to, real* room,
+             const training::transfer_kernel& transfer, cudaStream_t stream) const {
+    if (!to.taps.present() && !to.sums.present()) return {};
+    const index_t channels = of_d.y.extent(1);
+    const index_t tiles = of_d.y.extent(0) * ceil_div(of_d.length(), correlate_tile);
+    const auto slices = static_cast<int>(clamped<index_t>(blocks_ / channels, 1, tiles));
+    const auto taps = static_cast<int>(to.taps.extent(1));
+    correlate_work<real> work{taps, static_cast<int>(to.lead), slices, 1, view(room, channels * slices, taps + 1)};
+    while (work.runs * tap_run < least(taps, block_taps)) work.runs *= 2;
+    TILEWELD_TRY(kernel_.launch({channels * slices, greatest(ceil_div(taps, block_taps), 1)}, stream, launched(of_d),
+                                of_w, work));
+
+    const auto terms = [&](index_t groups) { return training::split_axis(work.sums, 0, groups).transposed(0, 1); };
+    training::transfers totals(transfer, stream);
+    totals.sum(to.taps, terms(to.taps.extent(0)).slice(2, 0, taps), to.accumulate);
+    totals.sum(to.sums, terms(to.sums.extent(0)).select(2, taps), to.accumulate);
+    return totals.launch();
+  }
+
+ private:
+  kernel<decltype(&correlate_kernel<T>)> kernel_{correlate_kernel<T>, {correlate_threads}};
+  int blocks_ = 1;
+};
+
+}  // namespace detail::fft_conv::backward
+TILEWELD_END_NAMESPACE

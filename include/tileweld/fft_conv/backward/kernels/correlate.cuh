@@ -1,0 +1,89 @@
+// The gradient of a short filter, tap by tap: the sum over t of d[t] w[t + lead - k], and that of d alone.
+//
+// A block takes some of one channel's tiles, with d and w in shared memory. A thread has 8 taps in registers, and takes
+// them over runs of 8 positions.
+#pragma once
+
+#include <tileweld/fft_conv/kernels/plain.cuh>
+#include <tileweld/tile/fragment.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv::backward {
+
+inline constexpr int correlate_threads = 256;
+inline constexpr int tap_run = 8;
+inline constexpr int correlate_tile = correlate_threads * tap_run;
+inline constexpr int block_taps = correlate_threads / warp_size * tap_run;  // where each warp has a run of its own
+
+template <class Real>
+struct correlate_work {
+  int taps;
+  int lead;
+  int slices;          // blocks for each channel
+  int runs;            // of taps in a block: a power of two
+  view<Real, 2> sums;  // [channels * slices, taps + 1]
+};
+
+/// d and w are what `input_at` gives for the two calls.
+template <class T>
+__global__ void __launch_bounds__(correlate_threads)
+    correlate_kernel(const __grid_constant__ launched_call<T> of_d, const __grid_constant__ call<T> of_w,
+                     const correlate_work<sum_t<T>> work) {
+  if constexpr (arch::has_sm80) {
+    using real = sum_t<T>;
+    constexpr int warps = correlate_threads / warp_size;
+    __shared__ tile::vector<real, correlate_tile> d;
+    __shared__ tile::vector<real, correlate_tile + block_taps> w;
+    __shared__ real totals[warps][tap_run + 1];
+    const auto thread = static_cast<int>(threadIdx.x);
+    const int team = correlate_threads / work.runs;  // the threads of one run of taps
+    const int reach = work.runs * tap_run;
+    const int first_tap = static_cast<int>(blockIdx.y) * block_taps;
+    const int tiles = ceil_div(of_d.length(), correlate_tile);
+    const unsigned batch = of_d.batch.value();
+
+    real sums[tap_run + 1] = {};
+    for (index_t unit = blockIdx.x % work.slices; unit < index_t{batch} * tiles; unit += work.slices) {
+      const row_place row(of_d, blockIdx.x / work.slices * batch + static_cast<unsigned>(unit / tiles));
+      const int start = static_cast<int>(unit % tiles) * correlate_tile;
+      const int count = round_up(clamped(row.length - start, 0, correlate_tile), tap_run);
+      __syncthreads();
+#pragma unroll 4
+      for (int i = thread; i < count + reach; i += correlate_threads) {
+        if (i < count) d.items[i] = input_at(of_d, row, start + i);
+        w.items[i] = input_at(of_w, row, start + work.lead - first_tap - (reach - 1) + i);
+      }
+      __syncthreads();
+      for (int at = thread % team * tap_run; at < count; at += team * tap_run) {
+        real own[tap_run];
+        real window[2 * tap_run];
+        tile::load_vector(own, d.items + at);
+        tile::load_vector(window, w.items + at + reach - (thread / team + 1) * tap_run);
+#pragma unroll
+        for (int i = 0; i < tap_run; ++i) {
+          sums[tap_run] += own[i];
+#pragma unroll
+          for (int k = 0; k < tap_run; ++k) sums[k] += own[i] * window[i + tap_run - 1 - k];
+        }
+      }
+    }
+
+#pragma unroll
+    for (int k = 0; k <= tap_run; ++k) {
+      const real total = tile::sum_over_lanes(sums[k]);
+      if (arch::lane_index() == 0) totals[thread / warp_size][k] = total;
+    }
+    __syncthreads();
+    const bool is_plain_sum = thread == reach && first_tap == 0;
+    if (!is_plain_sum && (thread >= reach || first_tap + thread >= work.taps)) return;
+    real total = 0;
+    for (int warp = 0; warp < team / warp_size; ++warp) {
+      total +=
+          is_plain_sum ? totals[warp][tap_run] : totals[thread / tap_run * (team / warp_size) + warp][thread % tap_run];
+    }
+    work.sums(blockIdx.x, is_plain_sum ? work.taps : first_tap + thread) = total;
+  }
+}
+
+}  // namespace detail::fft_conv::backward
+TILEWELD_END_NAMESPACE

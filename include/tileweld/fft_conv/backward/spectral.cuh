@@ -1,0 +1,205 @@
+// Both passes of a long filter, for one prepared length.
+//
+// `backward` takes some filters' channels at a time through three transforms, and saves nothing beforehand:
+//
+//     w     --> spectrum W, kept  --times H-->           d_post_gate
+//     d_v   --> spectrum D        --times H reversed-->  d_value and d_pre_gate;  kept = D times W reversed
+//     the kept spectra of a filter, added up         --> d_filter
+#pragma once
+
+#include <tileweld/fft_conv/backward/problem.cuh>
+#include <tileweld/fft_conv/backward/transform.cuh>
+#include <tileweld/training/calls.cuh>
+#include <tileweld/training/plan.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv::backward {
+
+template <class T>
+class spectral_filter {
+  using real = sum_t<T>;
+  using point = basic_complex<real>;
+
+ public:
+  spectral_filter(const sizes& size, int length, const device_facts& device)
+      : size_(size), length_(length), shape_(choose_shape(length, fitting_block_points(device.shared_bytes))) {}
+
+  int length() const { return length_; }
+  int points() const { return shape_.points(); }
+
+  status load(const device_facts& device) {
+    TILEWELD_TRY(rows_.load(shape_, device));
+    TILEWELD_TRY(taps_.load(shape_, device));
+    return sum_.load(device);
+  }
+
+  void carve(arena& places) {
+    spectra_ = places.take<point>(size_.groups * points());
+    staged_ = training::take_matrix<real>(places, clamped<index_t>(staged_points / length_, 1, size_.groups), length_);
+    pack_workspace_ = places.take<char>(static_cast<index_t>(taps_.workspace_bytes(size_.groups)));
+  }
+
+  status pack(const any_view<2>& filter, const training::transfer_kernel& transfer, cudaStream_t stream) const {
+    const used_taps used(size_, length_);
+    TILEWELD_TRY(pack_side(filter.slice(1, size_.lead, used.past + 1), 0, transfer, stream));
+    return used.future == 0 ? status()
+                            : pack_side(filter.slice(1, size_.lead - 1, used.future, -1), 1, transfer, stream);
+  }
+
+  std::size_t workspace_bytes(index_t batch) const {
+    return training::bytes_of([&](arena& memory) { carve_scratch(memory, batch); });
+  }
+
+  status forward(const call<T>& x, const real* skip, void* workspace, cudaStream_t stream) const {
+    pass<T> work = filtering(0, skip);
+    work.has_output = true;
+    return rows_.run(x, work, workspace, stream);
+  }
+
+  status backward(const gradient_call<T>& back, const real* skip, void* workspace,
+                  const training::transfer_kernel& transfer, cudaStream_t stream) const {
+    const index_t batch = back.d_y.extent(0);
+    arena memory(workspace);
+    const scratch room = carve_scratch(memory, batch);
+    const any_mutable_view<2>& d_filter = back.d_weights.filter;
+    const index_t at_once = d_filter.present() ? room.taps.extent(0) : size_.groups;
+    for (index_t first = 0; first < size_.groups; first += at_once) {
+      const index_t count = least(at_once, size_.groups - first);
+      const index_t channel = first * group_channels();
+      const gradient_call<T> part = back.on_channels(channel, count * group_channels());
+      pass<T> work = filtering(first, skip == nullptr ? nullptr : skip + channel);
+      work.kept = room.kept;
+      work.kept_pitch = points();
+      work.batch = static_cast<int>(batch);
+      TILEWELD_TRY(through_w(part, work, room, stream));
+      TILEWELD_TRY(through_d_v(part, work, room, stream));
+      if (d_filter.present()) TILEWELD_TRY(to_d_filter(part, d_filter.slice(0, first, count), room, transfer, stream));
+    }
+    return {};
+  }
+
+ private:
+  static constexpr index_t staged_points = 1 << 23;
+  static constexpr index_t kept_points = 1 << 26;  // unless one filter's rows have more
+
+  struct scratch {
+    void* transforms;
+    point* kept;
+    view<real, 2> taps;
+  };
+
+  index_t group_channels() const { return size_.channels / size_.groups; }
+
+  scratch carve_scratch(arena& memory, index_t batch) const {
+    const index_t filter_points = batch * group_channels() * points();
+    const index_t most = clamped<index_t>(kept_points / filter_points, 1, size_.groups);
+    const index_t filters = ceil_div(size_.groups, ceil_div(size_.groups, most));
+    const std::size_t bytes = greatest(rows_.workspace_bytes(batch * size_.channels), taps_.workspace_bytes(filters));
+    return {memory.take<char>(static_cast<index_t>(bytes)), memory.take<point>(filters * filter_points),
+            training::take_matrix<real>(memory, filters, length_)};
+  }
+
+  pass<T> filtering(index_t first_group, const real* skip) const {
+    pass<T> work;
+    work.spectra = {spectra_ + first_group * points(), nullptr, static_cast<unsigned>(points()),
+                    divisor(static_cast<int>(group_channels()))};
+    work.late_skips = skip;
+    return work;
+  }
+
+  /// A pass over rows of taps, with one kept spectrum for each.
+  pass<real> on_taps(exchange what, point* kept, index_t pitch) const {
+    pass<real> work;
+    work.what = what;
+    work.scale = real{1} / static_cast<real>(points());
+    work.kept = kept;
+    work.kept_pitch = pitch;
+    work.has_output = !work.splits();
+    return work;
+  }
+
+  /// The taps of the past from the present one on, or those of the future from position 1 on.
+  status pack_side(const any_view<2>& taps, int start, const training::transfer_kernel& transfer,
+                   cudaStream_t stream) const {
+    const bool is_ready = start == 0 && taps.type() == element_type_of<real>;
+    const index_t at_once = is_ready ? size_.groups : staged_.extent(0);
+    for (index_t first = 0; first < size_.groups; first += at_once) {
+      const any_view<2> some = taps.slice(0, first, least(at_once, size_.groups - first));
+      call<real> x;
+      if (is_ready) {
+        x.value.data = {static_cast<const real*>(some.data()),
+                        {1, some.extent(0), some.extent(1)},
+                        {0, some.stride(0), some.stride(1)}};
+      } else {
+        const view<real, 2> rows = staged_.slice(0, 0, some.extent(0)).slice(1, 0, start + some.extent(1));
+        training::transfers stage(transfer, stream);
+        stage.copy(rows.slice(1, 0, start), any_view<2>());
+        stage.copy(rows.slice(1, start, some.extent(1)), some);
+        TILEWELD_TRY(stage.launch());
+        x.value.data = rows.broadcast(0);
+      }
+      const exchange what = start == 0 ? exchange::store : exchange::add_reversed;
+      TILEWELD_TRY(taps_.run(gradient_call<real>::shaped(x), on_taps(what, spectra_ + first * points(), points()),
+                             pack_workspace_, stream));
+    }
+    return {};
+  }
+
+  status through_w(const gradient_call<T>& part, pass<T> work, const scratch& room, cudaStream_t stream) const {
+    work.what = part.d_weights.filter.present() ? exchange::store : exchange::none;
+    work.has_output = part.d_post_gate.present();
+    return run_if_needed(part.of_w(), work, room, stream);
+  }
+
+  status through_d_v(const gradient_call<T>& part, pass<T> work, const scratch& room, cudaStream_t stream) const {
+    work.what = part.d_weights.filter.present() ? exchange::correlate : exchange::none;
+    work.filter_sign = -1;
+    work.has_output = part.d_value.present() || part.d_pre_gate.present();
+    if (part.d_value.present() && part.d_pre_gate.present()) work.second = launched(part.to_d_pre_gate());
+    return run_if_needed(part.d_value.present() ? part.to_d_value() : part.to_d_pre_gate(), work, room, stream);
+  }
+
+  status run_if_needed(const call<T>& x, pass<T> work, const scratch& room, cudaStream_t stream) const {
+    if (!work.has_output) work.spectra.items = nullptr;
+    return work.has_output || work.what != exchange::none ? rows_.run(x, work, room.transforms, stream) : status();
+  }
+
+  status to_d_filter(const gradient_call<T>& part, const any_mutable_view<2>& to, const scratch& room,
+                     const training::transfer_kernel& transfer, cudaStream_t stream) const {
+    const index_t filters = to.extent(0);
+    const index_t rows = part.d_y.extent(0) * group_channels();
+    for (index_t step = 1; step < rows; step *= summed_spectra) {
+      TILEWELD_TRY(sum_.for_each(filters * ceil_div(rows, step * summed_spectra) * points(), stream, room.kept, filters,
+                                 rows, step, points()));
+    }
+    // Lag 0 comes with either side.
+    const auto side = [&](exchange what, const any_mutable_view<2>& taps, int start) {
+      const bool is_ready = start == 0 && !part.accumulate && taps.type() == element_type_of<real>;
+      const view<real, 2> lags =
+          is_ready ? view(static_cast<real*>(taps.data()), {filters, taps.extent(1)}, {taps.stride(0), taps.stride(1)})
+                   : room.taps.slice(0, 0, filters).slice(1, 0, start + taps.extent(1));
+      call<real> x;
+      x.y = lags.broadcast(0);
+      TILEWELD_TRY(taps_.run(x, on_taps(what, room.kept, rows * points()), room.transforms, stream));
+      training::transfers finish(transfer, stream);
+      if (!is_ready) finish.copy_or_add(taps, lags.slice(1, start, taps.extent(1)), part.accumulate);
+      return finish.launch();
+    };
+    const used_taps used(size_, static_cast<int>(part.d_y.extent(2)));
+    TILEWELD_TRY(side(exchange::load, to.slice(1, size_.lead, used.past + 1), 0));
+    return used.future == 0 ? status() : side(exchange::load_reversed, to.slice(1, size_.lead - 1, used.future, -1), 1);
+  }
+
+  sizes size_;
+  int length_;
+  transform_shape shape_;
+  transform_of<T> rows_;
+  transform_of<real> taps_;
+  kernel<decltype(&sum_spectra_kernel<real>)> sum_{sum_spectra_kernel<real>};
+  point* spectra_ = nullptr;
+  view<real, 2> staged_;  // taps of another type, or of the future, on their way to the transform
+  void* pack_workspace_ = nullptr;
+};
+
+}  // namespace detail::fft_conv::backward
+TILEWELD_END_NAMESPACE

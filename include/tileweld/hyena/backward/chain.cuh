@@ -1,0 +1,241 @@
+// The mixer in training, as a chain of links from the value to y. A link is a long convolution with the gates around
+// it, or one further gate:
+//
+//     base     conv, g[n - 1]  |  g[n - 2]  | ... |  g[0]
+//     causal   g[n - 1], conv  |  g[n - 2], conv  | ... |  g[1], conv, g[0]
+//
+// `forward` leaves each link's result for `backward`, which walks the chain the other way. Short filters are applied
+// wherever their stream is read, so their outputs are never stored.
+#pragma once
+
+#include <tileweld/core/bounded_vector.cuh>
+#include <tileweld/fft_conv/backward/engine.cuh>
+#include <tileweld/hyena/backward/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyena::backward {
+
+/// y = value pre_gate, each through its short filter. A block takes a tile of one row at a time.
+template <class G>
+__global__ void multiply_streams(const __grid_constant__ fft_conv::launched_call<G> x) {
+  constexpr int per_thread = 4;
+  const int tile = per_thread * static_cast<int>(blockDim.x);
+  const int tiles = ceil_div(x.length(), tile);
+  for (index_t unit = blockIdx.x; unit < x.rows() * tiles; unit += gridDim.x) {
+    const fft_conv::row_place row(x, static_cast<unsigned>(unit / tiles));
+    const auto position = [&](int i) { return static_cast<int>(unit % tiles * tile + i * blockDim.x + threadIdx.x); };
+    sum_t<G> products[per_thread];
+#pragma unroll
+    for (int i = 0; i < per_thread; ++i) products[i] = input_at(x, row, position(i));
+#pragma unroll
+    for (int i = 0; i < per_thread; ++i) {
+      if (position(i) < row.extent) x.y(row.sample, row.channel, position(i)) = convert<G>(products[i]);
+    }
+  }
+}
+
+/// A [batch, channels, length] tensor for each stream: the gates in order, and then the value.
+template <class T>
+using stream_list = bounded_vector<view<T, 3>, max_order + 1>;
+
+/// Dense streams, a channel's tokens side by side.
+template <class G>
+view<G, 3> take_streams(arena& memory, index_t batch, index_t channels, index_t length) {
+  return training::split_axis(training::take_matrix<G>(memory, channels, batch * length), 1, batch).transposed(0, 1);
+}
+
+template <class G>
+class chain {
+  using real = sum_t<G>;
+  using convolution = fft_conv::backward::engine<G>;
+
+ public:
+  chain(const sizes& size, const training::transfer_kernel& transfer) : size_(size), transfer_(transfer) {}
+
+  status load(const hyena_options& options, const device_facts& device, cudaStream_t stream) {
+    const fft_conv_options settings{options, size_.max_length, size_.channels, 0, options.lengths};
+    for (const filter_size& filter : size_.long_filters) {
+      auto made = load_engine<convolution>(
+          {{{size_.channels, filter.groups, filter.taps, 0, size_.max_length, filter.has_skip}}}, device, settings,
+          stream);
+      TILEWELD_TRY(made);
+      convolutions_.push_back(*std::move(made));
+    }
+    return load_kernels(device, multiply_, correlator_);
+  }
+
+  void carve(arena& places) {
+    filters_.clear();
+    for (std::size_t stream = 0; stream <= value(); ++stream) {
+      const index_t count = size_.channels * size_of(stream).taps;
+      filters_.push_back({places.take<real>(count), places.take<real>(count), places.take<real>(size_.channels)});
+    }
+    for (const owner<convolution>& each : convolutions_) each->carve(places);
+  }
+
+  /// The short filters join the caller's `copies`.
+  status pack(const hyena_mixer_weights& weights, training::transfers& copies, cudaStream_t stream) const {
+    for (std::size_t i = 0; i <= value(); ++i) {
+      const hyena_short_filter& given = i == value() ? weights.value_filter : weights.gate_filters[i];
+      const auto [groups, taps, generated, has_skip] = size_of(i);
+      if (taps == 0) continue;
+      const index_t sharing = size_.channels / groups;
+      copies.copy(view(filters_[i].taps, groups, sharing, taps), given.weight.broadcast(1, sharing));
+      copies.copy(view(filters_[i].reversed, groups, sharing, taps), given.weight.flipped(1).broadcast(1, sharing));
+      copies.copy(view(filters_[i].bias, groups, sharing), given.bias.broadcast(1, sharing));
+    }
+    for (std::size_t i = 0; i < convolutions_.size(); ++i) {
+      const hyena_filter& given = weights.long_filters[i];
+      TILEWELD_TRY(convolutions_[i]->pack({std::get<any_view<2>>(given.taps), given.skip}, stream));
+    }
+    return {};
+  }
+
+  /// The results of all links but the last.
+  view<G, 3> take_results(arena& memory, index_t batch, index_t length) const {
+    return take_streams<G>(memory, batch, static_cast<index_t>(links() - 1) * size_.channels, length);
+  }
+
+  struct scratch {
+    void* convolution;
+    view<G, 3> d_results[2];   // in turn
+    view<G, 3> d_filtered[3];  // of a link's operands, on their way through the short filters
+    real* sums;
+  };
+
+  scratch take_scratch(arena& memory, index_t batch, index_t length) const {
+    std::size_t bytes = 0;
+    for (const owner<convolution>& each : convolutions_) bytes = greatest(bytes, each->workspace_bytes(batch, length));
+    index_t taps = 0;
+    for (std::size_t stream = 0; stream <= value(); ++stream) taps = greatest(taps, size_of(stream).taps);
+    const auto stream = [&](bool needed) {
+      return take_streams<G>(memory, batch, needed ? size_.channels : 0, length);
+    };
+    return {memory.take<char>(static_cast<index_t>(bytes)),
+            {stream(links() > 1), stream(links() > 2)},
+            {stream(size_.value_filter.taps > 0), stream(taps > 0), stream(taps > 0)},
+            correlator_.take_room(memory, size_.channels, taps)};
+  }
+
+  /// Without y, it stops before the last link.
+  status forward(const stream_list<const G>& streams, const view<G, 3>& results, const view<G, 3>& y,
+                 const scratch& room, cudaStream_t stream) const {
+    for (std::size_t i = 0; i < links() - (y.present() ? 0 : 1); ++i) {
+      fft_conv::call<G> x = call_of(i, streams, results);
+      x.y = i + 1 == links() ? y : result_of(i, results);
+      TILEWELD_TRY(i < convolutions_.size() ? convolutions_[i]->forward(x, room.convolution, stream)
+                                            : multiply(x, stream));
+    }
+    return {};
+  }
+
+  /// Any of `d_streams` may be absent.
+  status backward(const stream_list<const G>& streams, const view<G, 3>& results, view<const G, 3> d_y,
+                  const stream_list<G>& d_streams, const hyena_mixer_gradients& d_weights, bool accumulate,
+                  const scratch& room, cudaStream_t stream) const {
+    for (std::size_t i = links(); i-- > 0;) {
+      const std::size_t operands[] = {i == 0 ? value() : none, pre_gate(i), post_gate(i)};
+      view<G, 3> d_operands[3];
+      for (int k = 0; k < 3; ++k) {
+        if (operands[k] != none)
+          d_operands[k] = size_of(operands[k]).taps > 0 ? room.d_filtered[k] : d_streams[operands[k]];
+      }
+      if (i > 0) d_operands[0] = room.d_results[(links() - 1 - i) % 2];
+      fft_conv::backward::gradient_call<G> back{
+          call_of(i, streams, results), d_y, d_operands[0], d_operands[1], d_operands[2], {}, accumulate};
+      if (i < convolutions_.size()) {
+        const hyena_filter_gradients wanted = training::entry_or_empty(d_weights.long_filters, i);
+        back.d_weights = {wanted.taps, wanted.skip};
+        TILEWELD_TRY(convolutions_[i]->backward(back, room.convolution, stream));
+      } else {
+        TILEWELD_TRY(multiply({{d_y, {}}, back.forward.pre_gate, {}, {}, back.d_value, {}}, stream));
+        TILEWELD_TRY(multiply({{d_y, {}}, back.forward.value, {}, {}, back.d_pre_gate, {}}, stream));
+      }
+      for (int k = 0; k < 3; ++k) {
+        const std::size_t which = operands[k];
+        if (which == none || size_of(which).taps == 0) continue;
+        const linear_gradients wanted =
+            which == value() ? d_weights.value_filter : training::entry_or_empty(d_weights.gate_filters, which);
+        TILEWELD_TRY(through_short_filter(which, streams[which], d_operands[k], d_streams[which], wanted, accumulate,
+                                          room, stream));
+      }
+      d_y = d_operands[0];
+    }
+    return {};
+  }
+
+  /// Each channel's sum, for the bias of a projection before the mixer.
+  status sum_channels(const view<G, 3>& d_stream, const any_mutable_view<1>& to, bool accumulate, const scratch& room,
+                      cudaStream_t stream) const {
+    return correlator_.run(plainly(d_stream), plainly({}), {{}, 0, to, accumulate}, room.sums, transfer_, stream);
+  }
+
+ private:
+  static constexpr std::size_t none = max_order + 1;
+
+  struct packed_filter {
+    real* taps;  // [channels, taps]
+    real* reversed;
+    real* bias;
+  };
+
+  std::size_t value() const { return size_.gate_filters.size(); }
+  const filter_size& size_of(std::size_t stream) const {
+    return stream == value() ? size_.value_filter : size_.gate_filters[stream];
+  }
+
+  bool is_base() const { return size_.form == hyena_form::base; }
+  std::size_t links() const { return is_base() ? value() : value() - 1; }
+  std::size_t pre_gate(std::size_t link) const { return is_base() && link == 0 ? none : value() - 1 - link; }
+  std::size_t post_gate(std::size_t link) const {
+    if (is_base()) return link == 0 ? value() - 1 : none;
+    return link + 1 == links() ? 0 : none;
+  }
+
+  view<G, 3> result_of(std::size_t link, const view<G, 3>& results) const {
+    return results.slice(1, static_cast<index_t>(link) * size_.channels, size_.channels);
+  }
+
+  fft_conv::call<G> call_of(std::size_t link, const stream_list<const G>& streams, const view<G, 3>& results) const {
+    const auto operand = [&](std::size_t which) -> fft_conv::operand<G> {
+      if (which == none) return {};
+      const auto taps = static_cast<int>(size_of(which).taps);
+      if (taps == 0) return {streams[which], {}};
+      return {streams[which],
+              {filters_[which].taps, filters_[which].bias, taps, static_cast<int>(size_.left_taps(taps))}};
+    };
+    const fft_conv::operand<G> first =
+        link == 0 ? operand(value()) : fft_conv::operand<G>{result_of(link - 1, results), {}};
+    return {first, operand(pre_gate(link)), operand(post_gate(link)), {}, {}, {}};
+  }
+
+  static fft_conv::call<G> plainly(const view<const G, 3>& tensor) {
+    return fft_conv::backward::gradient_call<G>::shaped({{tensor, {}}, {}, {}, {}, {}, {}});
+  }
+
+  status multiply(const fft_conv::call<G>& x, cudaStream_t stream) const {
+    return x.y.present() ? multiply_.for_each(x.rows() * round_up(x.length(), 1024) / 4, stream, launched(x))
+                         : status();
+  }
+
+  status through_short_filter(std::size_t which, const view<const G, 3>& input, const view<G, 3>& d_filtered,
+                              const view<G, 3>& d_input, const linear_gradients& wanted, bool accumulate,
+                              const scratch& room, cudaStream_t stream) const {
+    const auto taps = static_cast<int>(size_of(which).taps);
+    const int right = taps - 1 - static_cast<int>(size_.left_taps(taps));
+    TILEWELD_TRY(
+        multiply({{d_filtered, {filters_[which].reversed, nullptr, taps, right}}, {}, {}, {}, d_input, {}}, stream));
+    return correlator_.run(plainly(d_filtered), plainly(input),
+                           {wanted.weight.flipped(1), right, wanted.bias, accumulate}, room.sums, transfer_, stream);
+  }
+
+  const sizes& size_;
+  const training::transfer_kernel& transfer_;
+  std::vector<owner<convolution>> convolutions_;
+  std::vector<packed_filter> filters_;  // by stream
+  kernel<decltype(&multiply_streams<G>)> multiply_{multiply_streams<G>};
+  fft_conv::backward::correlator<G> correlator_;
+};
+
+}  // namespace detail::hyena::backward
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,83 @@
+// The checks of the sampler's training calls, shared with the reference.
+#pragma once
+
+#include <tileweld/ode/backward/types.cuh>
+#include <tileweld/ode/problem.cuh>
+#include <tileweld/training/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode::backward {
+
+inline constexpr index_t max_batch = index_t{1} << 26;
+
+struct problem : ode::problem {
+  using ode::problem::fields;
+
+  static result<problem> of(const ode_weights& weights, const ode_options& options) {
+    return training::extended<problem>(ode::problem::of(weights, options));
+  }
+
+  template <class T>
+  void fields(field_list& list, const ode_args<T>& args) const {
+    fields(list, call_of(args));
+    list.size("the batch of x", args.x.extent(0), 0, max_batch);
+  }
+
+  template <class T>
+  void fields(field_list& list, const ode_field_training_args<T>& args) const {
+    const index_t batch = args.x.extent(0);
+    call<T> shared = call_of<T>(args);
+    if (args.time_features.present() && args.time_features.extent(0) == batch && batch != 1) {
+      list.input("time_features", args.time_features, {batch, columns.time.count});
+      shared.time_features = {
+          args.time_features.data(), {1, args.time_features.extent(1)}, {0, args.time_features.stride(1)}};
+    }
+    fields(list, shared);
+    list.size("the batch of x", batch, 0, max_batch);
+    list.optional_input("times", args.times, {batch});
+    list.require(!args.times.present() || (columns.time.count == 1 && !args.time_features.present()),
+                 "times is given; expected it only for one time column, and without time_features");
+  }
+
+  void fields(field_list& list, const ode_gradients& gradients) const {
+    training::entries_or_none(list, "d_weights.layers", gradients.layers, static_cast<std::size_t>(layers));
+    for (std::size_t i = 0; i < gradients.layers.size() && !list.failed(); ++i) {
+      list.enter("layer", static_cast<index_t>(i));
+      training::linear_fields(list, "d_weights.linear", gradients.layers[i].linear, widths[i + 1],
+                              i == 0 ? all_columns() : widths[i]);
+    }
+    list.leave();
+  }
+
+  template <class T>
+  void fields(field_list& list, const ode_backward_args<T>& back) const {
+    const index_t batch = back.forward.x.extent(0);
+    list.optional_input("d_y", back.d_y, {batch, state()});
+    list.optional_input("d_trajectory", back.d_trajectory,
+                        {static_cast<index_t>(back.forward.trajectory_steps.size()), batch, state()});
+    input_gradient_fields(list, back);
+  }
+
+  template <class T>
+  void fields(field_list& list, const ode_field_backward_args<T>& back) const {
+    list.input("d_y", back.d_y, {back.forward.x.extent(0), outputs()});
+    input_gradient_fields(list, back);
+  }
+
+  template <class Args>
+  static bool is_empty(const Args& args) {
+    return args.x.extent(0) == 0;
+  }
+
+ private:
+  template <class Back>
+  void input_gradient_fields(field_list& list, const Back& back) const {
+    const auto& conditioning = back.forward.conditioning;
+    list.optional_output("d_x", back.d_x, {back.forward.x.extent(0), state()});
+    training::gradient_field(list, "d_conditioning", back.d_conditioning, conditioning,
+                             {conditioning.extent(0), conditioning.extent(1)});
+  }
+};
+
+}  // namespace detail::ode::backward
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,208 @@
+// Elementwise kernels over [outer, rows, columns] tensors of any strides, with sums down the columns.
+//
+// A thread keeps to one run of neighbouring columns, so it holds their constants and sums in registers, and its block
+// takes every gridDim.y-th band of rows.
+#pragma once
+
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/tile/gradient.cuh>
+#include <tileweld/tile/vector.cuh>
+#include <tileweld/training/plan.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::training {
+
+inline constexpr int run_threads = 256;
+inline constexpr launch_shape run_launch{run_threads, 0, launch_mode::overlapped};
+
+/// 16 bytes of gradients.
+template <class T>
+inline constexpr int run_length = tile::vector_length<tile::gradient_t<T>>;
+
+/// A tensor whose last axis is read or written in runs: by one instruction, where its strides allow.
+template <class T, int Length>
+class run_access {
+  using element = std::remove_const_t<T>;
+  using real = sum_t<element>;
+
+ public:
+  /// A run as it was loaded. Nothing waits for it until it is widened.
+  struct fetched {
+    tile::vector<element, Length> bits;
+
+    TILEWELD_DEVICE void widen(real (&values)[Length]) const { tile::load_vector(values, bits.items); }
+  };
+
+  run_access() = default;
+
+  template <class U>
+  run_access(const view<U, 3>& tensor) : run_access(tensor.broadcast(0)) {}
+
+  /// With one more axis in front, whose position `entry` picks.
+  template <class U>
+  run_access(const view<U, 4>& tensor)
+      : tensor_(tensor.data(), {tensor.extent(1), tensor.extent(2), tensor.extent(3)},
+                {tensor.stride(1), tensor.stride(2), tensor.stride(3)}),
+        entry_stride_(tensor.stride(0)),
+        in_vectors_(tensor.stride(3) == 1 && (tensor.stride(0) | tensor.stride(1) | tensor.stride(2)) % Length == 0 &&
+                    is_aligned(tensor.data(), sizeof(fetched))) {}
+
+  TILEWELD_DEVICE run_access entry(index_t position) const {
+    run_access other = *this;
+    other.start_ = position * entry_stride_;
+    return other;
+  }
+
+  TILEWELD_HOST_DEVICE bool present() const { return tensor_.data() != nullptr; }
+  TILEWELD_HOST_DEVICE index_t extent(int axis) const { return tensor_.extent(axis); }
+
+  /// Zeros past the last column, and where the tensor is absent or the run not `wanted`.
+  TILEWELD_DEVICE fetched fetch(index_t outer, index_t row, int column, bool wanted = true) const {
+    fetched run{};
+    if (!wanted || !present()) return run;
+    const T* from = tensor_.data() + start_ + tensor_.offset(outer, row, column);
+    if (is_whole(column)) return *reinterpret_cast<const fetched*>(from);
+#pragma unroll
+    for (int i = 0; i < Length; ++i) {
+      if (column + i < extent(2)) run.bits.items[i] = from[i * tensor_.stride(2)];
+    }
+    return run;
+  }
+
+  TILEWELD_DEVICE void store(index_t outer, index_t row, int column, const real (&values)[Length]) const {
+    if (!present()) return;
+    T* to = tensor_.data() + start_ + tensor_.offset(outer, row, column);
+    if (is_whole(column)) return tile::store_vector(to, values);
+#pragma unroll
+    for (int i = 0; i < Length; ++i) {
+      if (column + i < extent(2)) to[i * tensor_.stride(2)] = convert<T>(values[i]);
+    }
+  }
+
+ private:
+  TILEWELD_DEVICE bool is_whole(int column) const { return in_vectors_ && column + Length <= extent(2); }
+
+  view<T, 3> tensor_;
+  index_t entry_stride_ = 0;
+  index_t start_ = 0;
+  bool in_vectors_ = false;
+};
+
+/// For an operator of T, on a tensor of U.
+template <class T, class U>
+using runs_of = run_access<U, run_length<T>>;
+
+/// The most blocks down a grid, and so the most partial sums of a column.
+inline int most_bands(const device_facts& device) { return 4 * device.multiprocessors; }
+
+/// Room for `count` sums of each column, as [bands, count, columns].
+template <class Real>
+view<Real, 3> take_column_sums(arena& memory, index_t count, index_t columns, const device_facts& device) {
+  return {memory.take<Real>(most_bands(device) * count * columns), most_bands(device), count, columns};
+}
+
+template <int Length>
+class run_grid {
+ public:
+  /// Where some tensor's rows are closer than its columns, a warp takes 16 rows of two runs: whole sectors either way.
+  run_grid(index_t outer, index_t rows, index_t columns, const device_facts& device, bool rows_are_closer = false)
+      : rows_(rows), columns_(static_cast<int>(columns)) {
+    while (across_ < (rows_are_closer ? 2 : warp_size) && across_ * Length < columns) across_ *= 2;
+    bands_of_outer_ = ceil_div(rows, run_threads / across_);
+    bands_ = outer * bands_of_outer_;
+    const int blocks_across = ceil_div(columns_, across_ * Length);
+    blocks_down_ =
+        static_cast<int>(clamped<index_t>(most_bands(device) / blocks_across, 1, greatest<index_t>(bands_, 1)));
+  }
+
+  grid_size size() const { return {ceil_div(columns_, across_ * Length), blocks_down_}; }
+
+  /// Of `take_column_sums`, those that this grid writes.
+  template <class Real>
+  view<Real, 3> used(const view<Real, 3>& sums) const {
+    return sums.slice(0, 0, blocks_down_);
+  }
+
+  TILEWELD_DEVICE int column() const { return static_cast<int>(blockIdx.x * across_ + threadIdx.x % across_) * Length; }
+
+  /// `from[column]` for the thread's columns, and 0 past the last.
+  template <class Real>
+  TILEWELD_DEVICE void load_constants(Real (&values)[Length], const Real* from) const {
+#pragma unroll
+    for (int i = 0; i < Length; ++i) values[i] = column() + i < columns_ ? from[column() + i] : 0;
+  }
+
+  /// Calls `body(outer, row)` for each of the thread's rows.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_row(const Body& body) const {
+    if (column() >= columns_) return;
+    for (index_t band = blockIdx.y; band < bands_; band += gridDim.y) {
+      const index_t outer = band / bands_of_outer_;
+      const index_t row = (band - outer * bands_of_outer_) * (run_threads / across_) + threadIdx.x / across_;
+      if (row < rows_) body(outer, row);
+    }
+  }
+
+  /// By the whole block: adds up its threads' sums in a fixed order, into `to(blockIdx.y, which, column)`.
+  template <class Real>
+  TILEWELD_DEVICE void store_sums(const view<Real, 3>& to, int which, const Real (&own)[Length]) const {
+    __shared__ Real all[Length][run_threads + 1];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < Length; ++i) all[i][threadIdx.x] = own[i];
+    __syncthreads();
+    const int thread = static_cast<int>(threadIdx.x);
+    const int at = static_cast<int>(blockIdx.x) * across_ * Length + thread;
+    if (thread >= across_ * Length || at >= columns_) return;
+    Real total = 0;
+    for (int from = thread / Length; from < run_threads; from += across_) total += all[thread % Length][from];
+    to(blockIdx.y, which, at) = total;
+  }
+
+ private:
+  index_t rows_;
+  int columns_;
+  int across_ = 1;  // threads of a block along the columns
+  index_t bands_of_outer_;
+  index_t bands_;
+  int blocks_down_;
+};
+
+/// A bias's gradient.
+template <class G>
+__global__ void __launch_bounds__(run_threads)
+    sum_columns(const run_access<const G, run_length<G>> from, const view<sum_t<G>, 3> to,
+                const run_grid<run_length<G>> grid) {
+  if constexpr (arch::has_sm80) {
+    sum_t<G> sums[run_length<G>] = {};
+    arch::wait_for_previous_grid();
+    grid.for_each_row([&](index_t outer, index_t row) {
+      sum_t<G> values[run_length<G>];
+      from.fetch(outer, row, grid.column()).widen(values);
+#pragma unroll
+      for (int i = 0; i < run_length<G>; ++i) sums[i] += values[i];
+    });
+    grid.store_sums(to, 0, sums);
+  }
+}
+
+template <class G>
+class column_summer {
+ public:
+  status load(const device_facts& device) { return kernel_.load(device); }
+
+  /// Returns [bands, columns], for `transfers` to add up. `room` is from `take_column_sums`.
+  result<view<sum_t<G>, 2>> run(const view<sum_t<G>, 3>& room, const view<const G, 2>& from, const device_facts& device,
+                                cudaStream_t stream) const {
+    const run_grid<run_length<G>> grid(1, from.extent(0), from.extent(1), device);
+    TILEWELD_TRY(kernel_.launch(grid.size(), stream, from.broadcast(0), room, grid));
+    return grid.used(room).select(1, 0);
+  }
+
+ private:
+  kernel<decltype(&sum_columns<G>)> kernel_{sum_columns<G>, run_launch};
+};
+
+}  // namespace detail::training
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,137 @@
+// Every class against float64: each option and kernel on small steps, and the cuts of large ones.
+#include "fixture.hpp"
+
+namespace training_test {
+namespace {
+
+using tw::conv_padding;
+using tw::hyena_form;
+
+TEMPLATE_LIST_TEST_CASE("a small step is right in every format", "[gpu][sanitize]", every_model) {
+  REQUIRE_GPU();
+  check_step(small_step::of(TestType{}), next_setting());
+}
+
+TEMPLATE_LIST_TEST_CASE("gradients may be tiny or huge, and add to what is there", "[gpu]", every_model) {
+  REQUIRE_GPU();
+  const double scale = GENERATE(0x1p-20, 0x1p16);
+  for (setting how : every_format()) {
+    if (how.type == tw::element_type::float16 && scale > 1) continue;
+    how.drawing.incoming_scale = scale;
+    how.drawing.accumulates = scale > 1;
+    check_step(small_step::of(TestType{}), how);
+  }
+}
+
+TEST_CASE("fft_conv: every transform, and short filters", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(fft_conv_model{2, 3, 1000, 1000, 3, 0, false}, how);
+  check_step(fft_conv_model{3, 2, 2100, 7, 1, 3}, how);
+  check_step(fft_conv_model{2, 2, 700, 128, 2, 0, true, false, true, {700, 333}}, how);
+  check_step(fft_conv_model{70, 2, 131, 400, 1, 150, false, true, false, {}, 5000}, how);
+  check_step(fft_conv_model{2, 2, 4096}, how);
+}
+
+TEST_CASE("fft_conv: long rows", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  const auto [length, lead] = GENERATE(std::pair(17'001, 900), std::pair(300'000, 0));
+  check_step(fft_conv_model{2, 2, length, length, 1, lead}, next_setting());
+}
+
+TEST_CASE("hyena: both forms, with short and long filters", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(hyena_model{{2, 16, 264, hyena_form::base, 2, 264, 3, 16, true}}, how);
+  check_step(hyena_model{{3, 12, 45, hyena_form::causal, 2, 7, 4, 3}, 9, 7}, how);
+  check_step(mixer_model{2, 4, 1100, hyena_form::causal, 4, 1100, 70, 2}, how);
+  check_step(mixer_model{1, 5, 2500, hyena_form::base, 4, 128, 1}, how);
+}
+
+TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gpu]") {
+  REQUIRE_GPU();
+  using residual_is = triangle_model::residual_is;
+  const setting how = next_setting();
+  check_step(triangle_model{1, 19, 32, 24, tw::triangle_direction::outgoing, false}, how);
+  check_step(triangle_model{3, 7, 21, 37, tw::triangle_direction::incoming, true, true, residual_is::other, 2}, how);
+  check_step(triangle_model{1, 6, 300, 140, tw::triangle_direction::outgoing, true, false, residual_is::z}, how);
+}
+
+TEST_CASE("dilated_conv: every padding, layout and kind of statistics", "[gpu]") {
+  REQUIRE_GPU();
+  using residual_is = conv_model::residual_is;
+  const setting how = next_setting();
+  const kind kinked = how.is_exact() ? kind::relu : kind::silu;
+  const tw::activation none = kind::none;
+  check_step(conv_model{{32, 32, 5, {4, conv_padding::same, 0, 0, kind::relu, none, none, 1e-5, true}}, {2, 300}}, how);
+  check_step(conv_model{{16, 16, 3, {8, conv_padding::valid, 0, 0, kind::gelu, none, none, 1e-3, true}},
+                        {3, 96, true, {96, 5, 41}}},
+             how);
+  check_step(conv_model{{5, 43, 4, {7, conv_padding::causal, 0, 0, none, kinked, kinked}, true, true},
+                        {2, 61, true},
+                        residual_is::longer},
+             how);
+  check_step(
+      conv_model{{140, 9, 2, {100, conv_padding::custom, 130, 1}, false}, {2, 20, false, {20, 3}}, residual_is::absent},
+      how);
+  check_step(stack_model{20, {3, 70}, kinked}, how);
+}
+
+TEST_CASE("dilated_conv: every activation", "[gpu]") {
+  REQUIRE_GPU();
+  for (int number = 0; number <= static_cast<int>(kind::gelu_sigmoid); ++number) {
+    const tw::activation function(static_cast<kind>(number), 0.1F);
+    const conv_model model{{8, 8, 2, {1, conv_padding::same, 0, 0, function, function, function}}, {2, 20}};
+    check_step(model, {});
+    check_step(model, {tw::element_type::float64});
+  }
+}
+
+TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  const double clamp = how.is_exact() ? 1.2 : HUGE_VAL;
+  check_step(ode_model{}, how);
+  check_step(
+      ode_model{{3, 40, {70}, kind::tanh, 4, 6, true}, 4, tw::ode_method::rk4_three_eighths, {1, 4}, true, clamp}, how);
+  check_step(ode_model{{5, 4, {8}, kind::elu, 0}, 70, tw::ode_method::midpoint, {64}}, how);
+  check_step(ode_model{{}, 0, {}, {0}}, how);
+  check_step(field_model{{70, 9, {33, 64, 20}, kind::gelu_tanh, 5, 2}, 40}, how);
+  check_step(field_model{{}, 5, true}, how);
+}
+
+TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(gru_model{}, how);
+  check_step(gru_model{6, 4, 9, 40, "rbf", true, {6, 0, 3, 9}, true, tw::gru_gate_order::zrn}, how);
+  check_step(gru_model{1, 2, 16, 64, "f"}, how);
+  check_step(gru_model{0, 2, 3, 8, "b"}, how);
+}
+
+TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][large]") {
+  REQUIRE_GPU();
+  const auto check = [](const auto& model) {
+    for (const setting& how : every_format()) {
+      if (how.type != tw::element_type::float64) check_step(model, how, against::double_on_device);
+    }
+  };
+  SECTION("fft_conv") { check(fft_conv_model{2100, 132, 131, 131, 66}); }
+  SECTION("hyena") { check(hyena_model{{3, 264, 3001, hyena_form::base}}); }
+  SECTION("triangle") {
+    check(triangle_model{1, 250, 128, 128, tw::triangle_direction::incoming});
+    check(triangle_model{41, 45, 64, 32});
+  }
+  SECTION("dilated_conv") {
+    check(conv_model{{32, 32, 11, {4, conv_padding::same, 0, 0, kind::relu, {}, {}, 1e-5, true}}, {9, 15'001}});
+    check(conv_model{{264, 264, 3, {64}}, {3, 2114, true}});
+  }
+  SECTION("ode") { check(ode_model{{20'000, 30, {128, 200}}, 21, tw::ode_method::heun}); }
+  SECTION("gru") {
+    check(gru_model{40, 700, 64, 128, "b"});
+    check(gru_model{12, 20, 32, 1100, "b"});
+  }
+}
+
+}  // namespace
+}  // namespace training_test
