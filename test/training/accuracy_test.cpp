@@ -44,7 +44,7 @@ TEST_CASE("hyena: both forms, with short and long filters", "[gpu]") {
   const setting how = next_setting();
   check_step(hyena_model{{2, 16, 264, hyena_form::base, 2, 264, 3, 16, true}}, how);
   check_step(hyena_model{{3, 12, 45, hyena_form::causal, 2, 7, 4, 3}, 9, 7}, how);
-  check_step(mixer_model{2, 4, 1100, hyena_form::causal, 4, 1100, 70, 2}, how);
+  check_step(mixer_model{1, 12, 1100, hyena_form::causal, 4, 1100, 70, 6}, how);
   check_step(mixer_model{1, 5, 2500, hyena_form::base, 4, 128, 1}, how);
 }
 
@@ -54,6 +54,8 @@ TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gp
   const setting how = next_setting();
   check_step(triangle_model{1, 19, 32, 24, tw::triangle_direction::outgoing, false}, how);
   check_step(triangle_model{3, 7, 21, 37, tw::triangle_direction::incoming, true, true, residual_is::other, 2}, how);
+  check_step(triangle_model{2, 5, 128, 72, tw::triangle_direction::incoming, true, true, residual_is::z, 1}, how);
+  check_step(triangle_model{1, 67, 8, 16, tw::triangle_direction::incoming, true, false, residual_is::absent, 2}, how);
   check_step(triangle_model{1, 6, 300, 140, tw::triangle_direction::outgoing, true, false, residual_is::z}, how);
 }
 
@@ -96,6 +98,7 @@ TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
       ode_model{{3, 40, {70}, kind::tanh, 4, 6, true}, 4, tw::ode_method::rk4_three_eighths, {1, 4}, true, clamp}, how);
   check_step(ode_model{{5, 4, {8}, kind::elu, 0}, 70, tw::ode_method::midpoint, {64}}, how);
   check_step(ode_model{{}, 0, {}, {0}}, how);
+  check_step(ode_model{{18, 6, {1100}}, 2}, how);
   check_step(field_model{{70, 9, {33, 64, 20}, kind::gelu_tanh, 5, 2}, 40}, how);
   check_step(field_model{{}, 5, true}, how);
 }
@@ -106,6 +109,7 @@ TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]
   check_step(gru_model{}, how);
   check_step(gru_model{6, 4, 9, 40, "rbf", true, {6, 0, 3, 9}, true, tw::gru_gate_order::zrn}, how);
   check_step(gru_model{1, 2, 16, 64, "f"}, how);
+  check_step(gru_model{5, 3, 8, 150, "b", false, {2, 5, 0}, false, tw::gru_gate_order::zrn}, how);
   check_step(gru_model{0, 2, 3, 8, "b"}, how);
 }
 
@@ -129,6 +133,7 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
   SECTION("ode") { check(ode_model{{20'000, 30, {128, 200}}, 21, tw::ode_method::heun}); }
   SECTION("gru") {
     check(gru_model{40, 700, 64, 128, "b"});
+    check(gru_model{30, 75, 32, 500, "f"});
     check(gru_model{12, 20, 32, 1100, "b"});
   }
 }

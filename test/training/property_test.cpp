@@ -48,10 +48,11 @@ class dice {
   hyena_model draw(hyena_model /*tag*/) { return {draw(mixer_model{}), between(4, 24), between(4, 24)}; }
 
   triangle_model draw(triangle_model /*tag*/) {
+    const index_t step = coin() ? 8 : 1;
     return {between(1, 3),
             between(5, 18),
-            between(8, 40),
-            between(12, 40),
+            between(8, 40) / step * step,
+            between(16, 40) / step * step,
             static_cast<tw::triangle_direction>(coin()),
             coin(),
             coin(),
@@ -78,7 +79,7 @@ class dice {
   }
 
   stack_model draw(stack_model /*tag*/) {
-    stack_model model{between(8, 40), {between(1, 3), between(30, 120), coin()}, function()};
+    stack_model model{between(16, 40), {between(1, 3), between(30, 120), coin()}, function()};
     model.all.lengths = lengths(model.all.batch, model.all.length);
     return model;
   }

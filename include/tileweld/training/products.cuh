@@ -41,13 +41,10 @@ struct packed_linear {
     bias = take_vector<sum_t<G>>(places, outputs);
   }
 
-  /// It leaves any padding alone.
   void pack(const linear_weights& given, transfers& copies) const {
-    const index_t rows = given.weight.extent(0);
-    const index_t columns = given.weight.extent(1);
-    copies.copy(weight.slice(0, 0, rows).slice(1, 0, columns), given.weight);
-    copies.copy(transposed.slice(0, 0, columns).slice(1, 0, rows), given.weight.transposed());
-    copies.copy(bias.slice(0, 0, rows), given.bias);
+    copies.copy(weight, given.weight);
+    copies.copy(transposed, given.weight.transposed());
+    copies.copy(bias, given.bias);
   }
 
   view<G, 2> weight;
@@ -120,7 +117,7 @@ class products {
 
   // By which operands are transposed.
   struct {
-    plain<k, k> neither;
+    gemm::by_precision<G, biases<real>, gemm::k_major, gemm::widths<tile_side, 2 * tile_side>> neither;
     plain<mn, k> first;
     plain<k, mn> second;
     plain<mn, mn> both;

@@ -17,58 +17,106 @@ struct transfer {
   any_mutable_view<3> to;
   float start;
   bool accumulates;
-  int lanes;      // threads that share an element's terms
-  int end_block;  // of the launch's blocks, past those of this transfer
+  int lanes;  // threads that share an element's terms
 };
 
 struct transfer_batch {
   static constexpr int capacity = 20;  // within the 4 KB of a kernel's parameters
+  int first_blocks[capacity + 1];
   transfer items[capacity];
 };
 
-/// Terms `first`, `first + step` and so on of one element.
-TILEWELD_DEVICE double sum_terms(const any_view<4>& from, index_t at, int first, int step) {
-  double sum = 0;
-  if (from.type() == element_type::float32) {  // partial sums, whose loads must overlap
-#pragma unroll 8
-    for (index_t s = first; s < from.extent(0); s += step)
-      sum += static_cast<const float*>(from.data())[at + s * from.stride(0)];
-  } else {
-#pragma unroll 1
-    for (index_t s = first; s < from.extent(0); s += step)
-      sum += load_element<double>(from.data(), from.type(), at + s * from.stride(0));
-  }
-  return sum;
-}
+/// The elements that a thread has in flight, where each has one term.
+inline constexpr int copied_elements = 4;
 
-template <class Batch>
-__global__ void __launch_bounds__(transfer_threads) run_transfers(const __grid_constant__ Batch batch) {
-  __shared__ double sums[transfer_threads];
-  int which = 0;
-  while (static_cast<int>(blockIdx.x) >= batch.items[which].end_block) ++which;
-  const transfer& job = batch.items[which];
-  const int first_block = which == 0 ? 0 : batch.items[which - 1].end_block;
-  const int width = transfer_threads / job.lanes;
-  const int lane = static_cast<int>(threadIdx.x) / width;
-  const index_t count = job.to.size();
-  const index_t step = index_t{job.end_block - first_block} * width;
-  arch::wait_for_previous_grid();
-  for (index_t first = (index_t{blockIdx.x} - first_block) * width; first < count; first += step) {
-    const index_t element = first + threadIdx.x % width;
+class transfer_element {
+ public:
+  transfer_element() = default;
+
+  TILEWELD_DEVICE transfer_element(const transfer& job, index_t element) {
     const index_t row = element / job.to.extent(2);
     const index_t i = row / job.to.extent(1);
     const index_t j = row - i * job.to.extent(1);
     const index_t k = element - row * job.to.extent(2);
-    double sum = element < count ? sum_terms(job.from, job.from.offset(0, i, j, k), lane, job.lanes) : 0;
+    from_ = job.from.offset(0, i, j, k);
+    to_ = job.to.offset(i, j, k);
+  }
+
+  template <class T>
+  TILEWELD_DEVICE T term(const transfer& job, index_t which) const {
+    return static_cast<const T*>(job.from.data())[from_ + which * job.from.stride(0)];
+  }
+
+  TILEWELD_DEVICE void store(const transfer& job, double sum) const {
+    const double start = job.accumulates ? load_element<double>(job.to.data(), job.to.type(), to_) : job.start;
+    store_element(job.to.data(), job.to.type(), to_, start + sum);
+  }
+
+ private:
+  index_t from_;
+  index_t to_;
+};
+
+/// A block takes the pieces from `piece` on, `pieces` apart.
+template <class T>
+TILEWELD_DEVICE void copy_elements(const transfer& job, index_t piece, int pieces) {
+  constexpr int piece_elements = copied_elements * transfer_threads;
+  const index_t count = job.to.size();
+  for (; piece * piece_elements < count; piece += pieces) {
+    const auto index = [&](int i) { return piece * piece_elements + i * transfer_threads + threadIdx.x; };
+    transfer_element places[copied_elements];
+    T values[copied_elements] = {};
+#pragma unroll
+    for (int i = 0; i < copied_elements; ++i) {
+      places[i] = {job, least(index(i), count - 1)};
+      if (job.from.extent(0) > 0) values[i] = places[i].template term<T>(job, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < copied_elements; ++i) {
+      if (index(i) < count) places[i].store(job, convert<double>(values[i]));
+    }
+  }
+}
+
+template <class Real>
+TILEWELD_DEVICE void sum_elements(const transfer& job, index_t piece, int pieces, double (&sums)[transfer_threads]) {
+  const int width = transfer_threads / job.lanes;
+  const int lane = static_cast<int>(threadIdx.x) / width;
+  for (; piece * width < job.to.size(); piece += pieces) {
+    const index_t element = piece * width + threadIdx.x % width;
+    const transfer_element place(job, least(element, job.to.size() - 1));
+    double sum = 0;
+#pragma unroll 8
+    for (index_t s = lane; s < job.from.extent(0); s += job.lanes) sum += place.term<Real>(job, s);
     if (job.lanes > 1) {
       __syncthreads();
       sums[threadIdx.x] = sum;
       __syncthreads();
       for (int other = 1; lane == 0 && other < job.lanes; ++other) sum += sums[other * width + threadIdx.x];
     }
-    if (lane > 0 || element >= count) continue;
-    job.to.store(sum + (job.accumulates ? job.to.load<double>(i, j, k) : job.start), i, j, k);
+    if (lane == 0 && element < job.to.size()) place.store(job, sum);
   }
+}
+
+template <class Batch>
+__global__ void __launch_bounds__(transfer_threads, 3) run_transfers(const __grid_constant__ Batch batch) {
+  __shared__ double sums[transfer_threads];
+  int which = 0;
+  while (static_cast<int>(blockIdx.x) >= batch.first_blocks[which + 1]) ++which;
+  const transfer& job = batch.items[which];
+  const int piece = static_cast<int>(blockIdx.x) - batch.first_blocks[which];
+  const int pieces = batch.first_blocks[which + 1] - batch.first_blocks[which];
+  const element_type type = job.from.type();
+  arch::wait_for_previous_grid();
+  arch::let_next_grid_start();
+  if (job.from.extent(0) > 1) {
+    return type == element_type::float32 ? sum_elements<float>(job, piece, pieces, sums)
+                                         : sum_elements<double>(job, piece, pieces, sums);
+  }
+  if (type == element_type::float16) return copy_elements<__half>(job, piece, pieces);
+  if (type == element_type::bfloat16) return copy_elements<__nv_bfloat16>(job, piece, pieces);
+  return type == element_type::float32 ? copy_elements<float>(job, piece, pieces)
+                                       : copy_elements<double>(job, piece, pieces);
 }
 
 using transfer_kernel = kernel<void (*)(transfer_batch)>;
@@ -88,12 +136,13 @@ class transfers {
   /// The first axis of `terms` is summed over.
   template <class To, class From, int Rank>
   void sum(const view<To, Rank>& to, const view<From, Rank + 1>& terms, bool accumulates = false) {
+    static_assert(std::is_floating_point_v<From>, "terms are float or double");
     add(padded<3>(to), padded<4>(terms, 1), 0, accumulates);
   }
 
   template <class To, class From, int Rank>
   void copy_or_add(const view<To, Rank>& to, const view<From, Rank>& from, bool accumulates) {
-    sum(to, from.broadcast(0), accumulates);
+    add(padded<3>(to), padded<4>(from), 0, accumulates);
   }
 
   /// Of up to three axes.
@@ -108,7 +157,7 @@ class transfers {
 
   /// The first failure since the start, where a full batch has gone ahead.
   status launch() {
-    if (outcome_ && count_ > 0) outcome_ = kernel_.launch(batch_.items[count_ - 1].end_block, stream_, batch_);
+    if (outcome_ && count_ > 0) outcome_ = kernel_.launch(batch_.first_blocks[count_], stream_, batch_);
     count_ = 0;
     return outcome_;
   }
@@ -129,9 +178,10 @@ class transfers {
     if (to.data() == nullptr || to.size() <= 0) return;
     if (count_ == transfer_batch::capacity) static_cast<void>(launch());
     const int lanes = from.extent(0) > 256 ? 32 : from.extent(0) > 16 ? 8 : 1;
-    const auto blocks = static_cast<int>(least(ceil_div(to.size() * lanes, transfer_threads), most_blocks));
-    const int first_block = count_ == 0 ? 0 : batch_.items[count_ - 1].end_block;
-    batch_.items[count_++] = {from, to, start, accumulates, lanes, first_block + blocks};
+    const index_t threads = from.extent(0) > 1 ? to.size() * lanes : ceil_div(to.size(), copied_elements);
+    batch_.first_blocks[count_ + 1] =
+        batch_.first_blocks[count_] + static_cast<int>(least(ceil_div(threads, transfer_threads), most_blocks));
+    batch_.items[count_++] = {from, to, start, accumulates, lanes};
   }
 
   const transfer_kernel& kernel_;

@@ -103,12 +103,13 @@ class block {
     void* statistics;
     view<T, 3> summed;
     view<T, 3> normed;
-    view<gradient, 2> d_normed;  // [rows, channels]
+    view<gradient, 2> d_normed;  // [rows, channels], with room for a fold's rows after them
     view<gradient, 2> d_activated;
-    view<gradient, 2> activated;
+    view<gradient, 2> activated;  // likewise
     view<real, 3> output_partials;
     view<real, 3> input_partials;
     real* product_partials;
+    view<real, 2> folded_products;
     batch_sums<real> sums;
   };
 
@@ -120,18 +121,20 @@ class block {
       return function.kind == activation_kind::none ? view<T, 3>()
                                                     : take_sequences<T>(memory, batch, shape_.outputs, steps);
     };
-    return {memory.take<char>(static_cast<index_t>(forward_->launcher().statistics_bytes(0))),
-            take_inputs_of(layer_.last),
-            take_inputs_of(layer_.after),
-            take_matrix<gradient>(memory, rows, shape_.outputs),
-            take_matrix<gradient>(memory, rows, shape_.inputs),
-            take_matrix<gradient>(memory, rows, input_pitch()),
-            training::take_column_sums<real>(memory, 1, shape_.outputs, device_),
-            training::take_column_sums<real>(memory, 2, shape_.inputs, device_),
-            memory.take<real>(products_.count_partials(window(), shape_.outputs, rows)),
-            {take_matrix<double>(memory, 2, shape_.inputs), training::take_vector<double>(memory, shape_.outputs),
-             training::split_axis(take_matrix<real>(memory, window(), shape_.outputs), 0, shape_.taps),
-             memory.take<real>(shape_.inputs), memory.take<real>(shape_.inputs)}};
+    return {
+        memory.take<char>(static_cast<index_t>(forward_->launcher().statistics_bytes(0))),
+        take_inputs_of(layer_.last),
+        take_inputs_of(layer_.after),
+        take_matrix<gradient>(memory, rows + fold(), shape_.outputs).slice(0, 0, rows),
+        take_matrix<gradient>(memory, rows, shape_.inputs),
+        take_matrix<gradient>(memory, rows + fold(), input_pitch()).slice(0, 0, rows),
+        training::take_column_sums<real>(memory, 1, shape_.outputs, device_),
+        training::take_column_sums<real>(memory, 2, shape_.inputs, device_),
+        memory.take<real>(products_.count_partials(window(), folded_outputs(), rows)),
+        take_matrix<real>(memory, fold() > 1 ? window() : 0, folded_outputs()),
+        {take_matrix<double>(memory, 2, shape_.inputs), training::take_vector<double>(memory, shape_.outputs),
+         training::split_axis(take_matrix<real>(memory, shape_.taps * input_pitch(), shape_.outputs), 0, shape_.taps),
+         memory.take<real>(shape_.inputs), memory.take<real>(shape_.inputs)}};
   }
 
   /// [batch, channels, length], channels last.
@@ -205,12 +208,7 @@ class block {
     sums.sum(room.sums.of_input, over_rows.used(room.input_partials));
     gradient_report<real> report{held_, saved, room.sums, wanted, out.accumulate, needs_input};
     if (needs_products) {
-      const index_t rows = greatest<index_t>(room.activated.extent(0) - (shape_.taps - 1), 0);
-      const view<const gradient, 2> windows(room.activated.data(), {window(), rows}, {1, input_pitch()});
-      const auto terms =
-          products_.gradient(room.product_partials, windows, room.d_normed.slice(0, 0, rows).transposed(), stream);
-      TILEWELD_TRY(terms);
-      sums.sum(room.sums.products, training::split_axis(*terms, 1, shape_.taps));
+      TILEWELD_TRY(sum_products(room, sums, stream));
     } else {
       report.sums.products = {};
     }
@@ -225,7 +223,10 @@ class block {
 
  private:
   index_t input_pitch() const { return round_up(shape_.inputs, run_length<T>); }
-  index_t window() const { return shape_.taps * input_pitch(); }
+  index_t output_pitch() const { return round_up(shape_.outputs, run_length<T>); }
+  int fold() const { return folded_rows(output_pitch()); }
+  index_t window() const { return (shape_.taps + fold() - 1) * input_pitch(); }
+  index_t folded_outputs() const { return (fold() - 1) * output_pitch() + shape_.outputs; }
 
   static view<gradient, 3> by_sample(const view<gradient, 2>& rows, index_t batch) {
     return training::split_axis(rows, 0, batch);
@@ -236,6 +237,31 @@ class block {
                         const launch_context& context) {
     const result<plan> chosen = with.launcher().plan_for(call);
     return chosen ? with.launcher().enqueue(0, call, *chosen, context) : chosen.error();
+  }
+
+  /// Leaves the last step towards `batch_sums::products` to `sums`.
+  status sum_products(const scratch& room, training::transfers& sums, cudaStream_t stream) const {
+    const index_t rows = room.activated.extent(0);
+    const index_t depth = ceil_div(greatest<index_t>(rows - (shape_.taps - 1), 0), fold());
+    training::transfers zeros(transfer_, stream);
+    const auto tail_of = [&](const view<gradient, 2>& all) {
+      return view(all.data() + rows * all.stride(0), fold() - 1, all.stride(0));
+    };
+    zeros.copy(tail_of(room.activated), any_view<2>());
+    zeros.copy(tail_of(room.d_normed), any_view<2>());
+    TILEWELD_TRY(zeros.launch());
+    const auto terms = products_.gradient(
+        room.product_partials, {room.activated.data(), {window(), depth}, {1, fold() * input_pitch()}},
+        {room.d_normed.data(), {folded_outputs(), depth}, {1, fold() * output_pitch()}}, stream);
+    TILEWELD_TRY(terms);
+    if (fold() == 1) return sums.sum(room.sums.products, training::split_axis(*terms, 1, shape_.taps)), status();
+    const view<real, 2>& folded = room.folded_products;
+    sums.sum(folded, *terms);
+    TILEWELD_TRY(sums.launch());
+    const index_t tap_stride = input_pitch() * folded.stride(0);
+    sums.sum(room.sums.products, view<real, 4>(folded.data(), {fold(), shape_.taps, input_pitch(), shape_.outputs},
+                                               {tap_stride + output_pitch(), tap_stride, folded.stride(0), 1}));
+    return {};
   }
 
   status take_through_output(layer_call<T> call, const block_gradients<T, D>& out, const phase_order& order,

@@ -48,5 +48,13 @@ class phase_order {
   int phase_rows_;
 };
 
+/// Narrow layers would leave most of that GEMM's tiles empty. So this many neighbouring rows of gradients count as one,
+/// and meet a window that is longer by all but one of them. Each tap is then the sum of a diagonal of the result.
+constexpr int folded_rows(index_t output_pitch) {
+  constexpr index_t tile_columns = 128;
+  constexpr index_t most = 8;
+  return static_cast<int>(clamped<index_t>(tile_columns / output_pitch, 1, most));
+}
+
 }  // namespace detail::dilated_conv::backward
 TILEWELD_END_NAMESPACE

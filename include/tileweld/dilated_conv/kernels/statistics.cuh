@@ -12,7 +12,7 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
 
 inline constexpr int statistics_threads = 256;
-inline constexpr int statistics_segment = 1024;  // time steps
+inline constexpr int statistics_loads = 16;  // of a thread, in flight together
 
 struct moments {
   double count;
@@ -30,13 +30,14 @@ TILEWELD_DEVICE moments merged(const moments& a, const moments& b) {
 /// Block (x, y) sums `width` channels from x * width on, over every gridDim.y-th segment, into partial[channel][y].
 /// Neighbouring threads take neighbouring channels, and then neighbouring steps.
 template <class T>
-__global__ void __launch_bounds__(statistics_threads)
+__global__ void __launch_bounds__(statistics_threads, is_16_bit<T> ? 4 : 2)
     sum_moments(view<const T, 3> x, sample_lengths lengths, int width, moments* partial) {
   __shared__ moments sums[statistics_threads];
   const auto thread = static_cast<int>(threadIdx.x);
   const int channel = static_cast<int>(blockIdx.x) * width + thread % width;
   const int stride = statistics_threads / width;
-  const index_t segments = ceil_div(x.extent(2), statistics_segment);
+  const int segment = statistics_loads * stride;
+  const index_t segments = ceil_div(x.extent(2), segment);
 
   double count = 0;
   double origin = 0;
@@ -44,15 +45,21 @@ __global__ void __launch_bounds__(statistics_threads)
   double squares = 0;
   for (index_t work = blockIdx.y; channel < x.extent(1) && work < x.extent(0) * segments; work += gridDim.y) {
     const auto sample = static_cast<int>(work / segments);
-    const int start = static_cast<int>(work % segments) * statistics_segment;
-    const int first = start + thread / width;
-    const int end = least(start + statistics_segment, lengths.of(sample));
-    if (first >= end) continue;
-    if (count == 0) origin = convert<double>(x(sample, channel, first));
-    count += ceil_div(end - first, stride);
-#pragma unroll 8
-    for (int t = first; t < end; t += stride) {
-      const double deviation = convert<double>(x(sample, channel, t)) - origin;
+    const int first = static_cast<int>(work - sample * segments) * segment + thread / width;
+    const int remaining = lengths.of(sample) - first;
+    if (remaining <= 0) continue;
+    const T* from = &x(sample, channel, first);
+    T values[statistics_loads];
+#pragma unroll
+    for (int i = 0; i < statistics_loads; ++i) {
+      values[i] = *from;
+      if ((i + 1) * stride < remaining) from += stride * x.stride(2);
+    }
+    if (count == 0) origin = convert<double>(values[0]);
+    count += least(ceil_div(remaining, stride), statistics_loads);
+#pragma unroll
+    for (int i = 0; i < statistics_loads; ++i) {
+      const double deviation = i * stride < remaining ? convert<double>(values[i]) - origin : 0;
       sum += deviation;
       squares += deviation * deviation;
     }

@@ -22,7 +22,7 @@ class correlator {
 
  public:
   status load(const device_facts& device) {
-    blocks_ = 8 * device.multiprocessors;
+    blocks_ = 12 * device.multiprocessors;
     return kernel_.load(device);
   }
 
@@ -40,7 +40,7 @@ class correlator {
     correlate_work<real> work{taps, static_cast<int>(to.lead), slices, 1, view(room, channels * slices, taps + 1)};
     while (work.runs * tap_run < least(taps, block_taps)) work.runs *= 2;
     TILEWELD_TRY(kernel_.launch({channels * slices, greatest(ceil_div(taps, block_taps), 1)}, stream, launched(of_d),
-                                of_w, work));
+                                launched(of_w), work));
 
     const auto terms = [&](index_t groups) { return training::split_axis(work.sums, 0, groups).transposed(0, 1); };
     training::transfers totals(transfer, stream);
@@ -50,7 +50,7 @@ class correlator {
   }
 
  private:
-  kernel<decltype(&correlate_kernel<T>)> kernel_{correlate_kernel<T>, {correlate_threads}};
+  kernel<decltype(&correlate_kernel<T>)> kernel_{correlate_kernel<T>, {correlate_threads, 0, launch_mode::overlapped}};
   int blocks_ = 1;
 };
 

@@ -21,7 +21,8 @@ class engine : public training::engine_base<problem> {
   using training::engine_base<backward::problem>::engine_base;
 
   status load(const fft_conv_options& options, cudaStream_t /*stream*/) {
-    TILEWELD_TRY(load_kernels(device, transfer, state_.reverse_filter, correlator_));
+    TILEWELD_TRY(load_kernels(device, transfer, state_.reverse_filter, correlator_, multiplier_));
+    keeps_ = options.keep == keep::activations;
     const auto longest = static_cast<int>(problem.max_length);
     if (const used_taps used(problem, longest); used.count() <= max_direct_taps) {
       sizes reversed = problem;
@@ -54,18 +55,34 @@ class engine : public training::engine_base<problem> {
     return reversed_->pack(weights.filter.flipped(1), stream);
   }
 
-  void* carve_call(training::call_memory& memory, const fft_conv_args<T>& args) const {
-    return memory.workspace.take<char>(static_cast<index_t>(workspace_bytes(args.u.extent(0), args.u.extent(2))));
+  struct room {
+    saved_rows<T> saved;
+    void* workspace;
+  };
+
+  room carve_call(training::call_memory& memory, const fft_conv_args<T>& args) const {
+    const index_t batch = args.u.extent(0);
+    const index_t length = args.u.extent(2);
+    return {take_saved(memory.saved, batch, length, args.post_gate.present()),
+            memory.workspace.take<char>(static_cast<index_t>(workspace_bytes(batch, length)))};
   }
 
-  status forward(const fft_conv_args<T>& args, void* workspace, cudaStream_t stream) const {
-    return forward(call_of(args), workspace, stream);
+  status forward(const fft_conv_args<T>& args, const room& at, cudaStream_t stream) const {
+    return forward(call_of(args), at.saved, at.workspace, stream);
   }
 
-  status backward(const fft_conv_backward_args<T>& back, void* workspace, cudaStream_t stream) const {
+  status backward(const fft_conv_backward_args<T>& back, const room& at, cudaStream_t stream) const {
     return backward(
         {call_of(back.forward), back.d_y, back.d_u, back.d_pre_gate, back.d_post_gate, back.d_weights, back.accumulate},
-        workspace, stream);
+        at.saved, at.workspace, stream);
+  }
+
+  saved_rows<T> take_saved(arena& memory, index_t batch, index_t length, bool has_post_gate) const {
+    if (!keeps_ || direct_) return {};
+    const index_t rows = batch * problem.channels;
+    saved_rows<T> saved{memory.take<basic_complex<real>>(rows * spectral_for(length).points())};
+    if (has_post_gate) saved.ungated = {memory.take<T>(rows * length), batch, problem.channels, length};
+    return saved;
   }
 
   std::size_t workspace_bytes(index_t batch, index_t length) const {
@@ -73,12 +90,12 @@ class engine : public training::engine_base<problem> {
     return direct_ ? sums : greatest(sums, spectral_for(length).workspace_bytes(batch));
   }
 
-  status forward(const call<T>& x, void* workspace, cudaStream_t stream) const {
+  status forward(const call<T>& x, const saved_rows<T>& saved, void* workspace, cudaStream_t stream) const {
     return direct_ ? direct_->run(x, nullptr, stream)
-                   : spectral_for(x.length()).forward(x, state_.skip, workspace, stream);
+                   : spectral_for(x.length()).forward(x, state_.skip, saved, workspace, stream);
   }
 
-  status backward(const gradient_call<T>& back, void* workspace, cudaStream_t stream) const {
+  status backward(gradient_call<T> back, const saved_rows<T>& saved, void* workspace, cudaStream_t stream) const {
     const index_t length = back.d_y.extent(2);
     const used_taps used(problem, static_cast<int>(length));
     const any_mutable_view<2>& d_filter = back.d_weights.filter;
@@ -95,7 +112,13 @@ class engine : public training::engine_base<problem> {
       return correlator_.run(back.of_d_v(), back.of_w(), {taps, lead, {}, back.accumulate}, sums, transfer, stream);
     };
     if (back.d_weights.skip.present()) TILEWELD_TRY(correlate(back.d_weights.skip.broadcast(1), 0));
-    if (!direct_ || !reversed_) return spectral_for(length).backward(back, state_.skip, workspace, transfer, stream);
+    if (saved.ungated.present()) {
+      TILEWELD_TRY(multiplier_.run(
+          {{back.d_y, {}}, {saved.ungated, {}}, {}, {}, std::exchange(back.d_post_gate, {}), back.forward.lengths},
+          stream));
+    }
+    if (!direct_ || !reversed_)
+      return spectral_for(length).backward(back, state_.skip, saved.spectra, workspace, transfer, stream);
 
     if (back.d_post_gate.present()) TILEWELD_TRY(direct_->run(back.of_w(), nullptr, stream));
     if (back.d_value.present()) TILEWELD_TRY(reversed_->run(back.to_d_value(), nullptr, stream));
@@ -119,6 +142,8 @@ class engine : public training::engine_base<problem> {
   std::optional<direct_method<T>> reversed_;
   std::vector<spectral_filter<T>> spectral_;  // by length
   correlator<T> correlator_;
+  multiplier<T> multiplier_;
+  bool keeps_ = true;
 };
 
 }  // namespace detail::fft_conv::backward

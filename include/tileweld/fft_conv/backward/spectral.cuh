@@ -1,10 +1,12 @@
 // Both passes of a long filter, for one prepared length.
 //
-// `backward` takes some filters' channels at a time through three transforms, and saves nothing beforehand:
+// `backward` takes some filters' channels at a time through three transforms:
 //
 //     w     --> spectrum W, kept  --times H-->           d_post_gate
 //     d_v   --> spectrum D        --times H reversed-->  d_value and d_pre_gate;  kept = D times W reversed
 //     the kept spectra of a filter, added up         --> d_filter
+//
+// The first falls away where `forward` has saved W and v.
 #pragma once
 
 #include <tileweld/fft_conv/backward/problem.cuh>
@@ -14,6 +16,13 @@
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv::backward {
+
+/// Both are absent where nothing is saved.
+template <class T>
+struct saved_rows {
+  basic_complex<sum_t<T>>* spectra = nullptr;  // [channels, batch, points]
+  view<T, 3> ungated = {};                     // v, with a post gate
+};
 
 template <class T>
 class spectral_filter {
@@ -50,13 +59,16 @@ class spectral_filter {
     return training::bytes_of([&](arena& memory) { carve_scratch(memory, batch); });
   }
 
-  status forward(const call<T>& x, const real* skip, void* workspace, cudaStream_t stream) const {
-    pass<T> work = filtering(0, skip);
+  status forward(const call<T>& x, const real* skip, const saved_rows<T>& saved, void* workspace,
+                 cudaStream_t stream) const {
+    pass<T> work = filtering(0, skip, saved.spectra, x.y.extent(0));
+    work.what = saved.spectra == nullptr ? exchange::none : exchange::store;
     work.has_output = true;
+    if (saved.ungated.present()) work.second = launched<T>({x.value, x.pre_gate, {}, {}, saved.ungated, x.lengths});
     return rows_.run(x, work, workspace, stream);
   }
 
-  status backward(const gradient_call<T>& back, const real* skip, void* workspace,
+  status backward(const gradient_call<T>& back, const real* skip, const point* saved, void* workspace,
                   const training::transfer_kernel& transfer, cudaStream_t stream) const {
     const index_t batch = back.d_y.extent(0);
     arena memory(workspace);
@@ -67,11 +79,9 @@ class spectral_filter {
       const index_t count = least(at_once, size_.groups - first);
       const index_t channel = first * group_channels();
       const gradient_call<T> part = back.on_channels(channel, count * group_channels());
-      pass<T> work = filtering(first, skip == nullptr ? nullptr : skip + channel);
-      work.kept = room.kept;
-      work.kept_pitch = points();
-      work.batch = static_cast<int>(batch);
-      TILEWELD_TRY(through_w(part, work, room, stream));
+      pass<T> work = filtering(first, skip == nullptr ? nullptr : skip + channel, room.kept, batch);
+      work.partners = saved == nullptr ? room.kept : saved + channel * batch * points();
+      if (saved == nullptr) TILEWELD_TRY(through_w(part, work, room, stream));
       TILEWELD_TRY(through_d_v(part, work, room, stream));
       if (d_filter.present()) TILEWELD_TRY(to_d_filter(part, d_filter.slice(0, first, count), room, transfer, stream));
     }
@@ -99,8 +109,11 @@ class spectral_filter {
             training::take_matrix<real>(memory, filters, length_)};
   }
 
-  pass<T> filtering(index_t first_group, const real* skip) const {
+  pass<T> filtering(index_t first_group, const real* skip, point* kept, index_t batch) const {
     pass<T> work;
+    work.kept = kept;
+    work.kept_pitch = points();
+    work.batch = static_cast<int>(batch);
     work.spectra = {spectra_ + first_group * points(), nullptr, static_cast<unsigned>(points()),
                     divisor(static_cast<int>(group_channels()))};
     work.late_skips = skip;
@@ -168,7 +181,9 @@ class spectral_filter {
                      const training::transfer_kernel& transfer, cudaStream_t stream) const {
     const index_t filters = to.extent(0);
     const index_t rows = part.d_y.extent(0) * group_channels();
-    for (index_t step = 1; step < rows; step *= summed_spectra) {
+    constexpr index_t loaded_terms = 16;  // that the transform adds up itself, one after another
+    index_t step = 1;
+    for (; step * loaded_terms < rows; step *= summed_spectra) {
       TILEWELD_TRY(sum_.for_each(filters * ceil_div(rows, step * summed_spectra) * points(), stream, room.kept, filters,
                                  rows, step, points()));
     }
@@ -180,7 +195,10 @@ class spectral_filter {
                    : room.taps.slice(0, 0, filters).slice(1, 0, start + taps.extent(1));
       call<real> x;
       x.y = lags.broadcast(0);
-      TILEWELD_TRY(taps_.run(x, on_taps(what, room.kept, rows * points()), room.transforms, stream));
+      pass<real> work = on_taps(what, room.kept, rows * points());
+      work.terms = static_cast<int>(ceil_div(rows, step));
+      work.term_pitch = step * points();
+      TILEWELD_TRY(taps_.run(x, work, room.transforms, stream));
       training::transfers finish(transfer, stream);
       if (!is_ready) finish.copy_or_add(taps, lags.slice(1, start, taps.extent(1)), part.accumulate);
       return finish.launch();

@@ -6,8 +6,8 @@
 //     GEMMs over all steps   the gradients of the weights and of the inputs
 #pragma once
 
-#include <tileweld/gru/backward/kernels/recurrence.cuh>
 #include <tileweld/gru/backward/kernels/rows.cuh>
+#include <tileweld/gru/backward/launcher.cuh>
 #include <tileweld/gru/backward/pack.cuh>
 #include <tileweld/gru/backward/problem.cuh>
 #include <tileweld/gru/engine.cuh>
@@ -36,10 +36,9 @@ class engine : public training::engine_base<problem> {
       layers_.push_back({*std::move(made), {}});
     }
     const precision mode = training::gradient_precision<T>(options.precision);
-    recur_ = {mode == precision::fp32 ? recur_backwards<gradient, gemm::exact_math<gradient>>
-                                      : recur_backwards<gradient, gemm::math::native>};
+    TILEWELD_TRY(recur_.load(mode, problem.reset_before));
     TILEWELD_TRY(products_.load(mode, device));
-    return load_kernels(device, transfer, summer_, recur_, drop_outputs_, widen_, drop_gradients_, reset_);
+    return load_kernels(device, transfer, summer_, copy_, widen_, narrow_, drop_gradients_, reset_);
   }
 
   void carve(arena& places) {
@@ -128,7 +127,7 @@ class engine : public training::engine_base<problem> {
       if (i > 0) layer.x = y;
       if (i > 0 && !args.dropout.empty()) {
         const view<T, 3> dropped = by_step(at.dropped.slice(1, 0, y.extent(2)), at);
-        TILEWELD_TRY(stage(drop_outputs_, {dropped, y, args.lengths, args.dropout[i - 1]}, stream));
+        TILEWELD_TRY(stage(copy_, {dropped, y, args.lengths, args.dropout[i - 1]}, stream));
         layer.x = dropped;
       }
       layer.y = y = outputs_of(i, arena(at.outputs), at);
@@ -136,12 +135,12 @@ class engine : public training::engine_base<problem> {
       layer.final_state = rows_of(args.final_state, i);
       TILEWELD_TRY(layers_[i].forward->run(layer, at.forward, stream));
     }
-    training::transfers copies(transfer, stream);
-    for (int direction = 0; direction < problem.output_directions(); ++direction) {
-      copies.copy(output_of<T>(args, problem.hidden).select(2, direction),
-                  y.chunk(2, direction, problem.output_directions()));
+    const view<T, 4> output = output_of<T>(args, problem.hidden);
+    for (int direction = 0; output.present() && direction < problem.output_directions(); ++direction) {
+      TILEWELD_TRY(
+          stage(copy_, {output.select(2, direction), y.chunk(2, direction, problem.output_directions()), {}}, stream));
     }
-    return copies.launch();
+    return {};
   }
 
   status backward(const gru_backward_args<T>& back, const room& at, cudaStream_t stream) const {
@@ -154,9 +153,7 @@ class engine : public training::engine_base<problem> {
       TILEWELD_TRY(
           products_.multiply(inputs_of(i, at), gates_of(i, at.of_x), layers_[i].packed.of_x.transposed, stream));
     }
-    training::transfers copies(transfer, stream);
-    copies.copy(back.d_x, by_step(inputs_of(0, at), at));
-    return copies.launch();
+    return stage(narrow_, {back.d_x, by_step(inputs_of(0, at), at), {}}, stream);
   }
 
  private:
@@ -271,12 +268,6 @@ class engine : public training::engine_base<problem> {
     copies.copy(d_state.slice(2, problem.hidden, units() - problem.hidden), any_view<3>());
     TILEWELD_TRY(copies.launch());
     if (at.steps > 0) {
-      const result<std::optional<device_facts>> partition = partition_of(stream, device);
-      TILEWELD_TRY(partition);
-      const recurrence_shape shape(problem.hidden, static_cast<int>(at.batch), directions(layer), sizeof(gradient),
-                                   partition->value_or(device));
-      const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * directions(layer) * shape.groups;
-      TILEWELD_TRY(from_cuda(cudaMemsetAsync(at.counters, 0, counter_bytes, stream), "clearing the counters"));
       const auto by_direction = [&](const matrix& all, int count) {
         return training::split_axis(by_step(units_in(all, 0, directions(layer) * count), at), 2, directions(layer));
       };
@@ -292,8 +283,7 @@ class engine : public training::engine_base<problem> {
                                      problem.gate_order,
                                      problem.layers[layer].reverse,
                                      problem.reset_before};
-      TILEWELD_TRY(recur_.reshaped({task_threads, task_side * shape.cached_row_bytes, launch_mode::cooperative})
-                       .launch(shape.blocks, stream, job, shape));
+      TILEWELD_TRY(recur_.run(job, stream));
     }
     copies.copy(rows_of(back.d_initial_state, layer), d_state.slice(2, 0, problem.hidden));
     return copies.launch();
@@ -345,9 +335,10 @@ class engine : public training::engine_base<problem> {
   std::vector<gru_layer> one_layer_{1};  // as an inference engine takes it
   training::products<gradient> products_;
   training::column_summer<gradient> summer_;
-  kernel<void (*)(recurrence<gradient>, recurrence_shape)> recur_;
-  stager<T, T> drop_outputs_{stage_rows<T, T, T>, training::run_launch};
+  recurrence_launcher<gradient> recur_{problem, device};
+  stager<T, T> copy_{stage_rows<T, T, T>, training::run_launch};
   stager<T, gradient> widen_{stage_rows<T, T, gradient>, training::run_launch};
+  stager<gradient, T> narrow_{stage_rows<T, gradient, T>, training::run_launch};
   stager<gradient, gradient> drop_gradients_{stage_rows<T, gradient, gradient>, training::run_launch};
   kernel<decltype(&reset_states<gradient>)> reset_{reset_states<gradient>, training::run_launch};
 };

@@ -1,12 +1,15 @@
 // How the blocks of the backward recurrence share a layer. It runs without a GPU.
 #pragma once
 
+#include <tileweld/gru/kernels/geometry.cuh>
 #include <tileweld/gru/problem.cuh>
+
+#include <optional>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru::backward {
 
-/// A task is this many units of as many samples, a thread for each.
+/// A task of the grid kernel is this many units of as many samples, a thread for each.
 inline constexpr int task_side = 16;
 inline constexpr int task_threads = task_side * task_side;
 inline constexpr int counter_pitch = 32;  // a cache line for each group of samples
@@ -35,6 +38,55 @@ struct recurrence_shape {
   int blocks;
   int cached_row_bytes = 0;  // of the weights in shared memory, where a block has one item and they fit
 };
+
+inline constexpr int cluster_threads = 512;
+inline constexpr int cluster_samples = 16;  // at most
+inline constexpr int cluster_warp_units = 32;
+
+/// How a cluster divides a layer.
+struct cluster_shape {
+  int blocks;
+  int units;    // of each block
+  int samples;  // of each cluster
+
+  int shared_bytes(int hidden, int element_bytes) const {
+    constexpr int barrier_bytes = 8;
+    return gates * units * (gate_pitch(hidden) + samples) * element_bytes +
+           blocks * samples * units * static_cast<int>(sizeof(float)) + barrier_bytes;
+  }
+
+  /// Of a step, from the rates of shared memory, which also carries the exchange. Split operands take the tensor cores
+  /// about three times as long as their loads.
+  double cycles(int hidden, int element_bytes, bool is_split) const {
+    constexpr double latency = 900;
+    const double weight_loads = gates * units * gate_pitch(hidden) * element_bytes / 128.0;
+    return latency + weight_loads * (is_split ? 3 : 1 + samples / 32.0) + gate_pitch(hidden) * samples / 8.0 +
+           8 * blocks;
+  }
+};
+
+/// The fastest that can hold the layer, if any can. `at_once[blocks]` clusters of a size fit on the card.
+inline std::optional<cluster_shape> choose_cluster(int hidden, int batch, int directions, int element_bytes,
+                                                   bool is_split, const int (&at_once)[largest_cluster + 1],
+                                                   const device_facts& device) {
+  std::optional<cluster_shape> best;
+  double fewest = 0;
+  const int all_units = gate_pitch(hidden);
+  const int chunk = 64 / element_bytes;
+  if (all_units > cluster_threads / warp_size * cluster_warp_units) return best;
+  for (int units = chunk; units <= round_up(all_units / 2, chunk); units += chunk) {
+    for (int samples = 1; samples <= least(cluster_samples, cluster_threads / units); ++samples) {
+      const cluster_shape shape{greatest(ceil_div(all_units, units), 2), units, samples};
+      if (shape.blocks > largest_cluster || at_once[shape.blocks] == 0 ||
+          shape.shared_bytes(hidden, element_bytes) > device.shared_bytes)
+        break;
+      const index_t waves = ceil_div(index_t{ceil_div(batch, samples)} * directions, at_once[shape.blocks]);
+      const double cycles = static_cast<double>(waves) * shape.cycles(hidden, element_bytes, is_split);
+      if (!best || cycles < fewest) best = shape, fewest = cycles;
+    }
+  }
+  return best;
+}
 
 }  // namespace detail::gru::backward
 TILEWELD_END_NAMESPACE

@@ -15,25 +15,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyena::backward {
 
-/// y = value pre_gate, each through its short filter. A block takes a tile of one row at a time.
-template <class G>
-__global__ void multiply_streams(const __grid_constant__ fft_conv::launched_call<G> x) {
-  constexpr int per_thread = 4;
-  const int tile = per_thread * static_cast<int>(blockDim.x);
-  const int tiles = ceil_div(x.length(), tile);
-  for (index_t unit = blockIdx.x; unit < x.rows() * tiles; unit += gridDim.x) {
-    const fft_conv::row_place row(x, static_cast<unsigned>(unit / tiles));
-    const auto position = [&](int i) { return static_cast<int>(unit % tiles * tile + i * blockDim.x + threadIdx.x); };
-    sum_t<G> products[per_thread];
-#pragma unroll
-    for (int i = 0; i < per_thread; ++i) products[i] = input_at(x, row, position(i));
-#pragma unroll
-    for (int i = 0; i < per_thread; ++i) {
-      if (position(i) < row.extent) x.y(row.sample, row.channel, position(i)) = convert<G>(products[i]);
-    }
-  }
-}
-
 /// A [batch, channels, length] tensor for each stream: the gates in order, and then the value.
 template <class T>
 using stream_list = bounded_vector<view<T, 3>, max_order + 1>;
@@ -61,7 +42,7 @@ class chain {
       TILEWELD_TRY(made);
       convolutions_.push_back(*std::move(made));
     }
-    return load_kernels(device, multiply_, correlator_);
+    return load_kernels(device, multiplier_, correlator_);
   }
 
   void carve(arena& places) {
@@ -91,9 +72,17 @@ class chain {
     return {};
   }
 
-  /// The results of all links but the last.
-  view<G, 3> take_results(arena& memory, index_t batch, index_t length) const {
-    return take_streams<G>(memory, batch, static_cast<index_t>(links() - 1) * size_.channels, length);
+  /// What `forward` leaves.
+  struct kept {
+    view<G, 3> links;  // the results of all but the last
+    bounded_vector<fft_conv::backward::saved_rows<G>, max_order> convolutions;
+  };
+
+  kept take_results(arena& memory, index_t batch, index_t length) const {
+    kept results{take_streams<G>(memory, batch, static_cast<index_t>(links() - 1) * size_.channels, length), {}};
+    for (std::size_t i = 0; i < convolutions_.size(); ++i)
+      results.convolutions.push_back(convolutions_[i]->take_saved(memory, batch, length, post_gate(i) != none));
+    return results;
   }
 
   struct scratch {
@@ -118,19 +107,20 @@ class chain {
   }
 
   /// Without y, it stops before the last link.
-  status forward(const stream_list<const G>& streams, const view<G, 3>& results, const view<G, 3>& y,
-                 const scratch& room, cudaStream_t stream) const {
+  status forward(const stream_list<const G>& streams, const kept& results, const view<G, 3>& y, const scratch& room,
+                 cudaStream_t stream) const {
     for (std::size_t i = 0; i < links() - (y.present() ? 0 : 1); ++i) {
       fft_conv::call<G> x = call_of(i, streams, results);
       x.y = i + 1 == links() ? y : result_of(i, results);
-      TILEWELD_TRY(i < convolutions_.size() ? convolutions_[i]->forward(x, room.convolution, stream)
-                                            : multiply(x, stream));
+      TILEWELD_TRY(i < convolutions_.size()
+                       ? convolutions_[i]->forward(x, results.convolutions[i], room.convolution, stream)
+                       : multiplier_.run(x, stream));
     }
     return {};
   }
 
   /// Any of `d_streams` may be absent.
-  status backward(const stream_list<const G>& streams, const view<G, 3>& results, view<const G, 3> d_y,
+  status backward(const stream_list<const G>& streams, const kept& results, view<const G, 3> d_y,
                   const stream_list<G>& d_streams, const hyena_mixer_gradients& d_weights, bool accumulate,
                   const scratch& room, cudaStream_t stream) const {
     for (std::size_t i = links(); i-- > 0;) {
@@ -146,10 +136,10 @@ class chain {
       if (i < convolutions_.size()) {
         const hyena_filter_gradients wanted = training::entry_or_empty(d_weights.long_filters, i);
         back.d_weights = {wanted.taps, wanted.skip};
-        TILEWELD_TRY(convolutions_[i]->backward(back, room.convolution, stream));
+        TILEWELD_TRY(convolutions_[i]->backward(back, results.convolutions[i], room.convolution, stream));
       } else {
-        TILEWELD_TRY(multiply({{d_y, {}}, back.forward.pre_gate, {}, {}, back.d_value, {}}, stream));
-        TILEWELD_TRY(multiply({{d_y, {}}, back.forward.value, {}, {}, back.d_pre_gate, {}}, stream));
+        TILEWELD_TRY(multiplier_.run({{d_y, {}}, back.forward.pre_gate, {}, {}, back.d_value, {}}, stream));
+        TILEWELD_TRY(multiplier_.run({{d_y, {}}, back.forward.value, {}, {}, back.d_pre_gate, {}}, stream));
       }
       for (int k = 0; k < 3; ++k) {
         const std::size_t which = operands[k];
@@ -167,7 +157,7 @@ class chain {
   /// Each channel's sum, for the bias of a projection before the mixer.
   status sum_channels(const view<G, 3>& d_stream, const any_mutable_view<1>& to, bool accumulate, const scratch& room,
                       cudaStream_t stream) const {
-    return correlator_.run(plainly(d_stream), plainly({}), {{}, 0, to, accumulate}, room.sums, transfer_, stream);
+    return correlator_.run(plainly(d_stream), plainly(d_stream), {{}, 0, to, accumulate}, room.sums, transfer_, stream);
   }
 
  private:
@@ -192,11 +182,11 @@ class chain {
     return link + 1 == links() ? 0 : none;
   }
 
-  view<G, 3> result_of(std::size_t link, const view<G, 3>& results) const {
-    return results.slice(1, static_cast<index_t>(link) * size_.channels, size_.channels);
+  view<G, 3> result_of(std::size_t link, const kept& results) const {
+    return results.links.slice(1, static_cast<index_t>(link) * size_.channels, size_.channels);
   }
 
-  fft_conv::call<G> call_of(std::size_t link, const stream_list<const G>& streams, const view<G, 3>& results) const {
+  fft_conv::call<G> call_of(std::size_t link, const stream_list<const G>& streams, const kept& results) const {
     const auto operand = [&](std::size_t which) -> fft_conv::operand<G> {
       if (which == none) return {};
       const auto taps = static_cast<int>(size_of(which).taps);
@@ -213,18 +203,13 @@ class chain {
     return fft_conv::backward::gradient_call<G>::shaped({{tensor, {}}, {}, {}, {}, {}, {}});
   }
 
-  status multiply(const fft_conv::call<G>& x, cudaStream_t stream) const {
-    return x.y.present() ? multiply_.for_each(x.rows() * round_up(x.length(), 1024) / 4, stream, launched(x))
-                         : status();
-  }
-
   status through_short_filter(std::size_t which, const view<const G, 3>& input, const view<G, 3>& d_filtered,
                               const view<G, 3>& d_input, const linear_gradients& wanted, bool accumulate,
                               const scratch& room, cudaStream_t stream) const {
     const auto taps = static_cast<int>(size_of(which).taps);
     const int right = taps - 1 - static_cast<int>(size_.left_taps(taps));
-    TILEWELD_TRY(
-        multiply({{d_filtered, {filters_[which].reversed, nullptr, taps, right}}, {}, {}, {}, d_input, {}}, stream));
+    TILEWELD_TRY(multiplier_.run(
+        {{d_filtered, {filters_[which].reversed, nullptr, taps, right}}, {}, {}, {}, d_input, {}}, stream));
     return correlator_.run(plainly(d_filtered), plainly(input),
                            {wanted.weight.flipped(1), right, wanted.bias, accumulate}, room.sums, transfer_, stream);
   }
@@ -233,7 +218,7 @@ class chain {
   const training::transfer_kernel& transfer_;
   std::vector<owner<convolution>> convolutions_;
   std::vector<packed_filter> filters_;  // by stream
-  kernel<decltype(&multiply_streams<G>)> multiply_{multiply_streams<G>};
+  fft_conv::backward::multiplier<G> multiplier_;
   fft_conv::backward::correlator<G> correlator_;
 };
 

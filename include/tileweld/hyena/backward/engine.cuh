@@ -44,7 +44,7 @@ class engine : public training::engine_base<problem> {
     index_t batch;
     // What `forward` leaves:
     matrix streams;
-    view<gradient, 3> results;
+    typename chain<gradient>::kept results;
     matrix mixed;
 
     matrix inputs;  // [tokens, features], for tensors that a GEMM cannot take as they are

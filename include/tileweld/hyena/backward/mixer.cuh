@@ -31,7 +31,7 @@ class mixer_engine : public training::engine_base<mixer_problem> {
   }
 
   struct call_room {
-    view<gradient, 3> results;
+    typename chain<gradient>::kept results;
     view<gradient, 3> copies;  // of the streams, and then of y or d_y
     view<gradient, 3> d_copies;
     typename chain<gradient>::scratch scratch;

@@ -83,7 +83,7 @@ class engine : public training::engine_base<problem> {
             args.time_features.slice(0, first * all.method.stages, index_t{all.steps} * all.method.stages)
                 .broadcast(1, all.batch);
       }
-      TILEWELD_TRY(network_.retrace_chunk(all, {{}, back.d_trajectory, {}, {}, {}}, back.d_weights,
+      TILEWELD_TRY(network_.retrace_chunk(all, {{}, back.d_trajectory, {}, {}}, back.d_weights,
                                           back.d_conditioning.present(), end == steps, at.chunk, stream));
     }
     training::transfers sums(transfer, stream);
@@ -139,7 +139,7 @@ class field_engine : public training::engine_base<problem> {
     training::transfers zeros(transfer, stream);
     zeros.copy(at.d_state, any_view<2>());
     TILEWELD_TRY(zeros.launch());
-    TILEWELD_TRY(network_.retrace_chunk(walk_for(back.forward, at), {back.d_y, {}, {}, {}, {}}, back.d_weights,
+    TILEWELD_TRY(network_.retrace_chunk(walk_for(back.forward, at), {back.d_y, {}, {}, {}}, back.d_weights,
                                         back.d_conditioning.present(), true, at, stream));
     return network_.report(back, at, stream);
   }

@@ -19,10 +19,9 @@ class network {
 
   status load(precision mode, const activation& function) {
     constexpr gemm::math exact = gemm::exact_math<G>;
-    constexpr launch_shape blocks{walk_threads, 0, launch_mode::overlapped};
     function_ = function;
-    recompute_ = {mode == precision::fp32 ? recompute<G, exact> : recompute<G, gemm::math::native>, blocks};
-    retrace_ = {mode == precision::fp32 ? retrace<G, exact> : retrace<G, gemm::math::native>, blocks};
+    recompute_ = {mode == precision::fp32 ? recompute<G, exact> : recompute<G, gemm::math::native>};
+    retrace_ = {mode == precision::fp32 ? retrace<G, exact> : retrace<G, gemm::math::native>};
     TILEWELD_TRY(products_.load(mode, device_));
     return load_kernels(device_, recompute_, retrace_, summer_);
   }
@@ -30,14 +29,28 @@ class network {
   void carve(arena& places) {
     start_ = places.take<char>(0);
     bytes_ = places.bytes();
-    for (int i = 0; i < shape_.layers; ++i) packed_[i].carve(places, width(i + 1), width(i));
+    for (int i = 0; i < shape_.layers; ++i) {
+      const index_t count = index_t{width(i)} * width(i + 1);
+      packed_[i] = {width(i),
+                    width(i + 1),
+                    {places.take<G>(count), width(i + 1)},
+                    {places.take<G>(count), width(i)},
+                    places.take<real>(width(i + 1)),
+                    nullptr,
+                    nullptr};
+    }
     bytes_ = places.bytes() - bytes_;
   }
 
   status pack(const ode_weights& weights, cudaStream_t stream) const {
     TILEWELD_TRY(from_cuda(cudaMemsetAsync(start_, 0, bytes_, stream), "cudaMemsetAsync"));
     training::transfers copies(transfer_, stream);
-    for (int i = 0; i < shape_.layers; ++i) packed_[i].pack(weights.layers[i].linear, copies);
+    for (int i = 0; i < shape_.layers; ++i) {
+      const linear_weights& given = weights.layers[i].linear;
+      pack_chunks(packed_[i].weight, given.weight, copies);
+      pack_chunks(packed_[i].transposed, given.weight.transposed(), copies);
+      copies.copy(view(packed_[i].bias, given.weight.extent(0)), given.bias);
+    }
     return copies.launch();
   }
 
@@ -54,7 +67,7 @@ class network {
     int steps;  // of a chunk
     layer_room layers[max_layers];
     view<real, 3> outputs;
-    view<real, 3> d_inputs;
+    char* scratch;
     view<real, 2> d_state;
     view<real, 2> d_conditioning;
   };
@@ -74,7 +87,9 @@ class network {
     }
     at.outputs =
         training::split_axis(take_matrix<real>(memory, stages > 1 ? rows : 0, shape_.outputs()), 0, rows / batch);
-    at.d_inputs = training::split_axis(take_matrix<real>(memory, stages * batch, width(0)), 0, stages);
+    const walk_shape blocks(shape_, stages, batch, sizeof(G), device_);
+    at.scratch =
+        memory.take<char>(blocks.is_shared ? 0 : at.steps * ceil_div(batch, blocks.samples) * blocks.block_bytes);
     at.d_state = take_matrix<real>(memory, batch, shape_.state());
     at.d_conditioning = take_matrix<real>(memory, batch, shape_.columns.conditioning.count);
     return at;
@@ -86,14 +101,11 @@ class network {
     walk<G> all{};
     all.layers = shape_.layers;
     for (int i = 0; i < shape_.layers; ++i) {
-      all.layer[i] = {width(i),
-                      width(i + 1),
-                      packed_[i].weight.data(),
-                      packed_[i].transposed.data(),
-                      packed_[i].bias.data(),
-                      at.layers[i].inputs.data(),
-                      at.layers[i].gradients.data()};
+      all.layer[i] = packed_[i];
+      all.layer[i].inputs = at.layers[i].inputs.data();
+      all.layer[i].gradients = at.layers[i].gradients.data();
     }
+    all.scratch = at.scratch;
     all.function = function_;
     all.columns = shape_.columns;
     all.batch = static_cast<int>(args.x.extent(0));
@@ -110,23 +122,18 @@ class network {
     return all;
   }
 
-  status evaluate(walk<G> all, cudaStream_t stream) const {
-    all.block_samples = block_samples(index_t{all.batch} * all.steps, device_);
-    return recompute_.launch({ceil_div(all.batch, all.block_samples), all.steps}, stream, all);
-  }
+  status evaluate(const walk<G>& all, cudaStream_t stream) const { return launch(recompute_, all, all.steps, stream); }
 
   /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
-  status retrace_chunk(walk<G> all, adjoint<real> back, const ode_gradients& wanted, bool wants_conditioning,
+  status retrace_chunk(const walk<G>& all, adjoint<real> back, const ode_gradients& wanted, bool wants_conditioning,
                        bool is_first, const room& at, cudaStream_t stream) const {
     training::transfers sums(transfer_, stream);
     back.d_state = at.d_state;
-    back.d_inputs = at.d_inputs;
     if (wants_conditioning) back.d_conditioning = at.d_conditioning;
     if (is_first) sums.copy(back.d_conditioning, any_view<2>());
     TILEWELD_TRY(sums.launch());
     TILEWELD_TRY(evaluate(all, stream));
-    all.block_samples = block_samples(all.batch, device_);
-    TILEWELD_TRY(retrace_.launch(ceil_div(all.batch, all.block_samples), stream, all, back));
+    TILEWELD_TRY(launch(retrace_, all, 1, stream, back));
 
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
@@ -167,11 +174,32 @@ class network {
   int width(int layer) const { return padded_width(shape_, layer); }
   index_t inputs(int layer) const { return layer == 0 ? shape_.all_columns() : shape_.widths[layer]; }
 
+  /// It leaves the padding alone.
+  static void pack_chunks(const training::chunked<G>& to, const any_view<2>& from, training::transfers& copies) {
+    constexpr index_t depth = training::chunk_depth<G>;
+    const index_t whole = from.extent(1) / depth;
+    const view<G, 3> chunks = view(to.data, whole + 1, to.rows, depth).slice(1, 0, from.extent(0));
+    copies.copy(chunks.slice(0, 0, whole),
+                training::split_axis(from.slice(1, 0, whole * depth), 1, whole).transposed(0, 1));
+    copies.copy(chunks.select(0, whole).slice(1, 0, from.extent(1) % depth),
+                from.slice(1, whole * depth, from.extent(1) % depth));
+  }
+
+  template <class Kernel, class... Others>
+  status launch(const Kernel& which, walk<G> all, int steps_at_once, cudaStream_t stream,
+                const Others&... others) const {
+    all.shape = {shape_, all.method.stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
+    return which
+        .reshaped(
+            {walk_threads, all.shape.is_shared ? static_cast<int>(all.shape.block_bytes) : 0, launch_mode::overlapped})
+        .launch({ceil_div(all.batch, all.shape.samples), steps_at_once}, stream, all, others...);
+  }
+
   const network_shape& shape_;
   const device_facts& device_;
   const training::transfer_kernel& transfer_;
   activation function_;
-  training::packed_linear<G> packed_[max_layers];
+  walked_layer<G> packed_[max_layers] = {};  // without the chunk's matrices
   void* start_ = nullptr;
   std::size_t bytes_ = 0;
   training::products<G> products_;

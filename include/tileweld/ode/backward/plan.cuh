@@ -6,14 +6,15 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
-/// A warp multiplies this many samples by as many outputs, and every width is padded to it.
-inline constexpr int warp_side = 32;
+/// What a warp multiplies at a time. Every width is padded to it.
+inline constexpr int warp_samples = 16;
+inline constexpr int warp_outputs = 32;
 inline constexpr int walk_threads = 256;
 inline constexpr int max_chunk_steps = 64;  // which a kernel's parameters list
 
 /// Of a layer's inputs, or for `layers`, of the network's outputs.
 inline int padded_width(const network_shape& shape, int layer) {
-  return round_up(layer == 0 ? static_cast<int>(shape.all_columns()) : shape.widths[layer], warp_side);
+  return round_up(layer == 0 ? static_cast<int>(shape.all_columns()) : shape.widths[layer], warp_outputs);
 }
 
 /// Every layer's inputs and gradients are kept for each evaluation of a chunk, until the weights' gradients are summed.
@@ -26,10 +27,31 @@ inline int chunk_steps(const network_shape& shape, index_t steps, int stages, in
   return static_cast<int>(steps == 0 ? 1 : ceil_div(steps, ceil_div(steps, most)));
 }
 
-/// Two warps' worth where that still fills the card, so that narrow layers keep more warps busy.
-inline int block_samples(index_t samples, const device_facts& device) {
-  return samples >= index_t{2} * warp_side * device.multiprocessors ? 2 * warp_side : warp_side;
-}
+/// How a launch divides its samples, and the scratch of each block: two operands in turn, and then `floats` sums for
+/// each sample. That lies in shared memory if it leaves most of L1 to the weights, and otherwise in the workspace.
+struct walk_shape {
+  walk_shape() = default;
+
+  walk_shape(const network_shape& shape, int stages, index_t all_samples, int element_bytes, const device_facts& device)
+      : floats(stages * padded_width(shape, 0) + round_up(static_cast<int>(shape.state()), 4)) {
+    constexpr int most_samples = 4 * warp_samples;
+    constexpr index_t most_shared_bytes = index_t{64} << 10;
+    for (int layer = 0; layer <= shape.layers; ++layer) widest = greatest(widest, padded_width(shape, layer));
+    const index_t sample_bytes = index_t{2} * widest * element_bytes + index_t{floats} * greatest(element_bytes, 4);
+    while (samples < most_samples && 2 * samples * sample_bytes <= most_shared_bytes &&
+           all_samples >= index_t{3} * samples * device.multiprocessors) {
+      samples *= 2;
+    }
+    block_bytes = samples * sample_bytes;
+    is_shared = block_bytes <= most_shared_bytes;
+  }
+
+  int samples = warp_samples;  // of a block
+  int widest = 0;
+  int floats = 0;
+  index_t block_bytes = 0;
+  bool is_shared = true;
+};
 
 }  // namespace detail::ode::backward
 TILEWELD_END_NAMESPACE

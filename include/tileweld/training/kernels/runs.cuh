@@ -6,8 +6,8 @@
 
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
+#include <tileweld/tile/fetched.cuh>
 #include <tileweld/tile/gradient.cuh>
-#include <tileweld/tile/vector.cuh>
 #include <tileweld/training/plan.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -27,12 +27,7 @@ class run_access {
   using real = sum_t<element>;
 
  public:
-  /// A run as it was loaded. Nothing waits for it until it is widened.
-  struct fetched {
-    tile::vector<element, Length> bits;
-
-    TILEWELD_DEVICE void widen(real (&values)[Length]) const { tile::load_vector(values, bits.items); }
-  };
+  using fetched = tile::fetched_vector<element, Length>;
 
   run_access() = default;
 
@@ -45,8 +40,11 @@ class run_access {
       : tensor_(tensor.data(), {tensor.extent(1), tensor.extent(2), tensor.extent(3)},
                 {tensor.stride(1), tensor.stride(2), tensor.stride(3)}),
         entry_stride_(tensor.stride(0)),
-        in_vectors_(tensor.stride(3) == 1 && (tensor.stride(0) | tensor.stride(1) | tensor.stride(2)) % Length == 0 &&
-                    is_aligned(tensor.data(), sizeof(fetched))) {}
+        whole_columns_(tensor.present() && tensor.stride(3) == 1 &&
+                               (tensor.stride(0) | tensor.stride(1) | tensor.stride(2)) % Length == 0 &&
+                               is_aligned(tensor.data(), sizeof(fetched))
+                           ? static_cast<int>(tensor.extent(3)) / Length * Length
+                           : 0) {}
 
   TILEWELD_DEVICE run_access entry(index_t position) const {
     run_access other = *this;
@@ -59,14 +57,16 @@ class run_access {
 
   /// Zeros past the last column, and where the tensor is absent or the run not `wanted`.
   TILEWELD_DEVICE fetched fetch(index_t outer, index_t row, int column, bool wanted = true) const {
-    fetched run{};
-    if (!wanted || !present()) return run;
     const T* from = tensor_.data() + start_ + tensor_.offset(outer, row, column);
-    if (is_whole(column)) return *reinterpret_cast<const fetched*>(from);
+    fetched run{};
+    if (wanted && is_whole(column)) run = fetched::from(from);
+    if (!wanted || is_whole(column) || !present()) return run;
+    element items[Length] = {};
 #pragma unroll
     for (int i = 0; i < Length; ++i) {
-      if (column + i < extent(2)) run.bits.items[i] = from[i * tensor_.stride(2)];
+      if (column + i < extent(2)) items[i] = from[i * tensor_.stride(2)];
     }
+    memcpy(&run, items, sizeof run);
     return run;
   }
 
@@ -81,12 +81,12 @@ class run_access {
   }
 
  private:
-  TILEWELD_DEVICE bool is_whole(int column) const { return in_vectors_ && column + Length <= extent(2); }
+  TILEWELD_DEVICE bool is_whole(int column) const { return column < whole_columns_; }
 
   view<T, 3> tensor_;
   index_t entry_stride_ = 0;
   index_t start_ = 0;
-  bool in_vectors_ = false;
+  int whole_columns_ = 0;  // that move as vectors
 };
 
 /// For an operator of T, on a tensor of U.
@@ -107,13 +107,12 @@ class run_grid {
  public:
   /// Where some tensor's rows are closer than its columns, a warp takes 16 rows of two runs: whole sectors either way.
   run_grid(index_t outer, index_t rows, index_t columns, const device_facts& device, bool rows_are_closer = false)
-      : rows_(rows), columns_(static_cast<int>(columns)) {
+      : outer_(outer), rows_(rows), columns_(static_cast<int>(columns)) {
     while (across_ < (rows_are_closer ? 2 : warp_size) && across_ * Length < columns) across_ *= 2;
-    bands_of_outer_ = ceil_div(rows, run_threads / across_);
-    bands_ = outer * bands_of_outer_;
+    bands_of_outer_ = greatest<index_t>(ceil_div(rows, run_threads / across_), 1);
     const int blocks_across = ceil_div(columns_, across_ * Length);
-    blocks_down_ =
-        static_cast<int>(clamped<index_t>(most_bands(device) / blocks_across, 1, greatest<index_t>(bands_, 1)));
+    blocks_down_ = static_cast<int>(
+        clamped<index_t>(most_bands(device) / blocks_across, 1, greatest<index_t>(outer * bands_of_outer_, 1)));
   }
 
   grid_size size() const { return {ceil_div(columns_, across_ * Length), blocks_down_}; }
@@ -137,10 +136,15 @@ class run_grid {
   template <class Body>
   TILEWELD_DEVICE void for_each_row(const Body& body) const {
     if (column() >= columns_) return;
-    for (index_t band = blockIdx.y; band < bands_; band += gridDim.y) {
-      const index_t outer = band / bands_of_outer_;
-      const index_t row = (band - outer * bands_of_outer_) * (run_threads / across_) + threadIdx.x / across_;
-      if (row < rows_) body(outer, row);
+    const int own_row = static_cast<int>(threadIdx.x) / across_;
+    const int band_rows = run_threads / across_;
+    const index_t outer_step = gridDim.y / bands_of_outer_;
+    const index_t band_step = gridDim.y % bands_of_outer_;
+    index_t band = blockIdx.y % bands_of_outer_;
+    for (index_t outer = blockIdx.y / bands_of_outer_; outer < outer_; outer += outer_step) {
+      if (band * band_rows + own_row < rows_) body(outer, band * band_rows + own_row);
+      band += band_step;
+      if (band >= bands_of_outer_) band -= bands_of_outer_, ++outer;
     }
   }
 
@@ -161,15 +165,17 @@ class run_grid {
   }
 
  private:
+  index_t outer_;
   index_t rows_;
   int columns_;
   int across_ = 1;  // threads of a block along the columns
   index_t bands_of_outer_;
-  index_t bands_;
   int blocks_down_;
 };
 
-/// A bias's gradient.
+inline constexpr int summed_rows = 4;
+
+/// A bias's gradient. Each row of the grid stands for `summed_rows`, whose loads overlap.
 template <class G>
 __global__ void __launch_bounds__(run_threads)
     sum_columns(const run_access<const G, run_length<G>> from, const view<sum_t<G>, 3> to,
@@ -177,11 +183,21 @@ __global__ void __launch_bounds__(run_threads)
   if constexpr (arch::has_sm80) {
     sum_t<G> sums[run_length<G>] = {};
     arch::wait_for_previous_grid();
-    grid.for_each_row([&](index_t outer, index_t row) {
-      sum_t<G> values[run_length<G>];
-      from.fetch(outer, row, grid.column()).widen(values);
+    arch::let_next_grid_start();
+    grid.for_each_row([&](index_t /*outer*/, index_t group) {
+      typename run_access<const G, run_length<G>>::fetched runs[summed_rows];
 #pragma unroll
-      for (int i = 0; i < run_length<G>; ++i) sums[i] += values[i];
+      for (int k = 0; k < summed_rows; ++k) {
+        const index_t row = k * ceil_div(from.extent(1), summed_rows) + group;
+        runs[k] = from.fetch(0, row, grid.column(), row < from.extent(1));
+      }
+#pragma unroll
+      for (int k = 0; k < summed_rows; ++k) {
+        sum_t<G> values[run_length<G>];
+        runs[k].widen(values);
+#pragma unroll
+        for (int i = 0; i < run_length<G>; ++i) sums[i] += values[i];
+      }
     });
     grid.store_sums(to, 0, sums);
   }
@@ -195,7 +211,7 @@ class column_summer {
   /// Returns [bands, columns], for `transfers` to add up. `room` is from `take_column_sums`.
   result<view<sum_t<G>, 2>> run(const view<sum_t<G>, 3>& room, const view<const G, 2>& from, const device_facts& device,
                                 cudaStream_t stream) const {
-    const run_grid<run_length<G>> grid(1, from.extent(0), from.extent(1), device);
+    const run_grid<run_length<G>> grid(1, ceil_div(from.extent(0), summed_rows), from.extent(1), device);
     TILEWELD_TRY(kernel_.launch(grid.size(), stream, from.broadcast(0), room, grid));
     return grid.used(room).select(1, 0);
   }

@@ -13,6 +13,20 @@ namespace detail::training {
 template <class G>
 inline constexpr int chunk_depth = 4 * tile::vector_length<G>;
 
+/// A matrix as [chunks, rows, chunk_depth]. Eight lanes then load 128 neighbouring bytes, which costs one access to a
+/// cache or to shared memory.
+template <class G>
+struct chunked {
+  G* data;
+  int rows;
+
+  TILEWELD_DEVICE G* at(int row, int k) const {
+    const auto column = static_cast<unsigned>(k);
+    return data + (index_t{column / chunk_depth<G>} * rows + row) * chunk_depth<G> + column % chunk_depth<G>;
+  }
+  TILEWELD_DEVICE uint4 operator()(int row, int k) const { return *reinterpret_cast<const uint4*>(at(row, k)); }
+};
+
 /// `Rows` rows of a by `Columns` rows of b, both multiples of 16. A lane has the sums of `lane_rows` rows, each for
 /// `lane_columns` neighbouring columns.
 template <class G, gemm::math Math, int Rows, int Columns>
@@ -26,26 +40,28 @@ class warp_product {
   TILEWELD_DEVICE sum_t<G> at(int i, int j) const { return sums_[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 
   /// Adds the chunks at `first`, `first + step` and so on below `end`. `load_a(row, k)` and `load_b(row, k)` give 16
-  /// bytes from element k on.
+  /// bytes from element k on. `Unroll` chunks of b are in flight at once, so that is the one which may be far away.
   template <int Unroll, class LoadA, class LoadB>
   TILEWELD_DEVICE void add(int first, int step, int end, const LoadA& load_a, const LoadB& load_b) {
     const int group = arch::lane_index() / 4;
+    const int own_k = arch::lane_index() % 4 * tile::vector_length<G>;
 #pragma unroll 1
     for (int start = first; start < end; start += Unroll * step) {
-      uint4 a[Unroll][Rows / 8] = {};
       uint4 b[Unroll][Columns / 8] = {};
 #pragma unroll
       for (int chunk = 0; chunk < Unroll; ++chunk) {
         if (start + chunk * step >= end) continue;
-        const int k = start + chunk * step + arch::lane_index() % 4 * tile::vector_length<G>;
 #pragma unroll
-        for (int i = 0; i < Rows / 8; ++i) a[chunk][i] = load_a(row(i), k);
-#pragma unroll
-        for (int j = 0; j < Columns / 8; ++j) b[chunk][j] = load_b(group / 2 * lane_columns + 2 * j + group % 2, k);
+        for (int j = 0; j < Columns / 8; ++j)
+          b[chunk][j] = load_b(group / 2 * lane_columns + 2 * j + group % 2, start + chunk * step + own_k);
       }
 #pragma unroll
       for (int chunk = 0; chunk < Unroll; ++chunk) {
-        if (start + chunk * step < end) multiply(a[chunk], b[chunk]);
+        if (start + chunk * step >= end) continue;
+        uint4 a[Rows / 8];
+#pragma unroll
+        for (int i = 0; i < Rows / 8; ++i) a[i] = load_a(row(i), start + chunk * step + own_k);
+        multiply(a, b[chunk]);
       }
     }
   }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/training/products.cuh>
 #include <tileweld/triangle/backward/types.cuh>
 
@@ -51,6 +52,8 @@ struct folded_layers {
 /// A warp for each row.
 template <class G>
 __global__ void fold_norm(const folded_layers<G> layers) {
+  arch::wait_for_previous_grid();
+  arch::let_next_grid_start();
   for_each_index(layers.weight.extent(0) * warp_size, [&](index_t thread) {
     const index_t row = thread / warp_size;
     sum_t<G> shift = 0;
@@ -77,21 +80,28 @@ struct folded_gradients {
   view<Real, 2> norm;
 };
 
-/// A warp for each column.
+inline constexpr int unfold_threads = 256;
+
+/// A block for each column.
 template <class G>
-__global__ void unfold_norm(const folded_layers<G> layers, const folded_gradients<sum_t<G>> gradients) {
-  for_each_index(layers.weight.extent(1) * warp_size, [&](index_t thread) {
-    const index_t column = thread / warp_size;
-    sum_t<G> d_norm[2] = {};
-    for (index_t row = arch::lane_index(); row < layers.normed_rows; row += warp_size) {
-      sum_t<G>& d_weight = gradients.weight(row, column);
-      d_norm[0] += d_weight * layers.weight(row, column);
-      d_norm[1] += gradients.bias(row) * layers.weight(row, column);
-      d_weight = d_weight * layers.norm(0, column) + gradients.bias(row) * layers.norm(1, column);
-    }
+__global__ void __launch_bounds__(unfold_threads)
+    unfold_norm(const folded_layers<G> layers, const folded_gradients<sum_t<G>> gradients) {
+  using real = sum_t<G>;
+  const index_t column = blockIdx.x;
+  real d_norm[2] = {};
+  arch::wait_for_previous_grid();
+  arch::let_next_grid_start();
+  for (index_t row = threadIdx.x; row < layers.normed_rows; row += unfold_threads) {
+    real& d_weight = gradients.weight(row, column);
+    d_norm[0] += d_weight * layers.weight(row, column);
+    d_norm[1] += gradients.bias(row) * layers.weight(row, column);
+    d_weight = d_weight * layers.norm(0, column) + gradients.bias(row) * layers.norm(1, column);
+  }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) gradients.norm(i, column) = tile::sum_over_lanes(d_norm[i]);
-  });
+  for (int i = 0; i < 2; ++i) {
+    const real total = tile::reduce_by_block<unfold_threads>(d_norm[i], [](real a, real b) { return a + b; });
+    if (threadIdx.x == 0) gradients.norm(i, column) = total;
+  }
 }
 
 }  // namespace detail::triangle::backward

@@ -14,7 +14,18 @@ struct problem : triangle::problem {
   using triangle::problem::fields;
 
   static result<problem> of(const triangle_weights& weights, const triangle_options& options) {
-    return training::extended<problem>(triangle::problem::of(weights, options));
+    const result<triangle::problem> forward = triangle::problem::of(weights, options);
+    TILEWELD_TRY(forward);
+    return problem{*forward, options.epsilon, options.gate_reads_raw};
+  }
+
+  /// Of the first stage's four layers, as one matrix.
+  int side_rows() const { return 4 * width.hidden; }
+
+  /// The first stage sees the incoming direction as the outgoing one, transposed.
+  template <class View>
+  View oriented(const View& tensor) const {
+    return direction == triangle_direction::incoming ? tensor.transposed(1, 2) : tensor;
   }
 
   template <class T>
@@ -45,6 +56,9 @@ struct problem : triangle::problem {
     list.input("d_out", back.d_out, shape);
     list.optional_output("d_z", back.d_z, shape);
   }
+
+  double epsilon;
+  bool gate_reads_raw;
 };
 
 template <class T>

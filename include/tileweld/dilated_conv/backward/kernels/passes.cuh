@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(run_threads)
     const int column = grid.column();
     real sums[length] = {};
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     grid.for_each_row([&](index_t sample, index_t index) {
       const phase_order::place at = pass.order.nth(static_cast<int>(index));
       const bool is_live = at.step < pass.lengths.of(static_cast<int>(sample));
@@ -127,8 +128,8 @@ class input_channels {
   };
 
   TILEWELD_DEVICE values at(index_t sample, int step, int row, bool is_live) const {
-    const auto x = pass_.x.fetch(sample, step, column_, is_live);
     const auto d_activated = pass_.d_activated.fetch(sample, row, column_, is_live && row >= 0);
+    const auto x = pass_.x.fetch(sample, step, column_, is_live);
     values own{};
     if (!is_live) return own;
     real slopes[length];
@@ -157,12 +158,13 @@ class input_channels {
 
 /// Writes the activated input for the weights' gradient, and gathers `batch_sums::of_input`.
 template <class T>
-__global__ void __launch_bounds__(run_threads)
+__global__ void __launch_bounds__(run_threads, 2)
     activate_input(const __grid_constant__ input_pass<T> pass, const runs_of<T, tile::gradient_t<T>> activated,
                    const view<sum_t<T>, 3> partials, const training::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     sum_t<T> sums[2][run_length<T>] = {};
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     const input_channels<T> channels(pass, grid);
     grid.for_each_row([&](index_t sample, index_t index) {
       const phase_order::place at = pass.order.nth(static_cast<int>(index));
@@ -199,6 +201,7 @@ __global__ void __launch_bounds__(run_threads)
     sum_t<T> constant[length];
     sum_t<T> slope[length];
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     const input_channels<T> channels(pass, grid);
     grid.load_constants(constant, sums.constant);
     grid.load_constants(slope, sums.slope);

@@ -4,7 +4,7 @@
 // them over runs of 8 positions.
 #pragma once
 
-#include <tileweld/fft_conv/kernels/plain.cuh>
+#include <tileweld/fft_conv/backward/kernels/inputs.cuh>
 #include <tileweld/tile/fragment.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -24,16 +24,35 @@ struct correlate_work {
   view<Real, 2> sums;  // [channels * slices, taps + 1]
 };
 
+/// By the whole block: `count` inputs from position `first` on. It may write a run's length before and after them.
+template <class T>
+TILEWELD_DEVICE void fill_tile(sum_t<T>* to, const launched_call<T>& x, const row_place& row, int first, int count) {
+  constexpr int width = tile::vector_length<T>;
+  const int shift = shift_at(x, row, first);
+#pragma unroll 1
+  for (int at = static_cast<int>(threadIdx.x) * width - shift; at < count; at += correlate_threads * width) {
+    sum_t<T> values[width];
+    load_inputs(values, x, row, first + at);
+    if (shift == 0) {
+      tile::store_vector(to + at, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < width; ++i) to[at + i] = values[i];
+    }
+  }
+}
+
 /// d and w are what `input_at` gives for the two calls.
 template <class T>
-__global__ void __launch_bounds__(correlate_threads)
-    correlate_kernel(const __grid_constant__ launched_call<T> of_d, const __grid_constant__ call<T> of_w,
+__global__ void __launch_bounds__(correlate_threads, 2)
+    correlate_kernel(const __grid_constant__ launched_call<T> of_d, const __grid_constant__ launched_call<T> of_w,
                      const correlate_work<sum_t<T>> work) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
     constexpr int warps = correlate_threads / warp_size;
-    __shared__ tile::vector<real, correlate_tile> d;
-    __shared__ tile::vector<real, correlate_tile + block_taps> w;
+    __shared__ tile::vector<real, 2 * correlate_tile + block_taps + 4 * tap_run> tiles_with_margins;
+    real* const d = tiles_with_margins.items + tap_run;
+    real* const w = d + correlate_tile + 2 * tap_run;
     __shared__ real totals[warps][tap_run + 1];
     const auto thread = static_cast<int>(threadIdx.x);
     const int team = correlate_threads / work.runs;  // the threads of one run of taps
@@ -43,22 +62,21 @@ __global__ void __launch_bounds__(correlate_threads)
     const unsigned batch = of_d.batch.value();
 
     real sums[tap_run + 1] = {};
+    arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     for (index_t unit = blockIdx.x % work.slices; unit < index_t{batch} * tiles; unit += work.slices) {
       const row_place row(of_d, blockIdx.x / work.slices * batch + static_cast<unsigned>(unit / tiles));
       const int start = static_cast<int>(unit % tiles) * correlate_tile;
       const int count = round_up(clamped(row.length - start, 0, correlate_tile), tap_run);
       __syncthreads();
-#pragma unroll 4
-      for (int i = thread; i < count + reach; i += correlate_threads) {
-        if (i < count) d.items[i] = input_at(of_d, row, start + i);
-        w.items[i] = input_at(of_w, row, start + work.lead - first_tap - (reach - 1) + i);
-      }
+      fill_tile(d, of_d, row, start, count);
+      if (work.taps > 0) fill_tile(w, of_w, row, start + work.lead - first_tap - (reach - 1), count + reach - 1);
       __syncthreads();
       for (int at = thread % team * tap_run; at < count; at += team * tap_run) {
         real own[tap_run];
         real window[2 * tap_run];
-        tile::load_vector(own, d.items + at);
-        tile::load_vector(window, w.items + at + reach - (thread / team + 1) * tap_run);
+        tile::load_vector(own, d + at);
+        tile::load_vector(window, w + at + reach - (thread / team + 1) * tap_run);
 #pragma unroll
         for (int i = 0; i < tap_run; ++i) {
           sums[tap_run] += own[i];

@@ -15,8 +15,8 @@ enum class exchange {
   none,
   store,         // kept = scale v
   add_reversed,  // kept += scale v
-  correlate,     // kept = v times kept, reversed
-  load,          // v = scale kept, in the place of an input
+  correlate,     // kept = v times the partner, reversed
+  load,          // v = scale times the sum of some kept ones, in the place of an input
   load_reversed,
 };
 
@@ -31,7 +31,10 @@ struct pass {
   exchange what = exchange::none;
   real scale = 1;
   point* kept = nullptr;
-  index_t kept_pitch = 0;  // from one row's spectrum to the next
+  index_t kept_pitch = 0;           // from one row's spectrum to the next
+  const point* partners = nullptr;  // of `correlate`, laid out as the kept spectra
+  int terms = 1;                    // of `load`
+  index_t term_pitch = 0;
   int batch = 1;
   filter_bank<point, real> spectra{};  // without skips; empty for no filter
   real filter_sign = 1;                // of its imaginary parts: -1 reverses it
@@ -62,16 +65,24 @@ struct pass {
       const auto times = [](point z, real re, real im) { return point{z.re * re, z.im * im}; };
       if (!splits()) {
         const real im = all.what == exchange::load ? all.scale : -all.scale;
-        return for_each(all.kept_of(row), [&](const run other, point* own) {
 #pragma unroll
-          for (int i = 0; i < Width; ++i) own[i] = times(other.items[i], all.scale, im);
-        });
+        for (int k = 0; k < Count; ++k) v[k] = {};
+#pragma unroll 1
+        for (int term = 0; term < all.terms; ++term) {
+          for_each(all.kept_of(row) + term * all.term_pitch, [&](const run other, point* own) {
+#pragma unroll
+            for (int i = 0; i < Width; ++i) own[i] = own[i] + times(other.items[i], all.scale, im);
+          });
+        }
+        return;
       }
       // Past the last row there is nothing to keep.
       if (all.what != exchange::none && row.extent > 0) {
         const real im = all.what == exchange::store ? all.scale : -all.scale;
+        const point* partners = all.what == exchange::correlate ? all.partners : all.kept;
         for_each(all.kept_of(row), [&](run& place, const point* own) {
-          run other = all.what == exchange::store ? run{} : place;
+          run other =
+              all.what == exchange::store ? run{} : *reinterpret_cast<const run*>(partners + (place.items - all.kept));
 #pragma unroll
           for (int i = 0; i < Width; ++i) {
             other.items[i] = all.what == exchange::correlate ? own[i] * times(other.items[i], 1, -1)
@@ -100,7 +111,7 @@ struct pass {
   template <class Prefetch>
   TILEWELD_DEVICE void for_each_new_spectrum(const row_place& row, const Prefetch& prefetch) const {
     if (spectra.items != nullptr && row.sample == 0) prefetch(spectra.of(row));
-    if (what == exchange::correlate) prefetch(kept_of(row));
+    if (what == exchange::correlate) prefetch(partners + (kept_of(row) - kept));
   }
 
   template <class Store>

@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(training::run_threads, 4)
     const auto batch = static_cast<int>(job.to.extent(1));
     const int column = grid.column();
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     grid.for_each_row([&](index_t /*outer*/, index_t position) {
       const int step = static_cast<int>(position) / batch;
       const int sample = static_cast<int>(position) % batch;
@@ -59,6 +60,7 @@ __global__ void __launch_bounds__(training::run_threads)
                  const runs_of<G, const G> previous, const training::run_grid<run_length<G>> grid) {
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     grid.for_each_row([&](index_t /*outer*/, index_t position) {
       sum_t<G> values[3][run_length<G>];
       of_x.fetch(0, position, grid.column()).widen(values[0]);

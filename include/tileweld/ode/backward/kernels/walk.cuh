@@ -3,26 +3,27 @@
 //     recompute   from each step's saved state, all steps at once: every layer's inputs, and the activations' slopes
 //     retrace     from the last step to the first, and through the tableau backwards: the slopes become the gradients
 //
-// Both go to memory anyway, for the weights' gradients. So each layer reads its operand back from there, through the
-// caches, and no width is too large.
+// Both go to memory, for the weights' gradients, and to the block's scratch as the next operand. The weights come
+// through the caches, so no width is too large.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/ode/backward/plan.cuh>
+#include <tileweld/tile/fetched.cuh>
 #include <tileweld/tile/gradient.cuh>
 #include <tileweld/training/kernels/warp_product.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
-/// Dense, padded matrices. Those of the chunk have a row for each sample of each evaluation.
+/// Padded matrices. Those of the chunk are dense, with a row for each sample of each evaluation.
 template <class G>
 struct walked_layer {
   int input_width;
   int width;
-  const G* weight;
-  const G* transposed;
-  const sum_t<G>* bias;
+  training::chunked<G> weight;
+  training::chunked<G> transposed;
+  sum_t<G>* bias;
   G* inputs;
   G* gradients;  // before the activation
 };
@@ -55,7 +56,8 @@ struct walk {
   activation function;
   ode_columns columns;
   int batch;
-  int block_samples;
+  walk_shape shape;
+  char* scratch;  // unless it is shared memory
   int steps;
   walked_step<real> step[max_chunk_steps];
   walked_tableau<real> method;
@@ -74,193 +76,247 @@ struct adjoint {
   view<const Real, 3> d_trajectory;
   view<Real, 2> d_state;  // from after the chunk to before it
   view<Real, 2> d_conditioning;
-  view<Real, 3> d_inputs;  // [stages, batch, padded columns]
 };
 
+/// Samples count from the block's first.
 template <class G, gemm::math Math>
 class block_walker {
   using real = sum_t<G>;
-  using product = training::warp_product<G, Math, warp_side, warp_side>;
+  using product = training::warp_product<G, Math, warp_samples, warp_outputs>;
 
  public:
   static constexpr int run = product::lane_columns;
 
   TILEWELD_DEVICE explicit block_walker(const walk<G>& all)
-      : all_(all),
-        first_(static_cast<int>(blockIdx.x) * all.block_samples),
-        count_(least(all.block_samples, all.batch - first_)) {}
+      : first(static_cast<int>(blockIdx.x) * all.shape.samples),
+        all_(all),
+        count_(least(all.shape.samples, all.batch - first)),
+        scratch_(all.shape.is_shared
+                     ? arch::dynamic_shared<G>()
+                     : reinterpret_cast<G*>(all.scratch +
+                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {}
 
-  /// Calls `body(sample, column)` for the block's samples. A thread gets the same ones for the same width.
-  template <class Body>
-  TILEWELD_DEVICE void for_each_element(int width, const Body& body) const {
-    for (int i = static_cast<int>(threadIdx.x); i < count_ * width; i += walk_threads)
-      body(first_ + i / width, i % width);
+  TILEWELD_DEVICE real* floats_of(int sample) const {
+    return reinterpret_cast<real*>(operand(2).data) + sample * all_.shape.floats;
   }
 
-  /// After a barrier, multiplies an evaluation's rows by `matrix`, and calls `finish(sample, first column, sums)`.
-  template <class Finish>
-  TILEWELD_DEVICE void multiply(const G* rows, int depth, const G* matrix, int width, const Finish& finish) const {
+  /// Calls `body(sample, column)`. A thread gets the same ones for the same width.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_element(int width, const Body& body) const {
+    for (int i = static_cast<int>(threadIdx.x); i < count_ * width; i += walk_threads) body(i / width, i % width);
+  }
+
+  /// An evaluation's rows of one of the chunk's matrices, from the block's first on.
+  TILEWELD_DEVICE view<G, 2> rows_of(G* matrix, int evaluation, int width) const {
+    return {matrix + (index_t{evaluation} * all_.batch + first) * width, {count_, width}, {width, 1}};
+  }
+
+  /// Writes part of the next product's operand, and of its copy in memory.
+  template <int Count>
+  TILEWELD_DEVICE void pass_on(const view<G, 2>& rows, int sample, int column, const real (&values)[Count]) const {
+    tile::store_vector(operand(turn_).at(sample, column), values);
+    tile::store_vector(&rows(sample, column), values);
+  }
+
+  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums, terms)`.
+  /// `terms_at(sample, first column)` says where those lie: they load during the product.
+  template <class Terms, class Finish>
+  TILEWELD_DEVICE void multiply(const training::chunked<G>& matrix, int depth, const Terms& terms_at,
+                                const Finish& finish) {
+    using words = tile::fetched_vector<std::decay_t<decltype(*terms_at(0, 0))>, run>;
     constexpr int chunks_in_flight = std::is_same_v<G, double> ? 1 : 2;
-    const int across = width / warp_side;
+    const int across = matrix.rows / warp_outputs;
+    const training::chunked<G> rows = operand(turn_);
+    turn_ ^= 1;
     __syncthreads();
-    for (int item = arch::warp_index(); item < ceil_div(count_, warp_side) * across; item += walk_threads / warp_size) {
-      const int first = item / across * warp_side;
-      const int column = item % across * warp_side;
-      const auto load = [&](const G* from, int row, int k) {
-        return *reinterpret_cast<const uint4*>(from + index_t{row} * depth + k);
-      };
+    for (int item = arch::warp_index(); item < ceil_div(count_, warp_samples) * across;
+         item += walk_threads / warp_size) {
+      const int sample = item / across * warp_samples;
+      const int column = item % across * warp_outputs;
+      const auto live = [&](int row) { return least(sample + row, count_ - 1); };
+      words fetched[product::lane_rows] = {};
+#pragma unroll
+      for (int i = 0; i < product::lane_rows; ++i) {
+        const auto* from = terms_at(live(product::row(i)), column + product::first_column());
+        if (from != nullptr && sample + product::row(i) < count_) fetched[i] = words::from(from);
+      }
       product sums;
       sums.template add<chunks_in_flight>(
-          0, training::chunk_depth<G>, depth,
-          [&](int row, int k) { return load(rows, first_ + least(first + row, count_ - 1), k); },
-          [&](int row, int k) { return load(matrix, column + row, k); });
+          0, training::chunk_depth<G>, depth, [&](int row, int k) { return rows(live(row), k); },
+          [&](int row, int k) { return matrix(column + row, k); });
 #pragma unroll
       for (int i = 0; i < product::lane_rows; ++i) {
         real own[run];
+        real terms[run];
+        fetched[i].widen(terms);
 #pragma unroll
         for (int j = 0; j < run; ++j) own[j] = sums.at(i, j);
-        if (first + product::row(i) < count_)
-          finish(first_ + first + product::row(i), column + product::first_column(), own);
+        if (sample + product::row(i) < count_)
+          finish(sample + product::row(i), column + product::first_column(), own, terms);
       }
     }
   }
 
-  /// An evaluation's rows of one of the chunk's matrices.
-  TILEWELD_DEVICE G* rows_of(G* matrix, int evaluation, int width) const {
-    return matrix + index_t{evaluation} * all_.batch * width;
-  }
+  int first;
 
  private:
+  TILEWELD_DEVICE training::chunked<G> operand(int which) const {
+    return {scratch_ + which * all_.shape.samples * all_.shape.widest, all_.shape.samples};
+  }
+
   const walk<G>& all_;
-  int first_;
   int count_;
+  G* scratch_;
+  int turn_ = 0;
 };
 
 TILEWELD_DEVICE bool is_among(const column_range& range, int column) {
   return column >= range.first && column < range.first + range.count;
 }
 
+inline constexpr int entering_run = 4;  // the columns of an evaluation's first operand that a thread takes
+
+template <class G>
+inline constexpr int walk_blocks = is_16_bit<G> ? 2 : 1;  // on a multiprocessor, at least
+
 /// Block (x, y) takes step y.
 template <class G, gemm::math Math>
-__global__ void __launch_bounds__(walk_threads) recompute(const __grid_constant__ walk<G> all) {
+__global__ void __launch_bounds__(walk_threads, walk_blocks<G>) recompute(const __grid_constant__ walk<G> all) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<G>;
     using walker = block_walker<G, Math>;
-    const walker block(all);
+    walker block(all);
     const walked_step<real>& step = all.step[blockIdx.y];
     const ode_columns& columns = all.columns;
     const int first_evaluation = static_cast<int>(blockIdx.y) * all.method.stages;
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     for (int stage = 0; stage < all.method.stages; ++stage) {
       const int evaluation = first_evaluation + stage;
-      const int pitch = all.layer[0].input_width;
-      __syncthreads();
-      block.for_each_element(pitch, [&](int sample, int column) {
-        real value = 0;
-        if (is_among(columns.state, column)) {
-          for (int earlier = 0; earlier < stage; ++earlier) {
-            value += all.method.weights[all.method.place(stage, earlier)] *
-                     all.outputs(first_evaluation + earlier, sample, column - columns.state.first);
-          }
-          value = all.states(blockIdx.y, sample, column - columns.state.first) + step.length * value;
-        } else if (is_among(columns.time, column)) {
-          value = all.time_features.data() == nullptr
-                      ? step.begin + all.method.offsets[stage] * step.length
-                      : all.time_features(evaluation, sample, column - columns.time.first);
-        } else if (is_among(columns.conditioning, column)) {
-          value = all.conditioning(sample, column - columns.conditioning.first);
+      const auto input_at = [&](int sample, int column) -> real {
+        if (is_among(columns.conditioning, column))
+          return all.conditioning(sample, column - columns.conditioning.first);
+        if (is_among(columns.time, column)) {
+          return all.time_features.data() == nullptr
+                     ? step.begin + all.method.offsets[stage] * step.length
+                     : all.time_features(evaluation, sample, column - columns.time.first);
         }
-        block.rows_of(all.layer[0].inputs, evaluation, pitch)[index_t{sample} * pitch + column] = convert<G>(value);
+        if (!is_among(columns.state, column)) return 0;
+        real slope = 0;
+        for (int earlier = 0; earlier < stage; ++earlier) {
+          slope += all.method.weights[all.method.place(stage, earlier)] *
+                   all.outputs(first_evaluation + earlier, sample, column - columns.state.first);
+        }
+        return all.states(blockIdx.y, sample, column - columns.state.first) + step.length * slope;
+      };
+      __syncthreads();
+      block.for_each_element(all.layer[0].input_width / entering_run, [&](int sample, int run) {
+        real values[entering_run];
+#pragma unroll
+        for (int i = 0; i < entering_run; ++i) values[i] = input_at(block.first + sample, run * entering_run + i);
+        block.pass_on(block.rows_of(all.layer[0].inputs, evaluation, all.layer[0].input_width), sample,
+                      run * entering_run, values);
       });
 
       for (int index = 0; index < all.layers - (stage < all.output_stages ? 0 : 1); ++index) {
         const walked_layer<G>& layer = all.layer[index];
-        block.multiply(block.rows_of(layer.inputs, evaluation, layer.input_width), layer.input_width, layer.weight,
-                       layer.width, [&](int sample, int column, real(&values)[walker::run]) {
-                         real other[walker::run];
-                         tile::load_vector(other, layer.bias + column);
+        const auto finish = [&](int sample, int column, real(&values)[walker::run], real(&terms)[walker::run]) {
 #pragma unroll
-                         for (int i = 0; i < walker::run; ++i) values[i] += other[i];
-                         if (index + 1 == all.layers) {
+          for (int i = 0; i < walker::run; ++i) values[i] += terms[i];
+          if (index + 1 == all.layers) {
 #pragma unroll
-                           for (int i = 0; i < walker::run; ++i) {
-                             if (column + i < all.outputs.extent(2))
-                               all.outputs(evaluation, sample, column + i) = values[i];
-                           }
-                           return;
-                         }
-                         tile::differentiate(all.function, values, other);
-                         const index_t at = index_t{sample} * layer.width + column;
-                         tile::store_vector(block.rows_of(all.layer[index + 1].inputs, evaluation, layer.width) + at,
-                                            values);
-                         tile::store_vector(block.rows_of(layer.gradients, evaluation, layer.width) + at, other);
-                       });
+            for (int i = 0; i < walker::run; ++i) {
+              if (column + i < all.outputs.extent(2))
+                all.outputs(evaluation, block.first + sample, column + i) = values[i];
+            }
+            return;
+          }
+          tile::differentiate(all.function, values, terms);
+          block.pass_on(block.rows_of(all.layer[index + 1].inputs, evaluation, layer.width), sample, column, values);
+          tile::store_vector(&block.rows_of(layer.gradients, evaluation, layer.width)(sample, column), terms);
+        };
+        block.multiply(
+            layer.weight, layer.input_width, [&](int /*sample*/, int column) { return layer.bias + column; }, finish);
       }
     }
   }
 }
 
+/// A sample's floats are the gradients of each stage's inputs, and then that of its state.
 template <class G, gemm::math Math>
-__global__ void __launch_bounds__(walk_threads, 1)
+__global__ void __launch_bounds__(walk_threads, walk_blocks<G>)
     retrace(const __grid_constant__ walk<G> all, const __grid_constant__ adjoint<sum_t<G>> back) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<G>;
     using walker = block_walker<G, Math>;
-    const walker block(all);
+    walker block(all);
     const walked_layer<G>& last = all.layer[all.layers - 1];
-    const ode_columns& columns = all.columns;
+    const auto state = static_cast<int>(all.columns.state.count);
     const int stages = all.method.stages;
-    const auto d_input = [&](int stage, int sample, index_t column) { return back.d_inputs(stage, sample, column); };
-    const auto add_inputs = [&](const view<real, 2>& to, const column_range& range) {
-      if (to.data() == nullptr) return;
-      block.for_each_element(static_cast<int>(range.count), [&](int sample, int column) {
-        real sum = 0;
-        for (int stage = 0; stage < stages; ++stage) sum += d_input(stage, sample, range.first + column);
-        to(sample, column) += sum;
-      });
+    const auto d_inputs = [&](int stage, int sample) {
+      return block.floats_of(sample) + stage * all.layer[0].input_width;
     };
+    const auto d_state = [&](int sample) { return d_inputs(stages, sample); };
+    const auto sum_stages = [&](int sample, index_t column) {
+      real sum = 0;
+      for (int stage = 0; stage < stages; ++stage) sum += d_inputs(stage, sample)[column];
+      return sum;
+    };
+    const auto d_output = [&](const walked_step<real>& step, int stage, int sample, int column) -> real {
+      if (back.d_outputs.data() != nullptr)
+        return column < back.d_outputs.extent(1) ? back.d_outputs(block.first + sample, column) : 0;
+      if (column >= state) return 0;
+      if (stage == stages - 1 && step.slot >= 0)
+        d_state(sample)[column] += back.d_trajectory(step.slot, block.first + sample, column);
+      real sum = all.method.weights[all.method.place(stages, stage)] * d_state(sample)[column];
+      for (int later = stage + 1; later < stages; ++later)
+        sum += all.method.weights[all.method.place(later, stage)] *
+               d_inputs(later, sample)[all.columns.state.first + column];
+      return step.length * sum;
+    };
+
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
+    block.for_each_element(
+        state, [&](int sample, int column) { d_state(sample)[column] = back.d_state(block.first + sample, column); });
     for (int index = all.steps - 1; index >= 0; --index) {
-      const walked_step<real>& step = all.step[index];
       for (int stage = stages - 1; stage >= 0; --stage) {
         const int evaluation = index * stages + stage;
         __syncthreads();
-        block.for_each_element(last.width, [&](int sample, int column) {
-          real value = 0;
-          if (back.d_outputs.data() != nullptr) {
-            if (column < back.d_outputs.extent(1)) value = back.d_outputs(sample, column);
-          } else if (column < columns.state.count) {
-            real& d_state = back.d_state(sample, column);
-            if (stage == stages - 1 && step.slot >= 0) d_state += back.d_trajectory(step.slot, sample, column);
-            value = all.method.weights[all.method.place(stages, stage)] * d_state;
-            for (int later = stage + 1; later < stages; ++later)
-              value += all.method.weights[all.method.place(later, stage)] *
-                       d_input(later, sample, columns.state.first + column);
-            value *= step.length;
-          }
-          block.rows_of(last.gradients, evaluation, last.width)[index_t{sample} * last.width + column] =
-              convert<G>(value);
+        block.for_each_element(last.width / entering_run, [&](int sample, int run) {
+          real values[entering_run];
+#pragma unroll
+          for (int i = 0; i < entering_run; ++i)
+            values[i] = d_output(all.step[index], stage, sample, run * entering_run + i);
+          block.pass_on(block.rows_of(last.gradients, evaluation, last.width), sample, run * entering_run, values);
         });
 
         for (int number = all.layers - 1; number >= 0; --number) {
           const walked_layer<G>& layer = all.layer[number];
-          block.multiply(block.rows_of(layer.gradients, evaluation, layer.width), layer.width, layer.transposed,
-                         layer.input_width, [&](int sample, int column, real(&values)[walker::run]) {
-                           if (number == 0) return tile::store_vector(&back.d_inputs(stage, sample, column), values);
-                           G* place = block.rows_of(all.layer[number - 1].gradients, evaluation, layer.input_width) +
-                                      index_t{sample} * layer.input_width + column;
-                           real slopes[walker::run];
-                           tile::load_vector(slopes, place);
+          const view<G, 2> slopes =
+              block.rows_of(all.layer[greatest(number - 1, 0)].gradients, evaluation, layer.input_width);
+          const auto finish = [&](int sample, int column, real(&values)[walker::run], const real(&terms)[walker::run]) {
+            if (number == 0) return tile::store_vector(d_inputs(stage, sample) + column, values);
 #pragma unroll
-                           for (int i = 0; i < walker::run; ++i) values[i] *= slopes[i];
-                           tile::store_vector(place, values);
-                         });
+            for (int i = 0; i < walker::run; ++i) values[i] *= terms[i];
+            block.pass_on(slopes, sample, column, values);
+          };
+          block.multiply(
+              layer.transposed, layer.width,
+              [&](int sample, int column) { return number == 0 ? nullptr : &slopes(sample, column); }, finish);
         }
       }
       __syncthreads();
-      add_inputs(back.d_state, columns.state);
-      add_inputs(back.d_conditioning, columns.conditioning);
+      block.for_each_element(state, [&](int sample, int column) {
+        d_state(sample)[column] += sum_stages(sample, all.columns.state.first + column);
+      });
+      block.for_each_element(static_cast<int>(back.d_conditioning.extent(1)), [&](int sample, int column) {
+        back.d_conditioning(block.first + sample, column) +=
+            sum_stages(sample, all.columns.conditioning.first + column);
+      });
     }
+    block.for_each_element(
+        state, [&](int sample, int column) { back.d_state(block.first + sample, column) = d_state(sample)[column]; });
   }
 }
 

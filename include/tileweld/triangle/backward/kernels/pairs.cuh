@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(run_threads)
                     const any_view<3> mask, sum_t<T>* mask_values) {
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     for_each_index(index_t{in.part.positions()} * pair_lanes, [&](index_t thread) {
       const pair_norm<T> at(in.z, in.part, thread, in.epsilon);
       at.for_each_run([&](int channel, sum_t<T>(&values)[run_length<T>]) {
@@ -118,6 +119,7 @@ __global__ void __launch_bounds__(run_threads, 2)
     using real = sum_t<T>;
     constexpr int length = run_length<T>;
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     for_each_index(index_t{in.part.positions()} * pair_lanes, [&](index_t thread) {
       const pair_norm<T> at(in.z, in.part, thread, in.epsilon);
       real gradient[length];
@@ -164,6 +166,7 @@ __global__ void __launch_bounds__(run_threads)
     const int channel = grid.column();
     real sums[2][length] = {};
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     grid.for_each_row([&](index_t line, index_t column) {
       const int entry = static_cast<int>(line) / gate.part.rows;
       const int row = static_cast<int>(line) % gate.part.rows;
@@ -199,6 +202,7 @@ __global__ void __launch_bounds__(run_threads)
              const training::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     grid.for_each_row([&](index_t line, index_t column) {
       const index_t entry = line / out.extent(0);
       const index_t row = line % out.extent(0);

@@ -87,6 +87,7 @@ __global__ void __launch_bounds__(run_threads, 2)
     real values[length];
     real moments[2][length] = {};
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     tile::load_vector(origin, first);
     walk.for_each_channel([&](int channel) {
       tile::load_vector(values, first + channel * t.planes.stride(1));
@@ -131,6 +132,7 @@ __global__ void __launch_bounds__(run_threads)
       tile::load_vector(values, &normalized(channel, walk.position));
     };
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     walk.for_each_channel([&](int channel) {
       load(channel);
 #pragma unroll
@@ -173,6 +175,7 @@ __global__ void __launch_bounds__(run_threads) gate_sides(const __grid_constant_
                         static_cast<int>((2 * blockIdx.z + 1) * gridDim.y) + channel};
     real sums[2] = {};
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     for_each_index(side.part.positions() / length, [&](index_t run) {
       const int position = static_cast<int>(run) * length;
       real values[length];

@@ -1,0 +1,181 @@
+// A piece in shared memory: 64 positions of one row by 128 channels, laid out as z is or as the planes are. `ldmatrix`
+// and `wgmma` transpose for free, so its users need not know which.
+#pragma once
+
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/tma.cuh>
+#include <tileweld/arch/wgmma.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/swizzle.cuh>
+#include <tileweld/triangle/backward/plan.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::triangle::backward {
+
+struct piece_place {
+  int entry;
+  int row;
+  int column;
+};
+
+/// A block's eight warps share it in two ways, each in four quarters of four words for each lane:
+///
+///     by position   a warp has 8 positions, and four lanes all channels of one
+///     by channel    a warp has 16 channels, as rows of a `wgmma`'s sum
+template <bool IsPlane>
+class shared_piece {
+  using layout = std::conditional_t<IsPlane, tile::swizzled_tile<__nv_bfloat16, fused_width, fused_positions>,
+                                    tile::swizzled_tile<__nv_bfloat16, fused_positions, fused_width>>;
+
+ public:
+  using quarter = std::uint32_t[4];
+  static constexpr int bytes = layout::bytes;
+  // As the operand of a sum over one or the other:
+  static constexpr arch::contiguous over_channels = IsPlane ? arch::contiguous::mn : arch::contiguous::k;
+  static constexpr arch::contiguous over_positions = IsPlane ? arch::contiguous::k : arch::contiguous::mn;
+
+  TILEWELD_DEVICE explicit shared_piece(std::uint32_t start) : start_(start) {}
+
+  TILEWELD_DEVICE std::uint64_t from_channel(int channel) const {
+    return IsPlane ? layout::mn_major(start_, channel) : layout::k_major(start_, 0, channel);
+  }
+  TILEWELD_DEVICE std::uint64_t from_position(int position, int channel = 0) const {
+    return IsPlane ? layout::k_major(start_, channel, position) : layout::mn_major(start_, position, channel);
+  }
+
+  TILEWELD_DEVICE void load_by_position(quarter& to, int which) const {
+    arch::load_matrices<IsPlane>(to, by_position(which));
+  }
+  TILEWELD_DEVICE void store_by_position(int which, const quarter& from) const {
+    arch::store_matrices<IsPlane>(by_position(which), from);
+  }
+  TILEWELD_DEVICE void load_by_channel(quarter& to, int which) const {
+    arch::load_matrices<!IsPlane>(to, by_channel(which));
+  }
+
+  template <int Count>
+  TILEWELD_DEVICE void store_by_channel(int which, const float (&sums)[Count]) const {
+    quarter words;
+    tile::pack_operand<__nv_bfloat16>(words, sums, which);
+    arch::store_matrices<!IsPlane>(by_channel(which), words);
+  }
+
+  /// Maps are of [B, N, N, C], or of [B, H, N, N].
+  TILEWELD_DEVICE void fetch(const CUtensorMap& map, const piece_place& at, arch::mbarrier& full) const {
+    for_each_box(at, [&](std::uint32_t box, const int (&from)[4]) { arch::tma_load(box, map, from, full); });
+  }
+  TILEWELD_DEVICE void write(const CUtensorMap& map, const piece_place& at) const {
+    for_each_box(at, [&](std::uint32_t box, const int (&to)[4]) { arch::tma_store(map, to, box); });
+  }
+
+ private:
+  template <class Body>
+  TILEWELD_DEVICE void for_each_box(const piece_place& at, const Body& body) const {
+    if constexpr (IsPlane) {
+      body(start_, {at.entry, 0, at.row, at.column});
+    } else {
+#pragma unroll
+      for (int i = 0; i < layout::panels; ++i)
+        body(start_ + i * layout::panel_bytes, {at.entry, at.row, at.column, i * layout::panel_columns});
+    }
+  }
+
+  TILEWELD_DEVICE std::uint32_t matrix_row(int channel, int position, int line) const {
+    return start_ + (IsPlane ? layout::offset(channel + line, position) : layout::offset(position + line, channel));
+  }
+  TILEWELD_DEVICE std::uint32_t by_position(int which) const {
+    const int thread = arch::fresh_thread_index();
+    return matrix_row(32 * which + thread % warp_size / 8 * 8, thread / warp_size * 8, thread % 8);
+  }
+  TILEWELD_DEVICE std::uint32_t by_channel(int which) const {
+    const int thread = arch::fresh_thread_index();
+    return matrix_row(thread / warp_size * 16 + (thread & 8), 16 * which + (thread & 16) / 2, thread % 8);
+  }
+
+  std::uint32_t start_;
+};
+
+/// A lane's channels of one position, in pairs: pair j starts at channel 8 j + 2 (lane % 4).
+class position_values {
+ public:
+  static constexpr int pairs = fused_width / 8;
+
+  template <class Piece>
+  TILEWELD_DEVICE explicit position_values(const Piece& from) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) from.load_by_position(words_[i], i);
+  }
+
+  TILEWELD_DEVICE float2 operator[](int pair) const { return arch::unpack<__nv_bfloat16>(words_[pair / 4][pair % 4]); }
+
+  /// Of `term(pair)` over the position's first `width` channels, a multiple of 8.
+  template <class Term>
+  TILEWELD_DEVICE static float mean(int width, const Term& term) {
+    float2 sum{};
+#pragma unroll
+    for (int pair = 0; pair < pairs; ++pair) {
+      if (8 * pair < width) sum = {sum.x + term(pair).x, sum.y + term(pair).y};
+    }
+    return tile::sum_over_lanes<4>(sum.x + sum.y) * arch::reciprocal_approx(static_cast<float>(width));
+  }
+
+  template <class Piece, class Value>
+  TILEWELD_DEVICE static void store(const Piece& to, const Value& value) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      typename Piece::quarter words;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 both = value(4 * i + j);
+        words[j] = arch::pack<__nv_bfloat16>(both.x, both.y);
+      }
+      to.store_by_position(i, words);
+    }
+  }
+
+ private:
+  std::uint32_t words_[4][4];
+};
+
+/// In place; returns the inverse spread. Channels past `width` meet only zeros from here on.
+template <class Piece>
+TILEWELD_DEVICE float normalize_piece(const Piece& piece, int width, float epsilon, bool is_live) {
+  const position_values own(piece);
+  const float mean = own.mean(width, [&](int pair) { return own[pair]; });
+  const auto deviation = [&](int pair) { return float2{own[pair].x - mean, own[pair].y - mean}; };
+  const float variance = own.mean(width, [&](int pair) {
+    return float2{deviation(pair).x * deviation(pair).x, deviation(pair).y * deviation(pair).y};
+  });
+  const float inverse_spread = is_live ? rsqrtf(variance + epsilon) : 0;
+  own.store(piece,
+            [&](int pair) { return float2{deviation(pair).x * inverse_spread, deviation(pair).y * inverse_spread}; });
+  return inverse_spread;
+}
+
+/// Takes `gradient` back through that norm, in place. With `is_raw` there was none. With `adds`, `addend` joins it.
+template <class Piece>
+TILEWELD_DEVICE void through_piece_norm(const Piece& gradient, const Piece& normalized, int width, float inverse_spread,
+                                        bool is_raw, const Piece& addend, bool adds) {
+  const position_values own(gradient);
+  const position_values values(normalized);
+  float mean = 0;
+  float moment = 0;
+  if (!is_raw) {
+    const float share =
+        static_cast<float>(fused_width) / static_cast<float>(width) * inverse_spread;  // the rest is zero
+    mean = share * own.mean(fused_width, [&](int pair) { return own[pair]; });
+    moment = share * own.mean(fused_width, [&](int pair) {
+      return float2{own[pair].x * values[pair].x, own[pair].y * values[pair].y};
+    });
+  }
+  typename Piece::quarter added = {};
+  own.store(gradient, [&](int pair) {
+    if (adds && pair % 4 == 0) addend.load_by_position(added, pair / 4);
+    const float2 start = arch::unpack<__nv_bfloat16>(added[pair % 4]);
+    return float2{start.x - mean - moment * values[pair].x + inverse_spread * own[pair].x,
+                  start.y - mean - moment * values[pair].y + inverse_spread * own[pair].y};
+  });
+}
+
+}  // namespace detail::triangle::backward
+TILEWELD_END_NAMESPACE
