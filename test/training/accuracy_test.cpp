@@ -44,8 +44,8 @@ TEST_CASE("hyena: both forms, with short and long filters", "[gpu]") {
   const setting how = next_setting();
   check_step(hyena_model{{2, 16, 264, hyena_form::base, 2, 264, 3, 16, true}}, how);
   check_step(hyena_model{{3, 12, 45, hyena_form::causal, 2, 7, 4, 3}, 9, 7}, how);
-  check_step(mixer_model{1, 12, 1100, hyena_form::causal, 4, 1100, 70, 6}, how);
-  check_step(mixer_model{1, 5, 2500, hyena_form::base, 4, 128, 1}, how);
+  check_step(mixer_model{2, 4, 1100, hyena_form::causal, 4, 1100, 70, 2}, how);
+  check_step(mixer_model{1, 15, 2100, hyena_form::base, 4, 128, 1}, how);
 }
 
 TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gpu]") {

@@ -275,7 +275,7 @@ struct conv_model {
   }
 };
 
-/// A stem, a residual pair, a cropped residual of the same input, and a head; two skips add up in a second output.
+/// A stem, a residual pair, a cropped residual of the same input, and a head; three skips add up in a second output.
 struct stack_model {
   template <class T>
   using traits = tw::dilated_conv_stack_traits<T>;
@@ -303,7 +303,9 @@ struct stack_model {
     };
     constexpr int none = tw::dilated_conv_stage::none;
     add({inputs, channels, 1, {}, false}, none, 1).output_scale = 0.5;
-    add({channels, channels, 3, {2}, true, true}, none).after = function;
+    // Were the batch's statistics its only reader, they would cancel its biases' gradients down to their rounding.
+    add({channels, channels, 3, {2}, true, true}, none, 1).accumulate = true;
+    made.weights.back().after = function;
     conv_block measured{channels, channels, 3, {3, tw::conv_padding::causal}};
     measured.layer.batch_statistics = true;
     measured.layer.last = function;

@@ -79,7 +79,7 @@ class dice {
   }
 
   stack_model draw(stack_model /*tag*/) {
-    stack_model model{between(16, 40), {between(1, 3), between(30, 120), coin()}, function()};
+    stack_model model{between(8, 40), {between(1, 3), between(30, 120), coin()}, function()};
     model.all.lengths = lengths(model.all.batch, model.all.length);
     return model;
   }

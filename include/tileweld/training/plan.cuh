@@ -38,6 +38,11 @@ view<T, Rank + 1> split_axis(const view<T, Rank>& tensor, int axis, index_t oute
   }
 }
 
+// What `warp_product` multiplies at a time. Its operands are padded to that with zeros.
+inline constexpr int warp_outputs = 32;
+inline constexpr int group_samples = 8;
+inline constexpr int chunk_bytes = 64;  // along k
+
 inline constexpr int tile_side = gemm::tile_m;
 
 /// The most slices that k is cut into. It never falls as k grows.

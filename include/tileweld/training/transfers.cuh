@@ -26,8 +26,9 @@ struct transfer_batch {
   transfer items[capacity];
 };
 
-/// The elements that a thread has in flight, where each has one term.
+// What a thread has in flight:
 inline constexpr int copied_elements = 4;
+inline constexpr int summed_terms = 16;
 
 class transfer_element {
  public:
@@ -86,8 +87,16 @@ TILEWELD_DEVICE void sum_elements(const transfer& job, index_t piece, int pieces
     const index_t element = piece * width + threadIdx.x % width;
     const transfer_element place(job, least(element, job.to.size() - 1));
     double sum = 0;
-#pragma unroll 8
-    for (index_t s = lane; s < job.from.extent(0); s += job.lanes) sum += place.term<Real>(job, s);
+    for (index_t first = lane; first < job.from.extent(0); first += index_t{summed_terms} * job.lanes) {
+      Real terms[summed_terms];
+#pragma unroll
+      for (int i = 0; i < summed_terms; ++i) {
+        const index_t which = first + i * job.lanes;
+        terms[i] = which < job.from.extent(0) ? place.term<Real>(job, which) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < summed_terms; ++i) sum += terms[i];
+    }
     if (job.lanes > 1) {
       __syncthreads();
       sums[threadIdx.x] = sum;
@@ -177,7 +186,9 @@ class transfers {
     constexpr index_t most_blocks = 2048;
     if (to.data() == nullptr || to.size() <= 0) return;
     if (count_ == transfer_batch::capacity) static_cast<void>(launch());
-    const int lanes = from.extent(0) > 256 ? 32 : from.extent(0) > 16 ? 8 : 1;
+    constexpr index_t enough_threads = 1 << 15;
+    int lanes = 1;
+    while (lanes < warp_size && lanes * summed_terms < from.extent(0) && to.size() * lanes < enough_threads) lanes *= 2;
     const index_t threads = from.extent(0) > 1 ? to.size() * lanes : ceil_div(to.size(), copied_elements);
     batch_.first_blocks[count_ + 1] =
         batch_.first_blocks[count_] + static_cast<int>(least(ceil_div(threads, transfer_threads), most_blocks));

@@ -36,6 +36,7 @@ class engine : public training::engine_base<problem> {
       layers_.push_back({*std::move(made), {}});
     }
     const precision mode = training::gradient_precision<T>(options.precision);
+    TILEWELD_TRY(packer_.load(mode == precision::fp32, device));
     TILEWELD_TRY(recur_.load(mode, problem.reset_before));
     TILEWELD_TRY(products_.load(mode, device));
     return load_kernels(device, transfer, summer_, copy_, widen_, narrow_, drop_gradients_, reset_);
@@ -54,8 +55,12 @@ class engine : public training::engine_base<problem> {
       if (units() != problem.hidden) TILEWELD_TRY(layers_[i].packed.clear(stream));
       one_layer_[0] = given[i];
       TILEWELD_TRY(layers_[i].forward->pack(one_layer_, stream));
-      for (int direction = 0; direction < problem.layers[i].directions; ++direction)
+      training::chunk_packings<2> matrices{};
+      for (int direction = 0; direction < directions(i); ++direction) {
         layers_[i].packed.pack(cell_of(given[i], direction), direction, copies);
+        matrices.items[direction] = layers_[i].packed.packing_of(cell_of(given[i], direction), direction);
+      }
+      TILEWELD_TRY(packer_.pack(matrices, directions(i), stream));
     }
     return copies.launch();
   }
@@ -113,7 +118,7 @@ class engine : public training::engine_base<problem> {
     at.of_x = take_matrix<gradient>(memory, positions, directions * gates * units());
     at.of_h = take_matrix<gradient>(memory, positions, directions * gates * units());
     at.d_state = training::split_axis(take_matrix<real>(memory, directions * at.batch, units()), 0, directions);
-    at.counters = memory.take<unsigned>(directions * ceil_div(at.batch, task_side) * counter_pitch);
+    at.counters = memory.take<unsigned>(directions * ceil_div(at.batch, task_samples) * counter_pitch);
     at.partials = memory.take<real>(partials);
     at.bias_sums = training::take_column_sums<real>(memory, 1, directions * gates * units(), device);
     if (forward.bytes() > memory.bytes()) memory = forward;
@@ -271,13 +276,13 @@ class engine : public training::engine_base<problem> {
       const auto by_direction = [&](const matrix& all, int count) {
         return training::split_axis(by_step(units_in(all, 0, directions(layer) * count), at), 2, directions(layer));
       };
-      const auto& of_h = layers_[layer].packed.of_h;
+      const auto& weights = layers_[layer].packed.recurrent;
       const recurrence<gradient> job{by_direction(at.of_x, gates),
                                      by_direction(at.of_h, gates),
                                      by_direction(at.previous, 1),
                                      by_direction(at.d_y, 1),
                                      d_state,
-                                     {of_h[0].transposed, of_h[1].transposed},
+                                     {weights[0], weights[1]},
                                      back.forward.lengths,
                                      at.counters,
                                      problem.gate_order,
@@ -335,6 +340,7 @@ class engine : public training::engine_base<problem> {
   std::vector<gru_layer> one_layer_{1};  // as an inference engine takes it
   training::products<gradient> products_;
   training::column_summer<gradient> summer_;
+  typename packed_layer<gradient>::packer packer_;
   recurrence_launcher<gradient> recur_{problem, device};
   stager<T, T> copy_{stage_rows<T, T, T>, training::run_launch};
   stager<T, gradient> widen_{stage_rows<T, T, gradient>, training::run_launch};

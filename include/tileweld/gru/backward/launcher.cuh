@@ -49,7 +49,7 @@ class recurrence_launcher {
     const recurrence_shape shape(stack_.hidden, batch, directions, sizeof(G), partition->value_or(device_));
     const std::size_t counter_bytes = sizeof(unsigned) * counter_pitch * directions * shape.groups;
     TILEWELD_TRY(from_cuda(cudaMemsetAsync(job.counters, 0, counter_bytes, stream), "clearing the counters"));
-    return grid_.reshaped({task_threads, task_side * shape.cached_row_bytes, launch_mode::cooperative})
+    return grid_.reshaped({task_threads, shape.cached_bytes, launch_mode::cooperative})
         .launch(shape.blocks, stream, job, shape);
   }
 

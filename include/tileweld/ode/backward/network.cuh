@@ -22,35 +22,35 @@ class network {
     function_ = function;
     recompute_ = {mode == precision::fp32 ? recompute<G, exact> : recompute<G, gemm::math::native>};
     retrace_ = {mode == precision::fp32 ? retrace<G, exact> : retrace<G, gemm::math::native>};
+    TILEWELD_TRY(packer_.load(mode == precision::fp32, device_));
     TILEWELD_TRY(products_.load(mode, device_));
     return load_kernels(device_, recompute_, retrace_, summer_);
   }
 
   void carve(arena& places) {
-    start_ = places.take<char>(0);
-    bytes_ = places.bytes();
     for (int i = 0; i < shape_.layers; ++i) {
-      const index_t count = index_t{width(i)} * width(i + 1);
       packed_[i] = {width(i),
                     width(i + 1),
-                    {places.take<G>(count), width(i + 1)},
-                    {places.take<G>(count), width(i)},
+                    packer_.take(places, width(i + 1), width(i)),
+                    packer_.take(places, width(i), width(i + 1)),
                     places.take<real>(width(i + 1)),
                     nullptr,
                     nullptr};
     }
-    bytes_ = places.bytes() - bytes_;
   }
 
   status pack(const ode_weights& weights, cudaStream_t stream) const {
-    TILEWELD_TRY(from_cuda(cudaMemsetAsync(start_, 0, bytes_, stream), "cudaMemsetAsync"));
     training::transfers copies(transfer_, stream);
+    training::chunk_packings<2 * max_layers> matrices{};
     for (int i = 0; i < shape_.layers; ++i) {
       const linear_weights& given = weights.layers[i].linear;
-      pack_chunks(packed_[i].weight, given.weight, copies);
-      pack_chunks(packed_[i].transposed, given.weight.transposed(), copies);
-      copies.copy(view(packed_[i].bias, given.weight.extent(0)), given.bias);
+      const index_t outputs = given.weight.extent(0);
+      matrices.items[2 * i] = {given.weight.broadcast(1), packed_[i].weight, width(i)};
+      matrices.items[2 * i + 1] = {given.weight.transposed().broadcast(1), packed_[i].transposed, width(i + 1)};
+      copies.copy(view(packed_[i].bias, outputs), given.bias);
+      copies.copy(view(packed_[i].bias + outputs, width(i + 1) - outputs), any_view<1>());
     }
+    TILEWELD_TRY(packer_.pack(matrices, 2 * shape_.layers, stream));
     return copies.launch();
   }
 
@@ -174,17 +174,6 @@ class network {
   int width(int layer) const { return padded_width(shape_, layer); }
   index_t inputs(int layer) const { return layer == 0 ? shape_.all_columns() : shape_.widths[layer]; }
 
-  /// It leaves the padding alone.
-  static void pack_chunks(const training::chunked<G>& to, const any_view<2>& from, training::transfers& copies) {
-    constexpr index_t depth = training::chunk_depth<G>;
-    const index_t whole = from.extent(1) / depth;
-    const view<G, 3> chunks = view(to.data, whole + 1, to.rows, depth).slice(1, 0, from.extent(0));
-    copies.copy(chunks.slice(0, 0, whole),
-                training::split_axis(from.slice(1, 0, whole * depth), 1, whole).transposed(0, 1));
-    copies.copy(chunks.select(0, whole).slice(1, 0, from.extent(1) % depth),
-                from.slice(1, whole * depth, from.extent(1) % depth));
-  }
-
   template <class Kernel, class... Others>
   status launch(const Kernel& which, walk<G> all, int steps_at_once, cudaStream_t stream,
                 const Others&... others) const {
@@ -200,8 +189,7 @@ class network {
   const training::transfer_kernel& transfer_;
   activation function_;
   walked_layer<G> packed_[max_layers] = {};  // without the chunk's matrices
-  void* start_ = nullptr;
-  std::size_t bytes_ = 0;
+  training::chunk_packer<G, 2 * max_layers> packer_;
   training::products<G> products_;
   training::column_summer<G> summer_;
   kernel<void (*)(walk<G>)> recompute_;

@@ -2,13 +2,15 @@
 #pragma once
 
 #include <tileweld/ode/problem.cuh>
+#include <tileweld/training/plan.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
-/// What a warp multiplies at a time. Every width is padded to it.
-inline constexpr int warp_samples = 16;
-inline constexpr int warp_outputs = 32;
+using training::warp_outputs;
+
+inline constexpr int warp_groups = 2;
+inline constexpr int warp_samples = warp_groups * training::group_samples;
 inline constexpr int walk_threads = 256;
 inline constexpr int max_chunk_steps = 64;  // which a kernel's parameters list
 

@@ -4,7 +4,9 @@
 // takes every gridDim.y-th band of rows.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/core/index.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/tile/fetched.cuh>
 #include <tileweld/tile/gradient.cuh>
@@ -68,6 +70,13 @@ class run_access {
     }
     memcpy(&run, items, sizeof run);
     return run;
+  }
+
+  /// Into L2. Where the columns lie apart, neighbouring rows each take one of them.
+  TILEWELD_DEVICE void prefetch(index_t outer, int row, int column) const {
+    if (!is_whole(column)) column += row & (Length - 1);
+    if (is_inside(row, static_cast<int>(extent(1))) && column < extent(2))
+      arch::prefetch_to_l2(tensor_.data() + start_ + tensor_.offset(outer, row, column));
   }
 
   TILEWELD_DEVICE void store(index_t outer, index_t row, int column, const real (&values)[Length]) const {
@@ -135,16 +144,26 @@ class run_grid {
   /// Calls `body(outer, row)` for each of the thread's rows.
   template <class Body>
   TILEWELD_DEVICE void for_each_row(const Body& body) const {
+    for_each_row([](index_t /*outer*/, index_t /*row*/) {}, body);
+  }
+
+  /// And `prefetch(outer, row)` a row ahead, for kernels with too many registers to hide the wait otherwise.
+  template <class Prefetch, class Body>
+  TILEWELD_DEVICE void for_each_row(const Prefetch& prefetch, const Body& body) const {
     if (column() >= columns_) return;
     const int own_row = static_cast<int>(threadIdx.x) / across_;
     const int band_rows = run_threads / across_;
     const index_t outer_step = gridDim.y / bands_of_outer_;
     const index_t band_step = gridDim.y % bands_of_outer_;
     index_t band = blockIdx.y % bands_of_outer_;
-    for (index_t outer = blockIdx.y / bands_of_outer_; outer < outer_; outer += outer_step) {
-      if (band * band_rows + own_row < rows_) body(outer, band * band_rows + own_row);
+    for (index_t next = blockIdx.y / bands_of_outer_; next < outer_;) {
+      const index_t outer = next;
+      const index_t row = band * band_rows + own_row;
+      next += outer_step;
       band += band_step;
-      if (band >= bands_of_outer_) band -= bands_of_outer_, ++outer;
+      if (band >= bands_of_outer_) band -= bands_of_outer_, ++next;
+      if (next < outer_) prefetch(next, band * band_rows + own_row);
+      if (row < rows_) body(outer, row);
     }
   }
 

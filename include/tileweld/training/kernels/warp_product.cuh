@@ -1,107 +1,191 @@
-// A warp's product of rows that lie anywhere in memory, for the kernels that take a few samples through many steps.
+// A warp's product of weights with a few samples, for the kernels that take those through many steps.
 //
-// The order along k is free as long as both operands agree. So a lane loads 16 bytes of a row at once, and they serve
-// two `mma`s with no transposition. The rows of b are taken in the order that leaves each lane with neighbouring sums.
+// Such a warp runs nearly alone, so every instruction counts. The weights are packed as `mma` takes them, 16 bytes for
+// each lane. The order along k is free as long as both operands agree, so 16 bytes of a sample's row serve two `mma`s
+// as they lie. The outputs are packed in the order that leaves each lane with four neighbouring sums.
 #pragma once
 
-#include <tileweld/gemm/kernels/sm80.cuh>
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/mma.cuh>
+#include <tileweld/core/kernel.cuh>
+#include <tileweld/gemm/problem.cuh>
+#include <tileweld/tile/mma_double.cuh>
+#include <tileweld/tile/vector.cuh>
+#include <tileweld/training/plan.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::training {
 
-/// The depth that is loaded at a time. Operands are padded to it with zeros, in rows that start on 16 bytes.
 template <class G>
-inline constexpr int chunk_depth = 4 * tile::vector_length<G>;
+inline constexpr int chunk_depth = chunk_bytes / static_cast<int>(sizeof(G));
 
-/// A matrix as [chunks, rows, chunk_depth]. Eight lanes then load 128 neighbouring bytes, which costs one access to a
-/// cache or to shared memory.
-template <class G>
-struct chunked {
-  G* data;
-  int rows;
-
-  TILEWELD_DEVICE G* at(int row, int k) const {
-    const auto column = static_cast<unsigned>(k);
-    return data + (index_t{column / chunk_depth<G>} * rows + row) * chunk_depth<G> + column % chunk_depth<G>;
-  }
-  TILEWELD_DEVICE uint4 operator()(int row, int k) const { return *reinterpret_cast<const uint4*>(at(row, k)); }
+/// One chunk of `warp_outputs` rows of weights. A matrix is [outputs / warp_outputs, chunks] of these.
+struct weight_chunk {
+  uint4 fragments[2][2][warp_size];  // by half of the depth, and by tile of 16 outputs
 };
 
-/// `Rows` rows of a by `Columns` rows of b, both multiples of 16. A lane has the sums of `lane_rows` rows, each for
-/// `lane_columns` neighbouring columns.
-template <class G, gemm::math Math, int Rows, int Columns>
+/// Samples' rows as [chunks, samples, chunk_depth], so that eight lanes load 128 neighbouring bytes.
+template <class G>
+struct chunked_rows {
+  G* data;
+  int samples;
+
+  TILEWELD_DEVICE int chunk_pitch() const { return samples * chunk_depth<G>; }
+  TILEWELD_DEVICE G* at(int sample, int k) const {
+    const auto column = static_cast<unsigned>(k);
+    return data + (column / chunk_depth<G> * chunk_pitch() + sample * chunk_depth<G> + column % chunk_depth<G>);
+  }
+};
+
+/// `warp_outputs` outputs of `Groups` groups of samples.
+template <class G, gemm::math Math, int Groups>
 class warp_product {
+  using real = sum_t<G>;
+  static constexpr bool is_split = Math == gemm::math::split;
+
  public:
-  static constexpr int lane_rows = Rows / 8;
-  static constexpr int lane_columns = Columns / 4;
+  static constexpr int lane_samples = 2 * Groups;
+  static constexpr int lane_outputs = 4;
 
-  TILEWELD_DEVICE static int row(int i) { return 8 * i + arch::lane_index() / 4; }
-  TILEWELD_DEVICE static int first_column() { return arch::lane_index() % 4 * lane_columns; }
-  TILEWELD_DEVICE sum_t<G> at(int i, int j) const { return sums_[i / 2][j / 2][i % 2 * 2 + j % 2]; }
+  TILEWELD_DEVICE static int sample(int i) { return i / 2 * group_samples + arch::lane_index() % 4 * 2 + i % 2; }
+  TILEWELD_DEVICE static int first_output() { return arch::lane_index() / 4 * lane_outputs; }
+  TILEWELD_DEVICE real at(int i, int output) const { return sums_[output / 2][i / 2][output % 2 * 2 + i % 2]; }
 
-  /// Adds the chunks at `first`, `first + step` and so on below `end`. `load_a(row, k)` and `load_b(row, k)` give 16
-  /// bytes from element k on. `Unroll` chunks of b are in flight at once, so that is the one which may be far away.
-  template <int Unroll, class LoadA, class LoadB>
-  TILEWELD_DEVICE void add(int first, int step, int end, const LoadA& load_a, const LoadB& load_b) {
-    const int group = arch::lane_index() / 4;
-    const int own_k = arch::lane_index() % 4 * tile::vector_length<G>;
-#pragma unroll 1
-    for (int start = first; start < end; start += Unroll * step) {
-      uint4 b[Unroll][Columns / 8] = {};
+  /// Of a group, the sample that a lane loads, and its first element of a chunk.
+  TILEWELD_DEVICE static int loaded_sample() { return arch::lane_index() / 4; }
+  TILEWELD_DEVICE static int loaded_k() { return arch::lane_index() % 4 * tile::vector_length<G>; }
+
+  /// `load(chunk, group)` gives those 16 bytes.
+  template <int Unroll, class Load>
+  TILEWELD_DEVICE void add(const weight_chunk* weights, int chunks, const Load& load) {
+#pragma unroll Unroll
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      uint4 rows[Groups];
 #pragma unroll
-      for (int chunk = 0; chunk < Unroll; ++chunk) {
-        if (start + chunk * step >= end) continue;
+      for (int group = 0; group < Groups; ++group) rows[group] = load(chunk, group);
 #pragma unroll
-        for (int j = 0; j < Columns / 8; ++j)
-          b[chunk][j] = load_b(group / 2 * lane_columns + 2 * j + group % 2, start + chunk * step + own_k);
-      }
+      for (int tile = 0; tile < 2; ++tile) {
+        const uint4 halves[] = {weights[chunk].fragments[0][tile][arch::lane_index()],
+                                weights[chunk].fragments[1][tile][arch::lane_index()]};
 #pragma unroll
-      for (int chunk = 0; chunk < Unroll; ++chunk) {
-        if (start + chunk * step >= end) continue;
-        uint4 a[Rows / 8];
-#pragma unroll
-        for (int i = 0; i < Rows / 8; ++i) a[i] = load_a(row(i), start + chunk * step + own_k);
-        multiply(a, b[chunk]);
+        for (int group = 0; group < Groups; ++group) multiply(sums_[tile][group], halves, rows[group]);
       }
     }
+  }
+
+  template <int Unroll>
+  TILEWELD_DEVICE void add(const weight_chunk* weights, int chunks, const chunked_rows<G>& rows, int first_sample = 0) {
+    const G* own = rows.at(first_sample + loaded_sample(), loaded_k());
+    add<Unroll>(weights, chunks, [&](int chunk, int group) {
+      return *reinterpret_cast<const uint4*>(own + chunk * rows.chunk_pitch() + group * group_samples * chunk_depth<G>);
+    });
   }
 
  private:
-  using operand = gemm::mma_operand<gemm::traits<G, G, gemm::identity, gemm::k_major, Math>>;
+  /// A float's tf32 value, or what that leaves.
+  TILEWELD_DEVICE static std::uint32_t part_of(std::uint32_t word, bool is_low) {
+    if constexpr (!std::is_same_v<G, float>) return word;
+    const std::uint32_t high = arch::pack_tf32<false>(__uint_as_float(word));
+    return is_low ? __float_as_uint(__uint_as_float(word) - __uint_as_float(high)) : high;
+  }
 
-  /// A lane's 16 bytes of each group of 8 rows, as the tile that an operand loads from.
-  struct loaded_rows {
-    const uint4* groups;
-
-    TILEWELD_DEVICE gemm::operand_fragment<G> load(int pair, int half) const {
-      const auto bytes = [&](const uint4& all) { return half == 0 ? uint2{all.x, all.y} : uint2{all.z, all.w}; };
-      const uint2 upper = bytes(groups[2 * pair]);
-      const uint2 lower = bytes(groups[2 * pair + 1]);
-      const uint4 words = std::is_same_v<G, double> ? uint4{upper.x, upper.y, lower.x, lower.y}
-                                                    : uint4{upper.x, lower.x, upper.y, lower.y};
-      gemm::operand_fragment<G> fragment;
-      memcpy(&fragment, &words, sizeof fragment);
-      return fragment;
-    }
-  };
-
-  TILEWELD_DEVICE void multiply(const uint4* a_rows, const uint4* b_rows) {
+  TILEWELD_DEVICE static void multiply(real (&sum)[4], const uint4 (&weights)[2], const uint4& row) {
+    if constexpr (std::is_same_v<G, double>) {
+      double a[2][2];
+      double b[2];
+      memcpy(a, weights, sizeof a);
+      memcpy(b, &row, sizeof b);
+      tile::multiply_doubles(sum, a[0][0], a[0][1], b[0]);
+      tile::multiply_doubles(sum, a[1][0], a[1][1], b[1]);
+    } else {
+      const auto add_parts = [&](float (&to)[4], bool low_weights, bool low_row) {
+        const auto a = [&](std::uint32_t word) { return is_split ? part_of(word, low_weights) : word; };
+        arch::mma<G>(to, {a(weights[0].x), a(weights[0].y), a(weights[0].z), a(weights[0].w)}, part_of(row.x, low_row),
+                     part_of(row.y, low_row));
+        arch::mma<G>(to, {a(weights[1].x), a(weights[1].y), a(weights[1].z), a(weights[1].w)}, part_of(row.z, low_row),
+                     part_of(row.w, low_row));
+      };
+      if constexpr (is_split) {
+        float step[4] = {};  // added outside the tensor cores, which would truncate the sum
+        add_parts(step, true, false);
+        add_parts(step, false, true);
+        add_parts(step, false, false);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      operand b[Columns / 16];
-#pragma unroll
-      for (int j = 0; j < Columns / 16; ++j) b[j].load(loaded_rows{b_rows}, j, half);
-#pragma unroll
-      for (int i = 0; i < Rows / 16; ++i) {
-        operand a;
-        a.load(loaded_rows{a_rows}, i, half);
-#pragma unroll
-        for (int j = 0; j < Columns / 8; ++j) a.multiply(sums_[i][j], b[j / 2], j % 2);
+        for (int i = 0; i < 4; ++i) sum[i] += step[i];
+      } else {
+        add_parts(sum, false, false);
       }
     }
   }
 
-  sum_t<G> sums_[Rows / 16][Columns / 8][4] = {};
+  real sums_[2][Groups][4] = {};
+};
+
+/// A matrix whose k runs through some parts, each padded with zeros to `part_pitch`.
+struct chunk_packing {
+  any_view<3> from;  // [outputs, parts, columns]
+  weight_chunk* to;
+  int part_pitch;
+
+  TILEWELD_HOST_DEVICE int depth() const { return static_cast<int>(from.extent(1)) * part_pitch; }
+  TILEWELD_HOST_DEVICE index_t size() const { return round_up(from.extent(0), warp_outputs) * depth(); }
+};
+
+template <int Capacity>
+struct chunk_packings {
+  chunk_packing items[Capacity];
+};
+
+/// Block (x, y) packs matrix y. With `rounds`, floats become tf32.
+template <class G, int Capacity>
+__global__ void pack_chunks(const __grid_constant__ chunk_packings<Capacity> all, bool rounds) {
+  if constexpr (arch::has_sm80) {
+    constexpr int length = tile::vector_length<G>;
+    constexpr int word = greatest(length / 4, 1);  // the elements of a register
+    constexpr int chunk_elements = sizeof(weight_chunk) / sizeof(G);
+    const chunk_packing& job = all.items[blockIdx.y];
+    const int chunks = job.depth() / chunk_depth<G>;
+    for_each_index(job.size(), [&](index_t i) {
+      const auto chunk = static_cast<int>(i / chunk_elements);
+      const auto vector = static_cast<int>(i % chunk_elements) / length;
+      const auto item = static_cast<int>(i % length);
+      const int lane = vector % warp_size;
+      const int output = chunk / chunks * warp_outputs + lane / 4 * 4 + vector / warp_size % 2 * 2 + item / word % 2;
+      const int k = chunk % chunks * chunk_depth<G> + lane % 4 * length + vector / (2 * warp_size) * length / 2 +
+                    item / (2 * word) * word + item % word;
+      const bool is_given = output < job.from.extent(0) && k % job.part_pitch < job.from.extent(2);
+      sum_t<G> value = is_given ? job.from.template load<sum_t<G>>(output, k / job.part_pitch, k % job.part_pitch) : 0;
+      if constexpr (std::is_same_v<G, float>) value = rounds ? __uint_as_float(arch::round_to_tf32(value)) : value;
+      reinterpret_cast<G*>(job.to)[i] = convert<G>(value);
+    });
+  }
+}
+
+/// Packs up to `Capacity` matrices in a launch.
+template <class G, int Capacity>
+class chunk_packer {
+ public:
+  status load(bool is_split, const device_facts& device) {
+    rounds_ = !is_split;
+    blocks_ = 4 * device.multiprocessors;
+    return kernel_.load(device);
+  }
+
+  static weight_chunk* take(arena& places, index_t outputs, index_t depth) {
+    return places.take<weight_chunk>(outputs / warp_outputs * (depth / chunk_depth<G>));
+  }
+
+  status pack(const chunk_packings<Capacity>& all, int count, cudaStream_t stream) const {
+    index_t most = 0;
+    for (int i = 0; i < count; ++i) most = greatest(most, all.items[i].size());
+    return kernel_.launch({least<index_t>(ceil_div(most, kernel_.shape().threads), blocks_), count}, stream, all,
+                          rounds_);
+  }
+
+ private:
+  kernel<decltype(&pack_chunks<G, Capacity>)> kernel_{pack_chunks<G, Capacity>};
+  int blocks_ = 1;
+  bool rounds_ = false;
 };
 
 }  // namespace detail::training

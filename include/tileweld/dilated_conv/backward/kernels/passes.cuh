@@ -13,6 +13,10 @@ using training::run_length;
 using training::run_threads;
 using training::runs_of;
 
+/// On a multiprocessor at once. It divides `most_bands`.
+template <class T>
+inline constexpr int pass_blocks = std::is_same_v<tile::gradient_t<T>, float> ? 4 : 2;
+
 /// A tensor that takes a gradient: the caller's, or a stack's between two stages.
 template <class T, class D>
 struct gradient_target {
@@ -55,7 +59,7 @@ struct output_pass {
 
 /// Takes y's gradient back through `last`, the residual and `after`.
 template <class T, class D>
-__global__ void __launch_bounds__(run_threads)
+__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     through_output(const __grid_constant__ output_pass<T, D> pass, const training::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     constexpr int length = run_length<T>;
@@ -64,7 +68,10 @@ __global__ void __launch_bounds__(run_threads)
     real sums[length] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t sample, index_t index) {
+    const auto prefetch = [&](index_t sample, index_t index) {
+      pass.d_output.prefetch(sample, pass.order.nth(static_cast<int>(index)).step, column);
+    };
+    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
       const phase_order::place at = pass.order.nth(static_cast<int>(index));
       const bool is_live = at.step < pass.lengths.of(static_cast<int>(sample));
       const auto own = pass.d_output.fetch(sample, at.step, column, is_live);
@@ -127,6 +134,11 @@ class input_channels {
     real gradient[length];  // after the norm
   };
 
+  TILEWELD_DEVICE void prefetch(index_t sample, int step, int row) const {
+    pass_.x.prefetch(sample, step, column_);
+    pass_.d_activated.prefetch(sample, row, column_);
+  }
+
   TILEWELD_DEVICE values at(index_t sample, int step, int row, bool is_live) const {
     const auto d_activated = pass_.d_activated.fetch(sample, row, column_, is_live && row >= 0);
     const auto x = pass_.x.fetch(sample, step, column_, is_live);
@@ -166,7 +178,11 @@ __global__ void __launch_bounds__(run_threads, 2)
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     const input_channels<T> channels(pass, grid);
-    grid.for_each_row([&](index_t sample, index_t index) {
+    const auto prefetch = [&](index_t sample, index_t index) {
+      const phase_order::place at = pass.order.nth(static_cast<int>(index));
+      channels.prefetch(sample, at.step - pass.left, at.row);
+    };
+    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
       const phase_order::place at = pass.order.nth(static_cast<int>(index));
       const int step = at.step - pass.left;
       const auto own = channels.at(sample, step, at.row, is_inside(step, pass.lengths.of(static_cast<int>(sample))));
@@ -192,7 +208,7 @@ struct shortcut {
 
 /// Takes the activated input's gradient back through `before` and the norm.
 template <class T, class D>
-__global__ void __launch_bounds__(run_threads)
+__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     through_input(const __grid_constant__ input_pass<T> pass, const __grid_constant__ batch_sums<sum_t<T>> sums,
                   const __grid_constant__ shortcut<T> residual, const __grid_constant__ gradient_target<T, D> d_x,
                   const training::run_grid<run_length<T>> grid) {
@@ -205,7 +221,12 @@ __global__ void __launch_bounds__(run_threads)
     const input_channels<T> channels(pass, grid);
     grid.load_constants(constant, sums.constant);
     grid.load_constants(slope, sums.slope);
-    grid.for_each_row([&](index_t sample, index_t index) {
+    const auto prefetch = [&](index_t sample, index_t index) {
+      const auto step = static_cast<int>(index);
+      channels.prefetch(sample, step, pass.order.of_step(step + pass.left).row);
+      residual.d_y.prefetch(sample, step - residual.crop, grid.column());
+    };
+    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
       const auto step = static_cast<int>(index);
       const bool is_live = step < pass.lengths.of(static_cast<int>(sample));
       const auto present = d_x.fetch(sample, step, grid.column());

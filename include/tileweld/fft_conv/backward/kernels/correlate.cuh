@@ -4,6 +4,7 @@
 // them over runs of 8 positions.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/fft_conv/backward/kernels/inputs.cuh>
 #include <tileweld/tile/fragment.cuh>
 
@@ -68,6 +69,12 @@ __global__ void __launch_bounds__(correlate_threads, 2)
       const row_place row(of_d, blockIdx.x / work.slices * batch + static_cast<unsigned>(unit / tiles));
       const int start = static_cast<int>(unit % tiles) * correlate_tile;
       const int count = round_up(clamped(row.length - start, 0, correlate_tile), tap_run);
+      if (const index_t next = unit + work.slices; next < index_t{batch} * tiles) {
+        const row_place ahead(of_d, blockIdx.x / work.slices * batch + static_cast<unsigned>(next / tiles));
+        const int t = least(static_cast<int>(next % tiles) * correlate_tile + thread * tap_run, of_d.length() - 1);
+        arch::prefetch_to_l2(&of_d.value.data(ahead.sample, ahead.channel, t));
+        arch::prefetch_to_l2(&of_w.value.data(ahead.sample, ahead.channel, t));
+      }
       __syncthreads();
       fill_tile(d, of_d, row, start, count);
       if (work.taps > 0) fill_tile(w, of_w, row, start + work.lead - first_tap - (reach - 1), count + reach - 1);

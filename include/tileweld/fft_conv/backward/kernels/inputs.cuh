@@ -28,16 +28,19 @@ TILEWELD_DEVICE void load_inputs(sum_t<T> (&values)[tile::vector_length<T>], con
       return runs.evaluate_product(values, raw, t);
     }
   }
-  sum_t<T> each[width];  // apart from `values`, which a rolled loop would take out of their registers
+  sum_t<T> each[width] = {};  // apart from `values`, which a rolled loop would take out of their registers
 #pragma unroll 1
-  for (int i = 0; i < width; ++i) each[i] = input_at(x, row, t + i);
+  for (int i = greatest(-t, 0); i < least(width, row.length - t); ++i) each[i] = input_at(x, row, t + i);
 #pragma unroll
   for (int i = 0; i < width; ++i) values[i] = each[i];
 }
 
+inline constexpr int multiply_threads = 256;
+
 /// y = value pre_gate, each through its short filter. A row takes `runs` threads.
 template <class T>
-__global__ void __launch_bounds__(256, 4) multiply_kernel(const __grid_constant__ launched_call<T> x, int runs) {
+__global__ void __launch_bounds__(multiply_threads, std::is_same_v<T, double> ? 2 : 4)
+    multiply_kernel(const __grid_constant__ launched_call<T> x, int runs) {
   if constexpr (arch::has_sm80) {
     constexpr int width = tile::vector_length<T>;
     arch::wait_for_previous_grid();
@@ -72,7 +75,7 @@ class multiplier {
   }
 
  private:
-  kernel<decltype(&multiply_kernel<T>)> kernel_{multiply_kernel<T>, {256, 0, launch_mode::overlapped}};
+  kernel<decltype(&multiply_kernel<T>)> kernel_{multiply_kernel<T>, {multiply_threads, 0, launch_mode::overlapped}};
 };
 
 }  // namespace detail::fft_conv::backward

@@ -9,6 +9,7 @@
 
 #include <tileweld/gru/backward/plan.cuh>
 #include <tileweld/tile/gradient.cuh>
+#include <tileweld/training/kernels/warp_product.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru::backward {
@@ -20,8 +21,8 @@ struct recurrence {
   view<G, 4> of_h;            // likewise
   view<const G, 4> previous;  // [steps, batch, directions, units]: the state before each step
   view<const G, 4> d_y;
-  view<sum_t<G>, 3> d_state;    // [directions, batch, units]: from that of the final state to that of the initial one
-  view<const G, 2> weights[2];  // [units, gates] for each direction: W_hh transposed
+  view<sum_t<G>, 3> d_state;  // [directions, batch, units]: from that of the final state to that of the initial one
+  const training::weight_chunk* weights[2];  // for each direction: W_hh transposed
   view<const int, 1> lengths;
   unsigned* counters;  // for each direction and group: the tasks that are done
   gru_gate_order order;
@@ -65,7 +66,7 @@ class unit_walk {
         all_(all),
         gates_at_(all.of_x.offset(0, sample, direction, unit)),
         units_at_(all.d_y.offset(0, sample, direction, unit)),
-        length_(all.lengths.data() == nullptr ? all.steps() : all.lengths(sample)) {}
+        length_(all.lengths.data() == nullptr ? all.steps() : clamped(all.lengths(sample), 0, all.steps())) {}
 
   TILEWELD_DEVICE fetched fetch(int step) const {
     fetched own;

@@ -1,13 +1,12 @@
 // The recurrence backwards on any card: one cooperative launch for a layer, in both its directions.
 //
-// A block keeps 16 columns of W_hh in shared memory. For each step it waits until all blocks of its samples have
+// A block keeps 32 columns of W_hh in shared memory. For each step it waits until all blocks of its samples have
 // written the next step's gate gradients, reads those from L2, and multiplies them split-K over its warps. With
 // `reset_before` a step has two such turns, since the reset gate's gradient passes through W_hn.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/gru/backward/kernels/cell.cuh>
-#include <tileweld/training/kernels/warp_product.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru::backward {
@@ -15,32 +14,31 @@ namespace detail::gru::backward {
 template <class G, gemm::math Math>
 class recurrence_task {
   using real = sum_t<G>;
-  using product = training::warp_product<G, Math, task_side, task_side>;
+  using product = training::warp_product<G, Math, 1>;
   static constexpr int warps = task_threads / warp_size;
 
  public:
-  using partial_sums = real[warps][task_side][task_side + 1];
+  using partial_sums = real[warps][task_samples][task_units + 4];
 
-  /// `weights` are the tile's, with this pitch.
+  /// `weights` are the tile's.
   TILEWELD_DEVICE recurrence_task(const recurrence<G>& all, const recurrence_shape& shape, int direction, int tile,
-                                  int group, const G* weights, index_t pitch, partial_sums& partials)
+                                  int group, const training::weight_chunk* weights, partial_sums& partials)
       : all_(all),
         weights_(weights),
-        pitch_(pitch),
         partials_(partials),
         counter_(all.counters + (direction * shape.groups + group) * counter_pitch),
         tiles_(shape.tiles),
         direction_(direction),
-        first_sample_(group * task_side),
-        sample_(least(first_sample_ + static_cast<int>(threadIdx.x) / task_side, all.batch() - 1)),
-        unit_(tile * task_side + static_cast<int>(threadIdx.x) % task_side) {}
+        first_sample_(group * task_samples),
+        sample_(least(first_sample_ + static_cast<int>(threadIdx.x) / task_units, all.batch() - 1)),
+        unit_(tile * task_units + static_cast<int>(threadIdx.x) % task_units) {}
 
   /// The turn after the last step only ends the initial state's gradient.
   TILEWELD_DEVICE void take(int turn) const {
     const int walked = all_.reset_before ? turn / 2 : turn;
     const bool is_second = all_.reset_before && turn % 2 == 1;
     const bool is_end = walked == all_.steps();
-    const bool is_own = first_sample_ + static_cast<int>(threadIdx.x) / task_side < all_.batch();
+    const bool is_own = first_sample_ + static_cast<int>(threadIdx.x) / task_units < all_.batch();
     const int step = all_.step_after(least(walked, all_.steps() - 1), direction_);
     const unit_walk<G> own(all_, direction_, sample_, unit_);
     const cell_slopes<real> slopes = own.slopes_of(own.fetch(step));
@@ -76,32 +74,34 @@ class recurrence_task {
  private:
   /// The thread's element of a step's gradients, of the gates from `first` to `end`, times W_hh.
   TILEWELD_DEVICE real multiply(int step, int first, int end) const {
-    constexpr int chunks_in_flight = 6;
+    constexpr int chunks_in_flight = 4;
     const int warp = static_cast<int>(threadIdx.x) / warp_size;
+    const int gate_chunks = all_.units() / training::chunk_depth<G>;
+    const auto start_of = [&](int which) { return first * gate_chunks + (end - first) * gate_chunks * which / warps; };
+    const G* row = &all_.of_h(step, least(first_sample_ + product::loaded_sample(), all_.batch() - 1), direction_,
+                              start_of(warp) * training::chunk_depth<G> + product::loaded_k());
     product sums;
+    // Past L1, which may hold the gates that these have replaced.
     sums.template add<chunks_in_flight>(
-        first * all_.units() + warp * training::chunk_depth<G>, warps * training::chunk_depth<G>, end * all_.units(),
-        [&](int row, int k) { return *reinterpret_cast<const uint4*>(weights_ + row * pitch_ + k); },
-        [&](int row, int k) {  // past L1, which may hold the gates that these have replaced
-          return __ldcg(reinterpret_cast<const uint4*>(
-              &all_.of_h(step, least(first_sample_ + row, all_.batch() - 1), direction_, k)));
+        weights_ + start_of(warp), start_of(warp + 1) - start_of(warp), [&](int chunk, int /*group*/) {
+          return __ldcg(reinterpret_cast<const uint4*>(row + chunk * training::chunk_depth<G>));
         });
 #pragma unroll
-    for (int i = 0; i < product::lane_rows; ++i) {
+    for (int i = 0; i < product::lane_samples; ++i) {
 #pragma unroll
-      for (int j = 0; j < product::lane_columns; ++j)
-        partials_[warp][product::first_column() + j][product::row(i)] = sums.at(i, j);
+      for (int j = 0; j < product::lane_outputs; ++j)
+        partials_[warp][product::sample(i)][product::first_output() + j] = sums.at(i, j);
     }
     __syncthreads();
     real total = 0;
 #pragma unroll
-    for (int each = 0; each < warps; ++each) total += partials_[each][threadIdx.x / task_side][threadIdx.x % task_side];
+    for (int each = 0; each < warps; ++each)
+      total += partials_[each][threadIdx.x / task_units][threadIdx.x % task_units];
     return total;
   }
 
   const recurrence<G>& all_;
-  const G* weights_;
-  index_t pitch_;
+  const training::weight_chunk* weights_;
   partial_sums& partials_;
   unsigned* counter_;
   int tiles_;
@@ -117,16 +117,13 @@ __global__ void __launch_bounds__(task_threads, 1)
   if constexpr (arch::has_sm80) {
     using task = recurrence_task<G, Math>;
     __shared__ typename task::partial_sums partials;
+    const int chunks = gates * all.units() / training::chunk_depth<G>;
     const auto weights_of = [&](int item) {
-      return &all.weights[item / shape.tiles / shape.shares](item % shape.tiles * task_side, 0);
+      return all.weights[item / shape.tiles / shape.shares] + item % shape.tiles * chunks;
     };
-    G* cache = arch::dynamic_shared<G>();
-    const int cached_pitch = shape.cached_row_bytes / static_cast<int>(sizeof(G));
-    const int vectors = static_cast<int>(all.weights[0].extent(1)) / tile::vector_length<G>;
-    for (int i = static_cast<int>(threadIdx.x); cached_pitch > 0 && i < task_side * vectors; i += task_threads) {
-      reinterpret_cast<uint4*>(cache + i / vectors * cached_pitch)[i % vectors] =
-          reinterpret_cast<const uint4*>(weights_of(static_cast<int>(blockIdx.x)))[i];
-    }
+    const auto* own = reinterpret_cast<const uint4*>(weights_of(static_cast<int>(blockIdx.x)));
+    for (int i = static_cast<int>(threadIdx.x); i < shape.cached_bytes / tile::vector_bytes; i += task_threads)
+      arch::dynamic_shared<uint4>()[i] = own[i];
     __syncthreads();
 
     const int last_turn = static_cast<int>(all.of_x.extent(0)) * (all.reset_before ? 2 : 1);
@@ -134,8 +131,7 @@ __global__ void __launch_bounds__(task_threads, 1)
       for (int item = static_cast<int>(blockIdx.x); item < shape.items; item += shape.blocks) {
         for (int group = item / shape.tiles % shape.shares; group < shape.groups; group += shape.shares) {
           task(all, shape, item / shape.tiles / shape.shares, item % shape.tiles, group,
-               cached_pitch > 0 ? cache : weights_of(item), cached_pitch > 0 ? cached_pitch : all.weights[0].stride(0),
-               partials)
+               shape.cached_bytes > 0 ? arch::dynamic_shared<training::weight_chunk>() : weights_of(item), partials)
               .take(turn);
         }
       }

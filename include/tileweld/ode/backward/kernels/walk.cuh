@@ -7,6 +7,7 @@
 // through the caches, so no width is too large.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/ode/backward/plan.cuh>
 #include <tileweld/tile/fetched.cuh>
@@ -21,8 +22,8 @@ template <class G>
 struct walked_layer {
   int input_width;
   int width;
-  training::chunked<G> weight;
-  training::chunked<G> transposed;
+  training::weight_chunk* weight;
+  training::weight_chunk* transposed;
   sum_t<G>* bias;
   G* inputs;
   G* gradients;  // before the activation
@@ -82,10 +83,10 @@ struct adjoint {
 template <class G, gemm::math Math>
 class block_walker {
   using real = sum_t<G>;
-  using product = training::warp_product<G, Math, warp_samples, warp_outputs>;
+  using product = training::warp_product<G, Math, warp_groups>;
 
  public:
-  static constexpr int run = product::lane_columns;
+  static constexpr int run = product::lane_outputs;
 
   TILEWELD_DEVICE explicit block_walker(const walk<G>& all)
       : first(static_cast<int>(blockIdx.x) * all.shape.samples),
@@ -100,59 +101,60 @@ class block_walker {
     return reinterpret_cast<real*>(operand(2).data) + sample * all_.shape.floats;
   }
 
-  /// Calls `body(sample, column)`. A thread gets the same ones for the same width.
+  /// Calls `body(sample, first column)` for runs of columns. A thread gets the same ones for the same width.
   template <class Body>
-  TILEWELD_DEVICE void for_each_element(int width, const Body& body) const {
-    for (int i = static_cast<int>(threadIdx.x); i < count_ * width; i += walk_threads) body(i / width, i % width);
+  TILEWELD_DEVICE void for_each_run(int width, const Body& body) const {
+    constexpr int across = walk_threads / warp_samples;
+    for (int sample = static_cast<int>(threadIdx.x) / across; sample < count_; sample += warp_samples) {
+      for (int column = static_cast<int>(threadIdx.x) % across * run; column < width; column += across * run)
+        body(sample, column);
+    }
   }
 
   /// An evaluation's rows of one of the chunk's matrices, from the block's first on.
-  TILEWELD_DEVICE view<G, 2> rows_of(G* matrix, int evaluation, int width) const {
-    return {matrix + (index_t{evaluation} * all_.batch + first) * width, {count_, width}, {width, 1}};
+  struct rows {
+    G* data;
+    int width;
+
+    TILEWELD_DEVICE G* at(int sample, int column) const { return data + (sample * width + column); }
+  };
+
+  TILEWELD_DEVICE rows rows_of(G* matrix, int evaluation, int width) const {
+    return {matrix + (index_t{evaluation} * all_.batch + first) * width, width};
   }
 
   /// Writes part of the next product's operand, and of its copy in memory.
-  template <int Count>
-  TILEWELD_DEVICE void pass_on(const view<G, 2>& rows, int sample, int column, const real (&values)[Count]) const {
+  TILEWELD_DEVICE void pass_on(const rows& copy, int sample, int column, const real (&values)[run]) const {
     tile::store_vector(operand(turn_).at(sample, column), values);
-    tile::store_vector(&rows(sample, column), values);
+    tile::store_vector(copy.at(sample, column), values);
   }
 
-  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums, terms)`.
-  /// `terms_at(sample, first column)` says where those lie: they load during the product.
-  template <class Terms, class Finish>
-  TILEWELD_DEVICE void multiply(const training::chunked<G>& matrix, int depth, const Terms& terms_at,
+  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums,
+  /// fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
+  template <class Fetch, class Finish>
+  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, int width, int depth, const Fetch& fetch,
                                 const Finish& finish) {
-    using words = tile::fetched_vector<std::decay_t<decltype(*terms_at(0, 0))>, run>;
-    constexpr int chunks_in_flight = std::is_same_v<G, double> ? 1 : 2;
-    const int across = matrix.rows / warp_outputs;
-    const training::chunked<G> rows = operand(turn_);
+    constexpr int chunks_in_flight = is_16_bit<G> ? 4 : 2;
+    const int chunks = depth / training::chunk_depth<G>;
+    const training::chunked_rows<G> inputs = operand(turn_);
+    const int down = all_.shape.samples / warp_samples;  // a power of two, like the warps
+    const int sample = (warp_ & (down - 1)) * warp_samples;
+    const int shift = down / 2;  // its logarithm
     turn_ ^= 1;
     __syncthreads();
-    for (int item = arch::warp_index(); item < ceil_div(count_, warp_samples) * across;
-         item += walk_threads / warp_size) {
-      const int sample = item / across * warp_samples;
-      const int column = item % across * warp_outputs;
-      const auto live = [&](int row) { return least(sample + row, count_ - 1); };
-      words fetched[product::lane_rows] = {};
+    for (int part = warp_ >> shift; part * warp_outputs < width && sample < count_;
+         part += walk_threads / warp_size >> shift) {
+      const int column = part * warp_outputs + product::first_output();
+      decltype(fetch(0, 0)) fetched[product::lane_samples];
 #pragma unroll
-      for (int i = 0; i < product::lane_rows; ++i) {
-        const auto* from = terms_at(live(product::row(i)), column + product::first_column());
-        if (from != nullptr && sample + product::row(i) < count_) fetched[i] = words::from(from);
-      }
+      for (int i = 0; i < product::lane_samples; ++i)
+        fetched[i] = fetch(sample + product::sample(i) < count_ ? sample + product::sample(i) : sample, column);
       product sums;
-      sums.template add<chunks_in_flight>(
-          0, training::chunk_depth<G>, depth, [&](int row, int k) { return rows(live(row), k); },
-          [&](int row, int k) { return matrix(column + row, k); });
+      sums.template add<chunks_in_flight>(matrix + part * chunks, chunks, inputs, sample);
 #pragma unroll
-      for (int i = 0; i < product::lane_rows; ++i) {
-        real own[run];
-        real terms[run];
-        fetched[i].widen(terms);
-#pragma unroll
-        for (int j = 0; j < run; ++j) own[j] = sums.at(i, j);
-        if (sample + product::row(i) < count_)
-          finish(sample + product::row(i), column + product::first_column(), own, terms);
+      for (int i = 0; i < product::lane_samples; ++i) {
+        real own[] = {sums.at(i, 0), sums.at(i, 1), sums.at(i, 2), sums.at(i, 3)};
+        if (sample + product::sample(i) < count_) finish(sample + product::sample(i), column, own, fetched[i]);
       }
     }
   }
@@ -160,21 +162,20 @@ class block_walker {
   int first;
 
  private:
-  TILEWELD_DEVICE training::chunked<G> operand(int which) const {
+  TILEWELD_DEVICE training::chunked_rows<G> operand(int which) const {
     return {scratch_ + which * all_.shape.samples * all_.shape.widest, all_.shape.samples};
   }
 
   const walk<G>& all_;
   int count_;
   G* scratch_;
+  int warp_ = arch::warp_index();
   int turn_ = 0;
 };
 
 TILEWELD_DEVICE bool is_among(const column_range& range, int column) {
   return column >= range.first && column < range.first + range.count;
 }
-
-inline constexpr int entering_run = 4;  // the columns of an evaluation's first operand that a thread takes
 
 template <class G>
 inline constexpr int walk_blocks = is_16_bit<G> ? 2 : 1;  // on a multiprocessor, at least
@@ -209,21 +210,29 @@ __global__ void __launch_bounds__(walk_threads, walk_blocks<G>) recompute(const 
         }
         return all.states(blockIdx.y, sample, column - columns.state.first) + step.length * slope;
       };
+      const auto entering = block.rows_of(all.layer[0].inputs, evaluation, all.layer[0].input_width);
       __syncthreads();
-      block.for_each_element(all.layer[0].input_width / entering_run, [&](int sample, int run) {
-        real values[entering_run];
+      block.for_each_run(entering.width, [&](int sample, int column) {
+        real values[walker::run];
 #pragma unroll
-        for (int i = 0; i < entering_run; ++i) values[i] = input_at(block.first + sample, run * entering_run + i);
-        block.pass_on(block.rows_of(all.layer[0].inputs, evaluation, all.layer[0].input_width), sample,
-                      run * entering_run, values);
+        for (int i = 0; i < walker::run; ++i) values[i] = input_at(block.first + sample, column + i);
+        block.pass_on(entering, sample, column, values);
       });
 
       for (int index = 0; index < all.layers - (stage < all.output_stages ? 0 : 1); ++index) {
-        const walked_layer<G>& layer = all.layer[index];
-        const auto finish = [&](int sample, int column, real(&values)[walker::run], real(&terms)[walker::run]) {
+        const walked_layer<G> layer = all.layer[index];
+        const bool is_last = index + 1 == all.layers;
+        const auto activated = block.rows_of(all.layer[is_last ? index : index + 1].inputs, evaluation, layer.width);
+        const auto slopes = block.rows_of(layer.gradients, evaluation, layer.width);
+        const auto fetch = [&](int /*sample*/, int column) {
+          return tile::fetched_vector<real, walker::run>::from(layer.bias + column);
+        };
+        const auto finish = [&](int sample, int column, real(&values)[walker::run], const auto& bias) {
+          real terms[walker::run];
+          bias.widen(terms);
 #pragma unroll
           for (int i = 0; i < walker::run; ++i) values[i] += terms[i];
-          if (index + 1 == all.layers) {
+          if (is_last) {
 #pragma unroll
             for (int i = 0; i < walker::run; ++i) {
               if (column + i < all.outputs.extent(2))
@@ -232,11 +241,10 @@ __global__ void __launch_bounds__(walk_threads, walk_blocks<G>) recompute(const 
             return;
           }
           tile::differentiate(all.function, values, terms);
-          block.pass_on(block.rows_of(all.layer[index + 1].inputs, evaluation, layer.width), sample, column, values);
-          tile::store_vector(&block.rows_of(layer.gradients, evaluation, layer.width)(sample, column), terms);
+          block.pass_on(activated, sample, column, values);
+          tile::store_vector(slopes.at(sample, column), terms);
         };
-        block.multiply(
-            layer.weight, layer.input_width, [&](int /*sample*/, int column) { return layer.bias + column; }, finish);
+        block.multiply(layer.weight, layer.width, layer.input_width, fetch, finish);
       }
     }
   }
@@ -257,65 +265,88 @@ __global__ void __launch_bounds__(walk_threads, walk_blocks<G>)
       return block.floats_of(sample) + stage * all.layer[0].input_width;
     };
     const auto d_state = [&](int sample) { return d_inputs(stages, sample); };
-    const auto sum_stages = [&](int sample, index_t column) {
-      real sum = 0;
-      for (int stage = 0; stage < stages; ++stage) sum += d_inputs(stage, sample)[column];
-      return sum;
+    // Calls `body(sample, column)`. Only its own thread touches an element of d_state.
+    const auto for_each_element = [&](int width, const auto& body) {
+      block.for_each_run(width, [&](int sample, int column) {
+#pragma unroll
+        for (int i = 0; i < walker::run; ++i) {
+          if (column + i < width) body(sample, column + i);
+        }
+      });
     };
-    const auto d_output = [&](const walked_step<real>& step, int stage, int sample, int column) -> real {
-      if (back.d_outputs.data() != nullptr)
-        return column < back.d_outputs.extent(1) ? back.d_outputs(block.first + sample, column) : 0;
-      if (column >= state) return 0;
-      if (stage == stages - 1 && step.slot >= 0)
-        d_state(sample)[column] += back.d_trajectory(step.slot, block.first + sample, column);
-      real sum = all.method.weights[all.method.place(stages, stage)] * d_state(sample)[column];
-      for (int later = stage + 1; later < stages; ++later)
-        sum += all.method.weights[all.method.place(later, stage)] *
-               d_inputs(later, sample)[all.columns.state.first + column];
-      return step.length * sum;
+    const auto add_stages = [&](const column_range& range, const auto& target) {
+      for (int stage = 0; stage < stages; ++stage) {
+        for_each_element(static_cast<int>(range.count), [&](int sample, int column) {
+          target(sample, column) += d_inputs(stage, sample)[range.first + column];
+        });
+      }
+    };
+    const auto enter = [&](const walked_step<real>& step, int stage, const typename walker::rows& copy) {
+      block.for_each_run(last.width, [&](int sample, int column) {
+        real values[walker::run] = {};
+        const auto add = [&](real weight, const real* from, index_t stride, index_t end) {
+#pragma unroll
+          for (int i = 0; i < walker::run; ++i)
+            values[i] += column + i < end ? weight * from[(column + i) * stride] : 0;
+        };
+        if (back.d_outputs.data() != nullptr) {
+          add(1, &back.d_outputs(block.first + sample, 0), back.d_outputs.stride(1), back.d_outputs.extent(1));
+        } else {
+          add(step.length * all.method.weights[all.method.place(stages, stage)], d_state(sample), 1, state);
+          for (int later = stage + 1; later < stages; ++later)
+            add(step.length * all.method.weights[all.method.place(later, stage)],
+                d_inputs(later, sample) + all.columns.state.first, 1, state);
+        }
+        block.pass_on(copy, sample, column, values);
+      });
     };
 
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    block.for_each_element(
+    for_each_element(
         state, [&](int sample, int column) { d_state(sample)[column] = back.d_state(block.first + sample, column); });
     for (int index = all.steps - 1; index >= 0; --index) {
+      const walked_step<real> step = all.step[index];
+      if (step.slot >= 0) {
+        for_each_element(state, [&](int sample, int column) {
+          d_state(sample)[column] += back.d_trajectory(step.slot, block.first + sample, column);
+        });
+      }
       for (int stage = stages - 1; stage >= 0; --stage) {
         const int evaluation = index * stages + stage;
-        __syncthreads();
-        block.for_each_element(last.width / entering_run, [&](int sample, int run) {
-          real values[entering_run];
-#pragma unroll
-          for (int i = 0; i < entering_run; ++i)
-            values[i] = d_output(all.step[index], stage, sample, run * entering_run + i);
-          block.pass_on(block.rows_of(last.gradients, evaluation, last.width), sample, run * entering_run, values);
-        });
-
-        for (int number = all.layers - 1; number >= 0; --number) {
-          const walked_layer<G>& layer = all.layer[number];
-          const view<G, 2> slopes =
-              block.rows_of(all.layer[greatest(number - 1, 0)].gradients, evaluation, layer.input_width);
-          const auto finish = [&](int sample, int column, real(&values)[walker::run], const real(&terms)[walker::run]) {
-            if (number == 0) return tile::store_vector(d_inputs(stage, sample) + column, values);
+        enter(step, stage, block.rows_of(last.gradients, evaluation, last.width));
+        for (int number = all.layers - 1; number > 0; --number) {
+          const walked_layer<G> layer = all.layer[number];
+          const auto slopes = block.rows_of(all.layer[number - 1].gradients, evaluation, layer.input_width);
+          const index_t to_next = evaluation == 0 ? 0 : index_t{all.batch} * layer.input_width;
+          const auto fetch = [&](int sample, int column) {
+            arch::prefetch_to_l2(slopes.at(sample, column) - to_next);
+            return tile::fetched_vector<G, walker::run>::from(slopes.at(sample, column));
+          };
+          const auto finish = [&](int sample, int column, real(&values)[walker::run], const auto& fetched) {
+            real terms[walker::run];
+            fetched.widen(terms);
 #pragma unroll
             for (int i = 0; i < walker::run; ++i) values[i] *= terms[i];
             block.pass_on(slopes, sample, column, values);
           };
-          block.multiply(
-              layer.transposed, layer.width,
-              [&](int sample, int column) { return number == 0 ? nullptr : &slopes(sample, column); }, finish);
+          block.multiply(layer.transposed, layer.input_width, layer.width, fetch, finish);
         }
+        block.multiply(
+            all.layer[0].transposed, all.layer[0].input_width, all.layer[0].width,
+            [](int /*sample*/, int /*column*/) { return 0; },
+            [&](int sample, int column, const real(&values)[walker::run], int /*nothing*/) {
+              tile::store_vector(d_inputs(stage, sample) + column, values);
+            });
+        __syncthreads();
       }
-      __syncthreads();
-      block.for_each_element(state, [&](int sample, int column) {
-        d_state(sample)[column] += sum_stages(sample, all.columns.state.first + column);
-      });
-      block.for_each_element(static_cast<int>(back.d_conditioning.extent(1)), [&](int sample, int column) {
-        back.d_conditioning(block.first + sample, column) +=
-            sum_stages(sample, all.columns.conditioning.first + column);
-      });
+      add_stages(all.columns.state, [&](int sample, int column) -> real& { return d_state(sample)[column]; });
+      if (back.d_conditioning.data() != nullptr) {
+        add_stages(all.columns.conditioning,
+                   [&](int sample, int column) -> real& { return back.d_conditioning(block.first + sample, column); });
+      }
     }
-    block.for_each_element(
+    for_each_element(
         state, [&](int sample, int column) { back.d_state(block.first + sample, column) = d_state(sample)[column]; });
   }
 }
