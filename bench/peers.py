@@ -97,7 +97,7 @@ def main() -> int:
     for path in args.workloads:
         with path.open(encoding="utf-8-sig") as file:
             rows = {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
-        rows = {key: row for key, row in rows.items() if re.search(args.filter, key)}
+        rows = {key: row for key, row in rows.items() if re.search(args.filter, key) and not key.startswith("train_")}
         if not rows:
             continue
         ours = time_tileweld(args.bench, path, f"^({'|'.join(rows)})/")

@@ -26,7 +26,8 @@ TITLES = {
     "ode": "ODE sampler",
     "gru": "GRU",
 }
-SECTIONS = list(dict.fromkeys(TITLES.values()))
+TRAINING = "Training steps"
+SECTIONS = [*dict.fromkeys(TITLES.values()), TRAINING]
 COLOURS = {"bf16": "#0969da", "fp16": "#0969da", "tf32": "#bf8700", "fp32": "#cf222e"}
 
 
@@ -38,7 +39,7 @@ class Row:
 
     @property
     def title(self) -> str:
-        return TITLES[self.workload["operator"]]
+        return TRAINING if self.key.startswith("train_") else TITLES[self.workload["operator"]]
 
     @property
     def speed_up(self) -> float | None:
@@ -86,8 +87,9 @@ def read_report(results: Path) -> Report:
 def summary(report: Report) -> list[str]:
     """The lines of a table of wins and losses, and the names of the rows that lose or were not run."""
     groups = {"All": report.compared}
-    for card in sorted({row.workload["peer_card"] for row, _ in report.compared}):
-        groups[f"Peer timed on an {card}"] = [each for each in report.compared if each[0].workload["peer_card"] == card]
+    for row, ratio in report.compared:
+        work = "Training" if row.title == TRAINING else "Inference"
+        groups.setdefault(f"{work}, peer timed on an {row.workload['peer_card']}", []).append((row, ratio))
     lines = [
         f"| tileweld on an {report.card} | Rows | Win | Lose | Geometric mean | Worst |",
         "|---|--:|--:|--:|--:|---|",

@@ -42,8 +42,10 @@ if(NOT TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
 endif()
 set(tileweld_training training) # beside the operators, where a list of them also takes it
 add_library(tileweld_training_instances STATIC EXCLUDE_FROM_ALL)
-# nvcc takes a kernel that an extern engine's members start with for one that this file launches.
-target_compile_options(tileweld_training_instances PRIVATE -diag-suppress=20280)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # nvcc takes a kernel that an extern engine's members start with for one that this file launches.
+  target_compile_options(tileweld_training_instances PRIVATE -diag-suppress=20280)
+endif()
 
 function(tileweld_add_training_source name content)
   set(source ${PROJECT_BINARY_DIR}/instances/${name}_training.cu)

@@ -113,7 +113,9 @@ def main():
     for operator in (fft_conv, hyena, triangle, dilated_conv, ode, gru):
         case = Case()
         operator(case)
-        tensors |= {f"{operator.__name__}.{name}": each.detach().flatten().clone() for name, each in case.finish().items()}
+        tensors |= {
+            f"{operator.__name__}.{name}": each.detach().flatten().clone() for name, each in case.finish().items()
+        }
     save_file(tensors, Path(__file__).with_suffix(".safetensors"))
 
 

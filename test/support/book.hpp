@@ -75,7 +75,7 @@ class book {
 
   /// An input and its gradient.
   template <class T, class Value, class Gradient, int Rank>
-  void input(Value& value, Gradient& gradient, entry request, const index_t (&extents)[Rank]) {
+  void input(Value& value, Gradient& gradient, const entry& request, const index_t (&extents)[Rank]) {
     value = take<T>(request, extents);
     gradient = take<T>({role::gradient, "d_" + request.name, {}, 1, 0, request.where}, extents);
   }

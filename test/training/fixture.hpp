@@ -112,20 +112,24 @@ void check_step(const Model& model, const setting& how, against what = against::
 
 /// A small step of each class, with most of its options.
 struct small_step {
-  static fft_conv_model of(fft_conv_model /*tag*/) { return {3, 4, 150, 170, 2, 20, true, true, true, {150, 0, 37}}; }
-  static mixer_model of(mixer_model /*tag*/) { return {2, 6, 40, tw::hyena_form::base, 3, 9, 3, 3}; }
-  static hyena_model of(hyena_model /*tag*/) { return {{2, 8, 136, tw::hyena_form::causal, 3}, 10, 16}; }
-  static triangle_model of(triangle_model /*tag*/) {
+  static fft_conv_model of(const fft_conv_model& /*tag*/) {
+    return {3, 4, 150, 170, 2, 20, true, true, true, {150, 0, 37}};
+  }
+  static mixer_model of(const mixer_model& /*tag*/) { return {2, 6, 40, tw::hyena_form::base, 3, 9, 3, 3}; }
+  static hyena_model of(const hyena_model& /*tag*/) { return {{2, 8, 136, tw::hyena_form::causal, 3}, 10, 16}; }
+  static triangle_model of(const triangle_model& /*tag*/) {
     return {2, 5, 12, 10, tw::triangle_direction::incoming, true, false, triangle_model::residual_is::z, 1};
   }
-  static conv_model of(conv_model /*tag*/) {
+  static conv_model of(const conv_model& /*tag*/) {
     return {{10, 10, 3, {3, tw::conv_padding::valid, 0, 0, kind::relu, kind::gelu, kind::tanh, 1e-5, true}, true, true},
             {3, 30}};
   }
-  static stack_model of(stack_model /*tag*/) { return {12, {2, 30, true, {30, 17}}}; }
-  static ode_model of(ode_model /*tag*/) { return {{6, 5, {12, 9}, kind::silu, 1, 3}, 3, tw::ode_method::rk4, {0, 2}}; }
-  static field_model of(field_model /*tag*/) { return {{6, 5, {12, 9}, kind::gelu, 1, 3, true}}; }
-  static gru_model of(gru_model /*tag*/) { return {4, 3, 5, 6, "bb", true, {2, 4, 1}}; }
+  static stack_model of(const stack_model& /*tag*/) { return {12, {2, 30, true, {30, 17}}}; }
+  static ode_model of(const ode_model& /*tag*/) {
+    return {{6, 5, {12, 9}, kind::silu, 1, 3}, 3, tw::ode_method::rk4, {0, 2}};
+  }
+  static field_model of(const field_model& /*tag*/) { return {{6, 5, {12, 9}, kind::gelu, 1, 3, true}}; }
+  static gru_model of(const gru_model& /*tag*/) { return {4, 3, 5, 6, "bb", true, {2, 4, 1}}; }
 };
 
 using every_model = std::tuple<fft_conv_model, mixer_model, hyena_model, triangle_model, conv_model, stack_model,

@@ -23,7 +23,7 @@ class dice {
     return how.is_exact() && coin() ? kind::relu : smooth[between(0, 5)];
   }
 
-  fft_conv_model draw(fft_conv_model /*tag*/) {
+  fft_conv_model draw(const fft_conv_model& /*tag*/) {
     fft_conv_model model{between(1, 4), 2 * between(2, 4), between(5, coin() ? 200 : 3000)};
     model.taps = coin() ? between(3, 128) : between(129, 3000);
     model.groups = model.channels / between(1, 2);
@@ -34,7 +34,7 @@ class dice {
     return model;
   }
 
-  mixer_model draw(mixer_model /*tag*/) {
+  mixer_model draw(const mixer_model& /*tag*/) {
     mixer_model model{between(1, 3), 2 * between(4, 9), between(20, 300),
                       coin() ? tw::hyena_form::base : tw::hyena_form::causal};
     model.order = static_cast<std::size_t>(between(2, 3));
@@ -45,9 +45,9 @@ class dice {
     return model;
   }
 
-  hyena_model draw(hyena_model /*tag*/) { return {draw(mixer_model{}), between(4, 24), between(4, 24)}; }
+  hyena_model draw(const hyena_model& /*tag*/) { return {draw(mixer_model{}), between(4, 24), between(4, 24)}; }
 
-  triangle_model draw(triangle_model /*tag*/) {
+  triangle_model draw(const triangle_model& /*tag*/) {
     const index_t step = coin() ? 8 : 1;
     return {between(1, 3),
             between(5, 18),
@@ -60,7 +60,7 @@ class dice {
             static_cast<int>(between(0, 2))};
   }
 
-  conv_model draw(conv_model /*tag*/) {
+  conv_model draw(const conv_model& /*tag*/) {
     conv_block block{
         between(4, 40), between(4, 40), between(1, 6), {between(1, 9), static_cast<tw::conv_padding>(between(0, 3))},
         coin(),         coin(),         coin()};
@@ -78,7 +78,7 @@ class dice {
     return {block, all, residual};
   }
 
-  stack_model draw(stack_model /*tag*/) {
+  stack_model draw(const stack_model& /*tag*/) {
     stack_model model{between(8, 40), {between(1, 3), between(30, 120), coin()}, function()};
     model.all.lengths = lengths(model.all.batch, model.all.length);
     return model;
@@ -91,7 +91,7 @@ class dice {
     return drawn;
   }
 
-  ode_model draw(ode_model /*tag*/) {
+  ode_model draw(const ode_model& /*tag*/) {
     ode_model model{network(), between(1, 4), static_cast<tw::ode_method>(between(0, 5)), {}, coin()};
     for (index_t step = 0; step <= model.steps; ++step) {
       if (between(0, 2) == 0) model.trajectory_steps.push_back(step);
@@ -99,9 +99,9 @@ class dice {
     return model;
   }
 
-  field_model draw(field_model /*tag*/) { return {network(), between(4, 40), coin()}; }
+  field_model draw(const field_model& /*tag*/) { return {network(), between(4, 40), coin()}; }
 
-  gru_model draw(gru_model /*tag*/) {
+  gru_model draw(const gru_model& /*tag*/) {
     gru_model model{between(1, 8), between(1, 20), between(3, 30), between(4, 70), "", coin()};
     for (index_t layers = between(1, 3); layers > 0; --layers) model.layers += "frb"[between(0, 2)];
     model.lengths = lengths(model.batch, model.steps);

@@ -87,7 +87,7 @@ class taped_batch_norm {
 /// One block's weights on a tape.
 class taped_block {
  public:
-  taped_block(tape& on, const dilated_conv::problem& sizes, const dilated_conv_weights& weights,
+  taped_block(tape& on, const tileweld::detail::dilated_conv::problem& sizes, const dilated_conv_weights& weights,
               const dilated_conv_gradients& wanted, bool accumulate)
       : norm(on, weights.norm, wanted.norm, accumulate, sizes.shape.inputs, sizes.layer.epsilon),
         on_(on),
@@ -120,7 +120,7 @@ class taped_block {
 
  private:
   tape& on_;
-  const dilated_conv::problem& sizes_;
+  const tileweld::detail::dilated_conv::problem& sizes_;
   taped_batch_norm norm_after_;
   variable bias_;
   std::vector<variable> taps_;

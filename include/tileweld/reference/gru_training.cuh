@@ -8,6 +8,8 @@ TILEWELD_BEGIN_NAMESPACE
 namespace reference {
 namespace detail {
 
+namespace layout = tileweld::detail::gru;
+
 class taped_cell {
  public:
   taped_cell(tape& on, const gru_weights& weights, const gru_gradients& wanted, bool accumulate,
@@ -24,16 +26,16 @@ class taped_cell {
     const auto open = [&](int gate) {
       return on_.apply(activation_kind::sigmoid, on_.add(part(from_x, gate), part(from_h, gate)));
     };
-    const variable reset = open(gru::reset_gate);
-    const variable recurrent = options_.reset_before ? part(on_.apply(of_h_, on_.multiply(reset, h)), gru::new_gate)
-                                                     : on_.multiply(reset, part(from_h, gru::new_gate));
-    const variable fresh = on_.apply(activation_kind::tanh, on_.add(part(from_x, gru::new_gate), recurrent));
-    return on_.add(fresh, on_.multiply(open(gru::update_gate), on_.add(h, fresh, -1)));
+    const variable reset = open(layout::reset_gate);
+    const variable recurrent = options_.reset_before ? part(on_.apply(of_h_, on_.multiply(reset, h)), layout::new_gate)
+                                                     : on_.multiply(reset, part(from_h, layout::new_gate));
+    const variable fresh = on_.apply(activation_kind::tanh, on_.add(part(from_x, layout::new_gate), recurrent));
+    return on_.add(fresh, on_.multiply(open(layout::update_gate), on_.add(h, fresh, -1)));
   }
 
  private:
   variable part(variable all, int gate) const {
-    return on_.slice(all, gru::stored_gate(options_.gate_order, gate) * hidden_, hidden_);
+    return on_.slice(all, layout::stored_gate(options_.gate_order, gate) * hidden_, hidden_);
   }
 
   tape& on_;
@@ -69,6 +71,7 @@ inline status gru_training(const std::vector<gru_layer>& layers, const gru_optio
   for (index_t sample = 0; sample < args.x.extent(1); ++sample) {
     const index_t length = args.lengths.present() ? std::clamp<index_t>(args.lengths(sample), 0, steps) : steps;
     std::vector<variable> sequence;
+    sequence.reserve(static_cast<std::size_t>(steps));
     for (index_t t = 0; t < steps; ++t)
       sequence.push_back(on.input<const double, 1>(line_of(args.x, t, sample), line_of(back.d_x, t, sample)));
     for (std::size_t i = 0; i < layers.size(); ++i) {

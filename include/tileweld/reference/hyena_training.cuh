@@ -11,7 +11,7 @@ namespace detail {
 /// The mixer on one channel of one sample.
 class taped_mixer {
  public:
-  taped_mixer(tape& on, const hyena::sizes& size, const hyena_mixer_weights& weights,
+  taped_mixer(tape& on, const tileweld::detail::hyena::sizes& size, const hyena_mixer_weights& weights,
               const hyena_mixer_gradients& gradients, bool accumulate)
       : on_(on), size_(size) {
     using tileweld::detail::training::entry_or_empty;
@@ -47,7 +47,7 @@ class taped_mixer {
 
  private:
   variable filtered(std::size_t stream, index_t channel, variable x) const {
-    const hyena::filter_size& size =
+    const tileweld::detail::hyena::filter_size& size =
         stream == size_.gate_filters.size() ? size_.value_filter : size_.gate_filters[stream];
     if (size.taps == 0) return x;
     const index_t group = channel * size.groups / size_.channels;
@@ -59,7 +59,7 @@ class taped_mixer {
   }
 
   tape& on_;
-  const hyena::sizes& size_;
+  const tileweld::detail::hyena::sizes& size_;
   std::vector<tape::layer> short_;
   std::vector<long_filters> long_;
 };
@@ -105,6 +105,7 @@ inline status hyena_training(const hyena_weights& weights, const hyena_options& 
   for (index_t sample = 0; length > 0 && sample < args.x.extent(0); ++sample) {
     std::vector<detail::variable> tokens;
     std::vector<detail::variable> mixed;
+    tokens.reserve(static_cast<std::size_t>(length));
     for (index_t t = 0; t < length; ++t)
       tokens.push_back(
           on.apply(in_proj, on.input<const double, 1>(line_of(args.x, sample, t), line_of(back.d_x, sample, t))));

@@ -11,8 +11,8 @@ namespace detail {
 class taped_network {
  public:
   template <class Back>
-  taped_network(tape& on, const ode::network_shape& shape, const ode_weights& weights, const ode_options& options,
-                const Back& back)
+  taped_network(tape& on, const tileweld::detail::ode::network_shape& shape, const ode_weights& weights,
+                const ode_options& options, const Back& back)
       : on_(on), shape_(shape), function_(options.activation) {
     for (std::size_t i = 0; i < weights.layers.size(); ++i) {
       layers_.push_back(on.input(weights.layers[i].linear,
@@ -46,7 +46,7 @@ class taped_network {
 
  private:
   tape& on_;
-  const ode::network_shape& shape_;
+  const tileweld::detail::ode::network_shape& shape_;
   activation function_;
   std::vector<tape::layer> layers_;
   std::vector<variable> conditions_;

@@ -69,7 +69,7 @@ class tape {
   template <class T, int Rank>
   variable input(const view<T, Rank>& tensor, const any_mutable_view<Rank>& gradient = {}, bool accumulate = false,
                  index_t count = 0, double absent = 0) {
-    const variable made = tensor.data() == nullptr ? constant(count, absent) : constant(tensor.size(), 0);
+    auto* const made = tensor.data() == nullptr ? constant(count, absent) : constant(tensor.size(), 0);
     for_each_offset(tensor, [&](std::size_t i, index_t at) {
       made->values[i] = load_element<double>(tensor.data(), tensor.type(), at);
     });
@@ -101,7 +101,7 @@ class tape {
   template <class Place>
   variable gather(const std::vector<variable>& x, index_t count, const Place& place) {
     std::vector<std::pair<variable, std::size_t>> sources;
-    const variable y = constant(count, 0);
+    auto* const y = constant(count, 0);
     for (std::size_t i = 0; i < y->values.size(); ++i) {
       const auto& [from, at] = sources.emplace_back(x[x.size() == 1 ? 0 : i], place(static_cast<index_t>(i)));
       y->values[i] = from->values[at];
@@ -147,7 +147,7 @@ class tape {
   /// `start` + `matrix` x, where the matrix has as many rows as `start`.
   variable affine(variable matrix, variable x, variable start) {
     const std::size_t columns = x->values.size();
-    const variable y = constant(start->values);
+    auto* const y = constant(start->values);
     for (std::size_t row = 0; row < y->values.size(); ++row)
       y->values[row] += dot(&matrix->values[row * columns], x->values.data(), static_cast<index_t>(columns));
     undo_.emplace_back([=] {
@@ -172,7 +172,7 @@ class tape {
         ++at;
       }
     };
-    const variable y = constant(length, 0);
+    auto* const y = constant(length, 0);
     add_from(y->values, full_convolution(x->values, taps->values), lead);
     undo_.emplace_back([=] {
       const auto correlated = [&](variable with) {
@@ -206,7 +206,7 @@ class tape {
 
   template <class Function>
   variable combine(variable a, variable b, const Function& function) {
-    const variable y = constant(a->values);
+    auto* const y = constant(a->values);
     for (std::size_t i = 0; i < y->values.size(); ++i) y->values[i] = function(a->values[i], b->values[i]).value;
     undo_.emplace_back([=] {
       for (std::size_t i = 0; i < y->values.size(); ++i) {

@@ -61,8 +61,7 @@ class block {
     forward_ = *std::move(forward);
 
     options.precision = training::gradient_precision<T>(common.precision);
-    dilated_conv_layer plain;
-    plain.before = activation_kind::none;
+    const dilated_conv_layer plain{1, conv_padding::same, 0, 0, activation_kind::none};
     auto reversed = load_engine<dilated_conv::engine<gradient, automatic_tiles>>(
         {plain, {shape_.outputs, shape_.inputs, shape_.taps, 1, shape_.taps - 1, 0}}, device_, options, stream);
     TILEWELD_TRY(reversed);

@@ -60,11 +60,11 @@ class engine : public training::engine_base<problem> {
     void* workspace;
   };
 
-  room carve_call(training::call_memory& memory, const fft_conv_args<T>& args) const {
+  room carve_call(training::call_memory& places, const fft_conv_args<T>& args) const {
     const index_t batch = args.u.extent(0);
     const index_t length = args.u.extent(2);
-    return {take_saved(memory.saved, batch, length, args.post_gate.present()),
-            memory.workspace.take<char>(static_cast<index_t>(workspace_bytes(batch, length)))};
+    return {take_saved(places.saved, batch, length, args.post_gate.present()),
+            places.workspace.take<char>(static_cast<index_t>(workspace_bytes(batch, length)))};
   }
 
   status forward(const fft_conv_args<T>& args, const room& at, cudaStream_t stream) const {
@@ -77,16 +77,16 @@ class engine : public training::engine_base<problem> {
         at.saved, at.workspace, stream);
   }
 
-  saved_rows<T> take_saved(arena& memory, index_t batch, index_t length, bool has_post_gate) const {
+  saved_rows<T> take_saved(arena& places, index_t batch, index_t length, bool has_post_gate) const {
     if (!keeps_ || direct_) return {};
     const index_t rows = batch * problem.channels;
-    saved_rows<T> saved{memory.take<basic_complex<real>>(rows * spectral_for(length).points())};
-    if (has_post_gate) saved.ungated = {memory.take<T>(rows * length), batch, problem.channels, length};
+    saved_rows<T> saved{places.take<basic_complex<real>>(rows * spectral_for(length).points())};
+    if (has_post_gate) saved.ungated = {places.take<T>(rows * length), batch, problem.channels, length};
     return saved;
   }
 
   std::size_t workspace_bytes(index_t batch, index_t length) const {
-    const std::size_t sums = training::bytes_of([&](arena& memory) { take_sums(memory); });
+    const std::size_t sums = training::bytes_of([&](arena& places) { take_sums(places); });
     return direct_ ? sums : greatest(sums, spectral_for(length).workspace_bytes(batch));
   }
 
@@ -106,8 +106,8 @@ class engine : public training::engine_base<problem> {
       zeros.copy(d_filter.slice(1, end, problem.taps - end), any_view<2>());
       TILEWELD_TRY(zeros.launch());
     }
-    arena memory(workspace);
-    real* sums = take_sums(memory);
+    arena places(workspace);
+    real* sums = take_sums(places);
     const auto correlate = [&](const any_mutable_view<2>& taps, index_t lead) {
       return correlator_.run(back.of_d_v(), back.of_w(), {taps, lead, {}, back.accumulate}, sums, transfer, stream);
     };
@@ -127,9 +127,9 @@ class engine : public training::engine_base<problem> {
   }
 
  private:
-  real* take_sums(arena& memory) const {
+  real* take_sums(arena& places) const {
     const used_taps used(problem, static_cast<int>(problem.max_length));
-    return correlator_.take_room(memory, problem.channels, direct_ ? used.count() : 1);
+    return correlator_.take_room(places, problem.channels, direct_ ? used.count() : 1);
   }
 
   const spectral_filter<T>& spectral_for(index_t length) const {

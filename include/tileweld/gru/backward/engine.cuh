@@ -110,18 +110,18 @@ class engine : public training::engine_base<problem> {
     arena forward = places.workspace;
     at.dropped = take_matrix<T>(forward, args.dropout.empty() ? 0 : positions, directions * problem.hidden);
     at.forward = forward.take<char>(static_cast<index_t>(forward_bytes));
-    arena& memory = places.workspace;
-    at.x = take_matrix<gradient>(memory, positions, inputs);
-    at.d_y = take_matrix<gradient>(memory, positions, directions * units());
-    at.previous = take_matrix<gradient>(memory, positions, directions * units());
-    at.reset_previous = take_matrix<gradient>(memory, problem.reset_before ? positions : 0, directions * units());
-    at.of_x = take_matrix<gradient>(memory, positions, directions * gates * units());
-    at.of_h = take_matrix<gradient>(memory, positions, directions * gates * units());
-    at.d_state = training::split_axis(take_matrix<real>(memory, directions * at.batch, units()), 0, directions);
-    at.counters = memory.take<unsigned>(directions * ceil_div(at.batch, task_samples) * counter_pitch);
-    at.partials = memory.take<real>(partials);
-    at.bias_sums = training::take_column_sums<real>(memory, 1, directions * gates * units(), device);
-    if (forward.bytes() > memory.bytes()) memory = forward;
+    arena& scratch = places.workspace;
+    at.x = take_matrix<gradient>(scratch, positions, inputs);
+    at.d_y = take_matrix<gradient>(scratch, positions, directions * units());
+    at.previous = take_matrix<gradient>(scratch, positions, directions * units());
+    at.reset_previous = take_matrix<gradient>(scratch, problem.reset_before ? positions : 0, directions * units());
+    at.of_x = take_matrix<gradient>(scratch, positions, directions * gates * units());
+    at.of_h = take_matrix<gradient>(scratch, positions, directions * gates * units());
+    at.d_state = training::split_axis(take_matrix<real>(scratch, directions * at.batch, units()), 0, directions);
+    at.counters = scratch.take<unsigned>(directions * ceil_div(at.batch, task_samples) * counter_pitch);
+    at.partials = scratch.take<real>(partials);
+    at.bias_sums = training::take_column_sums<real>(scratch, 1, directions * gates * units(), device);
+    if (forward.bytes() > scratch.bytes()) scratch = forward;
     return at;
   }
 

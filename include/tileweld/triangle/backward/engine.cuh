@@ -83,18 +83,18 @@ class engine : public training::engine_base<problem> {
       a = as_view(all.streamed.data), b = as_view(all.held.data), t = as_view(all.contracted);
     };
     take_planes(kept, call.a, call.b, call.t);
-    arena& memory = places.workspace;
-    arena again = memory;
+    arena& scratch = places.workspace;
+    arena again = scratch;
     if (!keeps_ && at.leaves_planes)
       at.spare_out = {again.take<T>(args.z.size()), batch, at.plan.length, at.plan.length, channels()};
-    take_planes(memory, call.d_a, call.d_b, call.d_t);
-    call.of_z = folded_gradients<real>::take(memory, side_rows() + channels(), channels());
-    call.of_t = folded_gradients<real>::take(memory, channels(), hidden());
-    arena fused = memory;
+    take_planes(scratch, call.d_a, call.d_b, call.d_t);
+    call.of_z = folded_gradients<real>::take(scratch, side_rows() + channels(), channels());
+    call.of_t = folded_gradients<real>::take(scratch, channels(), hidden());
+    arena fused = scratch;
     if constexpr (has_fused_stages) at.fused = fused_.take_room(fused, args.z);
-    at.strips = strips_.take_room(memory, at.plan, call);
+    at.strips = strips_.take_room(scratch, at.plan, call);
     for (const arena& other : {at.leaves_planes ? again : forward, fused}) {
-      if (other.bytes() > memory.bytes()) memory = other;
+      if (other.bytes() > scratch.bytes()) scratch = other;
     }
     return at;
   }
