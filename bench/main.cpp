@@ -1,4 +1,4 @@
-// tileweld_bench [--workloads=FILE] [--verify=false] [Google Benchmark's flags]
+// tileweld_bench [--workloads=FILE] [--verify=false] [--portable] [Google Benchmark's flags]
 #include <benchmark/benchmark.h>
 
 #include <fstream>
@@ -16,6 +16,7 @@ constexpr const char* default_workloads =
 struct settings {
   std::string workloads;
   bool verify = true;
+  bool is_portable = false;
 };
 
 /// Reads the flags that Google Benchmark left.
@@ -27,8 +28,11 @@ settings parse_flags(int argc, char** argv) {
       chosen.workloads = flag.substr(workloads_flag.size());
     } else if (flag == "--verify=false" || flag == "--verify=true") {
       chosen.verify = flag == "--verify=true";
+    } else if (flag == "--portable") {
+      chosen.is_portable = true;
     } else {
-      throw example::error("unknown flag " + flag + "; expected --workloads=FILE, --verify=false or --benchmark_...");
+      throw example::error("unknown flag " + flag +
+                           "; expected --workloads=FILE, --verify=false, --portable or --benchmark_...");
     }
   }
   return chosen;
@@ -65,7 +69,8 @@ int main(int argc, char** argv) {
   return example::guarded_main([&] {
     benchmark::Initialize(&argc, argv);
     const settings chosen = parse_flags(argc, argv);
-    const std::vector<bench::workload> rows = load_workloads(chosen.workloads);
+    std::vector<bench::workload> rows = load_workloads(chosen.workloads);
+    for (bench::workload& row : rows) row.is_portable = chosen.is_portable;
     if (!example::gpu_present()) throw example::error("the benchmark needs a GPU, and none was found");
 
     cudaDeviceProp card{};

@@ -15,6 +15,7 @@ struct workload {
   std::string operation;
   std::string precision;  // fp32, tf32, fp16 or bf16
   std::map<std::string, tileweld::index_t> shape;
+  bool is_portable = false;
 
   /// Throws if the row has no such size.
   tileweld::index_t size(const std::string& key) const;
@@ -28,6 +29,11 @@ struct workload {
     const std::string suffix = "_fast";
     const bool is_fast = name.size() > suffix.size() && name.substr(name.size() - suffix.size()) == suffix;
     return precision == "tf32" || is_fast ? tileweld::precision::tf32 : tileweld::precision::fp32;
+  }
+
+  void configure(tileweld::common_options& options) const {
+    options.precision = mode();
+    options.force_portable = is_portable;
   }
 };
 

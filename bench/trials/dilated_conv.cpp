@@ -29,7 +29,7 @@ trial block_trial(const workload& row) {
   const auto own = std::make_shared<state>();
   own->weights = conv_test::random_weights<T>(own->gpu, channels, channels, row.size("K"));
   own->options.dilation = row.size("dilation");
-  own->options.precision = row.mode();
+  row.configure(own->options);
   own->args.x = own->gpu.template normal<T>({batch, channels, length}, 1, 0, layout);
   own->args.y = own->gpu.template poisoned<T>({batch, channels, length}, layout);
   own->args.residual = own->args.x;
@@ -87,7 +87,7 @@ trial tower_trial(const workload& row) {
   own->args.x = own->gpu.template normal<T>({batch, channels, length}, 1, 0, conv_test::channels_last());
   own->args.outputs = {own->gpu.template poisoned<T>({batch, channels, length}, conv_test::channels_last())};
   tw::dilated_conv_stack_options options;
-  options.precision = row.mode();
+  row.configure(options);
   const auto stack = std::make_shared<tw::dilated_conv_stack<T>>(
       example::unwrap(tw::dilated_conv_stack<T>::create(own->stages, options)));
   const tw::device_span workspace = own->gpu.workspace(stack->workspace_bytes(own->args));

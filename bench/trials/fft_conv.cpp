@@ -27,7 +27,7 @@ struct fft_conv_trial {
 
   tw::fft_conv<T> create(const bench::workload& row) {
     tw::fft_conv_options options;
-    options.precision = row.mode();
+    row.configure(options);
     options.channels = row.size("D");
     options.max_length = row.size("L");
     const index_t taps = row.size("K", options.max_length);

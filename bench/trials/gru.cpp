@@ -43,7 +43,7 @@ trial make_gru(const workload& row) {
       row.size("T"), row.size("B"), row.size("I"), row.size("H"),
       std::string(static_cast<std::size_t>(row.size("layers")), row.size("directions", 1) == 2 ? 'b' : 'f')};
   tw::gru_options options;
-  options.precision = row.mode();
+  row.configure(options);
   return with_element_type(row, [&](auto element) -> trial {
     const auto made = std::make_shared<gru_trial<decltype(element)>>(sizes, options);
     return {[made](cudaStream_t stream) { return made->gru.run(made->args, made->workspace, stream); },

@@ -35,7 +35,7 @@ struct hyena_state {
     const double scale = 1 / std::sqrt(static_cast<double>(network_width * shape[1]));
     weights.mixer.long_filters.emplace_back().taps = tw::hyena_silu_filter{
         gpu.linear<float>(network_width, 1), {gpu.normal<float>({channels, network_width}, scale), {}}};
-    options.precision = row.mode();
+    row.configure(options);
     options.max_length = shape[1];
     args.x = gpu.normal<T>(shape);
     args.y = gpu.poisoned<T>(shape);

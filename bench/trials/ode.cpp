@@ -24,7 +24,7 @@ struct ode_trial {
       weights.layers.push_back({gpu.linear<T>(row.size("hidden"), inputs)});
     }
     weights.layers.push_back({gpu.linear<T>(dim, inputs)});
-    options.precision = row.mode();
+    row.configure(options);
     options.columns = tw::ode_columns{{0, dim}, {dim, 1}, {dim + 1, conditioning}};
 
     args.x = gpu.normal<float>({batch, dim});

@@ -22,11 +22,11 @@ std::vector<double> sample_of(support::footprint tensor) {
 
 template <class T, class Model>
 struct training_trial {
-  training_trial(const Model& drawn, tw::precision mode) : model(drawn), step(gpu, draw(mode)) {}
+  training_trial(const Model& drawn, const workload& row) : model(drawn), step(gpu, draw(row)) {}
 
-  auto draw(tw::precision mode) {
+  auto draw(const workload& row) {
     auto call = model.template draw<T>(all);
-    call.options.precision = mode;
+    row.configure(call.options);
     return call;
   }
 
@@ -58,7 +58,7 @@ struct training_trial {
 template <class Model>
 trial trial_of(const workload& row, const Model& model) {
   return with_element_type(row, [&](auto element) -> trial {
-    const auto made = std::make_shared<training_trial<decltype(element), Model>>(model, row.mode());
+    const auto made = std::make_shared<training_trial<decltype(element), Model>>(model, row);
     return {[made](cudaStream_t stream) { return made->step.whole_step(stream); }, [made] { return made->error(); },
             made->step.saved.bytes + made->step.workspace.bytes, "training step"};
   });

@@ -15,7 +15,7 @@ bench::trial make(const bench::workload& row) {
   const auto gpu = std::make_shared<support::device_pool>();
   const tw::triangle_weights weights = triangle_support::random_weights<T>(*gpu, channels, row.size("H"), false);
   tw::triangle_options options;
-  options.precision = row.mode();
+  row.configure(options);
   if (row.size("incoming", 0) != 0) options.direction = tw::triangle_direction::incoming;
   const auto update = std::make_shared<tw::triangle<T>>(example::unwrap(tw::triangle<T>::create(weights, options)));
 
