@@ -2,7 +2,7 @@
 # sanitize.sh [BIN_FOLDER] runs compute-sanitizer's four tools over the small cases that reach every kernel.
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
-for tests in "${1:-build/bin}"/test_{gemm,fft_conv,hyena,triangle,dilated_conv,ode,gru}; do
+for tests in "${1:-build/bin}"/test_{gemm,fft_conv,hyena,triangle,dilated_conv,ode,gru,training}; do
   for tool in memcheck racecheck initcheck synccheck; do
     echo "$tests" "$tool" "$logs/$(basename "$tests").$tool"
   done

@@ -113,6 +113,15 @@ TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]
   check_step(gru_model{0, 2, 3, 8, "b"}, how);
 }
 
+TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  const setting how{tw::element_type::bfloat16};
+  check_step(fft_conv_model{9, 2, 140, 140, 1}, how);
+  check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1}, how);
+  check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
+  check_step(gru_model{4, 10, 4, 70, "f"}, how);
+}
+
 TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][large]") {
   REQUIRE_GPU();
   const auto check = [](const auto& model) {

@@ -48,7 +48,7 @@ class run_access {
                            ? static_cast<int>(tensor.extent(3)) / Length * Length
                            : 0) {}
 
-  TILEWELD_DEVICE run_access entry(index_t position) const {
+  TILEWELD_DEVICE run_access entry(int position) const {
     run_access other = *this;
     other.start_ = position * entry_stride_;
     return other;
@@ -58,7 +58,7 @@ class run_access {
   TILEWELD_HOST_DEVICE index_t extent(int axis) const { return tensor_.extent(axis); }
 
   /// Zeros past the last column, and where the tensor is absent or the run not `wanted`.
-  TILEWELD_DEVICE fetched fetch(index_t outer, index_t row, int column, bool wanted = true) const {
+  TILEWELD_DEVICE fetched fetch(int outer, int row, int column, bool wanted = true) const {
     const T* from = tensor_.data() + start_ + tensor_.offset(outer, row, column);
     fetched run{};
     if (wanted && is_whole(column)) run = fetched::from(from);
@@ -72,14 +72,13 @@ class run_access {
     return run;
   }
 
-  /// Into L2. Where the columns lie apart, neighbouring rows each take one of them.
-  TILEWELD_DEVICE void prefetch(index_t outer, int row, int column) const {
-    if (!is_whole(column)) column += row & (Length - 1);
-    if (is_inside(row, static_cast<int>(extent(1))) && column < extent(2))
+  /// Into L2.
+  TILEWELD_DEVICE void prefetch(int outer, int row, int column) const {
+    if (is_whole(column) && is_inside(row, static_cast<int>(extent(1))))
       arch::prefetch_to_l2(tensor_.data() + start_ + tensor_.offset(outer, row, column));
   }
 
-  TILEWELD_DEVICE void store(index_t outer, index_t row, int column, const real (&values)[Length]) const {
+  TILEWELD_DEVICE void store(int outer, int row, int column, const real (&values)[Length]) const {
     if (!present()) return;
     T* to = tensor_.data() + start_ + tensor_.offset(outer, row, column);
     if (is_whole(column)) return tile::store_vector(to, values);
@@ -114,11 +113,15 @@ view<Real, 3> take_column_sums(arena& memory, index_t count, index_t columns, co
 template <int Length>
 class run_grid {
  public:
-  /// Where some tensor's rows are closer than its columns, a warp takes 16 rows of two runs: whole sectors either way.
+  /// Each extent is at most 2^30. Where some tensor's rows are closer than its columns, a warp takes 16 rows of two
+  /// runs: whole sectors either way.
   run_grid(index_t outer, index_t rows, index_t columns, const device_facts& device, bool rows_are_closer = false)
-      : outer_(outer), rows_(rows), columns_(static_cast<int>(columns)) {
+      : outer_(static_cast<int>(outer)),
+        rows_(static_cast<int>(rows)),
+        columns_(static_cast<int>(columns)),
+        rows_are_closer_(rows_are_closer) {
     while (across_ < (rows_are_closer ? 2 : warp_size) && across_ * Length < columns) across_ *= 2;
-    bands_of_outer_ = greatest<index_t>(ceil_div(rows, run_threads / across_), 1);
+    bands_of_outer_ = greatest(ceil_div(rows_, run_threads / across_), 1);
     const int blocks_across = ceil_div(columns_, across_ * Length);
     blocks_down_ = static_cast<int>(
         clamped<index_t>(most_bands(device) / blocks_across, 1, greatest<index_t>(outer * bands_of_outer_, 1)));
@@ -144,25 +147,27 @@ class run_grid {
   /// Calls `body(outer, row)` for each of the thread's rows.
   template <class Body>
   TILEWELD_DEVICE void for_each_row(const Body& body) const {
-    for_each_row([](index_t /*outer*/, index_t /*row*/) {}, body);
+    for_each_row([](int /*outer*/, int /*row*/) {}, body);
   }
 
-  /// And `prefetch(outer, row)` a row ahead, for kernels with too many registers to hide the wait otherwise.
+  /// And `prefetch(outer, row)` a row ahead, where runs are long: too few of those threads fit to hide the wait. Where
+  /// rows are closer, it costs more than it saves.
   template <class Prefetch, class Body>
   TILEWELD_DEVICE void for_each_row(const Prefetch& prefetch, const Body& body) const {
     if (column() >= columns_) return;
     const int own_row = static_cast<int>(threadIdx.x) / across_;
     const int band_rows = run_threads / across_;
-    const index_t outer_step = gridDim.y / bands_of_outer_;
-    const index_t band_step = gridDim.y % bands_of_outer_;
-    index_t band = blockIdx.y % bands_of_outer_;
-    for (index_t next = blockIdx.y / bands_of_outer_; next < outer_;) {
-      const index_t outer = next;
-      const index_t row = band * band_rows + own_row;
+    const int outer_step = static_cast<int>(gridDim.y) / bands_of_outer_;
+    const int band_step = static_cast<int>(gridDim.y) % bands_of_outer_;
+    int band = static_cast<int>(blockIdx.y) % bands_of_outer_;
+    for (int next = static_cast<int>(blockIdx.y) / bands_of_outer_; next < outer_;) {
+      const int outer = next;
+      const int row = band * band_rows + own_row;
       next += outer_step;
       band += band_step;
       if (band >= bands_of_outer_) band -= bands_of_outer_, ++next;
-      if (next < outer_) prefetch(next, band * band_rows + own_row);
+      if (Length > tile::vector_length<float> && !rows_are_closer_ && next < outer_)
+        prefetch(next, band * band_rows + own_row);
       if (row < rows_) body(outer, row);
     }
   }
@@ -184,11 +189,12 @@ class run_grid {
   }
 
  private:
-  index_t outer_;
-  index_t rows_;
+  int outer_;
+  int rows_;
   int columns_;
+  bool rows_are_closer_;
   int across_ = 1;  // threads of a block along the columns
-  index_t bands_of_outer_;
+  int bands_of_outer_;
   int blocks_down_;
 };
 
@@ -203,11 +209,11 @@ __global__ void __launch_bounds__(run_threads)
     sum_t<G> sums[run_length<G>] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t /*outer*/, index_t group) {
+    grid.for_each_row([&](int /*outer*/, int group) {
       typename run_access<const G, run_length<G>>::fetched runs[summed_rows];
 #pragma unroll
       for (int k = 0; k < summed_rows; ++k) {
-        const index_t row = k * ceil_div(from.extent(1), summed_rows) + group;
+        const int row = k * ceil_div(static_cast<int>(from.extent(1)), summed_rows) + group;
         runs[k] = from.fetch(0, row, grid.column(), row < from.extent(1));
       }
 #pragma unroll

@@ -8,7 +8,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-inline constexpr index_t max_planes = index_t{1} << 30;  // the batch of one GEMM
+inline constexpr index_t max_planes = index_t{1} << 30;  // the batch of one GEMM, and the rows of all entries
 
 struct problem : triangle::problem {
   using triangle::problem::fields;
@@ -33,7 +33,7 @@ struct problem : triangle::problem {
     const view<const T, 4>& z = args.z;
     triangle::problem::fields<T>(list, args);
     list.optional_input("dropout", args.dropout, {z.extent(0), z.extent(1), z.extent(1), width.channels});
-    list.size("B", z.extent(0), 0, max_planes / width.hidden);
+    list.size("B", z.extent(0), 0, max_planes / greatest<index_t>(width.hidden, z.extent(1)));
     list.require(args.workspace_limit == 0, "workspace_limit is %zu; expected 0 in training", args.workspace_limit);
   }
 

@@ -23,15 +23,9 @@ struct gradient_target {
   runs_of<T, D> tensor;
   bool adds = false;
 
-  TILEWELD_DEVICE auto fetch(index_t sample, index_t step, int column) const {
-    return tensor.fetch(sample, step, column, adds);
-  }
-
-  template <class Fetched>
-  TILEWELD_DEVICE void store(index_t sample, index_t step, int column, const sum_t<T> (&gradient)[run_length<T>],
-                             const Fetched& present) const {
+  TILEWELD_DEVICE void store(int sample, int step, int column, const sum_t<T> (&gradient)[run_length<T>]) const {
     sum_t<T> total[run_length<T>];
-    present.widen(total);
+    tensor.fetch(sample, step, column, adds).widen(total);
 #pragma unroll
     for (int i = 0; i < run_length<T>; ++i) total[i] += gradient[i];
     tensor.store(sample, step, column, total);
@@ -68,12 +62,12 @@ __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     real sums[length] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    const auto prefetch = [&](index_t sample, index_t index) {
-      pass.d_output.prefetch(sample, pass.order.nth(static_cast<int>(index)).step, column);
+    const auto prefetch = [&](int sample, int index) {
+      pass.d_output.prefetch(sample, pass.order.nth(index).step, column);
     };
-    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
-      const phase_order::place at = pass.order.nth(static_cast<int>(index));
-      const bool is_live = at.step < pass.lengths.of(static_cast<int>(sample));
+    grid.for_each_row(prefetch, [&](int sample, int index) {
+      const phase_order::place at = pass.order.nth(index);
+      const bool is_live = at.step < pass.lengths.of(sample);
       const auto own = pass.d_output.fetch(sample, at.step, column, is_live);
       const auto later = pass.d_result.fetch(sample, at.step, column, is_live);
       real gradient[length];
@@ -92,7 +86,7 @@ __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
       };
       through(pass.last, pass.summed);
       if (pass.d_residual.tensor.present() && at.step < pass.steps)
-        pass.d_residual.store(sample, at.step, column, gradient, pass.d_residual.fetch(sample, at.step, column));
+        pass.d_residual.store(sample, at.step, column, gradient);
       through(pass.after, pass.normed);
       pass.d_normed.store(sample, at.row, column, gradient);
 #pragma unroll
@@ -134,12 +128,12 @@ class input_channels {
     real gradient[length];  // after the norm
   };
 
-  TILEWELD_DEVICE void prefetch(index_t sample, int step, int row) const {
+  TILEWELD_DEVICE void prefetch(int sample, int step, int row) const {
     pass_.x.prefetch(sample, step, column_);
     pass_.d_activated.prefetch(sample, row, column_);
   }
 
-  TILEWELD_DEVICE values at(index_t sample, int step, int row, bool is_live) const {
+  TILEWELD_DEVICE values at(int sample, int step, int row, bool is_live) const {
     const auto d_activated = pass_.d_activated.fetch(sample, row, column_, is_live && row >= 0);
     const auto x = pass_.x.fetch(sample, step, column_, is_live);
     values own{};
@@ -170,7 +164,7 @@ class input_channels {
 
 /// Writes the activated input for the weights' gradient, and gathers `batch_sums::of_input`.
 template <class T>
-__global__ void __launch_bounds__(run_threads, 2)
+__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     activate_input(const __grid_constant__ input_pass<T> pass, const runs_of<T, tile::gradient_t<T>> activated,
                    const view<sum_t<T>, 3> partials, const training::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
@@ -178,14 +172,14 @@ __global__ void __launch_bounds__(run_threads, 2)
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     const input_channels<T> channels(pass, grid);
-    const auto prefetch = [&](index_t sample, index_t index) {
-      const phase_order::place at = pass.order.nth(static_cast<int>(index));
+    const auto prefetch = [&](int sample, int index) {
+      const phase_order::place at = pass.order.nth(index);
       channels.prefetch(sample, at.step - pass.left, at.row);
     };
-    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
-      const phase_order::place at = pass.order.nth(static_cast<int>(index));
+    grid.for_each_row(prefetch, [&](int sample, int index) {
+      const phase_order::place at = pass.order.nth(index);
       const int step = at.step - pass.left;
-      const auto own = channels.at(sample, step, at.row, is_inside(step, pass.lengths.of(static_cast<int>(sample))));
+      const auto own = channels.at(sample, step, at.row, is_inside(step, pass.lengths.of(sample)));
       activated.store(sample, at.row, grid.column(), own.activated);
 #pragma unroll
       for (int i = 0; i < run_length<T>; ++i) {
@@ -221,18 +215,14 @@ __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     const input_channels<T> channels(pass, grid);
     grid.load_constants(constant, sums.constant);
     grid.load_constants(slope, sums.slope);
-    const auto prefetch = [&](index_t sample, index_t index) {
-      const auto step = static_cast<int>(index);
+    const auto prefetch = [&](int sample, int step) {
       channels.prefetch(sample, step, pass.order.of_step(step + pass.left).row);
       residual.d_y.prefetch(sample, step - residual.crop, grid.column());
     };
-    grid.for_each_row(prefetch, [&](index_t sample, index_t index) {
-      const auto step = static_cast<int>(index);
-      const bool is_live = step < pass.lengths.of(static_cast<int>(sample));
-      const auto present = d_x.fetch(sample, step, grid.column());
-      const auto d_y =
-          residual.d_y.fetch(sample, step - residual.crop, grid.column(),
-                             is_inside(step - residual.crop, residual.lengths.of(static_cast<int>(sample))));
+    grid.for_each_row(prefetch, [&](int sample, int step) {
+      const bool is_live = step < pass.lengths.of(sample);
+      const auto d_y = residual.d_y.fetch(sample, step - residual.crop, grid.column(),
+                                          is_inside(step - residual.crop, residual.lengths.of(sample)));
       const auto own = channels.at(sample, step, pass.order.of_step(step + pass.left).row, is_live);
       sum_t<T> gradient[length];
       d_y.widen(gradient);
@@ -240,7 +230,7 @@ __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
       for (int i = 0; i < length; ++i) {
         if (is_live) gradient[i] += channels.scale(i) * own.gradient[i] - (constant[i] + slope[i] * own.deviation[i]);
       }
-      d_x.store(sample, step, grid.column(), gradient, present);
+      d_x.store(sample, step, grid.column(), gradient);
     });
   }
 }

@@ -7,6 +7,7 @@
 // The gates become their gradients in place, which is where the weights' gradients read them later.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/gru/backward/plan.cuh>
 #include <tileweld/tile/gradient.cuh>
 #include <tileweld/training/kernels/warp_product.cuh>
@@ -79,6 +80,17 @@ class unit_walk {
     own.d_y = all_.d_y.data()[units_at_ + step * all_.d_y.stride(0)];
     own.is_live = step < length_;
     return own;
+  }
+
+  /// Into L2. Eight neighbouring units share their sectors, so each lane takes one of the eight values.
+  TILEWELD_DEVICE void prefetch(int step) const {
+    const int which = arch::lane_index() % 8;
+    const G* tensor = which < gates        ? all_.of_x.data()
+                      : which < 2 * gates  ? all_.of_h.data()
+                      : which == 2 * gates ? all_.previous.data()
+                                           : all_.d_y.data();
+    arch::prefetch_to_l2(tensor +
+                         (which < 2 * gates ? place_of(step, which % gates) : units_at_ + step * all_.d_y.stride(0)));
   }
 
   TILEWELD_DEVICE cell_slopes<real> slopes_of(const fetched& own) const {

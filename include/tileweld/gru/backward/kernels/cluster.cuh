@@ -44,12 +44,10 @@ class cluster_block {
 
     const unit_walk<G> own(all_, direction, first_sample_ + (is_own ? sample : 0),
                            is_own ? rank_ * shape_.units + unit : 0);
-    typename unit_walk<G>::fetched next{};
     cell_slopes<float> slopes{};
     float d_h = 0;
     if (is_own) {
       slopes = own.slopes_of(own.fetch(step_after(0)));
-      next = own.fetch(step_after(1));
       d_h = own.d_state;
     }
     for (int walked = 0; walked < all_.steps(); ++walked) {
@@ -64,13 +62,15 @@ class cluster_block {
       arch::cluster_arrive_relaxed();
       if (threadIdx.x == 0)
         arrived_.arrive_expecting(shape_.blocks * samples_ * units_ * static_cast<int>(sizeof(float)));
+      typename unit_walk<G>::fetched next{};
+      if (is_own) next = own.fetch(step_after(walked + 1));
       if (to.exists) samples_ > training::group_samples ? hand_on<2>(walked % 2, to) : hand_on<1>(walked % 2, to);
       if (is_own) {
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) own.store(step_after(walked), slopes, gate, d_h);
         if (slopes.is_live) d_h *= slopes.kept;
         slopes = own.slopes_of(next);
-        next = own.fetch(step_after(walked + 2));
+        own.prefetch(step_after(walked + 4));
       }
       if (!to.exists) arch::cluster_wait();
       if (is_own || threadIdx.x == 0) arrived_.wait(walked % 2);

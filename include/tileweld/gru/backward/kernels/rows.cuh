@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(training::run_threads, 4)
     const int column = grid.column();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t /*outer*/, index_t position) {
-      const int step = static_cast<int>(position) / batch;
-      const int sample = static_cast<int>(position) % batch;
+    grid.for_each_row([&](int /*outer*/, int position) {
+      const int step = position / batch;
+      const int sample = position % batch;
       const int length = job.lengths.data() == nullptr ? steps : clamped(job.lengths(sample), 0, steps);
       const bool has_source = is_inside(step + job.shift, length);
       const auto own = job.from.fetch(step + job.shift, sample, column, step < length && has_source);
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(training::run_threads)
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t /*outer*/, index_t position) {
+    grid.for_each_row([&](int /*outer*/, int position) {
       sum_t<G> values[3][run_length<G>];
       of_x.fetch(0, position, grid.column()).widen(values[0]);
       of_h.fetch(0, position, grid.column()).widen(values[1]);

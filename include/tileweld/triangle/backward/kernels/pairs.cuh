@@ -167,9 +167,9 @@ __global__ void __launch_bounds__(run_threads)
     real sums[2][length] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t line, index_t column) {
-      const int entry = static_cast<int>(line) / gate.part.rows;
-      const int row = static_cast<int>(line) % gate.part.rows;
+    grid.for_each_row([&](int line, int column) {
+      const int entry = line / gate.part.rows;
+      const int row = line % gate.part.rows;
       const bool is_live = column < gate.part.columns;
       const auto d_out = gate.d_out.entry(entry).fetch(row, column, channel, is_live);
       const auto dropout = gate.dropout.entry(entry).fetch(row, column, channel, is_live);
@@ -203,9 +203,9 @@ __global__ void __launch_bounds__(run_threads)
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    grid.for_each_row([&](index_t line, index_t column) {
-      const index_t entry = line / out.extent(0);
-      const index_t row = line % out.extent(0);
+    grid.for_each_row([&](int line, int column) {
+      const int entry = line / static_cast<int>(out.extent(0));
+      const int row = line % static_cast<int>(out.extent(0));
       const auto own = out.entry(entry).fetch(row, column, grid.column());
       const auto added = residual.entry(entry).fetch(row, column, grid.column());
       sum_t<T> values[3][run_length<T>];
