@@ -30,6 +30,7 @@ class triangle {
   static result<triangle> create(const triangle_weights& weights, const triangle_options& options = {},
                                  cudaStream_t stream = nullptr);
   status set_weights(const triangle_weights& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   /// From the shape of z and `workspace_limit`.
   std::size_t workspace_bytes(const triangle_args<T>& args) const;
   status run(const triangle_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
@@ -58,6 +59,11 @@ result<triangle<T, Tiles>> triangle<T, Tiles>::create(const triangle_weights& we
 template <class T, class Tiles>
 status triangle<T, Tiles>::set_weights(const triangle_weights& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+status triangle<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

@@ -197,6 +197,21 @@ class trial {
     require_bits_of_a_new_operator();
   }
 
+  /// Two layers share the operator, and the first one's packed weights are moved.
+  void uses_the_callers_memory() {
+    const std::size_t bytes = made_.describe(args_).held_bytes;
+    const tw::device_span first = gpu_.workspace(bytes);
+    const tw::device_span moved = gpu_.workspace(bytes);
+    require_refusal(made_.use_memory({first.data, bytes - 1}), errc::invalid_argument, "packed is");
+    weights_ = Subject::weights(gpu_);
+    REQUIRE_OK(made_.use_memory(first));
+    REQUIRE_OK(made_.set_weights(weights_));
+    support::check_cuda(cudaMemcpy(moved.data, first.data, bytes, cudaMemcpyDeviceToDevice));
+    REQUIRE_OK(made_.set_weights(Subject::weights(gpu_)));
+    REQUIRE_OK(made_.use_memory(moved));
+    require_untouched_and_usable();
+  }
+
   /// The operator is moved first, since its packed weights must not mind.
   void repeats_its_bits() {
     const op moved = std::move(made_);
@@ -293,4 +308,5 @@ class trial {
   CONTRACT_CASE(frees_what_it_allocates, subjects)         \
   CONTRACT_CASE(leaves_the_heap_alone, subjects)           \
   CONTRACT_CASE(follows_new_weights_in_a_graph, subjects)  \
+  CONTRACT_CASE(uses_the_callers_memory, subjects)         \
   CONTRACT_CASE(repeats_its_bits, subjects)

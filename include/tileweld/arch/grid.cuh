@@ -33,5 +33,24 @@ TILEWELD_DEVICE void add_release(unsigned* counter, unsigned value) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+// Single words, which order nothing else: see tile/mail.cuh.
+TILEWELD_DEVICE void store_relaxed(std::uint32_t* to, std::uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+TILEWELD_DEVICE void load_relaxed(std::uint32_t (&to)[2], const std::uint32_t* from) {
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from) : "memory");
+}
+
+TILEWELD_DEVICE void load_relaxed(std::uint32_t (&to)[4], const std::uint32_t* from) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from)
+               : "memory");
+}
+
+/// In a loop that waits for another block. The card needs nothing here; an emulator of it does.
+TILEWELD_DEVICE void keep_waiting() {}
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE

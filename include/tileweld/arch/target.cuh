@@ -6,7 +6,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
-// A kernel wraps its body in `if constexpr (arch::has_sm80)` or `(arch::has_sm90a)`, so that it compiles, empty, for
+// A kernel wraps its body in `if constexpr (arch::has_sm80)` or one of the others, so that it compiles, empty, for
 // any other target. `create` never picks an empty one.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 inline constexpr bool has_sm80 = true;
@@ -57,15 +57,15 @@ TILEWELD_DEVICE bool elect_one() {
 }
 
 /// Moves registers between the warpgroups of a block. The kernel needs `__launch_bounds__(threads, 1)`, and each role
-/// must be one branch of a single if/else. Hopper.
+/// must be one branch of a single if/else. Outside sm_90a they stay as they are.
 template <int Count>
 TILEWELD_DEVICE void release_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+  if constexpr (has_sm90a) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 template <int Count>
 TILEWELD_DEVICE void claim_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  if constexpr (has_sm90a) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 /// threadIdx.x, read anew at each call. What is derived from it is computed where it is used, where the compiler would

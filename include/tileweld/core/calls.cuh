@@ -1,11 +1,14 @@
-// The five calls of every operator, over its engine. They check; an engine sees only what is valid and not empty.
+// The calls of every operator, over its engine. They check; an engine sees only what is valid and not empty.
 //
 //     status load(options, stream)                 loads every kernel that the other members may launch
-//     void carve(arena&)                           places the packed weights: once to count, once for real
+//     void carve(arena&)                           places the packed weights, as often as it is asked to
 //     status pack(weights, stream)                 fills them
 //     result<size_t> workspace_bytes(args) const   from shapes and strides; it may fail where `run` must
 //     status run(args, workspace, stream) const    enqueues a call, and takes nothing from the heap
 //     result<description> describe(args) const
+//
+// An engine that is faster with more workspace than it needs also has `size_t optional_bytes(args) const`. Its `run`
+// takes a second workspace of that size, or null.
 #pragma once
 
 #include <tileweld/core/check.cuh>
@@ -63,6 +66,31 @@ status set_weights(Engine& engine, const Weights& weights, cudaStream_t stream) 
   return engine.pack(weights, stream);
 }
 
+template <class Engine>
+status use_memory(Engine& engine, device_span packed) {
+  const auto fields = [&](field_list& list) { list_buffer(list, "packed", packed, engine.memory.bytes()); };
+  TILEWELD_TRY(check_tensors(fields));
+  TILEWELD_TRY(check_device(fields, engine.device));
+  arena places(packed.data);
+  engine.carve(places);
+  return {};
+}
+
+template <class Engine, class Args, class = void>
+inline constexpr bool takes_more = false;
+
+template <class Engine, class Args>
+inline constexpr bool
+    takes_more<Engine, Args, std::void_t<decltype(std::declval<Engine>().optional_bytes(std::declval<Args>()))>> = true;
+
+template <class Engine, class Args>
+std::size_t optional_bytes(const Engine& engine, const Args& args) {
+  if constexpr (takes_more<Engine, Args>) {
+    if (!engine.problem.is_empty(args)) return engine.optional_bytes(args);
+  }
+  return 0;
+}
+
 template <class Engine, class Args>
 result<std::size_t> needed_bytes(const Engine& engine, const Args& args, field_list shapes) {
   engine.problem.fields(shapes, args);
@@ -73,20 +101,27 @@ result<std::size_t> needed_bytes(const Engine& engine, const Args& args, field_l
 template <class Engine, class Args>
 std::size_t workspace_bytes(const Engine& engine, const Args& args) {
   const result<std::size_t> bytes = needed_bytes(engine, args, field_list::for_sizing());
-  return bytes ? *bytes : 0;
+  return bytes ? *bytes + optional_bytes(engine, args) : 0;
 }
 
 template <class Engine, class Args>
 status run(const Engine& engine, const Args& args, device_span workspace, cudaStream_t stream) {
   const result<std::size_t> bytes = needed_bytes(engine, args, field_list());
   TILEWELD_TRY(bytes);
+  const std::size_t wanted = optional_bytes(engine, args);
+  const std::size_t more = workspace.data != nullptr && workspace.bytes >= *bytes + wanted ? wanted : 0;
   const auto fields = [&](field_list& list) {
     engine.problem.fields(list, args);
-    list_buffer(list, "workspace", workspace, *bytes);
+    list_buffer(list, "workspace", workspace, *bytes + more);
   };
   TILEWELD_TRY(check_tensors(fields));
   TILEWELD_TRY(check_device(fields, engine.device));
-  return engine.problem.is_empty(args) ? status() : engine.run(args, workspace.data, stream);
+  if (engine.problem.is_empty(args)) return {};
+  if constexpr (takes_more<Engine, Args>) {
+    return engine.run(args, workspace.data, more > 0 ? static_cast<char*>(workspace.data) + *bytes : nullptr, stream);
+  } else {
+    return engine.run(args, workspace.data, stream);
+  }
 }
 
 template <class Engine, class Args>

@@ -54,6 +54,15 @@ TILEWELD_HOST_DEVICE constexpr int hopper_bound(int threads, [[maybe_unused]] bo
 #endif
 }
 
+/// The same for a kernel that needs clusters, but no `wgmma`.
+TILEWELD_HOST_DEVICE constexpr int cluster_bound([[maybe_unused]] int threads) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  return threads;
+#else
+  return empty_kernel_threads;
+#endif
+}
+
 template <class A, class B>
 TILEWELD_HOST_DEVICE constexpr auto ceil_div(A value, B step) {
   return (value + step - 1) / step;

@@ -12,6 +12,9 @@ inline constexpr int portable_shared_bytes = 99 * 1024;
 /// The shared memory that a block can have on Hopper. `device_facts::hopper` implies all of it.
 inline constexpr int hopper_shared_bytes = 227 * 1024;
 
+/// The first PTX target with clusters.
+inline constexpr int cluster_version = 90;
+
 struct device_facts {
   int ordinal = 0;
   int multiprocessors = 0;
@@ -20,6 +23,7 @@ struct device_facts {
   bool hopper = false;            // the card, the build and the options all allow the Hopper path
   const char* why_portable = "";  // for `description::note`, where `hopper` is false
   driver_calls driver = {};
+  bool clusters = hopper;  // with bulk copies and overlapped launches: also on any card from sm_90 on
 };
 
 /// Checks the fields that all operators' options share.

@@ -65,6 +65,9 @@ result<device_facts> inspect_device(const common_options& options) {
   } else {
     device.hopper = true;
   }
+  // Kernels that were compiled for sm_90a count on all of Hopper.
+  const bool is_for_hopper = image.maxThreadsPerBlock == TILEWELD_HOPPER_MARK;
+  device.clusters = is_for_hopper ? device.hopper : !options.force_portable && image.ptxVersion >= cluster_version;
   const result<driver_calls> driver = find_driver_calls();
   TILEWELD_TRY(driver);
   device.driver = *driver;

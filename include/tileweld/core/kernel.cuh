@@ -8,8 +8,8 @@ namespace detail {
 
 enum class launch_mode {
   plain,
-  /// Programmatic dependent launch, on the Hopper path. The kernel calls arch::wait_for_previous_grid() before it
-  /// touches global memory, packed weights too: `set_weights` may be the previous launch.
+  /// Programmatic dependent launch, wherever there are clusters. The kernel calls arch::wait_for_previous_grid() before
+  /// it touches global memory, packed weights too: `set_weights` may be the previous launch.
   overlapped,
   /// All blocks are resident at once, or the launch fails.
   cooperative,
@@ -19,7 +19,7 @@ struct launch_shape {
   int threads = 256;
   int shared_bytes = 0;  // dynamic
   launch_mode mode = launch_mode::plain;
-  int cluster = 1;  // blocks along x; Hopper only
+  int cluster = 1;  // blocks along x
 };
 
 struct grid_size {
@@ -63,9 +63,8 @@ class launch_config {
 /// The linker keeps one copy of the code that operators share, such as the GEMM's, so a kernel may come from a file
 /// with other architectures than its operator's. It would then be empty, or not wait for the previous launch.
 inline status check_architecture(const cudaFuncAttributes& image, const device_facts& device) {
-  constexpr int hopper_version = 90;
   constexpr int portable_version = 80;
-  if (image.ptxVersion >= (device.hopper ? hopper_version : portable_version) &&
+  if (image.ptxVersion >= (device.clusters ? cluster_version : portable_version) &&
       image.maxThreadsPerBlock != empty_kernel_threads) {
     return {};
   }
@@ -75,7 +74,7 @@ inline status check_architecture(const cudaFuncAttributes& image, const device_f
               image.ptxVersion);
 }
 
-/// Lets a kernel use all of the card's shared memory, and on Hopper clusters of 16. The limit is the same whoever sets
+/// Lets a kernel use all of the card's shared memory, and its largest clusters. The limit is the same whoever sets
 /// it, so operators on several threads cannot race on it.
 inline status load_function(const void* symbol, const device_facts& device) {
   cudaFuncAttributes attributes{};
@@ -90,7 +89,7 @@ inline status load_function(const void* symbol, const device_facts& device) {
   TILEWELD_TRY(from_driver(set(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                card_limit - static_cast<int>(attributes.sharedSizeBytes)),
                            "raising a kernel's shared memory"));
-  if (!device.hopper) return {};
+  if (!device.clusters) return {};
   return from_driver(set(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1), "allowing large clusters");
 }
 
@@ -123,18 +122,24 @@ class kernel<void (*)(Params...)> {
   status load(const device_facts& device) {
     if (function_ == nullptr) return {};
     TILEWELD_TRY(load_function(symbol(), device));
-    hopper_ = device.hopper;
+    overlaps_ = device.clusters;
     multiprocessors_ = device.multiprocessors;
     shared_limit_ = device.shared_bytes;
     return {};
   }
 
-  /// How many blocks `stream` can run at once, in whole clusters, on `device.multiprocessors`. That is 0 if its green
-  /// context is too small for one cluster.
+  /// How many blocks `stream` can run at once, in whole clusters, on `device.multiprocessors`. That is 0 if the card or
+  /// its green context is too small for one cluster.
   result<int> resident_blocks(const device_facts& device, cudaStream_t stream = nullptr) const {
     int count = 0;
     if (shape_.cluster > 1) {
       const launch_config one(shape_.cluster, {shape_.threads, shape_.shared_bytes, {}, shape_.cluster}, stream);
+      constexpr int portable_cluster = 8;
+      if (shape_.cluster > portable_cluster) {
+        const launch_config any(shape_.cluster, {shape_.threads, shape_.shared_bytes}, stream);
+        TILEWELD_TRY(from_cuda(cudaOccupancyMaxPotentialClusterSize(&count, symbol(), any.get()), "sizing clusters"));
+        if (count < shape_.cluster) return 0;
+      }
       TILEWELD_TRY(from_cuda(cudaOccupancyMaxActiveClusters(&count, symbol(), one.get()), "counting clusters"));
       return count * shape_.cluster;
     }
@@ -154,7 +159,7 @@ class kernel<void (*)(Params...)> {
                   shared_limit_);
     }
     launch_shape shape = shape_;
-    if (shape.mode == launch_mode::overlapped && !hopper_) shape.mode = launch_mode::plain;
+    if (shape.mode == launch_mode::overlapped && !overlaps_) shape.mode = launch_mode::plain;
     return from_cuda(cudaLaunchKernelEx(launch_config(grid, shape, stream).get(), function_, params...),
                      "launching a kernel");
   }
@@ -171,7 +176,7 @@ class kernel<void (*)(Params...)> {
 
   function_type function_ = nullptr;
   launch_shape shape_;
-  bool hopper_ = false;
+  bool overlaps_ = false;
   int multiprocessors_ = 1;
   int shared_limit_ = 0;  // until it is loaded
 };

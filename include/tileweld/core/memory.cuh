@@ -109,6 +109,9 @@ class arena {
     return static_cast<T*>(start);
   }
 
+  /// Takes in what a copy of this arena has carved. Copies made at one point share their room.
+  void cover(const arena& copy) { bytes_ = greatest(bytes_, copy.bytes_); }
+
   std::size_t bytes() const { return bytes_; }
 
  private:

@@ -24,7 +24,7 @@ enum class keep {
 /// A family of kernels.
 enum class path {
   portable,  ///< `mma.sync` and `cp.async`: sm_80 and later, every valid shape and stride.
-  hopper,    ///< `wgmma`, TMA and clusters: sm_90a.
+  hopper,    ///< Clusters and TMA, from sm_90 on; and `wgmma`, in a build for sm_90a.
 };
 
 constexpr const char* name_of(precision mode) {

@@ -3,6 +3,7 @@
 
 #include <tileweld/core/memory.cuh>
 #include <tileweld/gemm/plan.cuh>
+#include <tileweld/tile/shapes.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::training {
@@ -40,8 +41,8 @@ view<T, Rank + 1> split_axis(const view<T, Rank>& tensor, int axis, index_t oute
 
 // What `warp_product` multiplies at a time. Its operands are padded to that with zeros.
 inline constexpr int warp_outputs = 32;
-inline constexpr int group_samples = 8;
-inline constexpr int chunk_bytes = 64;  // along k
+using tile::chunk_bytes;
+using tile::group_samples;
 
 inline constexpr int tile_side = gemm::tile_m;
 

@@ -21,6 +21,9 @@ class training {
                                  cudaStream_t stream = nullptr);
   /// Not between a `forward` and its `backward`, unless the values are the same.
   status set_weights(const weights_type& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
+  /// What `use_memory` needs.
+  std::size_t held_bytes() const;
   /// Of the opaque buffer that `forward` fills and `backward` reads. Each call in flight needs its own.
   std::size_t saved_bytes(const args_type& args) const;
   /// For both passes. It holds nothing between them.
@@ -54,6 +57,16 @@ result<training<Traits>> training<Traits>::create(const weights_type& weights, c
 template <class Traits>
 status training<Traits>::set_weights(const weights_type& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class Traits>
+status training<Traits>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
+}
+
+template <class Traits>
+std::size_t training<Traits>::held_bytes() const {
+  return engine_->memory.bytes();
 }
 
 template <class Traits>

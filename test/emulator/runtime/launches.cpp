@@ -104,6 +104,11 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* count, const void
   return answer(count, blocks_per_multiprocessor(threads, shared_bytes));
 }
 
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* size, const void* kernel, const cudaLaunchConfig_t* config) {
+  if (!current_card().is_hopper()) return failed(cudaErrorNotSupported);
+  return answer(size, describe(*config, kernel).device->largest_cluster);
+}
+
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel, const cudaLaunchConfig_t* config) {
   if (!current_card().is_hopper()) return failed(cudaErrorNotSupported);
   const grid_launch launch = describe(*config, kernel);

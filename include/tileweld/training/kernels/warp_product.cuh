@@ -1,15 +1,13 @@
 // A warp's product of weights with a few samples, for the kernels that take those through many steps.
 //
 // Such a warp runs nearly alone, so every instruction counts. The weights are packed as `mma` takes them, 16 bytes for
-// each lane. The order along k is free as long as both operands agree, so 16 bytes of a sample's row serve two `mma`s
-// as they lie. The outputs are packed in the order that leaves each lane with four neighbouring sums.
+// each lane. The outputs are packed in the order that leaves each lane with four neighbouring sums.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/arch/mma.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/gemm/problem.cuh>
-#include <tileweld/tile/mma_double.cuh>
+#include <tileweld/tile/chunk_product.cuh>
 #include <tileweld/tile/vector.cuh>
 #include <tileweld/training/plan.cuh>
 
@@ -64,11 +62,12 @@ class warp_product {
 #pragma unroll
       for (int group = 0; group < Groups; ++group) rows[group] = load(chunk, group);
 #pragma unroll
-      for (int tile = 0; tile < 2; ++tile) {
-        const uint4 halves[] = {weights[chunk].fragments[0][tile][arch::lane_index()],
-                                weights[chunk].fragments[1][tile][arch::lane_index()]};
+      for (int half = 0; half < 2; ++half) {
+        const uint4 fragments[] = {weights[chunk].fragments[0][half][arch::lane_index()],
+                                   weights[chunk].fragments[1][half][arch::lane_index()]};
 #pragma unroll
-        for (int group = 0; group < Groups; ++group) multiply(sums_[tile][group], halves, rows[group]);
+        for (int group = 0; group < Groups; ++group)
+          tile::multiply_chunk<G, is_split>(sums_[half][group], fragments, rows[group]);
       }
     }
   }
@@ -82,42 +81,6 @@ class warp_product {
   }
 
  private:
-  /// A float's tf32 value, or what that leaves.
-  TILEWELD_DEVICE static std::uint32_t part_of(std::uint32_t word, bool is_low) {
-    if constexpr (!std::is_same_v<G, float>) return word;
-    const std::uint32_t high = arch::pack_tf32<false>(__uint_as_float(word));
-    return is_low ? __float_as_uint(__uint_as_float(word) - __uint_as_float(high)) : high;
-  }
-
-  TILEWELD_DEVICE static void multiply(real (&sum)[4], const uint4 (&weights)[2], const uint4& row) {
-    if constexpr (std::is_same_v<G, double>) {
-      double a[2][2];
-      double b[2];
-      memcpy(a, weights, sizeof a);
-      memcpy(b, &row, sizeof b);
-      tile::multiply_doubles(sum, a[0][0], a[0][1], b[0]);
-      tile::multiply_doubles(sum, a[1][0], a[1][1], b[1]);
-    } else {
-      const auto add_parts = [&](float (&to)[4], bool low_weights, bool low_row) {
-        const auto a = [&](std::uint32_t word) { return is_split ? part_of(word, low_weights) : word; };
-        arch::mma<G>(to, {a(weights[0].x), a(weights[0].y), a(weights[0].z), a(weights[0].w)}, part_of(row.x, low_row),
-                     part_of(row.y, low_row));
-        arch::mma<G>(to, {a(weights[1].x), a(weights[1].y), a(weights[1].z), a(weights[1].w)}, part_of(row.z, low_row),
-                     part_of(row.w, low_row));
-      };
-      if constexpr (is_split) {
-        float step[4] = {};  // added outside the tensor cores, which would truncate the sum
-        add_parts(step, true, false);
-        add_parts(step, false, true);
-        add_parts(step, false, false);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sum[i] += step[i];
-      } else {
-        add_parts(sum, false, false);
-      }
-    }
-  }
-
   real sums_[2][Groups][4] = {};
 };
 

@@ -17,5 +17,14 @@ inline unsigned load_acquire(const unsigned* counter) {
 inline void store_release(unsigned* counter, unsigned value) { emulator::replace(counter, value); }
 inline void add_release(unsigned* counter, unsigned value) { atomicAdd(counter, value); }
 
+inline void store_relaxed(std::uint32_t* to, std::uint32_t word) { emulator::replace(to, word); }
+
+template <int Words>
+void load_relaxed(std::uint32_t (&to)[Words], const std::uint32_t* from) {
+  std::memcpy(to, from, sizeof to);
+}
+
+inline void keep_waiting() { emulator::give_way("words in global memory"); }
+
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE
