@@ -22,10 +22,11 @@ race race_on(int hidden, int batch, int layers, void* workspace) {
   const int parts = made->menu().parts;
 
   // Menus that leave one kernel each.
-  gru::kernel_menu only = made->menu().grid_alone();
+  gru::kernel_menu only = made->menu().for_any_share();
   only.fixed = true;
-  std::vector<gru::kernel_menu> menus{only, only};
-  menus.back().wide = made->menu().wide;
+  std::vector<gru::kernel_menu> menus{only, only, only};
+  menus[1].grid_chains = true;
+  menus[2].wide = made->menu().wide;
   for (const gru::team_shape& team : made->menu().teams) menus.emplace_back(only).teams.push_back(team);
 
   const double best = work.cycles(choose_kernel(made->menu(), work, device), parts, device);

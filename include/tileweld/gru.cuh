@@ -31,6 +31,7 @@ class gru {
                             cudaStream_t stream = nullptr);
   /// The layers keep their shapes and directions.
   status set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   /// It never falls as steps grow.
   std::size_t workspace_bytes(const gru_args<T>& args) const;
   status run(const gru_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
@@ -59,6 +60,11 @@ result<gru<T, Tiles>> gru<T, Tiles>::create(const std::vector<gru_layer>& layers
 template <class T, class Tiles>
 status gru<T, Tiles>::set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream) {
   return detail::set_weights(*engine_, layers, stream);
+}
+
+template <class T, class Tiles>
+status gru<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

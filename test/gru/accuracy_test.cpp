@@ -12,9 +12,10 @@ using namespace gru_fixture;
 
 /// One shape for each kernel, and for each way that it can be launched.
 const std::vector<shape>& every_kernel() {
-  static const std::vector<shape> shapes{{9, 3, 7, 20, "b"},   {7, 530, 16, 100, "b"}, {11, 5, 24, 256, "rr"},
-                                         {5, 3, 9, 200, "bf"}, {4, 2, 8, 400, "f"},    {3, 70, 8, 544, "b"},
-                                         {1, 4, 13, 70, "fbr"}};
+  static const std::vector<shape> shapes{{9, 3, 7, 20, "b"},    {7, 530, 16, 100, "b"}, {11, 5, 24, 256, "rr"},
+                                         {5, 3, 9, 200, "bf"},  {4, 2, 8, 400, "f"},    {3, 70, 8, 544, "b"},
+                                         {1, 4, 13, 70, "fbr"}, {11, 19, 20, 7, "rrb"}, {9, 3, 5, 16, "bf"},
+                                         {1, 150, 8, 200, "b"}};
   return shapes;
 }
 
@@ -24,6 +25,7 @@ TEMPLATE_TEST_CASE("gru reaches every kernel", "[gru][gpu]", float, __half) {
   REQUIRE_GPU();
   for (const shape& sizes : every_kernel()) check_shape<TestType>(sizes);
   check_shape<TestType>({4, 18, 5, 40, "bf"}, true);
+  check_shape<TestType>({4, 3, 5, 9, "bf"}, true);
 }
 
 TEMPLATE_TEST_CASE("gru matches the reference", "[gru][gpu][shapes]", float, __half, __nv_bfloat16) {
@@ -32,7 +34,8 @@ TEMPLATE_TEST_CASE("gru matches the reference", "[gru][gpu][shapes]", float, __h
       shape{40, 4, 3, 1, "fb"}, shape{33, 13, 1, 5, "bb"}, shape{30, 100, 10, 64, "fff"}, shape{30, 7, 130, 128, "ff"},
       shape{10, 300, 10, 128, "br"}, shape{25, 10, 128, 256, "fff"}, shape{4, 200, 32, 250, "f"},
       shape{12, 7, 64, 330, "rr"}, shape{4, 64, 40, 512, "f"}, shape{10, 3, 50, 700, "r"}, shape{1, 1, 256, 256, "ff"},
-      shape{1, 9, 5, 1, "bf"}, shape{1, 2, 700, 300, "f"}, shape{1, 100, 8, 200, "ff"}));
+      shape{1, 9, 5, 1, "bf"}, shape{1, 2, 700, 300, "f"}, shape{1, 100, 8, 200, "ff"}, shape{1, 1000, 256, 256, "ff"},
+      shape{20, 5, 33, 12, "fb"}, shape{9, 70, 8, 1024, "ff"}));
 }
 
 TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]", float, __half) {
@@ -145,6 +148,7 @@ TEST_CASE("gru meets an elementwise bound through six layers and 512 steps", "[g
 TEST_CASE("gru runs 70,000 steps", "[gru][gpu][large]") {
   REQUIRE_GPU();
   check_shape<float>({70000, 2, 4, 12, "fb"});
+  check_shape<float>({70000, 2, 4, 20, "fb"});
   check_shape<__half>({70000, 1, 4, 66, "ff"});
 }
 

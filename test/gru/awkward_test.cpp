@@ -7,11 +7,11 @@ using namespace gru_fixture;
 
 namespace {
 
-/// The resident kernel, a wavefront of clusters, the wide kernel and the step kernel. On the portable path the second
+/// The resident kernel, a wavefront of clusters, the wide, step and tiny kernels. On the portable path the second
 /// and third take the grid kernel.
 const std::vector<shape>& kernel_shapes() {
   static const std::vector<shape> shapes{
-      {6, 5, 7, 40, "b"}, {5, 3, 9, 136, "ff"}, {3, 2, 8, 800, "f"}, {1, 3, 13, 70, "f"}};
+      {6, 5, 7, 40, "b"}, {5, 3, 9, 136, "ff"}, {3, 2, 8, 800, "f"}, {1, 3, 13, 70, "f"}, {6, 3, 7, 12, "ff"}};
   return shapes;
 }
 

@@ -16,7 +16,7 @@ void require_steady(const std::string& kernel, const shape& sizes, const tw::gru
   auto gru = tw::gru<T>::create(layers, options);
   REQUIRE_OK(gru);
   tw::gru_args<T> args = random_args<T>(gpu, sizes);
-  // A single step puts its state back by a kernel of its own, if it is carried in place.
+  // A single step copies its state by a kernel of its own, if it is carried in place.
   if (sizes.steps == 1)
     args.initial_state = args.final_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden});
   const tw::device_span workspace = gpu.workspace(gru->workspace_bytes(args));
@@ -53,11 +53,15 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
   require_steady<TestType>("wide", {3, 9, 8, 800, "f"});
   require_steady<TestType>("resident", {12, 9, 8, 40, "f"}, options_for(true));
   require_steady<TestType>("grid", {3, 18, 8, 136, "f"}, options_for(true));
+  require_steady<TestType>("grid", {4, 3, 8, 136, "ff"}, options_for(true));
+  require_steady<TestType>("tiny", {10, 9, 8, 8, "bb"});
+  require_steady<TestType>("step", {1, 150, 8, 200, "b"});
 }
 
 TEST_CASE("gru's kernels read new weights straight after the packers, on a busy card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
   require_steady<float>("step", {1, 2, 8, 40, "ff"}, {}, true);
   require_steady<float>("resident", {2, 2, 8, 40, "f"}, {}, true);
+  require_steady<float>("tiny", {2, 2, 8, 12, "f"}, {}, true);
   require_steady<float>("wavefront", {2, 2, 8, 136, "ff"}, {}, true);
 }

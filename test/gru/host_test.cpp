@@ -40,7 +40,7 @@ tw::detail::device_facts card(bool hopper) {
   tw::detail::device_facts device;
   device.multiprocessors = hopper ? 132 : 46;
   device.shared_bytes = hopper ? tw::detail::hopper_shared_bytes : tw::detail::portable_shared_bytes;
-  device.hopper = hopper;
+  device.hopper = device.clusters = hopper;
   return device;
 }
 
@@ -52,9 +52,10 @@ struct planned {
     for (int i = 0; i < layers; ++i) stack.layers.push_back({i, 1, false, hidden});
     menu.parts = parts;
     menu.wide = device.hopper;
+    menu.grid_chains = true;
     int kernel = 0;
     for (const auto& [depth, splits] : {std::pair{4, 1}, {8, 1}, {4, 4}, {8, 2}, {8, 4}}) {
-      menu.offer(kernel++, {depth, splits, parts, 4}, hidden, device);
+      menu.offer(kernel++, {depth, splits, parts, 4, device.hopper}, hidden, device);
     }
     for (inner::team_shape& team : menu.teams) team.at_once = device.multiprocessors / team.blocks;
     choice = inner::plan<float>{stack, menu, device, batch}.segment_from(0).choice;
@@ -211,7 +212,7 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
       CHECK(choice.wide.teams * choice.wide.blocks <= device.multiprocessors);
       CHECK((choice.wide.rows <= inner::wide_samples && choice.wide.groups * choice.wide.rows >= batch));
     }
-    CHECK(inner::choose_grid(hidden, batch, 2, parts, device).blocks <= device.multiprocessors);
+    CHECK(inner::choose_grid(hidden, batch, 2, false, device).blocks <= device.multiprocessors);
     const auto bytes = [&](index_t steps) {
       return inner::scratch<float>(nullptr, {plan.stack, plan.menu, device, batch}, steps).bytes;
     };

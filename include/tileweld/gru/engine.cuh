@@ -5,6 +5,7 @@
 #include <tileweld/gemm/engine.cuh>
 #include <tileweld/gru/launchers/recurrent.cuh>
 #include <tileweld/gru/launchers/step.cuh>
+#include <tileweld/gru/launchers/tiny.cuh>
 #include <tileweld/gru/pack.cuh>
 
 #include <algorithm>
@@ -18,13 +19,14 @@ inline std::string text_of(const segment& part) {
   const auto counted = [](int count, const char* noun) {
     return std::to_string(count) + noun + (count == 1 ? "" : "s");
   };
-  if (choice.kind == kernel_kind::grid) return "grid kernel";
+  const std::string chain = choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "";
+  if (choice.kind == kernel_kind::tiny) return "tiny kernel";
+  if (choice.kind == kernel_kind::grid) return chain + "grid kernel";
   if (choice.kind == kernel_kind::wide) {
     return "wide kernel on " + counted(choice.wide.blocks, " block") + " for " + counted(choice.wide.rows, " sample");
   }
   const resident_shape& shape = choice.team.shape;
-  return (choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "") +
-         (shape.clustered() ? "cluster " : "resident ") + std::to_string(shape.width()) + "/" +
+  return chain + (shape.clustered() ? "cluster " : "resident ") + std::to_string(shape.width()) + "/" +
          std::to_string(shape.splits) + " on " + counted(choice.team.blocks, " block") + " for " +
          counted(choice.samples, " sample");
 }
@@ -37,7 +39,7 @@ class engine : public engine_base<problem> {
   status load(const gru_options& options, cudaStream_t /*stream*/) {
     TILEWELD_TRY(projection_.load(options.precision, device));
     TILEWELD_TRY(packed_.load(device));
-    TILEWELD_TRY(align_rows_.load(device));
+    TILEWELD_TRY(copier_.load(device));
     if constexpr (std::is_same_v<T, float>) {
       if (options.precision == precision::fp32) return load_for<2>();
     }
@@ -46,8 +48,10 @@ class engine : public engine_base<problem> {
 
   void carve(arena& places) {
     const kernel_menu& menu = recurrent_.menu();
-    const auto can_chain = [&](const team_shape& team) { return problem.layers.size() > 1 && team.can_chain(device); };
-    packed_.carve(places, problem, menu.parts, std::any_of(menu.teams.begin(), menu.teams.end(), can_chain));
+    const bool can_chain = (menu.grid_chains && 2 * tile_count(problem.hidden) <= device.multiprocessors) ||
+                           std::any_of(menu.teams.begin(), menu.teams.end(),
+                                       [&](const team_shape& team) { return team.can_chain(device); });
+    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain);
   }
 
   status pack(const std::vector<gru_layer>& layers, cudaStream_t stream) {
@@ -56,26 +60,27 @@ class engine : public engine_base<problem> {
 
   /// It also covers the grid kernel, for a stream that may use only part of the card.
   result<std::size_t> workspace_bytes(const gru_args<T>& args) const {
-    return greatest(bytes_for(args, recurrent_.menu(), device),
-                    bytes_for(args, recurrent_.menu().grid_alone(), device));
+    const index_t step_samples = least(args.x.extent(1), most_step_samples(problem, menu()));
+    return (std::max)({bytes_for(args, menu(), device), bytes_for(args, menu().for_any_share(), device),
+                       step_scratch<T>(nullptr, problem, step_samples).bytes});
   }
 
   status run(const gru_args<T>& args, void* workspace, cudaStream_t stream) const {
+    if constexpr (has_small_kernels) {
+      if (takes_step_kernel(args)) return step_.run(problem, packed_, copier_, args, workspace, device, stream);
+    }
     const result<std::optional<device_facts>> partition = partition_of(stream, device);
     TILEWELD_TRY(partition);
     const std::optional<device_facts>& share = *partition;
     if (!share) return run(args, plan_for(args, recurrent_.menu(), device), workspace, stream);
     kernel_menu menu = recurrent_.menu();
     TILEWELD_TRY(recurrent_.count_teams(menu, *share, stream));
-    if (bytes_for(args, menu, *share) > *workspace_bytes(args)) menu = menu.grid_alone();
+    if (bytes_for(args, menu, *share) > *workspace_bytes(args)) menu = menu.for_any_share();
     return run(args, plan_for(args, menu, *share), workspace, stream);
   }
 
   status run(const gru_args<T>& args, const plan<T>& chosen, void* workspace, cudaStream_t stream) const {
     const call job{args, {workspace, chosen, args.x.extent(0)}, stream};
-    if constexpr (has_step_kernel) {
-      if (takes_step_kernel(args)) return step_.run(problem, packed_, args, job.memory, stream);
-    }
     view<const T, 3> x = args.x;
     int count = 0;
     return chosen.for_each_segment([&](const segment& part) {
@@ -93,13 +98,15 @@ class engine : public engine_base<problem> {
     description account{path::portable, "", device.why_portable};
     if (takes_step_kernel(args)) {
       account.kernel = "step kernel";
-      if (account.note.empty()) account.note = "one step of a few samples is fastest on the portable step kernel";
+      if (account.note.empty()) account.note = "a single step is fastest on the portable step kernel";
       return account;
     }
     TILEWELD_TRY(plan_for(args, recurrent_.menu(), device).for_each_segment([&](const segment& part) {
       mention(account, text_of(part));
-      if (part.choice.kind != kernel_kind::grid) {
-        if (device.hopper) account.path = path::hopper;
+      if (part.is_tiny()) {
+        if (account.note.empty()) account.note = "so small an H is fastest on the portable tiny kernel";
+      } else if (part.choice.kind != kernel_kind::grid) {
+        if (device.hopper || part.choice.team.shape.clustered()) account.path = path::hopper;
       } else if (std::is_same_v<T, double> || problem.reset_before) {
         account.note = "double and reset_before have only the grid kernel";
       } else if (account.note.empty()) {
@@ -111,7 +118,7 @@ class engine : public engine_base<problem> {
   }
 
  private:
-  static constexpr bool has_step_kernel = std::is_same_v<Tiles, automatic_tiles> && !std::is_same_v<T, double>;
+  static constexpr bool has_small_kernels = std::is_same_v<Tiles, automatic_tiles> && !std::is_same_v<T, double>;
 
   struct call {
     const gru_args<T>& args;
@@ -121,7 +128,10 @@ class engine : public engine_base<problem> {
 
   template <int Parts>
   status load_for() {
-    if constexpr (has_step_kernel) TILEWELD_TRY(step_.template load<Parts>(device));
+    if constexpr (has_small_kernels) {
+      TILEWELD_TRY(step_.template load<Parts>(device));
+      if (problem.hidden <= tiny_hidden) TILEWELD_TRY(tiny_.load(problem.hidden, device));
+    }
     return recurrent_.template load<Tiles, Parts>(problem, device);
   }
 
@@ -134,11 +144,7 @@ class engine : public engine_base<problem> {
   }
 
   bool takes_step_kernel(const gru_args<T>& args) const {
-    return is_single_step<T>(problem, recurrent_.menu(), args.x.extent(0), args.x.extent(1), device);
-  }
-
-  static view<T, 3> rows_in(T* data, index_t steps, index_t batch, index_t width, index_t pitch) {
-    return {data, {steps, batch, width}, {batch * pitch, pitch, 1}};
+    return args.x.extent(0) == 1 && args.x.extent(1) <= most_step_samples(problem, menu());
   }
 
   /// Takes each chunk of steps through all of a segment's layers before the next.
@@ -157,7 +163,11 @@ class engine : public engine_base<problem> {
         };
         pass<T> work = make_pass(job, part, layer, static_cast<int>(count));
         work.final_state = rows_of(chunk + 1 == chunks ? job.args.final_state : any_mutable_view<3>(carried));
-        for (int direction = 0; direction < part.directions && count > 0; ++direction) {
+        const any_view<3> initial_state = rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried));
+        tiny_sources<T> sources{{}, {}, initial_state, menu().parts, problem.reset_before};
+        for (int direction = 0; direction < part.directions; ++direction) {
+          sources.projections[direction] = packed_.projection(layer.first_cell + direction);
+          if (count == 0) continue;
           sweep<T>& walk = work.sweeps[direction];
           walk.reverse = layer.reverse || direction == 1;
           walk.begin = walk.reverse ? steps - done - count : done;
@@ -166,11 +176,13 @@ class engine : public engine_base<problem> {
           } else if (y.present()) {
             walk.y = y.select(2, direction).slice(0, walk.begin, count);
           }
-          const view<const T, 3> rows = first == 0 ? x.slice(0, walk.begin, count) : view<const T, 3>(between);
-          TILEWELD_TRY(project(job, rows, layer.first_cell + direction, work.projection(direction, 0, 0)));
+          sources.x[direction] = first == 0 ? x.slice(0, walk.begin, count) : view<const T, 3>(between);
+          if (part.is_tiny()) continue;
+          TILEWELD_TRY(
+              project(job, sources.x[direction], sources.projections[direction], work.projection(direction, 0, 0)));
         }
-        TILEWELD_TRY(recurrent_.run(work, part, rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried)),
-                                    job.memory.rescue, job.stream));
+        TILEWELD_TRY(part.is_tiny() ? tiny_.run(work, sources, job.stream)
+                                    : recurrent_.run(work, part, initial_state, job.memory.rescue, job.stream));
       }
       done += count;
     }
@@ -195,16 +207,10 @@ class engine : public engine_base<problem> {
   }
 
   /// W_ih x for a chunk, as one GEMM.
-  status project(const call& job, view<const T, 3> x, int cell, T* to) const {
+  status project(const call& job, view<const T, 3> x, const view<const T, 2>& weights, T* to) const {
     const index_t steps = x.extent(0);
     const index_t batch = x.extent(1);
-    if (!fits_tma(x)) {
-      const index_t pitch = row_pitch<T>(x.extent(2));
-      TILEWELD_TRY(align_rows_.for_each(steps * batch * pitch / tile::vector_length<T>, job.stream, x,
-                                        job.memory.inputs, pitch));
-      x = rows_in(job.memory.inputs, steps, batch, x.extent(2), pitch);
-    }
-    const view<const T, 2> weights = packed_.projection(cell);
+    if (!fits_tma(x)) TILEWELD_TRY(align_rows(copier_, x, job.memory.inputs, job.stream));
     const index_t width = weights.extent(0);
     gemm::arguments<T, T> operands;
     operands.a = x;
@@ -221,9 +227,10 @@ class engine : public engine_base<problem> {
   }
 
   gemm::by_precision<T> projection_;
-  kernel<decltype(&align_rows<T>)> align_rows_{align_rows<T>};
+  copier<T> copier_;
   recurrent_launcher<T> recurrent_;
   step_launcher<T> step_;
+  tiny_launcher<T> tiny_;
   packed_stack<T> packed_;
 };
 

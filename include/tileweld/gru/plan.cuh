@@ -12,19 +12,18 @@ namespace detail::gru {
 /// The scratch for one chunk of steps. With the states, a stack in one direction stays under 256 MB.
 inline constexpr index_t chunk_budget_bytes = index_t{216} << 20;
 inline constexpr index_t max_chunk_steps = 1 << 20;
-inline constexpr int max_step_batch = 64;
 
-enum class kernel_kind { resident, wide, grid };
+enum class kernel_kind { resident, wide, grid, tiny };
 
 /// How a run of cells is launched.
 struct kernel_choice {
   kernel_kind kind = kernel_kind::grid;
-  // Of the resident and cluster kernels:
-  team_shape team;
-  int samples = 0;  // of each team
   bool chained = false;
+  // Of the resident and cluster kernels:
+  team_shape team = {};
+  int samples = 0;  // of each team
   // Of the wide kernel:
-  wide_shape wide;
+  wide_shape wide = {};
   // Of the grid kernel:
   grid_shape grid = {};
 };
@@ -36,6 +35,9 @@ struct kernel_menu {
   bounded_vector<team_shape, most_kernels * block_warps / 2> teams;
   bool wide = false;
   bool step = false;
+  bool tiny = false;
+  bool grid_chains = false;
+  bool reset_before = false;
   bool fixed = false;  // take the kernel wherever it can run, fastest or not
   int parts = 1;
 
@@ -43,7 +45,7 @@ struct kernel_menu {
   /// narrowest first. `at_once` is left for the occupancy API.
   void offer(int index, const resident_shape& shape, int hidden, const device_facts& device) {
     const int tiles = tile_count(hidden);
-    if (shape.width() < hidden || (shape.clustered() && !device.hopper)) return;
+    if (shape.width() < hidden || (shape.clustered() && !device.clusters)) return;
     if (teams.size() > 0 && shape.width() > 2 * teams[0].shape.width()) return;
     for (int block_tiles = 1; block_tiles <= least(tiles, block_warps / shape.splits); ++block_tiles) {
       const team_shape team{index, shape, block_tiles, ceil_div(tiles, block_tiles)};
@@ -52,8 +54,8 @@ struct kernel_menu {
     }
   }
 
-  /// The grid kernel runs in any share of the card, and needs the same workspace in each.
-  kernel_menu grid_alone() const { return {{}, false, false, false, parts}; }
+  /// The kernels that run in any share of the card, and need the same workspace in each.
+  kernel_menu for_any_share() const { return {{}, false, step, tiny, false, reset_before, false, parts}; }
 };
 
 /// What a choice is made for: `layers` layers of `directions` cells each.
@@ -72,7 +74,7 @@ struct recurrence {
   /// Of one step of all the cells, without the first layer's projection.
   double cycles(const kernel_choice& choice, int parts, const device_facts& device, const costs& cost = {}) const {
     const double launch = choice.kind == kernel_kind::grid
-                              ? step_cycles(choice.grid, hidden, batch, directions, parts, cost)
+                              ? step_cycles(choice.grid, hidden, parts, choice.chained, cost)
                           : choice.kind == kernel_kind::wide
                               ? step_cycles(choice.wide, parts, cost)
                               : static_cast<double>(waves(choice.team, choice.samples, choice.chained, device)) *
@@ -85,16 +87,22 @@ struct recurrence {
 /// The fastest way to run it.
 inline kernel_choice choose_kernel(const kernel_menu& menu, const recurrence& work, const device_facts& device) {
   kernel_choice best;
-  best.grid = choose_grid(work.hidden, work.batch, work.directions, menu.parts, device);
+  best.grid = choose_grid(work.hidden, work.batch, work.directions, menu.reset_before, device);
   double fewest = work.cycles(best, menu.parts, device);
   const auto consider = [&](const kernel_choice& other) {
     const double cycles = work.cycles(other, menu.parts, device);
     if (cycles < fewest || (menu.fixed && best.kind == kernel_kind::grid)) best = other, fewest = cycles;
   };
 
+  if (menu.grid_chains && work.layers > 1) {
+    const kernel_choice chain{
+        kernel_kind::grid, true, {}, 0, {}, choose_grid(work.hidden, work.batch, work.layers, false, device)};
+    if (chain.grid.tasks == chain.grid.blocks) consider(chain);
+  }
+
   for (int tiles = 1; menu.wide && tiles * menu.parts <= 2; ++tiles) {
     const wide_shape wide = shape_wide(work.hidden, work.batch, work.directions, menu.parts, tiles, device);
-    if (wide.teams > 0) consider({kernel_kind::wide, {}, 0, false, wide});
+    if (wide.teams > 0) consider({kernel_kind::wide, false, {}, 0, wide});
   }
 
   for (const team_shape& team : menu.teams) {
@@ -104,7 +112,7 @@ inline kernel_choice choose_kernel(const kernel_menu& menu, const recurrence& wo
       const auto waves = [&](int samples) { return work.waves(team, samples, chained, device); };
       int samples = least(work.batch, group_samples);
       while (samples > 1 && waves(samples - 1) == waves(samples)) --samples;
-      consider({kernel_kind::resident, team, samples, chained, {}});
+      consider({kernel_kind::resident, chained, team, samples});
     }
   }
   return best;
@@ -122,12 +130,21 @@ struct segment {
   /// The layers and the cells of each launch.
   int pass_layers() const { return choice.chained ? layers : 1; }
   int pass_cells() const { return pass_layers() * directions; }
+  bool is_tiny() const { return choice.kind == kernel_kind::tiny; }
   int end_layer() const { return first_layer + layers; }
 };
 
 template <class T>
 constexpr index_t row_pitch(index_t width) {
   return round_up(width, 16 / static_cast<int>(sizeof(T)));
+}
+
+/// What the grid kernel's blocks hand to each other in a pass. Double needs none.
+template <class T>
+index_t mail_bytes(const segment& part, int hidden, int parts, index_t steps) {
+  if (part.choice.kind != kernel_kind::grid || std::is_same_v<T, double>) return 0;
+  const grid_shape& grid = part.choice.grid;
+  return part.pass_cells() * (steps * grid.turns_per_step() + 1) * grid.turn_bytes(hidden, parts);
 }
 
 /// Elements of scratch for one step of one sample.
@@ -138,8 +155,8 @@ struct step_sizes {
   index_t between;        // one layer's output for the next one of the segment
 
   step_sizes(const stack_shape& stack, const segment& part)
-      : projections(index_t{part.pass_cells()} * gates * padded_hidden(stack.hidden)),
-        aligned_input(part.first_layer == 0 ? row_pitch<T>(stack.inputs()) : 0),
+      : projections(part.is_tiny() ? 0 : index_t{part.pass_cells()} * gates * padded_hidden(stack.hidden)),
+        aligned_input(part.first_layer == 0 && !part.is_tiny() ? row_pitch<T>(stack.inputs()) : 0),
         between(part.pass_layers() < part.layers ? row_pitch<T>(stack.hidden) : 0) {}
 
   /// The two kinds of input are never needed at the same time.
@@ -161,10 +178,12 @@ struct plan {
       return first->directions == 2 || layer.directions == 2 || layer.reverse != first->reverse;
     };
     const auto layers = static_cast<int>(std::find_if(first + 1, stack.layers.end(), differs) - first);
-    segment part{first_layer, layers, first->directions,
-                 choose_kernel(menu, {stack.hidden, batch, layers, first->directions}, device)};
-    part.chunk_steps =
-        clamped<index_t>(chunk_budget_bytes / (batch * step_sizes<T>(stack, part).bytes()), 1, max_chunk_steps);
+    segment part{first_layer, layers, first->directions, {kernel_kind::tiny}};
+    if (!menu.tiny || first->inputs > tiny_inputs)
+      part.choice = choose_kernel(menu, {stack.hidden, batch, layers, first->directions}, device);
+    const auto mail = [&](index_t steps) { return mail_bytes<T>(part, stack.hidden, menu.parts, steps); };
+    const index_t step_bytes = batch * step_sizes<T>(stack, part).bytes() + mail(1) - mail(0);
+    part.chunk_steps = clamped<index_t>(chunk_budget_bytes / greatest<index_t>(step_bytes, 1), 1, max_chunk_steps);
     return part;
   }
 
@@ -180,26 +199,37 @@ struct plan {
   }
 };
 
-/// Whether a call takes the step kernel. That reads the weights once for each sample, which must cost less than the
-/// launches that it saves.
-template <class T>
-bool is_single_step(const stack_shape& stack, const kernel_menu& menu, index_t steps, index_t batch,
-                    const device_facts& device) {
-  constexpr index_t most_read_bytes = index_t{16} << 20;
-  index_t inputs = 0;
-  for (const layer_shape& layer : stack.layers) inputs = greatest(inputs, row_pitch<T>(layer.inputs));
+/// The most samples that the step kernel takes. Past some 4e9 products in a layer, a GEMM is worth its launches.
+inline index_t most_step_samples(const stack_shape& stack, const kernel_menu& menu) {
+  if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return 0;
+  constexpr index_t most_products = index_t{1} << 30;
   const index_t padded = padded_hidden(stack.hidden);
-  const index_t bytes = gates * padded * (padded * menu.parts * half_bytes + inputs * static_cast<index_t>(sizeof(T)));
-  return menu.step && steps == 1 && batch <= clamped<index_t>(most_read_bytes / bytes, 1, max_step_batch) &&
-         step_shared_bytes(stack.hidden, inputs) <= device.shared_bytes;
+  return most_products / menu.parts / (gates * padded * (padded + greatest<index_t>(stack.inputs(), padded)));
 }
 
-/// The grid kernel has one counter, and the wide kernel one for each group.
+template <class T>
+struct step_scratch {
+  view<float, 3> state;
+  T* inputs;
+  T* outputs[2];  // of the layers, in turn
+  std::size_t bytes;
+
+  step_scratch(void* base, const stack_shape& stack, index_t batch) {
+    arena memory(base);
+    const index_t pitch = row_pitch<float>(stack.hidden);
+    state = {memory.take<float>(stack.cells * batch * pitch), stack.cells, batch, pitch};
+    inputs = memory.take<T>(batch * row_pitch<T>(greatest(stack.inputs(), 2 * stack.hidden)));
+    for (T*& each : outputs) each = memory.take<T>(batch * 2 * stack.hidden);
+    bytes = memory.bytes();
+  }
+};
+
+/// The kernel for double has one counter, and the wide kernel one for each group.
 inline index_t counters_of(const segment& part, int batch) {
   if (part.choice.kind == kernel_kind::wide) {
     return index_t{part.directions} * part.choice.wide.groups * wide_counter_spacing;
   }
-  if (!part.choice.chained) return 1;
+  if (!part.choice.chained || part.choice.kind == kernel_kind::grid) return 1;
   return (1 + index_t{ceil_div(batch, part.choice.samples)} * part.layers * part.choice.team.blocks) * block_counters;
 }
 
@@ -210,7 +240,6 @@ struct scratch {
   T* projections;
   T* inputs;
   sum_t<T>* carried;  // every cell's state between chunks
-  T* step_outputs;    // every cell's, in a single step
   sum_t<T>* states;
   float* state_scales;
   rescue_list rescue;
@@ -234,27 +263,27 @@ struct scratch {
       const step_sizes<T> sizes(stack, part);
       const index_t rows = least(steps, part.chunk_steps) * batch;
       const index_t copies = part.choice.kind == kernel_kind::grid ? 3 : 1;
+      const index_t cell_rows = part.is_tiny() ? 0 : index_t{part.pass_cells()} * batch;
       projection_size = greatest(projection_size, rows * sizes.projections);
       input_size = greatest(input_size, rows * sizes.inputs());
-      state_rows = greatest(state_rows, copies * part.pass_cells() * batch);
-      pass_rows = greatest(pass_rows, index_t{part.pass_cells()} * batch);
+      state_rows = greatest(state_rows, copies * cell_rows);
+      pass_rows = greatest(pass_rows, cell_rows);
       counter_count = greatest(counter_count, counters_of(part, batch));
       const wide_shape& wide = part.choice.wide;
       operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
+      operand_size = greatest(operand_size, mail_bytes<T>(part, stack.hidden, call.menu.parts, rows / batch));
       if (call.is_last(part)) return status();
       sequence_pitch = greatest(sequence_pitch, row_pitch<T>(part.directions * stack.hidden));
       ++stored_sequences;
       return status();
     }));
 
-    const index_t step_rows = index_t{stack.cells} * least(batch, max_step_batch);
     arena memory(base);
     for (int i = 0; i < 2; ++i)
       sequences[i] = memory.take<T>(i < stored_sequences ? steps * batch * sequence_pitch : 0);
     projections = memory.take<T>(projection_size);
     inputs = memory.take<T>(input_size);
     carried = memory.take<sum_t<T>>(index_t{stack.cells} * batch * stack.hidden);
-    step_outputs = memory.take<T>(step_rows * stack.hidden);
     states = memory.take<sum_t<T>>(state_rows * padded);
     state_scales = memory.take<float>(pass_rows);
     if (!std::is_same_v<T, double>) rescue = {memory.take<float>(pass_rows * padded), memory.take<bool>(pass_rows)};

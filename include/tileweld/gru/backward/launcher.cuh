@@ -18,7 +18,7 @@ class recurrence_launcher {
     is_split_ = mode == precision::fp32 && exact == gemm::math::split;
     grid_ = {is_split_ ? recur_in_grid<G, exact> : recur_in_grid<G, gemm::math::native>};
     if constexpr (!std::is_same_v<G, double>) {
-      if (device_.hopper && !reset_before) {
+      if (device_.clusters && !reset_before) {
         cluster_ = {is_split_ ? recur_in_cluster<G, exact> : recur_in_cluster<G, gemm::math::native>,
                     {cluster_threads}};
       }

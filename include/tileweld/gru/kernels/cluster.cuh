@@ -1,4 +1,4 @@
-// The Hopper GRU kernel for H up to 768: a cluster keeps W_hh in its registers, and a run of layers is a wavefront.
+// The GRU kernel for H up to 768, from sm_90 on: a cluster keeps W_hh in its registers, and its layers are a wavefront.
 #pragma once
 
 #include <tileweld/arch/target.cuh>
@@ -13,14 +13,15 @@ template <class T, int Parts, int Depth, int Splits>
 struct cluster_block {
   static constexpr int width = Depth * Splits * fragment_depth;
   static constexpr int element_bytes = sizeof(T);
-  static constexpr int partial_bytes = resident_shape{Depth, Splits, Parts, sizeof(T)}.partial_bytes();
+  static constexpr resident_shape shape{Depth, Splits, Parts, sizeof(T), arch::has_sm90a};
+  static constexpr int partial_bytes = shape.partial_bytes();
   static constexpr int staging_warps = drain_warps;
   /// Feeding state t clears step t + 2, after which the other blocks may overwrite it. The first one fed is state 1.
   static constexpr int first_cleared_step = cluster_state_buffers - 1;
   static constexpr int staged_barrier = 1;
   static constexpr int first_tile_barrier = 2;
   using layout = state_tile<Parts, width>;
-  using weights_type = warp_weights<Parts, Depth, resident_shape{Depth, Splits, Parts, sizeof(T)}.held()>;
+  using weights_type = warp_weights<Parts, Depth, shape.held()>;
 
   const pass<T>& work;
   const team_launch& team;
@@ -88,8 +89,8 @@ struct cluster_block {
     weights_type weights;
     load_share(weights, team, warp, packed.recurrent, work.hidden, first_tile + me.tile, me.split * Depth);
 
-    const partial_sums<Splits, group_samples> partials(team.memory.partials + 2 * me.tile * partial_bytes, me.split,
-                                                       me.sample, me.unit_in_tile);
+    const partial_sums<Splits> partials(team.memory.partials + 2 * me.tile * partial_bytes, me.split, me.sample,
+                                        me.unit_in_tile);
     const state_sender<layout> sender(team.memory.staging + me.tile * layout::tile_bytes, first_tile + me.tile,
                                       me.split * warp_samples, clamped(samples_left, 1, warp_samples), me.sample,
                                       me.unit_in_tile, team.blocks);
@@ -115,7 +116,7 @@ struct cluster_block {
       }
       const int copy = (step & 1) * partial_bytes;
 #pragma unroll
-      for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, 0, job.count > half_group, copy);
+      for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, job.count > half_group, copy);
       arch::sync_threads(first_tile_barrier + me.tile, Splits * warp_size);
       // The release's fence holds up the send. But it starts the feeding warps, whose split products need the time.
       if constexpr (Parts == 2) header.steps.release(slot_of(step));
@@ -250,10 +251,12 @@ struct cluster_block {
 //     3 warps drain:        add the splits -> L2 -> counter
 //
 // There the clusters take their cells by ticket, in order, so one only ever waits for another that is already running.
-template <class T, int Parts, int Depth, int Splits>
-__global__ void __launch_bounds__(hopper_bound(cluster_threads), 1)
+//
+// Its shared memory depends on the architecture, so `Tiles` ties it to the file that holds its engine.
+template <class T, int Parts, int Depth, int Splits, class Tiles>
+__global__ void __launch_bounds__(cluster_bound(cluster_threads), 1)
     cluster_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ team_launch team) {
-  if constexpr (arch::has_sm90a) {
+  if constexpr (arch::has_sm90) {
     constexpr int product_registers = 232;
     constexpr int mover_registers = 40;
     cluster_header& header = *arch::dynamic_shared<cluster_header>();

@@ -9,37 +9,37 @@ namespace detail::gru {
 /// Cycles, as bench/refit fitted them on an H200. A part is one fp16 operand of a split one, and a product is one `mma`
 /// of the busiest tensor core.
 struct costs {
-  double resident_step = 200;
-  double resident_part = 149;
-  double resident_product = 10.5;
+  double resident_step = 139;
+  double resident_part = 107;
+  double resident_product = 6.73;
 
-  double cluster_step = 450;
-  double cluster_part = 126;
-  double cluster_product = 5.77;
-  double parked_kilobyte = 5.12;
-  double added_partial = 17.3;
-  double cluster_block = 4.43;
-  double exchanged_kilobyte = 64.2;
-  double chained_step = 125;
-  double chained_product = 4.96;
+  double cluster_step = 300;
+  double cluster_part = 101;
+  double cluster_product = 3.85;
+  double parked_kilobyte = 3.9;
+  double added_partial = 8.85;
+  double cluster_block = 3.84;
+  double exchanged_kilobyte = 30.8;
+  double chained_step = 98.3;
+  double chained_product = 4.31;
 
-  double one_tile_panel = 149;
-  double two_tile_panel = 261;
-  double split_panel = 403;
-  double ring_round_trip = 1750;
-  double panel_kilobyte = 27.3;
-  double wide_group = 3200;
-  double wide_row = 3.57;
-  double paired_group_share = 0.813;
+  double one_tile_panel = 108;
+  double two_tile_panel = 190;
+  double split_panel = 310;
+  double ring_round_trip = 1230;
+  double panel_kilobyte = 20.9;
+  double wide_group = 1760;
+  double wide_row = 3.31;
+  double paired_group_share = 0.679;
 
-  double grid_step = 1850;
-  double grid_item = 1580;
-  double grid_unit = 1.49;
-  double grid_unit_part = 2.98;
+  double grid_trip = 741;
+  double grid_round = 1830;
+  double grid_fragment = 117;  // of a warp, for one group
+  double grid_far_trip = 670;
 
-  double projected_kilobyte = 1.12;
-  double projected_kiloflop = 0.298;  // on one multiprocessor
-  double split_kiloflop = 2.7;
+  double projected_kilobyte = 0.648;
+  double projected_kiloflop = 0.239;  // on one multiprocessor
+  double split_kiloflop = 2.18;
 };
 
 inline constexpr double kilo = 1024;
@@ -70,11 +70,15 @@ inline double step_cycles(const wide_shape& wide, int parts, const costs& cost) 
          cost.paired_group_share * pairs * product;
 }
 
-inline double step_cycles(const grid_shape& grid, int hidden, int batch, int cells, int parts, const costs& cost) {
-  const index_t items = index_t{ceil_div(cells * tile_count(hidden) * grid.shares, grid.blocks)} *
-                        ceil_div(batch, grid_samples * grid.shares);
-  return cost.grid_step +
-         static_cast<double>(items) * (cost.grid_item + (cost.grid_unit + cost.grid_unit_part * parts) * hidden);
+/// A round's work hides the trips of those before it.
+inline double step_cycles(const grid_shape& grid, int hidden, int parts, bool chained, const costs& cost) {
+  const int depth = ceil_div(tile_count(hidden), chained ? operand_warps : block_warps);
+  const int groups = ceil_div(grid.groups, grid.shares);
+  const int rounds = ceil_div(groups, grid_groups);
+  const int far_trips = (depth - 1) / grid_depth(parts);
+  const double work =
+      rounds * cost.grid_round + groups * (cost.grid_fragment * depth * parts + cost.grid_far_trip * far_trips);
+  return ceil_div(grid.tasks, grid.blocks) * (cost.grid_trip / rounds + work);
 }
 
 /// One step's share of a separate input projection: its stores and its arithmetic.

@@ -30,6 +30,7 @@ struct resident_shape {
   int splits;
   int parts;
   int element_bytes;
+  bool is_hopper;  // where a cluster's warps that multiply get the others' registers
 
   static constexpr int header_bytes = 256;
 
@@ -39,7 +40,7 @@ struct resident_shape {
 
   /// How many of the `depth` fragments fit in registers beside the rest of a step.
   TILEWELD_HOST_DEVICE constexpr int held() const {
-    return least(depth, (clustered() ? 156 : 144) / (4 * gates * parts));
+    return least(depth, (!clustered() ? 144 : is_hopper ? 156 : 84) / (4 * gates * parts));
   }
 
   TILEWELD_HOST_DEVICE constexpr int state_buffers() const { return clustered() ? cluster_state_buffers : 2; }
@@ -95,37 +96,65 @@ struct team_shape {
   }
 };
 
-/// The step kernel's warps take two units each. Its shared memory holds one sample's state and input as floats.
-inline constexpr int step_threads = tile_units / 2 * warp_size;
-
-constexpr index_t step_shared_bytes(int hidden, index_t input_pitch) {
-  return 4 * (padded_hidden(hidden) + input_pitch);
-}
-
-/// The rescue kernel has as many threads, and three vectors of the state.
+/// The rescue kernel's warps take two units each. Its shared memory holds three vectors of the state.
+inline constexpr int rescue_threads = tile_units / 2 * warp_size;
 constexpr int rescue_shared_bytes(int hidden) { return 3 * 4 * padded_hidden(hidden); }
 
-/// The grid kernel's blocks take a tile for this many samples at a time.
-inline constexpr int grid_samples = 2 * group_samples;
-inline constexpr int grid_partial_bytes = block_warps * grid_samples * tile_rows * 4;
+/// The tiny kernel gives each unit a lane, and holds that unit's rows of both matrices in its registers.
+inline constexpr int tiny_threads = 128;
+inline constexpr int tiny_hidden = 16;
+inline constexpr int tiny_inputs = 32;
 
-/// Each tile of each cell is cut into `shares` of the batch, and the blocks take those in turn.
-struct grid_shape {
-  int blocks = 0;
-  int shares = 1;
-  int cached_bytes = 0;  // of weights in shared memory, where a block has one share and they fit
+/// In the step and grid kernels, half of a block's warps multiply the state and half the input, if it has one.
+inline constexpr int operand_warps = block_warps / 2;
+inline constexpr int group_sum_bytes = block_warps * gates * fragment_bytes;
+
+/// A block of the step kernel takes `groups` groups of samples, and `splits` warps share each of its tiles' products.
+struct step_shape {
+  static constexpr int few_groups = 2;
+  static constexpr int many_groups = 8;
+
+  /// The smallest blocks that make one wave.
+  step_shape(int hidden, index_t batch, int directions, const device_facts& device) {
+    const auto overflows = [&] { return across(batch) * down(hidden) * directions > device.multiprocessors; };
+    if (overflows() && batch > many_groups / 2 * group_samples) groups = many_groups;
+    while (overflows() && splits > 1 && groups == many_groups) splits /= 2;
+  }
+
+  TILEWELD_HOST_DEVICE int tiles() const { return operand_warps / splits; }
+  index_t across(index_t batch) const { return ceil_div(batch, groups * group_samples); }
+  int down(int hidden) const { return ceil_div(hidden, tiles() * tile_units); }
+
+  int groups = few_groups;
+  int splits = operand_warps;
 };
 
-inline grid_shape choose_grid(int hidden, int batch, int cells, int parts, const device_facts& device) {
-  const int tiles = cells * tile_count(hidden);
-  grid_shape grid;
-  grid.shares = clamped(device.multiprocessors / tiles, 1, ceil_div(batch, grid_samples));
-  grid.blocks = least(tiles * grid.shares, device.multiprocessors);
-  const index_t bytes = tile_fragments(parts, hidden) * static_cast<index_t>(sizeof(uint4));
-  if (tiles <= grid.blocks && grid_partial_bytes + bytes <= device.shared_bytes) {
-    grid.cached_bytes = static_cast<int>(bytes);
+/// The grid kernel's blocks take this many groups at a time, and each warp holds `grid_depth` fragments in registers.
+inline constexpr int grid_groups = block_warps / 2;
+TILEWELD_HOST_DEVICE constexpr int grid_depth(int parts) { return 8 / parts; }
+
+/// Each tile of each cell is cut into `shares` of the batch's groups. The blocks take those tasks in turn.
+struct grid_shape {
+  int tasks = 0;
+  int blocks = 0;
+  int shares = 1;
+  int groups = 0;
+  bool reset_before = false;
+
+  /// Each ends with the blocks handing a vector to each other.
+  TILEWELD_HOST_DEVICE int turns_per_step() const { return reset_before ? 2 : 1; }
+
+  /// That vector, for all the samples of one cell.
+  TILEWELD_HOST_DEVICE index_t turn_bytes(int hidden, int parts) const {
+    return index_t{groups} * group_samples * padded_hidden(hidden) * parts * half_bytes;
   }
-  return grid;
+};
+
+inline grid_shape choose_grid(int hidden, int batch, int cells, bool reset_before, const device_facts& device) {
+  const int tiles = cells * tile_count(hidden);
+  const int groups = ceil_div(batch, group_samples);
+  const int shares = ceil_div(groups, ceil_div(groups, greatest(device.multiprocessors / tiles, 1)));
+  return {tiles * shares, least(tiles * shares, device.multiprocessors), shares, groups, reset_before};
 }
 
 /// The wide kernel has two warpgroups, each for a group of at most 64 samples, and a warp that loads.

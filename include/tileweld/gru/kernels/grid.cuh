@@ -1,211 +1,282 @@
-// The GRU kernel that serves every call: any width, any card, double, and the reset gate before the product.
+// The GRU kernel that serves every call on every card: W_hh is spread over the registers of a cooperative grid.
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/gru/kernels/geometry.cuh>
-#include <tileweld/gru/kernels/partials.cuh>
+#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/tile/fetched.cuh>
+#include <tileweld/tile/mail.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-/// A barrier of a cooperative grid, on a counter that starts at zero.
-class grid_barrier {
- public:
-  TILEWELD_DEVICE explicit grid_barrier(unsigned* counter) : counter_(counter) {}
+/// One tile of one cell, for a share of the groups.
+///
+/// Each turn of each cell has a place of its own for its mail, as B operands: [group][tile][lane][part][2].
+template <class T, int Parts>
+class grid_task {
+  static constexpr int held = grid_depth(Parts);
+  using operands = tile::mail<held, 2 * Parts>;
 
-  TILEWELD_DEVICE void sync() {
-    goal_ += gridDim.x;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      arch::add_release(counter_, 1);
-      wait_until_reached(counter_, goal_);
-    }
-    __syncthreads();
+ public:
+  TILEWELD_DEVICE grid_task(const pass<T>& work, const grid_shape& grid) : work_(work), grid_(grid) {}
+
+  TILEWELD_DEVICE void assign(int task) {
+    cell_ = task / tiles() % work_.cells;
+    tile_ = task % tiles();
+    share_ = task / tiles() / work_.cells;
   }
 
+  TILEWELD_DEVICE int number() const { return (share_ * work_.cells + cell_) * tiles() + tile_; }
+
+  /// Posts the initial state.
+  TILEWELD_DEVICE void begin() const {
+    for (int group = gated_group(share_); group < grid_.groups; group += round_groups()) {
+      float h[2] = {};
+      if (sample_in(group) < work_.batch) tile::load_vector(h, state_of(sample_in(group)));
+      post(0, group, h, scale_of(cell_, sample_in(group)));
+    }
+  }
+
+  TILEWELD_DEVICE void load_weights() {
+    const int warps = is_fed() ? operand_warps : block_warps;
+    const int most = ceil_div(tiles(), warps);
+    first_depth_ = warp_ % warps * most;
+    depth_ = least(most, tiles() - first_depth_);
+    const packed_cells<float> packed = work_.weights.from(cell_);
+    fragments_ = (reads_below() ? packed.input : packed.recurrent) + tile_ * tile_fragments(Parts, work_.hidden) +
+                 fragment_index(Parts, first_depth_, 0, 0) + arch::lane_index();
+#pragma unroll
+    for (int k = 0; k < held; ++k) {
+      if (k < depth_) load_fragments(weights_[k], k);
+    }
+#pragma unroll
+    for (operands& each : coming_) each.forget();
+  }
+
+  TILEWELD_DEVICE void take(int turn) {
+#pragma unroll 1
+    for (int first = share_; first < grid_.groups; first += round_groups()) {
+      const int group = gated_group(first);
+      const unit_inputs own = fetch(turn, sample_in(group));
+      const bool wraps = first + round_groups() >= grid_.groups;
+#pragma unroll
+      for (int i = 0; i < grid_groups; ++i) {
+        if (const int now = first + i * grid_.shares; now < grid_.groups)
+          group_sums(i).store(warp_, multiply(coming_[i], source(turn, now)));
+        // The next round's mail is on its way during the gates.
+        if (const int next = (wraps ? share_ : first + round_groups()) + i * grid_.shares; next < grid_.groups)
+          coming_[i].request(source(least(turn + (wraps ? 1 : 0), turns() - 1), next), depth_);
+      }
+      __syncthreads();
+      if (group < grid_.groups) advance(turn, group, own);
+      __syncthreads();
+    }
+  }
+
+  TILEWELD_DEVICE void finish() const {
+    for (int group = gated_group(share_); sample_in(group) < work_.batch; group += round_groups()) {
+#pragma unroll
+      for (int u = 0; u < 2; ++u) work_.finish(state_of(sample_in(group))[u], cell_, sample_in(group), unit() + u);
+    }
+  }
+
+  TILEWELD_DEVICE int turns() const { return work_.steps * grid_.turns_per_step(); }
+
  private:
-  unsigned* counter_;
-  unsigned goal_ = 0;
-};
+  using fragments = uint4[gates][Parts];
 
-/// One tile of one cell for 16 samples. Thread i owns unit i % 16 of sample i / 16.
-template <class T, int Parts>
-struct grid_item {
-  using real = sum_t<T>;
+  /// What a thread's gates need from global memory. Nothing waits for it until they do.
+  struct unit_inputs {
+    tile::fetched_vector<T, 2> projections[gates];
+    float h[2];
+    int end;
+  };
 
-  const pass<T>& work;
-  const uint4* weights;  // the tile's
-  int cell;
-  int tile;
-  int first_sample;
+  TILEWELD_DEVICE int tiles() const { return tile_count(work_.hidden); }
+  TILEWELD_DEVICE bool is_fed() const { return work_.chained && cell_ > 0; }
+  TILEWELD_DEVICE bool reads_below() const { return is_fed() && warp_ >= operand_warps; }
+  TILEWELD_DEVICE int round_groups() const { return grid_groups * grid_.shares; }
+  TILEWELD_DEVICE int time_of(int turn) const { return work_.time_of(cell_, grid_.reset_before ? turn / 2 : turn); }
 
-  TILEWELD_DEVICE int unit() const { return tile * tile_units + static_cast<int>(threadIdx.x) % tile_units; }
-  TILEWELD_DEVICE bool owned() const { return first_sample + static_cast<int>(threadIdx.x) / tile_units < work.batch; }
-  TILEWELD_DEVICE int sample() const { return clamp(static_cast<int>(threadIdx.x) / tile_units); }
-  TILEWELD_DEVICE real* state(int copy) const { return work.state(cell, sample(), copy) + unit(); }
+  // For the gates, two warps take each group of a round, and a thread two units of one sample.
+  TILEWELD_DEVICE int gated_group(int first) const { return first + warp_ / 2 * grid_.shares; }
+  TILEWELD_DEVICE int sample_in(int group) const {
+    return group * group_samples + warp_ % 2 * half_group + arch::lane_index() % half_group;
+  }
+  TILEWELD_DEVICE int unit() const { return tile_ * tile_units + fragment_unit(arch::lane_index(), 0); }
+  TILEWELD_DEVICE float* state_of(int sample, int copy = 0) const { return work_.state(cell_, sample, copy) + unit(); }
+  TILEWELD_DEVICE float scale_of(int cell, int sample) const {
+    return work_.state_scales[work_.row_of(cell, least(sample, work_.batch - 1))];
+  }
 
-  TILEWELD_DEVICE void prefetch_input(int time) const {
+  TILEWELD_DEVICE std::uint32_t* mail_of(int cell, int turn, int group, int tile) const {
+    const index_t row = (index_t{cell} * (turns() + 1) + turn) * grid_.groups + group;
+    return reinterpret_cast<std::uint32_t*>(work_.operands) + (row * tiles() + tile) * operands::pitch;
+  }
+
+  /// The state before this turn, or that of the layer below after it.
+  TILEWELD_DEVICE const std::uint32_t* source(int turn, int group) const {
+    const int below = reads_below() ? 1 : 0;
+    return mail_of(cell_ - below, turn + below, group, first_depth_);
+  }
+
+  TILEWELD_DEVICE void post(int turn, int group, const float (&values)[2], float scale) const {
+    const int pair = arch::lane_index() / half_group;
+    const int reader = column_of(sample_in(0)) * 4 + pair % 4;
+    const auto place = [&](int when) { return mail_of(cell_, when, group, tile_) + reader * 2 * Parts + pair / 4; };
+#pragma unroll
+    for (int part = 0; part < Parts; ++part)
+      tile::post(place(turn) + 2 * part, operand_pair(values[0] * scale, values[1] * scale, part));
+    constexpr int ahead = 4;
+    arch::prefetch_to_l2(place(least(turn + ahead, turns())));
+  }
+
+  TILEWELD_DEVICE void load_fragments(fragments& to, int k) const {
+#pragma unroll
+    for (int i = 0; i < gates * Parts; ++i)
+      to[i / Parts][i % Parts] = fragments_[fragment_index(Parts, k, i % Parts, i / Parts)];
+  }
+
+  TILEWELD_DEVICE static void add(tile_sums<Parts>& sums, const fragments& weights,
+                                  const std::uint32_t (&words)[2 * Parts]) {
+    uint2 state[Parts];
+    memcpy(state, words, sizeof state);
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate) sums.add(gate, weights[gate], state);
+  }
+
+  /// Weights past those in registers come through L1.
+  TILEWELD_DEVICE tile_sums<Parts> multiply(operands& state, const std::uint32_t* from) const {
+    tile_sums<Parts> sums;
+    state.await(from, depth_);
+#pragma unroll
+    for (int k = 0; k < held && k < depth_; ++k) add(sums, weights_[k], state.words[k]);
+#pragma unroll 1
+    for (int first = held; first < depth_; first += held) {
+      state.forget();
+      state.await(from + first * operands::pitch, depth_ - first);
+#pragma unroll
+      for (int k = 0; k < held && first + k < depth_; ++k) {
+        fragments fetched;
+        load_fragments(fetched, first + k);
+        add(sums, fetched, state.words[k]);
+      }
+    }
+    return sums;
+  }
+
+  TILEWELD_DEVICE unit_inputs fetch(int turn, int sample) const {
+    unit_inputs own{{}, {}, work_.end_of(cell_, sample)};
+    if (sample >= work_.batch) return own;
+    tile::load_vector(own.h, state_of(sample));
+    if (is_fed()) return own;
+    constexpr int ahead = 2;
+    const T* now = work_.projection(cell_, time_of(turn), sample) + projection_column(0, unit());
+    const T* later = work_.projection(cell_, time_of(least(turn + ahead, turns() - 1)), sample);
 #pragma unroll
     for (int gate = 0; gate < gates; ++gate) {
-      arch::prefetch_to_l2(work.projection(cell, time, sample()) + projection_column(gate, unit()));
+      own.projections[gate] = tile::fetched_vector<T, 2>::from(now + gate * tile_units);
+      arch::prefetch_to_l2(later + projection_column(gate, unit()));
+    }
+    return own;
+  }
+
+  /// With the reset gate before the product, a step's first turn posts r h, and keeps z's logit in a second state.
+  TILEWELD_DEVICE void advance(int turn, int group, const unit_inputs& own) const {
+    const held_constants<Parts, 2> constants(work_.weights.from(cell_), unit());
+    const int sample = sample_in(group);
+    const float scale = scale_of(cell_, sample);
+    const group_sums all(warp_ / 2);
+    float sums[gates][2] = {};
+    float inputs[gates][2] = {};
+    all.add(sums, warp_ % 2, 0);
+    all.add(inputs, warp_ % 2, operand_warps);
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate) {
+      float terms[2];
+      if (is_fed()) {
+        tile::load_vector(terms, &work_.weights.from(cell_).constant(input_unscales + gate, unit()));
+#pragma unroll
+        for (int u = 0; u < 2; ++u)
+          inputs[gate][u] = inputs[gate][u] * exact_inverse(scale_of(cell_ - 1, sample)) * terms[u];
+      } else {
+        own.projections[gate].widen(terms);
+#pragma unroll
+        for (int u = 0; u < 2; ++u) sums[gate][u] += inputs[gate][u], inputs[gate][u] = terms[u];
+      }
+    }
+
+    const bool is_first_half = grid_.reset_before && turn % 2 == 0;
+    const bool live = time_of(turn) < own.end;
+    float next[2];
+#pragma unroll
+    for (int u = 0; u < 2; ++u) {
+      unit_terms<Parts> terms = constants.terms(inputs, sums, u);
+      terms.unscale = exact_inverse(scale);
+      if (!grid_.reset_before) {
+        next[u] = terms.next_state(own.h[u]);
+      } else if (live && is_first_half) {
+        next[u] = terms.reset() * own.h[u];
+        state_of(sample, 1)[u] = terms.logit(update_gate);
+      } else if (live) {
+        next[u] = terms.next_state(own.h[u], 1, state_of(sample, 1)[u]);
+      }
+      if (!live) next[u] = own.h[u];
+    }
+    post(turn + 1, group, next, scale);
+
+    if (is_first_half || sample >= work_.batch) return;
+    tile::store_vector(state_of(sample), next);
+    if (work_.chained && cell_ + 1 < work_.cells) return;
+    const view<T, 3>& y = work_.sweep_of(cell_).y;
+#pragma unroll
+    for (int u = 0; u < 2; ++u) {
+      if (unit() + u < y.extent(2)) y(time_of(turn), sample, unit() + u) = convert<T>(live ? next[u] : 0);
     }
   }
 
-  /// The terms of the gates from `First` to before `Last`, with the product of one copy of the state.
-  template <int First, int Last>
-  TILEWELD_DEVICE unit_terms<Parts, real> terms(int time, int copy) const {
-    const packed_cells<real> packed = work.weights.from(cell);
-    unit_terms<Parts, real> found{};
-#pragma unroll
-    for (int gate = First; gate < Last; ++gate) {
-      found.input[gate] = convert<real>(work.projection(cell, time, sample())[projection_column(gate, unit())]);
-    }
-#pragma unroll
-    for (int kind = 0; kind < step_constants; ++kind) found.constants[kind] = packed.constant(kind, unit());
-
-    if constexpr (std::is_same_v<T, double>) {
-      const auto* matrix = reinterpret_cast<const double*>(packed.recurrent);
-      const double* h = work.state(cell, sample(), copy);
-      found.unscale = 1;
-      for (int k = 0; k < work.hidden; ++k, matrix += work.projection_width()) {
-#pragma unroll
-        for (int gate = First; gate < Last; ++gate) found.sum[gate] += matrix[projection_column(gate, unit())] * h[k];
-      }
-    } else {
-      found.unscale = exact_inverse(work.state_scales[work.row_of(cell, sample())]);
-      multiply<First, Last>(found.sum, copy);
-    }
-    return found;
-  }
-
- private:
-  /// Past the batch's end, threads repeat its last sample.
-  TILEWELD_DEVICE int clamp(int sample_in_item) const { return least(first_sample + sample_in_item, work.batch - 1); }
-
-  /// The warps take the depth in turns of 16, converting the float state as they read it, and add up in shared memory.
-  template <int First, int Last>
-  TILEWELD_DEVICE void multiply(float (&totals)[gates], int copy) const {
-    constexpr int groups = grid_samples / group_samples;
-    const int lane = arch::lane_index();
-    const float* rows[groups];
-    float scales[groups];
-#pragma unroll
-    for (int group = 0; group < groups; ++group) {
-      const int column_sample = clamp(group * group_samples + sample_of(lane / 4));
-      rows[group] = work.state(cell, column_sample, copy);
-      scales[group] = work.state_scales[work.row_of(cell, column_sample)];
-    }
-
-    tile_sums<Parts> sums[groups];
-    const int warp = arch::warp_index();
-#pragma unroll 8
-    for (int k = warp; k < tile_count(work.hidden); k += block_warps) {
-      uint2 operands[groups][Parts];
-#pragma unroll
-      for (int group = 0; group < groups; ++group) {
-        float h[2][2];
-        tile::load_vector(h[0], rows[group] + k * fragment_depth + fragment_k(lane, 0));
-        tile::load_vector(h[1], rows[group] + k * fragment_depth + fragment_k(lane, 2));
-#pragma unroll
-        for (int part = 0; part < Parts; ++part) {
-          operands[group][part] = {operand_pair(h[0][0] * scales[group], h[0][1] * scales[group], part),
-                                   operand_pair(h[1][0] * scales[group], h[1][1] * scales[group], part)};
-        }
-      }
-#pragma unroll
-      for (int gate = First; gate < Last; ++gate) {
-        uint4 fragments[Parts];
-#pragma unroll
-        for (int part = 0; part < Parts; ++part) fragments[part] = weights[fragment_index(Parts, k, part, gate) + lane];
-#pragma unroll
-        for (int group = 0; group < groups; ++group) sums[group].add(gate, fragments, operands[group]);
-      }
-    }
-
-    const partial_sums<block_warps, grid_samples> partials(0, warp, static_cast<int>(threadIdx.x) / tile_units,
-                                                           unit() % tile_units);
-    __syncthreads();
-#pragma unroll
-    for (int gate = First; gate < Last; ++gate) {
-#pragma unroll
-      for (int group = 0; group < groups; ++group) {
-        partials.store(gate, sums[group], group * group_samples, true);
-      }
-    }
-    __syncthreads();
-#pragma unroll
-    for (int gate = First; gate < Last; ++gate) {
-      float total[1];
-      partials.add_up(total, gate);
-      totals[gate] = total[0];
-    }
-  }
+  const pass<T>& work_;
+  const grid_shape& grid_;
+  int warp_ = arch::warp_index();
+  int cell_ = 0;
+  int tile_ = 0;
+  int share_ = 0;
+  int first_depth_ = 0;  // of this warp
+  int depth_ = 0;
+  const uint4* fragments_ = nullptr;
+  fragments weights_[held] = {};
+  operands coming_[grid_groups];
 };
 
-// A cooperative grid walks the steps together. The state lies in global memory, in two copies taken in turn, and a
-// grid barrier ends each step. A block takes one tile of 16 units for a share of the batch, and keeps the tile's
-// weights in shared memory if they fit; on a smaller card or for a wider layer it takes several and reads them from L2.
+// A block takes one tile of 16 units, split-K over its warps, and 32 samples in each round:
 //
-// With the reset gate before the product a step has two halves: the first leaves r h in a third copy, and z's logit in
-// the next state's place.
+//     await the state in L2 -> W_hh h -> add up in shared memory -> gates -> post the tile's units of the next state
+//
+// Blocks wait for nothing but their operands. So a chain of layers is a wavefront at no cost: half of a block's warps
+// await the layer below, and multiply that by W_ih. Where the card has too few blocks, each takes several tasks in
+// every turn, and reads their weights again.
 template <class T, int Parts>
 __global__ void __launch_bounds__(block_threads, 1)
-    grid_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ grid_shape grid, bool reset_before) {
+    grid_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ grid_shape grid) {
   if constexpr (arch::has_sm80) {
-    using real = sum_t<T>;
-    using item_type = grid_item<T, Parts>;
-    constexpr int reset_copy = 2;
-    const int tiles = tile_count(work.hidden);
-    const auto weights_of = [&](int task) {
-      return work.weights.from(task / tiles % work.cells).recurrent + task % tiles * tile_fragments(Parts, work.hidden);
-    };
-    auto* cache = reinterpret_cast<uint4*>(arch::dynamic_shared() + grid_partial_bytes);
-    for (unsigned i = threadIdx.x; i < grid.cached_bytes / sizeof(uint4); i += block_threads) {
-      cache[i] = weights_of(static_cast<int>(blockIdx.x))[i];
-    }
-    __syncthreads();
-
-    const auto for_each_item = [&](const auto& body) {
-      for (int task = static_cast<int>(blockIdx.x); task < grid.shares * work.cells * tiles; task += grid.blocks) {
-        const uint4* weights = grid.cached_bytes > 0 ? cache : weights_of(task);
-        const int share = task / tiles / work.cells;
-        for (int first = share * grid_samples; first < work.batch; first += grid.shares * grid_samples) {
-          body(item_type{work, weights, task / tiles % work.cells, task % tiles, first});
-        }
+    grid_task<T, Parts> own(work, grid);
+    const bool has_several = grid.tasks > grid.blocks;
+    const auto for_each_task = [&](bool assigns, const auto& body) {
+#pragma unroll 1
+      for (auto task = static_cast<int>(blockIdx.x); task < grid.tasks; task = own.number() + grid.blocks) {
+        if (assigns) own.assign(task);
+        body();
       }
     };
-
-    grid_barrier barrier(work.counters);
-    for (int step = 0; step < work.steps; ++step) {
-      const int current = step % 2;
-      if (reset_before) {
-        for_each_item([&](const item_type& item) {
-          const auto terms = item.template terms<reset_gate, new_gate>(work.time_of(item.cell, step), current);
-          if (!item.owned()) return;
-          *item.state(reset_copy) = terms.reset() * *item.state(current);
-          *item.state(1 - current) = terms.logit(update_gate);
-        });
-        barrier.sync();
-      }
-      for_each_item([&](const item_type& item) {
-        const int time = work.time_of(item.cell, step);
-        const bool live = time < work.end_of(item.cell, item.sample());
-        const real h = *item.state(current);
-        const real next =
-            reset_before
-                ? item.template terms<new_gate, gates>(time, reset_copy).next_state(h, 1, *item.state(1 - current))
-                : item.template terms<reset_gate, gates>(time, current).next_state(h);
-        if (!item.owned()) return;
-        *item.state(1 - current) = live ? next : h;
-        if (step + 1 < work.steps) item.prefetch_input(work.time_of(item.cell, step + 1));
-        const view<T, 3>& y = work.sweep_of(item.cell).y;
-        if (item.unit() < y.extent(2)) y(time, item.sample(), item.unit()) = convert<T>(live ? next : 0);
+    for_each_task(true, [&] { own.begin(); });
+#pragma unroll 1
+    for (int turn = 0; turn < own.turns(); ++turn) {
+      for_each_task(has_several, [&] {
+        if (turn == 0 || has_several) own.load_weights();
+        own.take(turn);
       });
-      barrier.sync();
     }
-    for_each_item([&](const item_type& item) {
-      if (item.owned()) work.finish(*item.state(work.steps % 2), item.cell, item.sample(), item.unit());
-    });
+    for_each_task(true, [&] { own.finish(); });
   }
 }
 

@@ -5,13 +5,14 @@
 #pragma once
 
 #include <tileweld/gru/problem.cuh>
+#include <tileweld/tile/shapes.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
 inline constexpr int tile_units = 16;
 inline constexpr int tile_rows = gates * tile_units;
-inline constexpr int group_samples = 8;
+using tile::group_samples;
 inline constexpr int half_group = group_samples / 2;
 inline constexpr int fragment_depth = 16;
 inline constexpr int fragment_bytes = 512;
@@ -89,9 +90,9 @@ struct pass {
   int steps = 0;
   sweep<T> sweeps[2];
   T* projections = nullptr;       // [cells][steps][batch][3 padded H], in order of time and without biases
-  sum_t<T>* states = nullptr;     // [cells][batch][padded H] at the start, and room for the grid kernel's two copies
+  sum_t<T>* states = nullptr;     // [cells][batch][padded H] at the start, and room for the grid kernels' two copies
   float* state_scales = nullptr;  // [cells][batch]
-  unsigned char* operands = nullptr;  // through which the wide kernel's blocks exchange the state
+  unsigned char* operands = nullptr;  // through which the wide and grid kernels' blocks exchange the state
   any_mutable_view<3> final_state;
   view<const int, 1> lengths;
   unsigned* counters = nullptr;  // zero at the launch

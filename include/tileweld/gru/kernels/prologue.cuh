@@ -1,4 +1,4 @@
-// The small kernels that come before a recurrent one: they put its state and its inputs in the form that it reads.
+// The small kernel that comes before a recurrent one, and puts the state in the form that it reads.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -10,25 +10,6 @@
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
-
-/// Copies [steps, batch, inputs] into rows `pitch` apart, which TMA can address.
-template <class T>
-__global__ void align_rows(const __grid_constant__ view<const T, 3> x, T* rows, index_t pitch) {
-  // A thread writes 16 bytes, so that their place takes one pair of divisions.
-  constexpr int length = tile::vector_length<T>;
-  const index_t vectors = pitch / length;
-  for_each_index(x.extent(0) * x.extent(1) * vectors, [&](index_t i) {
-    const index_t row = i / vectors;
-    const index_t first = (i - row * vectors) * length;
-    const T* from = &x(row / x.extent(1), row % x.extent(1), first);
-    tile::vector<T, length> values{};
-#pragma unroll
-    for (int k = 0; k < length; ++k) {
-      if (first + k < x.extent(2)) values.items[k] = from[k * x.stride(2)];
-    }
-    reinterpret_cast<decltype(values)*>(rows)[i] = values;
-  });
-}
 
 inline constexpr int begin_threads = 256;
 

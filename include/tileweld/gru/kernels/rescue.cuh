@@ -51,7 +51,7 @@ class float_cell {
   // The three loops over units each end with a barrier.
   template <class Body>
   TILEWELD_DEVICE void for_each_unit(const Body& body) const {
-    for (auto unit = static_cast<int>(threadIdx.x); unit < packed_.padded; unit += step_threads) body(unit);
+    for (auto unit = static_cast<int>(threadIdx.x); unit < packed_.padded; unit += rescue_threads) body(unit);
     __syncthreads();
   }
 
@@ -103,14 +103,14 @@ class float_cell {
 
 /// Block b has samples b, b + gridDim.x and so on. It runs all cells of one that any cell has listed.
 template <class T, int Parts>
-__global__ void __launch_bounds__(step_threads, 1)
+__global__ void __launch_bounds__(rescue_threads, 1)
     rescue_kernel(const __grid_constant__ pass<T> work, const rescue_list list, bool reset_before) {
   if constexpr (arch::has_sm80) {
     arch::let_next_grid_start();
     arch::wait_for_previous_grid();
     const auto stride = static_cast<int>(gridDim.x);
     const auto lists_any = [&](int first, int samples) {
-      return tile::amax_by_block<step_threads>(samples * work.cells, [&](int i) {
+      return tile::amax_by_block<rescue_threads>(samples * work.cells, [&](int i) {
                return list.wanted[work.row_of(i / samples, first + i % samples * stride)] ? 1.F : 0.F;
              }) > 0;
     };

@@ -64,7 +64,7 @@ class projection_ring {
 template <int Parts, int Depth, int Halves, class T, class Weights>
 TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, const assignment& job,
                                   const Weights& weights) {
-  constexpr resident_shape shape{Depth, 1, Parts, sizeof(T)};
+  constexpr resident_shape shape{Depth, 1, Parts, sizeof(T), false};
   constexpr int ahead = shape.ring_steps() - 1;
   constexpr bool parks = shape.held() < Depth;
   using layout = state_tile<Parts, shape.width()>;
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(Depth* warp_size, 1)
     clear_states(team);
     __syncthreads();
     arch::wait_for_previous_grid();
-    warp_weights<Parts, Depth, resident_shape{Depth, 1, Parts, sizeof(T)}.held()> weights;
+    warp_weights<Parts, Depth, resident_shape{Depth, 1, Parts, sizeof(T), false}.held()> weights;
     const int warp = arch::warp_index();
     load_share(weights, team, warp, work.weights.from(job.cell).recurrent, work.hidden, warp, 0);
     stage_state<Parts, Depth * fragment_depth>(work, job, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x));

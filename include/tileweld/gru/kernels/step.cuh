@@ -1,144 +1,193 @@
-// The GRU kernel for one step of a few samples, as in streaming and decoding. It is bound by latency alone.
+// The GRU kernel for a single step, as in streaming and decoding: both products and the gates in one launch.
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/core/kernel.cuh>
-#include <tileweld/gru/kernels/fragment_pair.cuh>
-#include <tileweld/gru/kernels/geometry.cuh>
+#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/tile/chunk_product.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-/// One step of one layer.
+/// One step of one layer. The rows of its operands are whole, aligned vectors.
 template <class T>
 struct single_step {
   packed_cells<float> weights;
-  view<const T, 2> projections[2];  // W_ih of each direction, with rows that are padded with zeros
-  view<const T, 2> x;               // [batch, inputs]
-  view<T, 3> y;                     // [batch, directions, H]; may be absent
-  any_view<3> initial_state;        // [directions, batch, H]; may be absent
-  any_mutable_view<3> final_state;  // likewise, and never the initial one, which other blocks still read
+  view<const T, 2> projections[2];     // W_ih of each direction
+  view<const T, 2> x;                  // [batch, inputs]
+  view<T, 3> y;                        // [batch, directions, H]; may be absent
+  view<const float, 3> initial_state;  // [directions, batch, H]; may be absent
+  any_mutable_view<3> final_state;     // likewise, and never the initial one, which other blocks still read
   view<const int, 1> lengths;
   int hidden;
+  step_shape shape;
 };
 
-/// The rows of W_ih for a warp's two neighbouring units, spread over the lanes by depth.
-template <class T, int Parts>
-class input_pair {
-  static constexpr int length = tile::vector_length<T>;
-
+/// A warp's share of one tile's product with the input or with the state. Operands go from L2 straight to registers.
+/// The state is multiplied in tf32, which needs no scale.
+template <class T, int Parts, int Groups>
+class step_product {
  public:
-  TILEWELD_DEVICE input_pair(const view<const T, 2>& matrix, int unit)
-      : rows_(&matrix(projection_column(0, unit), 0)), pitch_(static_cast<int>(matrix.stride(0))) {}
+  TILEWELD_DEVICE step_product(const single_step<T>& work, int tile, int split)
+      : work_(work), tile_(tile), split_(split) {}
 
-  /// Adds this lane's share of W_ih x.
-  TILEWELD_DEVICE void add(unit_terms<Parts> (&terms)[2], const float* x) const {
-    for_each_vector([&](int k, int u, int gate) {
-      float weights[length];
-      float inputs[length];
-      tile::load_vector(weights, row(u, gate) + k);
-      tile::load_vector(inputs, x + k);
-#pragma unroll
-      for (int i = 0; i < length; ++i) terms[u].input[gate] += weights[i] * inputs[i];
+  TILEWELD_DEVICE void add_input() {
+    const view<const T, 2>& matrix = work_.projections[blockIdx.z];
+    const T* rows = &matrix(projection_column(0, tile_ * tile_units + fragment_unit(arch::lane_index(), 0)), 0);
+    add(work_.x, [&](uint4(&to)[2], int gate, int k) {
+      const T* own = rows + gate * tile_units * matrix.stride(0) + k;
+      const uint4 even = arch::load_or_zero(own, k < matrix.extent(1));
+      const uint4 odd = arch::load_or_zero(own + matrix.stride(0), k < matrix.extent(1));
+      to[0] = {even.x, odd.x, even.y, odd.y};
+      to[1] = {even.z, odd.z, even.w, odd.w};
     });
   }
 
- private:
-  TILEWELD_DEVICE const T* row(int u, int gate) const { return rows_ + index_t{gate * tile_units + u} * pitch_; }
-
-  template <class Body>
-  TILEWELD_DEVICE void for_each_vector(const Body& body) const {
-#pragma unroll 2
-    for (int k = arch::lane_index() * length; k < pitch_; k += warp_size * length) {
+  TILEWELD_DEVICE void add_state() {
+    // A lane's four depths lie in two other lanes' places of a fragment.
+    const int lane = arch::lane_index();
+    const uint4* fragments = work_.weights.from(static_cast<int>(blockIdx.z)).recurrent +
+                             tile_ * tile_fragments(Parts, work_.hidden) + lane / 4 * 4 + lane % 2 * 2;
+    add(work_.initial_state.select(0, blockIdx.z), [&](uint4(&to)[2], int gate, int k) {
 #pragma unroll
-      for (int i = 0; i < 2 * gates; ++i) body(k, i / gates, i % gates);
+      for (int half = 0; half < 2; ++half) {
+        float4 sum{};
+#pragma unroll
+        for (int part = 0; part < Parts; ++part) {
+          const uint4* fragment = fragments + fragment_index(Parts, k / fragment_depth, part, gate) + half;
+          const uint2 words = reinterpret_cast<const uint2*>(fragment)[lane % 4 / 2];
+          const float2 even = arch::unpack<__half>(words.x);
+          const float2 odd = arch::unpack<__half>(words.y);
+          const auto with = [&](float high, float value) {
+            return part == 0 ? value : fmaf(value, 1 / low_part_scale, high);
+          };
+          sum = {with(sum.x, even.x), with(sum.y, odd.x), with(sum.z, even.y), with(sum.w, odd.y)};
+        }
+        memcpy(&to[half], &sum, sizeof sum);
+      }
+    });
+  }
+
+  TILEWELD_DEVICE void store(int warp) const {
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) group_sums(group).store(warp, sums_[group]);
+  }
+
+ private:
+  /// `load_weights(operands, gate, k)` gives the rows' vectors from depth k on.
+  template <class Operand, class LoadWeights>
+  TILEWELD_DEVICE void add(const view<const Operand, 2>& samples, const LoadWeights& load_weights) {
+    constexpr int depth = tile::chunk_bytes / sizeof(Operand);
+    constexpr int chunks_in_flight = Groups == step_shape::few_groups ? 4 : 2 / Parts;
+    const auto width = static_cast<int>(samples.extent(1));
+    const int share = ceil_div(ceil_div(width, depth), work_.shape.splits) * depth;
+    const int end = least(width, (split_ + 1) * share);
+    const int first_sample = static_cast<int>(blockIdx.x) * Groups * group_samples + sample_of(arch::lane_index() / 4);
+    const int own_k = arch::lane_index() % 4 * tile::vector_length<Operand>;
+    const Operand* own = samples.data() + samples.offset(first_sample, own_k);
+#pragma unroll chunks_in_flight
+    for (int first = split_ * share; first < end; first += depth) {
+      uint4 weights[gates][2];
+#pragma unroll
+      for (int gate = 0; gate < gates; ++gate) load_weights(weights[gate], gate, first + own_k);
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        const bool exists = first_sample + group * group_samples < samples.extent(0) && first + own_k < width;
+        const uint4 row = arch::load_or_zero(own + group * group_samples * samples.stride(0) + first, exists);
+#pragma unroll
+        for (int gate = 0; gate < gates; ++gate)
+          tile::multiply_chunk<Operand, Parts == 2>(sums_[group].main[gate], weights[gate], row);
+      }
     }
   }
 
-  const T* rows_;
-  int pitch_;
+  const single_step<T>& work_;
+  int tile_;
+  int split_;
+  tile_sums<1> sums_[Groups];
 };
 
-/// By a block.
+/// By the blocks that share some tiles.
 template <int Parts, class T>
-TILEWELD_DEVICE void prefetch_tile(const single_step<T>& work, int direction, int tile) {
+TILEWELD_DEVICE void prefetch_tiles(const single_step<T>& work, int first, int count) {
   constexpr int fetched_bytes = 64;
   const auto prefetch = [](const void* from, index_t bytes) {
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x) * fetched_bytes; i < bytes; i += step_threads * fetched_bytes) {
-      arch::prefetch_to_l2(static_cast<const unsigned char*>(from) + i);
-    }
+    for_each_index(bytes / fetched_bytes, [&](index_t i) {
+      arch::prefetch_to_l2(static_cast<const unsigned char*>(from) + i * fetched_bytes);
+    });
   };
-  const packed_cells<float> packed = work.weights.from(direction);
-  const view<const T, 2>& input = work.projections[direction];
+  const packed_cells<float> packed = work.weights.from(static_cast<int>(blockIdx.z));
+  const view<const T, 2>& input = work.projections[blockIdx.z];
   const index_t fragments = tile_fragments(Parts, work.hidden);
-  prefetch(packed.recurrent + tile * fragments, fragments * sizeof(uint4));
-  prefetch(&input(tile * tile_rows, 0), tile_rows * input.stride(0) * sizeof(T));
+  prefetch(packed.recurrent + first * fragments, count * fragments * sizeof(uint4));
+  prefetch(&input(first * tile_rows, 0), count * tile_rows * input.stride(0) * sizeof(T));
   prefetch(packed.constants, step_constants * packed.padded * sizeof(float));
 }
 
-// A block takes a tile, and a warp two units, of one sample (blockIdx.y) in one direction (blockIdx.z), and multiplies
-// in plain float. Shared memory holds the sample's state and input. On Hopper all the layers' launches start together,
-// and fetch their weights into L2 while they wait for their turn.
-template <class T, int Parts>
-__global__ void __launch_bounds__(step_threads, 1) step_kernel(const __grid_constant__ single_step<T> work) {
+// Block (x, y, z) takes some groups of samples, a few tiles, and one direction. Its first four warps multiply the state
+// and the others the input; then each takes the gates of four samples at a time. From sm_90 on, all the layers'
+// launches start together, and fetch their weights into L2 while they wait for their turn.
+template <class T, int Parts, int Groups>
+__global__ void __launch_bounds__(block_threads, 1) step_kernel(const __grid_constant__ single_step<T> work) {
   if constexpr (arch::has_sm80) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const int sample = static_cast<int>(blockIdx.y);
-    const int direction = static_cast<int>(blockIdx.z);
-    const int first_unit = static_cast<int>(blockIdx.x) * tile_units + thread / warp_size * 2;
-    const int unit = first_unit + thread % 2;
-    const packed_cells<float> packed = work.weights.from(direction);
-    const fragment_pair<Parts> w_hh(packed.recurrent, work.hidden, first_unit);
-    const input_pair<T, Parts> w_ih(work.projections[direction], first_unit);
+    const int warp = arch::warp_index();
+    const int splits = work.shape.splits;
+    const auto direction = static_cast<int>(blockIdx.z);
+    const int first_tile = static_cast<int>(blockIdx.y) * work.shape.tiles();
+    const int tiles = least(work.shape.tiles(), ceil_div(work.hidden, tile_units) - first_tile);
     arch::let_next_grid_start();
-    if (sample == 0) prefetch_tile<Parts>(work, direction, static_cast<int>(blockIdx.x));
+    prefetch_tiles<Parts>(work, first_tile, tiles);
     arch::wait_for_previous_grid();
 
-    unit_terms<Parts> mine{};
-#pragma unroll
-    for (int kind = 0; kind < step_constants; ++kind) mine.constants[kind] = packed.constant(kind, unit);
-    mine.unscale = 1;
-    const bool live = !work.lengths.present() || work.lengths(sample) > 0;
-
-    auto* h = arch::dynamic_shared<float>();
-    float* x = h + packed.padded;
-    const int pitch = static_cast<int>(work.projections[0].stride(0));
-#pragma unroll 1
-    for (int i = thread; i < greatest(packed.padded, pitch); i += step_threads) {
-      const T input = i < work.x.extent(1) ? work.x(sample, i) : T{};
-      const float state =
-          i < work.initial_state.extent(2) ? work.initial_state.template load<float>(direction, sample, i) : 0;
-      if (i < pitch) x[i] = convert<float>(input);
-      if (i < packed.padded) h[i] = state;
+    if (const int tile = warp % operand_warps / splits; tile < tiles) {
+      step_product<T, Parts, Groups> product(work, first_tile + tile, warp % splits);
+      if (warp >= operand_warps) {
+        product.add_input();
+      } else if (work.initial_state.present()) {
+        product.add_state();
+      }
+      product.store(warp);
     }
     __syncthreads();
 
-    unit_terms<Parts> shares[2] = {};
-    w_hh.add(shares, h);
-    w_ih.add(shares, x);
+#pragma unroll 2
+    for (int item = warp; item < tiles * 2 * Groups; item += block_warps) {
+      const int tile = item / (2 * Groups);
+      const int half = item % (2 * Groups);
+      const int sample =
+          (static_cast<int>(blockIdx.x) * 2 * Groups + half) * half_group + arch::lane_index() % half_group;
+      const int unit = (first_tile + tile) * tile_units + fragment_unit(arch::lane_index(), 0);
+      if (sample >= work.x.extent(0) || unit >= work.hidden) continue;
+      const held_constants<Parts, 2> constants(work.weights.from(direction), unit);
+      const bool live = !work.lengths.present() || work.lengths(sample) > 0;
+      float h[2] = {};
+      if (work.initial_state.present()) tile::load_vector(h, &work.initial_state(direction, sample, unit));
+      float sums[gates][2] = {};
+      float inputs[gates][2] = {};
+      group_sums(half / 2).add(sums, half % 2, tile * splits, splits);
+      group_sums(half / 2).add(inputs, half % 2, operand_warps + tile * splits, splits);
 #pragma unroll
-    for (int gate = 0; gate < gates; ++gate) {
-      mine.sum[gate] = total_of_pair(shares[0].sum[gate], shares[1].sum[gate]);
-      mine.input[gate] = total_of_pair(shares[0].input[gate], shares[1].input[gate]);
+      for (int u = 0; u < 2 && unit + u < work.hidden; ++u) {
+        const float next = live ? constants.terms(inputs, sums, u).next_state(h[u]) : h[u];
+        if (work.y.present()) work.y(sample, direction, unit + u) = convert<T>(live ? next : 0);
+        if (work.final_state.present()) work.final_state.store(next, direction, sample, unit + u);
+      }
     }
-
-    if (arch::lane_index() >= 2 || unit >= work.hidden) return;
-    const float next = live ? mine.next_state(h[unit]) : h[unit];
-    if (work.y.present()) work.y(sample, direction, unit) = convert<T>(live ? next : 0);
-    if (work.final_state.present()) work.final_state.store(next, direction, sample, unit);
   }
 }
 
-/// Ends a step whose state is carried in place.
+/// Copies a state that is carried in place, or that is not rows of whole vectors of floats. Zeros follow each row.
 template <class T>
-__global__ void commit_state(const __grid_constant__ view<const float, 3> from,
-                             const __grid_constant__ any_mutable_view<3> to) {
+__global__ void copy_state(const __grid_constant__ any_view<3> from, const __grid_constant__ view<float, 3> to) {
   arch::let_next_grid_start();
   arch::wait_for_previous_grid();
-  const int sample = static_cast<int>(blockIdx.y);
-  const int cell = static_cast<int>(blockIdx.z);
-  for_each_index(from.extent(2), [&](index_t unit) { to.store(from(cell, sample, unit), cell, sample, unit); });
+  const auto width = static_cast<unsigned>(to.extent(2));
+  for_each_index(to.extent(1) * width, [&](index_t i) {
+    const unsigned sample = static_cast<unsigned>(i) / width;
+    const unsigned unit = static_cast<unsigned>(i) % width;
+    to(blockIdx.y, sample, unit) = unit < from.extent(2) ? from.load<float>(blockIdx.y, sample, unit) : 0;
+  });
 }
 
 }  // namespace detail::gru

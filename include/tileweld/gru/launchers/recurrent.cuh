@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/gru/kernels/cluster.cuh>
+#include <tileweld/gru/kernels/double.cuh>
 #include <tileweld/gru/kernels/grid.cuh>
 #include <tileweld/gru/kernels/prologue.cuh>
 #include <tileweld/gru/kernels/rescue.cuh>
@@ -23,11 +24,16 @@ class recurrent_launcher {
     multiprocessors_ = device.multiprocessors;
     menu_.parts = Parts;
     menu_.fixed = !automatic;
-    reset_before_ = stack.reset_before;
-    grid_ = {grid_kernel<T, Parts>};
-    if constexpr (!std::is_same_v<T, double>) {
-      rescue_ = {rescue_kernel<T, Parts>, {step_threads, rescue_shared_bytes(stack.hidden), launch_mode::overlapped}};
-      if (!reset_before_) offer_fast_kernels<Tiles, Parts>(stack.hidden, device);
+    menu_.reset_before = stack.reset_before;
+    if constexpr (std::is_same_v<T, double>) {
+      grid_ = {double_kernel<T>, {block_threads, 0, launch_mode::cooperative}};
+    } else {
+      menu_.tiny = automatic && stack.hidden <= tiny_hidden;
+      menu_.step = automatic && !stack.reset_before;
+      menu_.grid_chains = !stack.reset_before;
+      grid_ = {grid_kernel<T, Parts>, {block_threads, grid_groups * group_sum_bytes, launch_mode::cooperative}};
+      rescue_ = {rescue_kernel<T, Parts>, {rescue_threads, rescue_shared_bytes(stack.hidden), launch_mode::overlapped}};
+      if (!stack.reset_before) offer_fast_kernels<Tiles, Parts>(stack.hidden, device);
     }
     TILEWELD_TRY(load_kernels(device, begin_, rescue_, grid_, wide_[0], wide_[1]));
     for (auto& each : resident_) TILEWELD_TRY(each.load(device));
@@ -49,10 +55,13 @@ class recurrent_launcher {
 
   status run(const pass<T>& work, const segment& part, const any_view<3>& initial_state, const rescue_list& list,
              cudaStream_t stream) const {
+    if (const index_t bytes = mail_bytes<T>(part, work.hidden, menu_.parts, work.steps); bytes > 0)
+      TILEWELD_TRY(tile::clear_mail(work.operands, bytes, stream));
     TILEWELD_TRY(begin_.for_each(work.row_of(work.cells, 0) * begin_threads, stream, work, initial_state,
                                  counters_of(part, work.batch), list));
     TILEWELD_TRY(recur(work, part.choice, stream));
-    return rescue_ ? rescue_.launch(least(work.batch, multiprocessors_), stream, work, list, reset_before_) : status();
+    return rescue_ ? rescue_.launch(least(work.batch, multiprocessors_), stream, work, list, menu_.reset_before)
+                   : status();
   }
 
  private:
@@ -72,10 +81,7 @@ class recurrent_launcher {
           .reshaped({wide_threads, wide.shared_bytes, launch_mode::cooperative})
           .launch(index_t{work.cells} * wide.teams * wide.blocks, stream, work, wide);
     }
-    grid_shape grid = choice.grid;
-    if (std::is_same_v<T, double>) grid.cached_bytes = 0;
-    return grid_.reshaped({block_threads, grid_partial_bytes + grid.cached_bytes, launch_mode::cooperative})
-        .launch(grid.blocks, stream, work, grid, reset_before_);
+    return grid_.launch(choice.grid.blocks, stream, work, choice.grid);
   }
 
   template <class Tiles, int Parts>
@@ -89,24 +95,23 @@ class recurrent_launcher {
       }
     }
     if constexpr (automatic) {
-      menu_.step = true;
-      offer<Parts, 64, 1>(hidden, device);
-      offer<Parts, 128, 1>(hidden, device);
-      offer<Parts, 128, 2>(hidden, device);
-      offer<Parts, 256, 4>(hidden, device);
-      offer<Parts, 256, 2>(hidden, device);
-      offer<Parts, 384, 2 * Parts>(hidden, device);
-      offer<Parts, 512, 4>(hidden, device);
+      offer<Tiles, Parts, 64, 1>(hidden, device);
+      offer<Tiles, Parts, 128, 1>(hidden, device);
+      offer<Tiles, Parts, 128, 2>(hidden, device);
+      offer<Tiles, Parts, 256, 4>(hidden, device);
+      offer<Tiles, Parts, 256, 2>(hidden, device);
+      offer<Tiles, Parts, 384, 2 * Parts>(hidden, device);
+      offer<Tiles, Parts, 512, 4>(hidden, device);
       if constexpr (Parts == 1) {
-        offer<Parts, 512, 2>(hidden, device);
-        offer<Parts, 768, 2>(hidden, device);
+        offer<Tiles, Parts, 512, 2>(hidden, device);
+        offer<Tiles, Parts, 768, 2>(hidden, device);
       }
     } else if constexpr (std::is_base_of_v<gru_resident_tiles, Tiles>) {
-      offer<Parts, Tiles::max_hidden, Tiles::splits>(hidden, device);
+      offer<Tiles, Parts, Tiles::max_hidden, Tiles::splits>(hidden, device);
     }
   }
 
-  template <int Parts, int Width, int Splits>
+  template <class Tiles, int Parts, int Width, int Splits>
   void offer(int hidden, const device_facts& device) {
     static_assert(Splits == 1 || Splits == 2 || Splits == 4, "gru_resident_tiles::splits is 1, 2 or 4");
     static_assert(
@@ -114,12 +119,12 @@ class recurrent_launcher {
         "gru_resident_tiles::max_hidden is a multiple of 32 splits, up to 128 for one split and 768 for more");
     constexpr int depth = Width / fragment_depth / Splits;
     const std::size_t teams_before = menu_.teams.size();
-    menu_.offer(static_cast<int>(resident_.size()), {depth, Splits, Parts, sizeof(T)}, hidden, device);
+    menu_.offer(static_cast<int>(resident_.size()), {depth, Splits, Parts, sizeof(T), device.hopper}, hidden, device);
     if (menu_.teams.size() == teams_before) return;
     if constexpr (Splits == 1) {
       resident_.emplace_back(resident_kernel<T, Parts, depth>);
     } else {
-      resident_.emplace_back(cluster_kernel<T, Parts, depth, Splits>);
+      resident_.emplace_back(cluster_kernel<T, Parts, depth, Splits, Tiles>);
     }
   }
 
@@ -129,13 +134,12 @@ class recurrent_launcher {
   }
 
   kernel_menu menu_;
-  bool reset_before_ = false;
   int multiprocessors_ = 0;
   kernel<void (*)(pass<T>, rescue_list, bool)> rescue_;  // double needs none
   kernel<decltype(&begin_pass<T>)> begin_{begin_pass<T>, {begin_threads, 0, launch_mode::overlapped}};
   std::vector<team_kernel> resident_;
   kernel<void (*)(pass<T>, wide_shape)> wide_[2];  // by the tiles of a block
-  kernel<void (*)(pass<T>, grid_shape, bool)> grid_;
+  kernel<void (*)(pass<T>, grid_shape)> grid_;
 };
 
 }  // namespace detail::gru

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <tileweld/gru/kernels/step.cuh>
+#include <tileweld/gru/launchers/rows.cuh>
 #include <tileweld/gru/pack.cuh>
-#include <tileweld/gru/plan.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
@@ -13,51 +13,73 @@ class step_launcher {
  public:
   template <int Parts>
   status load(const device_facts& device) {
-    step_ = {step_kernel<T, Parts>};
-    commit_ = {commit_state<T>, {step_threads, 0, launch_mode::overlapped}};
-    return load_kernels(device, step_, commit_);
+    few_ = instance<Parts, step_shape::few_groups>();
+    many_ = instance<Parts, step_shape::many_groups>();
+    copy_ = {copy_state<T>, {block_threads, 0, launch_mode::overlapped}};
+    return load_kernels(device, few_, many_, copy_);
   }
 
-  /// One launch for each layer, and one more to put back a state that is carried in place.
-  status run(const stack_shape& stack, const packed_stack<T>& packed, const gru_args<T>& args, const scratch<T>& memory,
-             cudaStream_t stream) const {
+  /// One launch for each layer, after any that put operands into whole vectors.
+  status run(const stack_shape& stack, const packed_stack<T>& packed, const copier<T>& copy, const gru_args<T>& args,
+             void* workspace, const device_facts& device, cudaStream_t stream) const {
     const index_t batch = args.x.extent(1);
     const int hidden = stack.hidden;
-    const view<float, 3> carried(memory.carried, stack.cells, batch, hidden);
-    const bool in_place = args.final_state.present() && args.final_state.data() == args.initial_state.data();
+    const step_scratch<T> memory(workspace, stack, batch);
+    const result<view<const float, 3>> state = initial_state(args, memory.state, stream);
+    TILEWELD_TRY(state);
 
-    view<const T, 2> x = args.x.select(0, 0);
-    for (const layer_shape& layer : stack.layers) {
-      const auto rows_of = [&](const auto& state) {
-        return state.present() ? state.slice(0, layer.first_cell, layer.directions) : state;
+    view<const T, 3> x = args.x;
+    for (std::size_t i = 0; i < stack.layers.size(); ++i) {
+      const layer_shape& layer = stack.layers[i];
+      if (!fits_tma(x) || layer.inputs % tile::vector_length<T> != 0)
+        TILEWELD_TRY(align_rows(copy, x, memory.inputs, stream));
+      const auto rows_of = [&](const auto& all) {
+        return all.present() ? all.slice(0, layer.first_cell, layer.directions) : all;
       };
-      T* outputs = memory.step_outputs + layer.first_cell * batch * hidden;
-      view<T, 3> y(outputs, batch, layer.directions, hidden);
-      if (&layer == &stack.layers.back()) {
-        const view<T, 4> wanted = output_of(args, hidden);
-        y = wanted.present() ? wanted.select(0, 0) : view<T, 3>();
-      }
+      const view<T, 3> outputs(memory.outputs[i % 2], 1, batch, layer.directions * hidden);
+      const view<T, 4> y = i + 1 < stack.layers.size() ? split_directions(outputs, hidden) : output_of(args, hidden);
+      const step_shape shape(hidden, batch, layer.directions, device);
       const single_step<T> work{
           packed.cells(layer.first_cell),
           {packed.projection(layer.first_cell), packed.projection(layer.first_cell + layer.directions - 1)},
-          x,
-          y,
-          rows_of(args.initial_state),
-          rows_of(in_place ? any_mutable_view<3>(carried) : args.final_state),
+          x.select(0, 0),
+          y.present() ? y.select(0, 0) : view<T, 3>(),
+          rows_of(*state),
+          rows_of(args.final_state),
           args.lengths,
-          hidden};
-      const auto shared_bytes = static_cast<int>(step_shared_bytes(hidden, work.projections[0].stride(0)));
-      TILEWELD_TRY(step_.reshaped({step_threads, shared_bytes, launch_mode::overlapped})
-                       .launch({ceil_div(hidden, tile_units), batch, layer.directions}, stream, work));
-      x = view<T, 2>(outputs, batch, layer.directions * hidden);
+          hidden,
+          shape};
+      TILEWELD_TRY((shape.groups == step_shape::few_groups ? few_ : many_)
+                       .launch({shape.across(batch), shape.down(hidden), layer.directions}, stream, work));
+      x = outputs;
     }
-    if (!in_place) return {};
-    return commit_.launch({ceil_div(hidden, step_threads), batch, stack.cells}, stream, carried, args.final_state);
+    return {};
   }
 
  private:
-  kernel<void (*)(single_step<T>)> step_;
-  kernel<void (*)(view<const float, 3>, any_mutable_view<3>)> commit_;
+  using step = kernel<void (*)(single_step<T>)>;
+
+  template <int Parts, int Groups>
+  static step instance() {
+    return {step_kernel<T, Parts, Groups>, {block_threads, Groups * group_sum_bytes, launch_mode::overlapped}};
+  }
+
+  result<view<const float, 3>> initial_state(const gru_args<T>& args, const view<float, 3>& room,
+                                             cudaStream_t stream) const {
+    const any_view<3>& given = args.initial_state;
+    if (!given.present()) return view<const float, 3>();
+    if (given.type() == element_type::float32 && fits_tma(given) && given.extent(2) == room.extent(2) &&
+        given.data() != args.final_state.data()) {
+      return view(static_cast<const float*>(given.data()), {room.extent(0), room.extent(1), room.extent(2)},
+                  {given.stride(0), given.stride(1), 1});
+    }
+    TILEWELD_TRY(copy_.launch({ceil_div(room.stride(0), block_threads), room.extent(0)}, stream, given, room));
+    return view<const float, 3>(room);
+  }
+
+  step few_;
+  step many_;
+  kernel<void (*)(any_view<3>, view<float, 3>)> copy_;
 };
 
 }  // namespace detail::gru

@@ -1,4 +1,5 @@
-// The recurrence backwards on Hopper: a cluster takes a few samples through all steps, with W_hh in its shared memory.
+// The recurrence backwards, from sm_90 on: a cluster takes a few samples through all steps, with W_hh in its shared
+// memory.
 //
 // A block owns some units, a thread for each unit of each sample, and their three gates' rows of W_hh. So the product
 // is split-K over the blocks, and what they exchange is its partial sums: a third as much as the gates' gradients.
@@ -165,9 +166,9 @@ class cluster_block {
 
 /// Block (x, y) takes direction y.
 template <class G, gemm::math Math>
-__global__ void __launch_bounds__(hopper_bound(cluster_threads), 1)
+__global__ void __launch_bounds__(cluster_bound(cluster_threads), 1)
     recur_in_cluster(const __grid_constant__ recurrence<G> all, const __grid_constant__ cluster_shape shape) {
-  if constexpr (arch::has_sm90a) cluster_block<G, Math>(all, shape).run();
+  if constexpr (arch::has_sm90) cluster_block<G, Math>(all, shape).run();
 }
 
 }  // namespace detail::gru::backward
