@@ -20,7 +20,7 @@ void add_races(sweep& timed, tw::precision mode, int state, int hidden, int laye
   const auto made = example::unwrap(tw::detail::create<tw::detail::owner<engine>, engine>(weights, options, nullptr));
   const int planes = std::is_same_v<T, float> && mode == tw::precision::fp32 ? 2 : 1;
 
-  for (const int batch : {4, 100, 700, 3000, 16384}) {
+  for (const int batch : {4, 12, 100, 700, 3000, 16384}) {
     tw::ode_args<T> args;
     args.x = gpu.normal<float>({batch, state});
     args.y = gpu.poisoned<float>({batch, state});
@@ -45,7 +45,8 @@ void add_races(sweep& timed, tw::precision mode, int state, int hidden, int laye
 
 sweep sweep_ode(void* workspace) {
   sweep timed = start_sweep<ode::costs>("include/tileweld/ode/kernels/costs.cuh");
-  for (const auto& [state, hidden] : {std::pair{8, 64}, {24, 128}, {48, 256}, {16, 512}, {128, 512}, {200, 1024}}) {
+  for (const auto& [state, hidden] :
+       {std::pair{8, 64}, {24, 128}, {48, 256}, {16, 512}, {128, 512}, {200, 1024}, {600, 1536}}) {
     for (const int layers : {2, 4}) {
       add_races<__nv_bfloat16>(timed, tw::precision::fp32, state, hidden, layers, workspace);
       add_races<float>(timed, tw::precision::tf32, state, hidden, layers, workspace);

@@ -23,6 +23,7 @@ class ode {
  public:
   static result<ode> create(const ode_weights& weights, const ode_options& options = {}, cudaStream_t stream = nullptr);
   status set_weights(const ode_weights& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   /// It stops growing with the batch once the card is full.
   std::size_t workspace_bytes(const ode_args<T>& args) const;
   status run(const ode_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
@@ -60,6 +61,11 @@ result<ode<T, Tiles>> ode<T, Tiles>::create(const ode_weights& weights, const od
 template <class T, class Tiles>
 status ode<T, Tiles>::set_weights(const ode_weights& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+status ode<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

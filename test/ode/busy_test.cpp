@@ -39,6 +39,8 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
                                                                {kernel::cluster, false, 40, 250, 3},
                                                                {kernel::cluster, false, 70, 300, 9},
                                                                {kernel::streaming, false, 70, 300, 70},
+                                                               {kernel::streaming, false, 5, 100, 70},
+                                                               {kernel::spread, true, 20, 100, 20},
                                                                {kernel::wide, false, 20, 600, 9},
                                                                {kernel::wide, true, 20, 300, 9}}));
   fixture<TestType> test;

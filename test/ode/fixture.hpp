@@ -44,7 +44,7 @@ template <class Format>
 std::vector<tw::ode_options> every_kernel() {
   std::vector<tw::ode_options> all;
   for (const tw::ode_kernel family : {tw::ode_kernel::throughput, tw::ode_kernel::block, tw::ode_kernel::cluster,
-                                      tw::ode_kernel::streaming, tw::ode_kernel::wide}) {
+                                      tw::ode_kernel::streaming, tw::ode_kernel::spread, tw::ode_kernel::wide}) {
     if (std::is_same_v<Format, fp64> && family != tw::ode_kernel::wide) continue;
     for (const bool portable : {false, true}) {
       const bool hopper_only = family == tw::ode_kernel::cluster || family == tw::ode_kernel::streaming;

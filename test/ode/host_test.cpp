@@ -141,7 +141,7 @@ TEST_CASE("ode: the kernel follows the shape") {
   tw::detail::device_facts h100;
   h100.multiprocessors = 132;
   h100.shared_bytes = tw::detail::hopper_shared_bytes;
-  h100.hopper = true;
+  h100.hopper = h100.clusters = true;
   const flow::candidate all[] = {{ode_kernel::throughput, tw::path::hopper, 64, 64, 256, 2, 1, 132},
                                  {ode_kernel::block, tw::path::portable, 8, 0, 0, 1, 1, 132},
                                  {ode_kernel::cluster, tw::path::hopper, 8, 0, 0, 1, 16, 112},
@@ -160,6 +160,6 @@ TEST_CASE("ode: the kernel follows the shape") {
   CHECK(family({200, 1000, 1000, 200}, 4000) == ode_kernel::streaming);
   CHECK(family({200, 2000, 2000, 200}, 4000) == ode_kernel::wide);
   CHECK(family({784, 512, 784}, 1) == ode_kernel::wide);
-  h100.hopper = false;
+  h100.hopper = h100.clusters = false;
   CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::block);
 }

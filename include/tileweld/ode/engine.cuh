@@ -14,6 +14,10 @@ namespace detail::ode {
 inline std::string name_of(const candidate& kernel) {
   using std::to_string;
   if (kernel.family == ode_kernel::wide) return "wide: one GEMM for each layer";
+  if (kernel.family == ode_kernel::spread) {
+    return "spread over " +
+           to_string(*std::max_element(std::begin(kernel.division.first), std::end(kernel.division.first))) + " blocks";
+  }
   const std::string widths = "state " + to_string(kernel.state) + ", hidden " + to_string(kernel.hidden);
   if (kernel.family == ode_kernel::throughput) {
     return "throughput: " + widths + ", " + to_string(kernel.warpgroups) + " warpgroups";
@@ -41,8 +45,8 @@ class engine : public engine_base<problem> {
       const bool allowed = options.kernel == ode_kernel::automatic || options.kernel == shape.family;
       if (!allowed || !can_run(shape, problem, planes_, device)) continue;
       if (shape.family != ode_kernel::wide) {
-        TILEWELD_TRY(
-            function.load({shape.threads(), shared_bytes_of(shape, problem, planes_), {}, shape.cluster}, device));
+        TILEWELD_TRY(function.load(
+            {shape.threads(), shared_bytes_of(shape, problem, planes_, device), {}, shape.cluster}, device));
       } else if constexpr (has_wide) {
         TILEWELD_TRY(planes_ == 2 ? split_wide_.load(problem, weights_, device)
                                   : wide_.load(problem, weights_, device));
@@ -51,6 +55,7 @@ class engine : public engine_base<problem> {
       TILEWELD_TRY(resident);
       if (*resident == 0) continue;
       shape.resident = *resident;
+      if (shape.family == ode_kernel::spread) shape.division = divide_layers(shape, problem, planes_, device);
       candidates_.push_back(shape);
       functions_.push_back(function);
     }
@@ -67,12 +72,12 @@ class engine : public engine_base<problem> {
   void carve(arena& places) { weights_.carve(places, problem, function_); }
   status pack(const ode_weights& weights, cudaStream_t stream) { return weights_.pack(weights, problem, stream); }
 
-  /// It also covers some kernel without clusters, which runs in any share of the card.
+  /// It also covers some kernel that runs in any share of the card.
   result<std::size_t> workspace_bytes(const call<T>& args) const {
     const std::size_t fastest = plan_for(args, candidates_[fastest_on_card(args)]).bytes;
     std::optional<std::size_t> fewest;
     for (const candidate& each : candidates_) {
-      if (each.cluster > 1) continue;
+      if (!each.is_loose()) continue;
       const std::size_t bytes = plan_for(args, each).bytes;
       if (bytes <= fastest) return fastest;
       fewest = least(bytes, fewest.value_or(bytes));
@@ -154,13 +159,14 @@ class engine : public engine_base<problem> {
     for (candidate each : candidates_) {
       const result<int> resident = functions_[possible.size()].resident_blocks(*share, stream);
       TILEWELD_TRY(resident);
-      each.resident = plan_for(args, each).bytes <= available ? *resident : 0;
+      const bool fits = each.division.first[problem.layers] <= share->multiprocessors;
+      each.resident = fits && plan_for(args, each).bytes <= available ? *resident : 0;
       possible.push_back(each);
     }
     const std::size_t index = choose(possible, problem, planes_, args.x.extent(0), *share);
     if (index < possible.size()) return index;
     return fail(errc::unsupported,
-                "the stream's green context, of %d multiprocessors, holds no cluster of the kernels that "
+                "the stream's green context, of %d multiprocessors, is too small for the kernels that "
                 "options.kernel allows; leave it automatic",
                 share->multiprocessors);
   }
@@ -175,7 +181,8 @@ class engine : public engine_base<problem> {
         const result<solve_params> params =
             fused_params(job, weights_.packed, candidates_[index].cluster, *chosen.fused);
         TILEWELD_TRY(params);
-        TILEWELD_TRY(functions_[index].template launch<T>(candidates_[index], planes_, *params, device, stream));
+        TILEWELD_TRY(functions_[index].template launch<T>(candidates_[index], planes_, *params, weights_, *chosen.fused,
+                                                          device, stream));
       }
     }
     return {};

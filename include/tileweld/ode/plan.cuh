@@ -11,13 +11,44 @@ namespace detail::ode {
 
 inline bool can_run(const candidate& kernel, const network_shape& shape, int planes, const device_facts& device) {
   if (kernel.family == ode_kernel::wide) return true;
-  if (!has_packed_form(shape) || (kernel.path == path::hopper && !device.hopper)) return false;
-  if (shared_bytes_of(kernel, shape, planes) > device.shared_bytes) return false;
+  if (kernel.family == ode_kernel::spread) return shape.layers <= device.multiprocessors;
+  const bool has_path =
+      kernel.path == path::portable || (kernel.family == ode_kernel::cluster ? device.clusters : device.hopper);
+  if (!has_packed_form(shape) || !has_path) return false;
+  if (shared_bytes_of(kernel, shape, planes, device) > device.shared_bytes) return false;
   if (kernel.hidden != 0) {
     return greatest(shape.state(), shape.outputs()) <= kernel.state && shape.widest_hidden() <= kernel.hidden;
   }
   // A block without a share of some layer would send nothing, and nothing would keep the others from overrunning it.
   return ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), unit_width) >= kernel.cluster;
+}
+
+/// Gives blocks to the slowest layer that the card has enough left for, until it has too few for any.
+inline layer_blocks divide_layers(const candidate& kernel, const network_shape& shape, int planes,
+                                  const device_facts& device) {
+  const estimate cost(kernel, shape, planes);
+  const auto blocks_of = [&](int layer, int tiles) {
+    return ceil_div(round_up(shape.widths[layer + 1], unit_width) / tile_outputs, tiles);
+  };
+  layer_blocks made;
+  for (int layer = 0; layer < shape.layers; ++layer) made.tiles[layer] = blocks_of(layer, 1);
+  for (int left = device.multiprocessors - shape.layers;;) {
+    const auto needed = [&](int layer) {
+      const int tiles = made.tiles[layer];
+      return tiles == 1 ? left + 1 : blocks_of(layer, tiles - 1) - blocks_of(layer, tiles);
+    };
+    const auto cycles = [&](int layer) {
+      return needed(layer) > left ? 0 : cost.spread_round(layer, made.tiles[layer], device);
+    };
+    int slowest = 0;
+    for (int layer = 1; layer < shape.layers; ++layer) slowest = cycles(layer) > cycles(slowest) ? layer : slowest;
+    if (needed(slowest) > left) break;
+    left -= needed(slowest);
+    --made.tiles[slowest];
+  }
+  for (int layer = 0; layer < shape.layers; ++layer)
+    made.first[layer + 1] = made.first[layer] + blocks_of(layer, made.tiles[layer]);
+  return made;
 }
 
 /// The samples that are solved together. Whatever scratch is kept for each sample is kept for only so many.
@@ -29,6 +60,8 @@ inline index_t chunk_samples(const candidate& kernel, const network_shape& shape
     constexpr index_t most_rows = (index_t{1} << 31) / max_width;  // offsets fit an int
     return least(batch, least(gemm_rows * device.multiprocessors, most_rows));
   }
+  constexpr index_t most_spread_samples = 1024;
+  if (kernel.family == ode_kernel::spread) return least(batch, most_spread_samples);
   if (!conditioned) return least(batch, most_fused_samples);
   return least(batch, kernel.wave() * greatest<index_t>(conditioning_floats / (kernel.wave() * shape.widths[1]), 1));
 }
@@ -66,14 +99,25 @@ struct bias_scratch {
 
 struct fused_scratch {
   template <class T>
-  fused_scratch(arena& memory, const candidate& kernel, const call<T>& args, index_t chunk)
-      : slopes(memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) *
-                                  kernel.held_state())) {
+  fused_scratch(arena& memory, const network_shape& shape, const candidate& kernel, const call<T>& args,
+                index_t chunk) {
+    if (kernel.family == ode_kernel::spread) {
+      const index_t samples = round_up(chunk, spread_samples);
+      slopes = memory.take<float>(args.method.stages() * samples * round_up(shape.outputs(), unit_width));
+      for (int layer = 0; layer < shape.layers; ++layer)
+        mail_bytes += spread_slots * samples * round_up(shape.widths[layer], unit_width) * kernel.operand_bytes;
+      mail = memory.take<std::uint32_t>(mail_bytes / 4);
+    } else {
+      slopes =
+          memory.take<float>(static_cast<index_t>(args.method.stages() - 1) * kernel.grid(chunk) * kernel.held_state());
+    }
     if (!args.steps || args.keeps_every_step || !args.trajectory_steps.empty())
       listed = memory.take<listed_step>(step_count(args));
   }
 
-  float* slopes;
+  float* slopes;  // the spread kernel keeps its state there too
+  std::uint32_t* mail = nullptr;
+  index_t mail_bytes = 0;
   listed_step* listed = nullptr;
 };
 
@@ -120,7 +164,7 @@ struct plan {
     if (kernel.family == ode_kernel::wide) {
       wide.emplace(memory, shape, args.method.stages(), chunk);
     } else {
-      fused.emplace(memory, kernel, args, chunk);
+      fused.emplace(memory, shape, kernel, args, chunk);
     }
     bytes = step_count(args) == 0 ? 0 : memory.bytes();
   }

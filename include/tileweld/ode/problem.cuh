@@ -149,7 +149,7 @@ class problem : public network_shape {
     check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
                   "activation is kind %d; expected silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu",
                   static_cast<int>(options.activation.kind));
-    check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::streaming,
+    check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::spread,
                   "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
     check.size("the number of layers, the output layer included,", static_cast<index_t>(weights.layers.size()), 2,
                max_layers);
@@ -209,8 +209,9 @@ class problem : public network_shape {
     list.leave();
   }
 
+  /// `feature_rows` of `time_features` belong to each evaluation.
   template <class T>
-  void fields(field_list& list, const call<T>& args) const {
+  void fields(field_list& list, const call<T>& args, index_t feature_rows = 1) const {
     list.require(args.wanted == goal::field || outputs() == state(),
                  "the network has %d outputs for a state of %d; a solve needs them equal", outputs(), state());
     check_times(list, args);
@@ -226,7 +227,8 @@ class problem : public network_shape {
       list.output("trajectory", args.trajectory, {static_cast<index_t>(args.trajectory_steps.size()), batch, state()});
     }
     if (args.time_features.present() || columns.time.count > 1) {
-      list.input("time_features", args.time_features, {step_count(args) * args.method.stages(), columns.time.count});
+      list.input("time_features", args.time_features,
+                 {step_count(args) * args.method.stages() * feature_rows, columns.time.count});
     }
     if (args.conditioning.present() || columns.conditioning.count > 0) {
       list.input("conditioning", args.conditioning,

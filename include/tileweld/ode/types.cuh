@@ -40,9 +40,10 @@ enum class ode_kernel {
   automatic,   ///< Whichever should be the fastest for the call.
   throughput,  ///< Weights in shared memory, and 16 samples in the registers of each warp.
   block,       ///< A block shares a few samples.
-  cluster,     ///< A cluster shares a few samples, and divides the weights. Hopper.
+  cluster,     ///< A cluster shares a few samples, and divides the weights. From sm_90 on.
   wide,        ///< One GEMM for each layer: any network.
   streaming,   ///< A cluster shares 64 samples, and streams the weights from L2. Hopper.
+  spread,      ///< The whole card divides the weights, and a few hundred samples pass from layer to layer.
 };
 
 struct ode_options : common_options {

@@ -26,13 +26,7 @@ struct problem : ode::problem {
   template <class T>
   void fields(field_list& list, const ode_field_training_args<T>& args) const {
     const index_t batch = args.x.extent(0);
-    call<T> shared = call_of<T>(args);
-    if (args.time_features.present() && args.time_features.extent(0) == batch && batch != 1) {
-      list.input("time_features", args.time_features, {batch, columns.time.count});
-      shared.time_features = {
-          args.time_features.data(), {1, args.time_features.extent(1)}, {0, args.time_features.stride(1)}};
-    }
-    fields(list, shared);
+    fields(list, call_of<T>(args), args.time_features.present() && args.time_features.extent(0) == batch ? batch : 1);
     list.size("the batch of x", batch, 0, max_batch);
     list.optional_input("times", args.times, {batch});
     list.require(!args.times.present() || (columns.time.count == 1 && !args.time_features.present()),

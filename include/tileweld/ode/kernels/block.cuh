@@ -42,9 +42,9 @@ __global__ void __launch_bounds__(block_threads, 1) block_kernel(const __grid_co
 }
 
 template <class Arithmetic, int Samples, int State, int Hidden, int Cluster>
-__global__ void __launch_bounds__(hopper_bound(block_threads, Cluster != 1), 1)
+__global__ void __launch_bounds__(Cluster == 1 ? block_threads : cluster_bound(block_threads), 1)
     resident_kernel(const __grid_constant__ solve_params p) {
-  if constexpr (Cluster == 1 ? arch::has_sm80 : arch::has_sm90a) {
+  if constexpr (Cluster == 1 ? arch::has_sm80 : arch::has_sm90) {
     prefetch_network<typename Arithmetic::element>(p.network, 2);
     prefetch_state(p, static_cast<int>(blockIdx.x / Cluster * Samples), Samples);
     resident_mlp<Arithmetic, Samples, State, Hidden, Cluster> mlp(p.network, static_cast<int>(blockIdx.x % Cluster));

@@ -11,40 +11,48 @@ namespace detail::ode {
 /// Cycles, as bench/refit fitted them on an H200. What is `scaled` comes on top where the operands come from floats,
 /// and a share multiplies the cycles that the tensor cores or the special-function units need at their peak.
 struct costs {
-  double scaled_activation_share = 0.26;
+  double scaled_activation_share = 0.236;
 
-  double round_share = 0.8;
-  double tile_activation_share = 1.1;
-  double portable_tensor_share = 0.5;
+  double round_share = 0.533;
+  double tile_activation_share = 1.21;
+  double portable_tensor_share = 0.455;
 
-  double streaming_layer = 690;
-  double scaled_streaming_layer = 299;
-  double streaming_tensor_share = 0.88;
-  double streaming_activation_share = 1.6;
-  double streamed_kilobyte = 0.866;
-  double copied_kilobyte = 64;
+  double streaming_layer = 464;
+  double scaled_streaming_layer = 323;
+  double streaming_tensor_share = 0.606;
+  double streaming_activation_share = 1.34;
+  double streamed_kilobyte = 0.762;
+  double copied_kilobyte = 51.2;
 
-  double resident_layer = 321;
-  double scaled_resident_layer = 225;
-  double resident_tensor_share = 2.2;
-  double resident_exchange = 259;
+  double resident_layer = 235;
+  double scaled_resident_layer = 150;
+  double resident_tensor_share = 1.47;
+  double resident_exchange = 216;
   double resident_exchanged_kilobyte = 67;
-  double cached_kilobyte = 3.96;
+  double cached_kilobyte = 3.81;
   double reloaded_kilobyte = 7.39;
 
-  double block_layer = 460;
-  double job_plane = 118;
-  double scaled_job = 91.5;
-  double unit_pass = 30;
-  double scaled_unit = 30;
-  double loaded_kilobyte = 15;
-  double block_exchange = 774;
-  double block_exchanged_kilobyte = 61;
+  double block_layer = 332;
+  double job_plane = 163;
+  double scaled_job = 75.7;
+  double unit_pass = 26.3;
+  double scaled_unit = 22.9;
+  double loaded_kilobyte = 10;
+  double block_exchange = 620;
+  double block_exchanged_kilobyte = 52.9;
 
-  double wide_launch = 636;
-  double wide_tile = 5480;
-  double scaled_wide_tile = 3870;
-  double wide_tensor_share = 1.14;
+  double spread_trip = 1320;
+  double spread_pass = 1880;
+  double mailed_kilobyte = 35.4;
+  double far_trip = 728;
+  double spread_kilobyte = 7.87;
+  double split_spread_kilobyte = 23.6;
+  double uncached_kilobyte = 40;
+
+  double wide_launch = 601;
+  double wide_tile = 4710;
+  double scaled_wide_tile = 3670;
+  double wide_tensor_share = 0.836;
 };
 
 inline constexpr double kilobyte = 1024;
@@ -60,13 +68,38 @@ class estimate {
   double cycles(index_t batch, const device_facts& device) const {
     if (kernel_.family == ode_kernel::wide) return wide(batch, device);
     if (kernel_.family == ode_kernel::throughput) return throughput(batch);
+    if (kernel_.family == ode_kernel::spread) return spread(batch, device);
     const auto waves = static_cast<double>(ceil_div(batch, kernel_.wave()));
     if (kernel_.family == ode_kernel::streaming) return waves * streaming();
     const auto live = static_cast<int>(least<index_t>(batch, kernel_.samples));
     return waves * (kernel_.in_registers() ? resident(live) : block(live));
   }
 
+  /// For one round of samples in a block of the spread kernel.
+  double spread_round(int layer, int tiles, const device_facts& device) const {
+    constexpr double prefetched_bytes = 4096;  // of a sample
+    const double row_bytes = round_up(shape_.widths[layer], unit_width) * kernel_.operand_bytes;
+    const double weight_bytes = tiles * tile_outputs * row_bytes;
+    const double pass = cost_.spread_pass + cost_.mailed_kilobyte * spread_samples * row_bytes / kilobyte +
+                        cost_.far_trip * (std::ceil(row_bytes / prefetched_bytes) - 1);
+    const double uncached = greatest(weight_bytes + spread_sum_bytes - device.shared_bytes, 0.0);
+    return ceil_div(tiles, spread_tiles) * pass + cost_.uncached_kilobyte * uncached / kilobyte +
+           (planes_ == 2 ? cost_.split_spread_kilobyte : cost_.spread_kilobyte) * weight_bytes / kilobyte;
+  }
+
  private:
+  /// One round's way through all layers, or all rounds' through the slowest.
+  double spread(index_t batch, const device_facts& device) const {
+    double way = 0;
+    double slowest = 0;
+    for (int layer = 0; layer < shape_.layers; ++layer) {
+      const double round = spread_round(layer, kernel_.division.tiles[layer], device);
+      way += cost_.spread_trip + round;
+      slowest = greatest(slowest, round);
+    }
+    return greatest(way, slowest * static_cast<double>(ceil_div(batch, spread_samples)));
+  }
+
   double if_scaled(double cycles) const { return kernel_.scaled ? cycles : 0; }
   double tensor(double weights, int samples) const { return passes_ * weights * samples / wgmma_products; }
 
@@ -136,8 +169,8 @@ class estimate {
 
   double wide(index_t batch, const device_facts& device) const {
     constexpr int tile = 128;
-    // A tf32 product takes twice as long as a 16-bit one, and mma.sync twice as long as wgmma.
-    const double share = (kernel_.scaled ? 2 : 1) * (device.hopper ? cost_.wide_tensor_share : 2);
+    // A tf32 product takes twice as long as a 16-bit one, and the portable GEMM four times as long as wgmma.
+    const double share = (kernel_.scaled ? 2 : 1) * (device.hopper ? cost_.wide_tensor_share : 4);
     double total = shape_.layers * cost_.wide_launch;
     for (int layer = 0; layer < shape_.layers; ++layer) {
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);

@@ -1,8 +1,10 @@
 // The blocks and the shared memory of each kernel. Plain host functions, so they run without a GPU.
 #pragma once
 
+#include <tileweld/core/device.cuh>
 #include <tileweld/ode/kernels/integrator.cuh>
 #include <tileweld/ode/kernels/tasks.cuh>
+#include <tileweld/tile/shapes.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -11,8 +13,22 @@ inline constexpr int warpgroup_samples = 64;
 inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
 
 inline constexpr int streaming_consumers = 2;
-inline constexpr int least_streamed_width = 256;  // of a cluster: the deepest stage
+inline constexpr int least_streamed_width = 256;  // of a cluster, over all planes: the deepest stage
 inline constexpr int streamed_columns = 1024;  // of 16 bits, that a block of the streaming kernel holds for each sample
+
+// The spread kernel takes `spread_samples` at a time through up to `spread_tiles` tiles of outputs. Its mail has a few
+// slots, taken in turn.
+inline constexpr int spread_samples = 2 * tile::group_samples;
+inline constexpr int spread_tiles = block_warps / 2;
+inline constexpr int tile_outputs = 16;
+inline constexpr int spread_slots = 4;
+inline constexpr int spread_sum_bytes = block_warps * block_threads * 16;
+
+/// Which blocks take which layer.
+struct layer_blocks {
+  int tiles[max_layers] = {};      // of each of its blocks
+  int first[max_layers + 1] = {};  // and then the count
+};
 
 /// One way to run a network.
 struct candidate {
@@ -23,14 +39,18 @@ struct candidate {
   int hidden = 0;
   int warpgroups = 1;
   int cluster = 1;
-  int resident = 1;     // blocks that the card holds at once; 0 rules the candidate out
-  bool scaled = false;  // whether the operands come from floats
+  int resident = 1;       // blocks that the card holds at once; 0 rules the candidate out
+  bool scaled = false;    // whether the operands come from floats
+  int operand_bytes = 2;  // this and the next: of the spread kernel
+  layer_blocks division = {};
 
   int threads() const {
     if (family == ode_kernel::streaming) return (streaming_consumers + 1) * warpgroup_size;
     return family == ode_kernel::throughput ? warpgroups * warpgroup_size : block_threads;
   }
   bool in_registers() const { return (family == ode_kernel::block || family == ode_kernel::cluster) && hidden != 0; }
+  /// Whether it runs in any share of the card.
+  bool is_loose() const { return cluster == 1 && family != ode_kernel::spread; }
   /// The floats of the state that a block holds, padding included.
   int held_state() const {
     if (family == ode_kernel::streaming) return samples * state / cluster;
@@ -65,7 +85,9 @@ inline resident_layout resident_layout_of(const candidate& kernel, int planes) {
   return {planes, kernel.scaled, kernel.samples / mma_samples, kernel.state, kernel.hidden, kernel.cluster};
 }
 
-inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, int planes) {
+inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, int planes,
+                           const device_facts& device) {
+  if (kernel.family == ode_kernel::spread) return device.shared_bytes;
   if (kernel.family == ode_kernel::throughput) {
     return throughput_layout(planes, kernel.state, kernel.hidden, kernel.warpgroups).bytes(shape.layers);
   }

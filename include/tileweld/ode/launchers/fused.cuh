@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/ode/kernels/block.cuh>
+#include <tileweld/ode/kernels/spread.cuh>
 #include <tileweld/ode/kernels/streaming.cuh>
 #include <tileweld/ode/kernels/throughput.cuh>
 #include <tileweld/ode/launchers/first_layer.cuh>
@@ -11,15 +12,17 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-/// One of the two is set, but for the wide family.
+/// One of the three is set, but for the wide family.
 struct fused_kernel {
   kernel<void (*)(solve_params)> plain;
   kernel<void (*)(solve_params, slab_maps)> streaming;
+  kernel<void (*)(solve_params, spread_params)> spread = {};
 
   status load(const launch_shape& shape, const device_facts& device) {
     plain = plain.reshaped(shape);
     streaming = streaming.reshaped(shape);
-    return load_kernels(device, plain, streaming);
+    spread = spread.reshaped({shape.threads, shape.shared_bytes, launch_mode::cooperative});
+    return load_kernels(device, plain, streaming, spread);
   }
 
   result<int> resident_blocks(const device_facts& device, cudaStream_t stream) const {
@@ -28,8 +31,15 @@ struct fused_kernel {
   }
 
   template <class T>
-  status launch(const candidate& tiles, int planes, const solve_params& params, const device_facts& device,
-                cudaStream_t stream) const {
+  status launch(const candidate& tiles, int planes, const solve_params& params, const stored_weights<T>& weights,
+                const fused_scratch& scratch, const device_facts& device, cudaStream_t stream) const {
+    if (spread) {
+      spread_params more{
+          {}, weights.biases, tiles.division, scratch.mail, spread.shape().shared_bytes - spread_sum_bytes};
+      for (int layer = 0; layer < params.network.layers; ++layer) more.dense[layer] = weights.dense[layer].data();
+      TILEWELD_TRY(tile::clear_mail(scratch.mail, scratch.mail_bytes, stream));
+      return spread.launch(tiles.division.first[params.network.layers], stream, params, more);
+    }
     const int grid = tiles.grid(params.x.extent(0));
     if (plain) return plain.launch(grid, stream, params);
     slab_maps maps{};
@@ -77,7 +87,7 @@ void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
 template <class Arithmetic, int Width>
 void add_streaming_kernels(std::vector<compiled_kernel>& kernels) {
   constexpr int block_outputs = streaming_consumers * Width;
-  for (int cluster = ceil_div(least_streamed_width, block_outputs);
+  for (int cluster = ceil_div(least_streamed_width / Arithmetic::planes, block_outputs);
        cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
     const int hidden = cluster * block_outputs;
     kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, hidden / 4, hidden, 1, cluster},
@@ -120,6 +130,8 @@ std::vector<compiled_kernel> compiled_kernels() {
     add_streaming_kernels<Arithmetic, 64>(kernels);
     add_block_kernels<Arithmetic, 8>(kernels);
     add_block_kernels<Arithmetic, Arithmetic::scaled_weights ? 16 : 32>(kernels);
+    kernels.push_back({{ode_kernel::spread, path::portable, spread_samples}, {{}, {}, {spread_kernel<Arithmetic>}}});
+    kernels.back().shape.operand_bytes = Arithmetic::scaled ? sizeof(float) : sizeof(typename Arithmetic::operand);
   }
   return kernels;
 }
