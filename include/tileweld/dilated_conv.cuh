@@ -44,7 +44,8 @@ class dilated_conv {
   static result<dilated_conv> create(const dilated_conv_weights& weights, const dilated_conv_options& options = {},
                                      cudaStream_t stream = nullptr);
   status set_weights(const dilated_conv_weights& weights, cudaStream_t stream = nullptr);
-  /// 0 unless the operator uses `batch_statistics`.
+  status use_memory(device_span packed);
+  /// Only `batch_statistics` needs it. Other calls may ask for room in which they are faster.
   std::size_t workspace_bytes(const dilated_conv_args<T>& args) const;
   status run(const dilated_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const dilated_conv_args<T>& args) const;
@@ -68,6 +69,7 @@ class dilated_conv_stack {
                                            cudaStream_t stream = nullptr);
   /// The stages differ from `create`'s in the values of their weights alone.
   status set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   std::size_t workspace_bytes(const dilated_conv_stack_args<T>& args) const;
   status run(const dilated_conv_stack_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const dilated_conv_stack_args<T>& args) const;
@@ -97,6 +99,11 @@ result<dilated_conv<T, Tiles>> dilated_conv<T, Tiles>::create(const dilated_conv
 template <class T, class Tiles>
 status dilated_conv<T, Tiles>::set_weights(const dilated_conv_weights& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+status dilated_conv<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>
@@ -131,6 +138,11 @@ result<dilated_conv_stack<T, Tiles>> dilated_conv_stack<T, Tiles>::create(const 
 template <class T, class Tiles>
 status dilated_conv_stack<T, Tiles>::set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream) {
   return detail::set_weights(*engine_, stages, stream);
+}
+
+template <class T, class Tiles>
+status dilated_conv_stack<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

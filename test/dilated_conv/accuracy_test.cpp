@@ -35,6 +35,40 @@ TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weig
   }
 }
 
+TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room", "[gpu]", __half, float) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const bool is_channels_first = GENERATE(true, false);
+  const int length = (is_channels_first ? 5 : 8) * multiprocessors + 1;
+  scenario wide(2, 408, 520, length, is_channels_first ? 1 : 2, 3);
+  wide.inputs -= is_channels_first ? 5 : 0;
+  wide.options.before = kind::gelu;
+  wide.options.precision = tw::precision::tf32;
+  wide.lengths = {length, length - 9};
+  if (is_channels_first) wide.place_all({});
+  fixture<TestType> made(wide);
+  const auto conv = made.create();
+  CHECK(conv.describe(made.args).kernel.find("activated copy") == 0);
+  made.check(conv);
+  made.renew_outputs(wide);
+  REQUIRE_OK(conv.run(made.args));
+  CHECK(support::relative_error(made.cpu.copy(made.args.y), made.expected.y) <=
+        support::tolerance<TestType>(wide.options.precision));
+}
+
+TEMPLATE_TEST_CASE("ragged channels-first tensors go through copies where that pays", "[gpu]", __half, float) {
+  REQUIRE_GPU();
+  scenario ragged(24, 32, 32, 10101, 41, 25);
+  ragged.place_all({});
+  ragged.options.precision = tw::precision::tf32;
+  fixture<TestType> made(ragged);
+  const auto conv = made.create();
+  const tw::description account = conv.describe(made.args);
+  CHECK((account.path == tw::path::portable || account.kernel.find("channels-last copies") == 0));
+  made.check(conv);
+}
+
 TEMPLATE_TEST_CASE("any channels, taps and dilation, in both layouts", "[gpu]", EVERY_TYPE) {
   REQUIRE_GPU();
   for (scenario each :

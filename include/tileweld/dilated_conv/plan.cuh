@@ -6,6 +6,7 @@
 
 #include <tileweld/dilated_conv/kernels/geometry.cuh>
 
+#include <cmath>
 #include <cstdlib>
 #include <limits>
 
@@ -22,7 +23,7 @@ struct tensor_form {
 
 template <class T>
 tensor_form form_of(const view<T, 3>& tensor) {
-  if (tensor.data() == nullptr) return {};
+  if (!tensor.present()) return {};
   constexpr auto length = static_cast<index_t>(vector_bytes / sizeof(T));
   const auto whole = [&](int axis) { return tensor.extent(axis) == 1 || tensor.stride(axis) % length == 0; };
   const auto is_small = [&](int axis) { return is_small_stride<T>(tensor.stride(axis)); };
@@ -42,7 +43,8 @@ struct call_shape {
   index_t batch = 0;
   int length = 0;  // of the output
   tensor_form input;
-  tensor_form output;  // of the whole epilogue
+  tensor_form output;     // of the whole epilogue
+  bool is_simple = true;  // see `schedule`
 };
 
 template <class T>
@@ -54,15 +56,38 @@ call_shape shape_of(const layer_call<T>& call) {
   const bool simple = call.step_count == 1 && is_clamp(own.first) && is_clamp(own.last);
   const tensor_form to = form_of(call.steps[call.step_count - 1].to);
   const tensor_form addend = form_of(own.addend);
+  const bool in_rows = to.rows && addend.rows && form_of(own.to).rows;
   const bool alike = own.addend.data() == nullptr || addend.time_major == to.time_major;
-  return {call.filter.layout,
-          call.filter.dilation,
-          call.left,
-          call.x.extent(0),
-          call.output_length,
-          form_of(call.x),
-          {simple && to.rows && addend.rows, simple && to.columns && addend.columns, to.time_major,
-           simple && alike && to.regular && addend.regular}};
+  return {
+      call.filter.layout,
+      call.filter.dilation,
+      call.left,
+      call.x.extent(0),
+      call.output_length,
+      form_of(call.x),
+      {in_rows, simple && to.columns && addend.columns, to.time_major, simple && alike && to.regular && addend.regular},
+      simple};
+}
+
+/// The channels-last copy that activate.cuh makes of a call's input, without its address; absent where it does not pay.
+///
+/// The figures are cycles of a multiprocessor for each 64 bytes of input, from layers of 512 to 1536 channels on an
+/// H200. Split operands hide their loaders' work behind three products.
+template <class T>
+view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device) {
+  constexpr double pass = 9.5;
+  constexpr double launch = 5000;
+  const filter_layout& layout = call.filter.layout;
+  const tensor_form form = form_of(call.x);
+  const double moving = form.rows ? (layout.taps == 1 ? 3.5 : 1.2) : form.columns ? 3 : 9;
+  const double loader = moving + (is_linear_in_parts(call.before) ? 0 : 9);
+  const index_t steps = call.x.extent(0) * call.x.extent(2);
+  const double rows = static_cast<double>(steps * layout.chunks()) / device.multiprocessors;
+  const bool can_copy =
+      !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles && (form.rows || call.x.stride(2) == 1);
+  if (!can_copy || rows * (layout.channel_tiles() * loader - pass) < launch) return {};
+  const index_t pitch = round_up(layout.inputs, vector_bytes / layout.element_bytes);
+  return view(static_cast<T*>(nullptr), call.x.extent(0), call.x.extent(2), pitch).transposed();
 }
 
 struct plan {
@@ -107,6 +132,7 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   const bool aligned_taps = call.left % vector_length == 0 && call.dilation % vector_length == 0;
   order.output_is_time_major = call.output.time_major;
   order.output_is_regular = call.output.regular;
+  order.output_is_simple = call.is_simple;
   order.lead_mask = order.load == access::columns && in_order && !aligned_taps ? vector_length - 1 : 0;
   return true;
 }
@@ -190,9 +216,16 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
   return tile.hopper && order.is_streaming() ? cycles * (1 + cost.streaming_share / order.piece_slots) : cycles;
 }
 
-inline plan evaluate(const call_shape& call, const device_facts& device, int tile_index, const cut& how,
+/// A call as a tile sees it, which may be narrower than the packed ones.
+inline call_shape with_tile(call_shape call, const tile_shape& tile) {
+  call.layout.tile_channels = tile.channels;
+  return call;
+}
+
+inline plan evaluate(const call_shape& packed, const device_facts& device, int tile_index, const cut& how,
                      const costs& cost = {}) {
   const tile_shape tile = tile_at(tile_index);
+  const call_shape call = with_tile(packed, tile);
   plan made;
   made.tile = tile_index;
   schedule& order = made.order;
@@ -200,7 +233,8 @@ inline plan evaluate(const call_shape& call, const device_facts& device, int til
   const int multiprocessors = greatest(device.multiprocessors / call.layout.channel_tiles(), 1);
   const int rounds = ceil_div(order.tiles, multiprocessors);
   made.shared_bytes = fill_shared_memory(order, call.layout, tile, rounds);
-  if (made.shared_bytes == 0) return made;
+  // A narrower tile gathers its weights in small copies, which would hold up a stream of them.
+  if (made.shared_bytes == 0 || (order.is_streaming() && tile.channels != packed.layout.tile_channels)) return made;
 
   made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
   if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
@@ -231,16 +265,23 @@ void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider
 }
 
 inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const device_facts& device) {
-  return tile.hopper == device.hopper && tile.split == (layout.parts == 2) && tile.channels == layout.tile_channels;
+  const bool may_be_narrower = tile.hopper && !tile.split;
+  return tile.hopper == device.hopper && tile.split == (layout.parts == 2) &&
+         (tile.channels == layout.tile_channels ||
+          (may_be_narrower && !layout.is_fixed && tile.channels < layout.tile_channels));
 }
 
 /// Calls `consider(tile index, cut)` for each way that is worth an estimate.
 template <class Consider>
 void for_each_candidate(const call_shape& call, const device_facts& device, const Consider& consider) {
+  // Narrower tiles only help a call of a few rounds to fill the card.
+  constexpr index_t few_steps = 6 * 128;
+  const bool is_small = call.batch * call.length * call.layout.channel_tiles() < few_steps * device.multiprocessors;
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
+    if (!is_small && tile.channels != call.layout.tile_channels) continue;
     if (can_serve(tile, call.layout, device) && (tile.pairing == 1 || (call.input.rows && call.output.rows))) {
-      for_each_cut(call, tile, [&](const cut& how) { consider(index, how); });
+      for_each_cut(with_tile(call, tile), tile, [&](const cut& how) { consider(index, how); });
     }
   }
 }
@@ -253,6 +294,19 @@ inline plan choose_plan(const call_shape& call, const device_facts& device) {
     if (candidate.cost < best.cost) best = candidate;
   });
   return best;
+}
+
+/// Whether a call is faster between copies of `bytes` in all, with which it has the shape `copied`. The estimates err
+/// towards that, hence the margin.
+inline bool pays_to_copy(const call_shape& given, const call_shape& copied, std::size_t bytes,
+                         const device_facts& device) {
+  constexpr double cycles_per_byte = 0.15;  // of a multiprocessor, as measured on an H200
+  constexpr double launches = 5000;
+  constexpr double margin = 1.2;
+  const double copies = launches + cycles_per_byte * static_cast<double>(bytes) / device.multiprocessors;
+  const double cycles = choose_plan(given, device).cost;
+  return std::isfinite(cycles) && cycles > margin * copies &&
+         cycles > margin * (copies + choose_plan(copied, device).cost);
 }
 
 }  // namespace detail::dilated_conv

@@ -3,6 +3,7 @@
 
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/target.cuh>
+#include <tileweld/arch/wgmma.cuh>
 #include <tileweld/dilated_conv/kernels/geometry.cuh>
 #include <tileweld/dilated_conv/pack.cuh>
 #include <tileweld/tile/activation.cuh>
@@ -60,6 +61,20 @@ struct sum_map {
     for (int m = 0; m < Tile::products; ++m) tile::activate_each<activation_kind::relu, tile::accuracy::full>(sums[m]);
   }
 
+  /// Registers cannot be indexed, so the sums take turns in the few that a long function is compiled for.
+  TILEWELD_DEVICE static void activate(typename Tile::sums& sums, const activation& function) {
+    if (function.kind == activation_kind::none) return;
+    if (function.kind == activation_kind::relu) return rectify(sums);
+    float turn[turn_sums];
+#pragma unroll
+    for (int i = 0; i < turn_sums; ++i) turn[i] = sums[0][i];
+#pragma unroll 1
+    for (int done = 0; done < turns; ++done) {
+      tile::activate_each<tile::accuracy::full>(function, turn);
+      end_turn<0, turns>(sums, turn, done);
+    }
+  }
+
   // The three steps of `packed_filter::finish`. Each takes the tile's part of its array.
   TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* offsets) {
     for_each_sum(sums, offsets, [](float& sum, float offset) { sum = offset; });
@@ -74,6 +89,24 @@ struct sum_map {
   }
 
  private:
+  static constexpr int turn_sums = 8;
+  static constexpr int turns = Tile::products * Tile::columns / 2 / turn_sums;
+
+  /// Puts back turn `done`, which is from `First` to before `End`, and takes the next one.
+  template <int First, int End>
+  TILEWELD_DEVICE static void end_turn(typename Tile::sums& sums, float (&turn)[turn_sums], int done) {
+    if constexpr (constexpr int middle = (First + End) / 2; middle > First) {
+      done < middle ? end_turn<First, middle>(sums, turn, done) : end_turn<middle, End>(sums, turn, done);
+    } else {
+      const auto sum = [&](int i) -> float& {
+        return sums[i / (Tile::columns / 2) % Tile::products][i % (Tile::columns / 2)];
+      };
+#pragma unroll
+      for (int i = 0; i < turn_sums; ++i) sum(First * turn_sums + i) = turn[i], turn[i] = sum(End * turn_sums + i);
+      arch::pin(turn);  // which keeps this a branch
+    }
+  }
+
   /// Calls `body` with each sum and its channel's value.
   template <class Body>
   TILEWELD_DEVICE static void for_each_sum(typename Tile::sums& sums, const float* by_channel, const Body& body) {

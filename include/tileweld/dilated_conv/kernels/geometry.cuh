@@ -89,7 +89,7 @@ inline filter_layout choose_layout(const layer_shape& shape, int element_bytes, 
     if (cost(width) < cost(channels)) channels = width;
   }
   if (fixed_channels != 0) channels = least(fixed_channels, widest);
-  return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1};
+  return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1, fixed_channels != 0};
 }
 
 }  // namespace detail::dilated_conv

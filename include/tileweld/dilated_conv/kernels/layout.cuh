@@ -37,7 +37,8 @@ struct filter_layout {
   int taps = 0;
   int element_bytes = 0;
   int tile_channels = 0;
-  int parts = 1;  // 2 in the fp32 mode: the tf32 value, and what it leaves
+  int parts = 1;          // 2 in the fp32 mode: the tf32 value, and what it leaves
+  bool is_fixed = false;  // by `Tiles`: no narrower tile is compiled
 
   TILEWELD_HOST_DEVICE int chunk_channels() const { return row_bytes / element_bytes; }
   TILEWELD_HOST_DEVICE int chunks() const { return ceil_div(inputs, chunk_channels()); }

@@ -12,6 +12,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/mma.cuh>
+#include <tileweld/arch/tma.cuh>
 #include <tileweld/dilated_conv/kernels/accumulators.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -88,6 +89,25 @@ class slab_loader {
     end_ = call_.input_lengths.of(place.sample);
   }
 
+  /// Calls a tile's input to L2, where each channel's steps adjoin. Gathers would wait for memory once in every pass.
+  TILEWELD_DEVICE void prefetch(const tile_place& place) const {
+    if (call_.x.stride(2) != 1 || blockIdx.y != 0) return;
+    const int first = greatest(place.first.time - call_.left, 0);
+    const int reach = (call_.filter.layout.taps - 1) * call_.filter.dilation;
+    const int end =
+        least(order_.time(place.first, Tile::rows) + reach - call_.left, static_cast<int>(call_.x.extent(2)));
+    constexpr int most_steps = 16 * Tile::rows;  // past that, most of them are other tiles'
+    if (end - first > most_steps) return;
+#pragma unroll 1
+    for (int channel = arch::fresh_thread_index() % warpgroup_size; channel < call_.filter.layout.inputs;
+         channel += warpgroup_size) {
+      const T* from = &call_.x(place.sample, channel, first);
+      const int skipped = static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(from)) % vector_bytes / sizeof(T));
+      const int vectors = (end - first - skipped) / length;
+      if (vectors > 0) arch::bulk_prefetch_to_l2(from + skipped, vectors * vector_bytes);
+    }
+  }
+
   /// Starts the copies of one chunk of channels, for the shifts from `first_shift` on.
   TILEWELD_DEVICE raw_slab copy(std::uint32_t slab, int chunk, int first_shift) const {
     row_mark first = first_;
@@ -127,9 +147,10 @@ class slab_loader {
   /// Applies the norm and the activation to what `copy` brought, and zeroes the padding. `has_offsets` may be false
   /// where the layer's are all 0.
   TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw, bool has_offsets) const {
-    const activation_kind kind = call_.before.kind;
-    const bool is_short =
-        kind == activation_kind::relu || kind == activation_kind::none || kind == activation_kind::leaky_relu;
+    if constexpr (by_rows && !Tile::split) {
+      if (call_.is_activated) return zero_padding(slab, raw.live);
+    }
+    const bool is_short = is_linear_in_parts(call_.before);
     if constexpr (!by_rows) __syncwarp();
     if constexpr (is_16_bit<T>) {
       if (is_short && !has_offsets) return activate_short<false>(slab, norm, raw.live);
@@ -285,6 +306,13 @@ class slab_loader {
     widen<T>(x, raw);
 #pragma unroll
     for (int i = 0; i < length; ++i) x[i] = fmaf(Offsets ? x[i] + norm.offset[i] : x[i], norm.scale[i], norm.shift[i]);
+  }
+
+  TILEWELD_DEVICE void zero_padding(std::uint32_t slab, std::uint32_t live) const {
+    const int vectors = ceil_div(order_.slab_rows - row_, pass_rows) * parts;
+#pragma unroll 1
+    for (std::uint32_t dead = ~live & all_lanes >> (warp_size - vectors); dead != 0; dead &= dead - 1)
+      *arch::shared_pointer<uint4>(place_of(first_vector(slab), 0, __ffs(static_cast<int>(dead)) - 1)) = {};
   }
 
   /// The ReLU, the leaky one, or none.

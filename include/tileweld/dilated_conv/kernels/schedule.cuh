@@ -27,8 +27,14 @@ using divisor = basic_divisor<int>;
 enum class access {
   rows,      // 16 bytes of channels at a time
   columns,   // 16 bytes of time steps at a time
-  elements,  // one by one: any strides, and in the epilogue any activation
+  elements,  // one by one: any strides
 };
+
+/// The ReLU, the leaky one, or none.
+TILEWELD_HOST_DEVICE constexpr bool is_linear_in_parts(const activation& function) {
+  return function.kind == activation_kind::relu || function.kind == activation_kind::none ||
+         function.kind == activation_kind::leaky_relu;
+}
 
 /// Whether a stride, in bytes, is a factor for a multiplication of 32-bit numbers.
 template <class T>
@@ -76,6 +82,7 @@ struct schedule {
   access store = access::elements;
   bool output_is_time_major = false;
   bool output_is_regular = false;  // see `tensor_form`
+  bool output_is_simple = false;   // one step, with no activation but ReLU
 
   // Shared memory: the slabs, the slots for pieces, and the epilogue's scratch.
   int slab_bytes = 0;
@@ -146,6 +153,7 @@ struct layer_call {
   packed_filter<sum_t<T>> filter;
   input_norm<sum_t<T>> norm;
   activation before;
+  bool is_activated = false;  // x holds operands already: see activate.cuh
   int left = 0;
   view<const T, 3> x;
   sample_lengths input_lengths;

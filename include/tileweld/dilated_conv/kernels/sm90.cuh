@@ -87,6 +87,13 @@ class hopper_block {
     auto norm = loader.load_norm(0);
     const bool has_offsets = __any_sync(all_lanes, shared().has_offsets) != 0;
 
+    const auto prefetch = [&] {
+      if constexpr (Mode == access::elements) {
+        if (tile < order_.tiles) loader.prefetch(order_.place(tile, Tile::rows));
+      }
+    };
+    prefetch();
+
     // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
 #pragma unroll 1
     for (int filling = depth, queued = 0;;) {
@@ -109,11 +116,12 @@ class hopper_block {
       if (to_copy == 0 && tile < order_.tiles) {
         loader.start_tile(order_.place(tile, Tile::rows));
         tile += tiles_per_round();
+        prefetch();
         chunk = 0;
         to_copy = order_.slabs;
       }
       const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
-      if (early_norm && order_.chunks > 1) norm = loader.load_norm(next_chunk);
+      if (early_norm && order_.chunks > 1 && !call_.is_activated) norm = loader.load_norm(next_chunk);
       if (to_copy > 0) {
         ring().wait_until_free(copying);
         in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
@@ -174,9 +182,10 @@ class hopper_block {
   /// The three loads come before the stores, so that they wait for memory together.
   TILEWELD_DEVICE void copy_finish(int channel) const {
     const packed_norm<float>& finish = call_.filter.finish;
-    const float offset = finish.offset[first_channel() + channel];
-    const float scale = finish.scale[first_channel() + channel];
-    const float shift = finish.shift[first_channel() + channel];
+    const int from = least(first_channel() + channel, call_.filter.layout.outputs - 1);
+    const float offset = finish.offset[from];
+    const float scale = finish.scale[from];
+    const float shift = finish.shift[from];
     shared().offset[channel] = offset;
     shared().scale[channel] = scale;
     shared().shift[channel] = shift;
@@ -197,10 +206,29 @@ class hopper_block {
     const int chunk = order_.pieces_per_chunk.quotient(piece);
     const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
     const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
-    const int bytes = (least(shift + order_.piece_shifts, taps) - first_tap) * Tile::tap_bytes;
-    const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * taps + first_tap;
-    shared().piece_full[index].arrive_expecting(bytes);
-    arch::bulk_load(slot(index), call_.filter.weights + tap * Tile::tap_bytes, bytes, shared().piece_full[index]);
+    const int count = least(shift + order_.piece_shifts, taps) - first_tap;
+    const filter_layout& layout = call_.filter.layout;
+    arch::mbarrier& full = shared().piece_full[index];
+    if (Tile::split || layout.tile_channels == Tile::channels) {
+      const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * taps + first_tap;
+      full.arrive_expecting(count * Tile::tap_bytes);
+      return arch::bulk_load(slot(index), call_.filter.weights + tap * Tile::tap_bytes, count * Tile::tap_bytes, full);
+    }
+    // A narrower tile than the packed ones gathers its blocks of channels. The sums of those past the last are dropped.
+    constexpr int block_bytes = block_channels * row_bytes;
+    const int channels = least(layout.outputs - first_channel(), +Tile::channels);
+    full.arrive_expecting(count * ceil_div(channels, block_channels) * block_bytes);
+#pragma unroll 1
+    for (int channel = 0; channel < channels; channel += block_channels) {
+      const int packed = first_channel() + channel;
+      const unsigned char* from = call_.filter.weights + packed % layout.tile_channels * row_bytes +
+                                  layout.offset(packed / layout.tile_channels, chunk, order_.chunks, first_tap);
+#pragma unroll 1
+      for (int tap = 0; tap < count; ++tap) {
+        arch::bulk_load(slot(index) + tap * Tile::tap_bytes + channel * row_bytes, from + tap * layout.tap_bytes(),
+                        block_bytes, full);
+      }
+    }
   }
 
   /// By one lane of each warp that has read `piece`. `tiles_left` counts from the first team's tile in this round.

@@ -1,10 +1,12 @@
 // The epilogue: from a team's sums to global memory. Every warp works alone, on its own 16 * products rows.
 //
-//   rows       straight from registers: the packed weights give a lane 16 bytes of neighbouring channels
+//   rows       straight from registers: the packed weights give a lane 16 bytes of neighbouring channels. It takes any
+//              activations and output steps
 //   columns    blocks of 512 sums turn round in the warp's scratch, and leave as 16 bytes of steps
 //   elements   see store_elements.cuh
 #pragma once
 
+#include <tileweld/arch/wgmma.cuh>
 #include <tileweld/dilated_conv/kernels/accumulators.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -38,7 +40,7 @@ class tile_writer {
  public:
   TILEWELD_DEVICE tile_writer(const layer_call<T>& call, const schedule& order, const tile_place& place,
                               int first_channel, int warp)
-      : call_(call), sample_(place.sample), end_(call.output_lengths.of(place.sample)) {
+      : call_(call), order_(order), sample_(place.sample), end_(call.output_lengths.of(place.sample)) {
     const int lane = arch::fresh_thread_index() % warp_size;
     channel_ = first_channel + (by_rows ? lane % 4 * length : lane / 8 * length + lane % 8 / channel_lanes);
     const int first_row = warp * 8 * map::groups + (by_rows ? lane / 4 : lane % channel_lanes * length);
@@ -48,10 +50,13 @@ class tile_writer {
       const int row = line * line_rows;
       times_[line] = order.owns(mark, row) ? order.time(mark, row) : never;
     }
-    fetch(0, early);
+    fetch(call.steps[0].addend, 0, early);
   }
 
   TILEWELD_DEVICE void write(sums_t& sums, float* scratch) {
+    if constexpr (by_rows) {
+      if (!order_.output_is_simple) return write_in_steps(sums);
+    }
     const output_step<T>& step = call_.steps[0];
     if (step.first.kind == activation_kind::relu) map::rectify(sums);
     if (step.last.kind == activation_kind::none && end_ == call_.output_length) {
@@ -88,8 +93,7 @@ class tile_writer {
     }
   }
 
-  TILEWELD_DEVICE void fetch(int from, int to) {
-    const view<const T, 3>& addend = call_.steps[0].addend;
+  TILEWELD_DEVICE void fetch(const view<const T, 3>& addend, int from, int to) {
     const int end = addend.data() == nullptr ? 0 : end_;
 #pragma unroll
     for (int index = 0; index < count; ++index) {
@@ -150,11 +154,44 @@ class tile_writer {
         if constexpr (!Plain) x[i] = time_of(index) + (by_rows ? 0 : i) < end_ ? arch::max_keeping_nan(x[i], floor) : 0;
       }
       arch::store_if(exists(index, call_.output_length), address_of(step.to, index), narrow<T>(x));
-      fetch(fetched(index), fetched(index + 1));
+      fetch(step.addend, fetched(index), fetched(index + 1));
+    }
+  }
+
+  /// Both halves of each step share one loop, so that the activations are compiled once.
+  TILEWELD_DEVICE void write_in_steps(sums_t& sums) {
+    const auto sum = [&](int index, int i) -> float& {
+      return map::at(sums, index / map::vectors, index % map::vectors, i);
+    };
+#pragma unroll 1
+    for (int half = 0; half < 2 * call_.step_count; ++half) {
+      const output_step<T>& step = call_.steps[half / 2];
+      map::activate(sums, half % 2 == 0 ? step.first : step.last);
+      arch::pin(times_);  // or the loop would keep every address in a register
+      if (half % 2 == 0) {
+        fetch(step.addend, 0, early);
+#pragma unroll
+        for (int index = 0; index < count; ++index) {
+          float addend[length];
+          widen<T>(addend, residual_[index]);
+#pragma unroll
+          for (int i = 0; i < length; ++i) sum(index, i) = fmaf(sum(index, i), step.scale, addend[i]);
+          fetch(step.addend, index + early, index + early + 1);
+        }
+      } else if (step.to.data() != nullptr) {
+#pragma unroll
+        for (int index = 0; index < count; ++index) {
+          float x[length];
+          read_sums(x, sums, index, nullptr);
+          arch::store_if(exists(index, call_.output_length), address_of(step.to, index),
+                         time_of(index) < end_ ? narrow<T>(x) : uint4{});
+        }
+      }
     }
   }
 
   const layer_call<T>& call_;
+  const schedule& order_;
   int sample_;
   int end_;  // the sample's length
   int channel_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/calls.cuh>
+#include <tileweld/dilated_conv/kernels/activate.cuh>
 #include <tileweld/dilated_conv/kernels/double.cuh>
 #include <tileweld/dilated_conv/kernels/sm80.cuh>
 #include <tileweld/dilated_conv/kernels/sm90.cuh>
@@ -52,6 +53,7 @@ struct launch_context {
   bool backwards = false;
   any_mutable_view<1> mean = {};
   any_mutable_view<1> variance = {};
+  void* copy_room = nullptr;  // for an `activated_copy`
 };
 
 inline std::string name_of(const plan& chosen) {
@@ -96,10 +98,11 @@ class layer_launcher {
     if constexpr (is_double) {
       double_ = {convolve_double<T>, {warpgroup_size}};
     } else {
+      activate_ = {activate_input<T>, {activating_threads}};
       offer_tiles(std::make_integer_sequence<int, tile_count>());
     }
     for (auto& each : tiled_) TILEWELD_TRY(each.load(device));
-    return load_kernels(device, double_, sum_moments_, finish_moments_, pack_);
+    return load_kernels(device, double_, activate_, sum_moments_, finish_moments_, pack_);
   }
 
   void carve(arena& memory) {
@@ -124,8 +127,15 @@ class layer_launcher {
     return memory.bytes();
   }
 
-  /// A plan without blocks where there is no output.
-  result<plan> plan_for(const layer_call<T>& call) const {
+  std::size_t copy_bytes(const layer_call<T>& call) const {
+    arena counter;
+    counter.take<T>(activated_copy(call, device_).size());
+    return counter.bytes();
+  }
+
+  /// A plan without blocks where there is no output. `copy_room` is as in the launch's context.
+  result<plan> plan_for(layer_call<T> call, void* copy_room = nullptr) const {
+    read_copy(call, copy_room);
     plan chosen;
     if (call.x.extent(0) == 0 || call.output_length == 0) return chosen;
     if constexpr (is_double) {
@@ -141,12 +151,19 @@ class layer_launcher {
 
   status enqueue(int index, layer_call<T> call, plan chosen, const launch_context& context) const {
     if (at(index).layer.batch_statistics) TILEWELD_TRY(measure(call, at(index).layer.epsilon, context));
-    const grid_size grid(chosen.blocks, call.filter.layout.channel_tiles());
     if constexpr (is_double) {
-      return double_.launch(grid, context.stream, call);
+      return double_.launch({chosen.blocks, call.filter.layout.channel_tiles()}, context.stream, call);
     } else {
-      chosen.order.backwards = context.backwards;
-      const launch_mode mode = context.follows_own_launch ? launch_mode::overlapped : launch_mode::plain;
+      const layer_call<T> given = call;
+      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present()) {
+        TILEWELD_TRY(activate_.launch({copy.extent(0) * ceil_div(copy.extent(2), activated_steps),
+                                       ceil_div(copy.extent(1), activated_vectors * tile::vector_length<T>)},
+                                      context.stream, given, copy, form_of(given.x).rows));
+      }
+      const grid_size grid(chosen.blocks, ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels));
+      chosen.order.backwards = context.backwards || call.is_activated;
+      const launch_mode mode =
+          context.follows_own_launch || call.is_activated ? launch_mode::overlapped : launch_mode::plain;
       return tiled_[chosen.tile]
           .reshaped(launch_shape{tile_at(chosen.tile).threads(), chosen.shared_bytes, mode})
           .launch(grid, context.stream, call, chosen.order);
@@ -161,17 +178,28 @@ class layer_launcher {
     return about;
   }
 
-  static void describe(description& about, const plan& chosen) {
+  void describe(description& about, const layer_call<T>& call, const plan& chosen) const {
+    if (copy_bytes(call) > 0) mention(about, "activated copy");
     mention(about, chosen.blocks == 0 ? "no launch" : is_double ? "mma double" : name_of(chosen));
     if (!is_double && chosen.blocks > 0 && about.note.empty() &&
         (chosen.order.load == access::elements || chosen.order.store == access::elements)) {
       about.note =
-          "some elements move one by one: wide accesses need 16-byte aligned rows, only ReLU after the convolution, "
-          "and a single unscaled output";
+          "some elements move one by one: wide accesses need 16-byte aligned rows and, channels first, only ReLU after "
+          "the convolution and a single unscaled output";
     }
   }
 
  private:
+  /// Points the call at its activated copy, if it takes one and there is room, and returns that.
+  view<T, 3> read_copy(layer_call<T>& call, void* room) const {
+    const view<T, 3> shape = activated_copy(call, device_);
+    if (room == nullptr || !shape.present()) return {};
+    const auto copy = view(static_cast<T*>(room), shape.extent(0), shape.extent(2), shape.extent(1)).transposed();
+    call.x = copy;
+    call.is_activated = true;
+    return copy;
+  }
+
   template <int... Indices>
   void offer_tiles(std::integer_sequence<int, Indices...> /*indices*/) {
     (offer_tile<Indices>(), ...);
@@ -224,6 +252,7 @@ class layer_launcher {
   std::vector<packed_layer<T>> layers_;
   kernel<void (*)(layer_call<T>, schedule)> tiled_[tile_count];
   kernel<void (*)(layer_call<T>)> double_;
+  kernel<void (*)(layer_call<T>, view<T, 3>, bool)> activate_;
   kernel<decltype(&pack_layer<T>)> pack_{pack_layer<T>, {pack_threads}};
   kernel<decltype(&sum_moments<T>)> sum_moments_{sum_moments<T>, {statistics_threads}};
   kernel<decltype(&finish_moments<T>)> finish_moments_{finish_moments<T>, {warp_size}};

@@ -45,13 +45,21 @@ class engine : public engine_base<problem> {
     return bytes_before(static_cast<int>(problem.slots.size()), args.x);
   }
 
-  status run(const dilated_conv_stack_args<T>& args, void* workspace, cudaStream_t stream) const {
+  std::size_t optional_bytes(const dilated_conv_stack_args<T>& args) const {
+    std::size_t most = 0;
+    for (int index = 0; index < problem.count(); ++index)
+      most = greatest(most, layers_.copy_bytes(call_on_input(index, args, memory.data())));
+    return most;
+  }
+
+  status run(const dilated_conv_stack_args<T>& args, void* workspace, void* copy_room, cudaStream_t stream) const {
     // A stage has at most two tiles for each step. Where that may be too many, no stage starts until all have a plan.
     if (2 * args.x.extent(0) * (args.x.extent(2) + most_growth_) > max_tiles) {
-      TILEWELD_TRY(for_each_launch(args, workspace, [](auto&&...) { return status(); }));
+      TILEWELD_TRY(for_each_launch(args, workspace, copy_room, [](auto&&...) { return status(); }));
     }
     launch_context context{stream, workspace};
-    return for_each_launch(args, workspace, [&](int index, const layer_call<T>& call, const plan& chosen) {
+    context.copy_room = copy_room;
+    return for_each_launch(args, workspace, copy_room, [&](int index, const layer_call<T>& call, const plan& chosen) {
       TILEWELD_TRY(layers_.enqueue(index, call, chosen, context));
       context.follows_own_launch = context.follows_own_launch || chosen.blocks > 0;
       // The next stage starts where this one ends, on what is still in L2.
@@ -63,11 +71,11 @@ class engine : public engine_base<problem> {
   result<description> describe(const dilated_conv_stack_args<T>& args) const {
     description account = layers_.blank_description();
     // A plan depends on a workspace's alignment alone, and nothing reads this one.
-    TILEWELD_TRY(
-        for_each_launch(args, memory.data(), [&](int /*index*/, const layer_call<T>& /*call*/, const plan& chosen) {
-          layers_.describe(account, chosen);
-          return status();
-        }));
+    TILEWELD_TRY(for_each_launch(args, memory.data(), memory.data(),
+                                 [&](int /*index*/, const layer_call<T>& call, const plan& chosen) {
+                                   layers_.describe(account, call, chosen);
+                                   return status();
+                                 }));
     return account;
   }
 
@@ -80,7 +88,8 @@ class engine : public engine_base<problem> {
     return statistics_bytes_ + counter.bytes();
   }
 
-  layer_call<T> call_for(int index, const dilated_conv_stack_args<T>& args, void* workspace) const {
+  /// All but the stack's own outputs.
+  layer_call<T> call_on_input(int index, const dilated_conv_stack_args<T>& args, void* workspace) const {
     const auto kept = [&](const wired_stage& writer) {
       T* data = reinterpret_cast<T*>(static_cast<char*>(workspace) + bytes_before(writer.slot, args.x));
       return view(data, args.x.extent(0), args.x.extent(2) + writer.growth, writer.shape.outputs).transposed();
@@ -95,15 +104,16 @@ class engine : public engine_base<problem> {
         layers_.at(index).call_on(source(stage.input), args.lengths, static_cast<int>(problem.growth(stage.input)));
     call.steps[0].addend = cropped(source(stage.residual), call.output_length);
     if (stage.slot != none) call.steps[0].to = kept(stage);
-    add_output(call, stage, args.outputs);
     return call;
   }
 
   template <class Body>
-  status for_each_launch(const dilated_conv_stack_args<T>& args, void* workspace, const Body& body) const {
+  status for_each_launch(const dilated_conv_stack_args<T>& args, void* workspace, void* copy_room,
+                         const Body& body) const {
     for (int index = 0; index < problem.count(); ++index) {
-      const layer_call<T> call = call_for(index, args, workspace);
-      const result<plan> chosen = layers_.plan_for(call);
+      layer_call<T> call = call_on_input(index, args, workspace);
+      add_output(call, problem.at(index), args.outputs);
+      const result<plan> chosen = layers_.plan_for(call, copy_room);
       TILEWELD_TRY(chosen);
       TILEWELD_TRY(body(index, call, *chosen));
     }
