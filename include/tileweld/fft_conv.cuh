@@ -21,6 +21,7 @@ class fft_conv {
   static result<fft_conv> create(const fft_conv_weights& weights, const fft_conv_options& options,
                                  cudaStream_t stream = nullptr);
   status set_weights(const fft_conv_weights& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   /// At most 256 MB, and 0 for rows that fit a block.
   std::size_t workspace_bytes(const fft_conv_args<T>& args) const;
   status run(const fft_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
@@ -48,6 +49,11 @@ result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& we
 template <class T, class Tiles>
 status fft_conv<T, Tiles>::set_weights(const fft_conv_weights& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+status fft_conv<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

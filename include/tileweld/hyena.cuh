@@ -25,6 +25,7 @@ class hyena {
   static result<hyena> create(const hyena_weights& weights, const hyena_options& options,
                               cudaStream_t stream = nullptr);
   status set_weights(const hyena_weights& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   std::size_t workspace_bytes(const hyena_args<T>& args) const;
   status run(const hyena_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const hyena_args<T>& args) const;
@@ -45,6 +46,7 @@ class hyena_mixer {
   static result<hyena_mixer> create(const hyena_mixer_weights& weights, const hyena_mixer_options& options,
                                     cudaStream_t stream = nullptr);
   status set_weights(const hyena_mixer_weights& weights, cudaStream_t stream = nullptr);
+  status use_memory(device_span packed);
   std::size_t workspace_bytes(const hyena_mixer_args<T>& args) const;
   status run(const hyena_mixer_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const hyena_mixer_args<T>& args) const;
@@ -74,6 +76,11 @@ status hyena<T, Tiles>::set_weights(const hyena_weights& weights, cudaStream_t s
 }
 
 template <class T, class Tiles>
+status hyena<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
+}
+
+template <class T, class Tiles>
 std::size_t hyena<T, Tiles>::workspace_bytes(const hyena_args<T>& args) const {
   return detail::workspace_bytes(*engine_, args);
 }
@@ -97,6 +104,11 @@ result<hyena_mixer<T, Tiles>> hyena_mixer<T, Tiles>::create(const hyena_mixer_we
 template <class T, class Tiles>
 status hyena_mixer<T, Tiles>::set_weights(const hyena_mixer_weights& weights, cudaStream_t stream) {
   return detail::set_weights(*engine_, weights, stream);
+}
+
+template <class T, class Tiles>
+status hyena_mixer<T, Tiles>::use_memory(device_span packed) {
+  return detail::use_memory(*engine_, packed);
 }
 
 template <class T, class Tiles>

@@ -1,6 +1,8 @@
 // The kernels against the float64 reference.
 #include <tileweld/fft_conv/plan.cuh>
 
+#include <sstream>
+
 #include "fixture.hpp"
 
 using namespace fft_conv_test;
@@ -14,7 +16,7 @@ TEST_CASE("fft_conv: the scenarios reach the kernels that they are meant for", "
     in_float += first_word(kernel_of<float>(s));
     in_half += first_word(kernel_of<__half>(s));
   }
-  CHECK(in_float == "direct direct block block block long block block block long ");
+  CHECK(in_float == "direct direct direct block block block long block block block long ");
   CHECK(in_half == in_float);
 }
 
@@ -243,6 +245,53 @@ TEST_CASE("fft_conv: one operator serves every shorter length", "[fft_conv][gpu]
     CHECK(conv.describe(made.args).kernel ==
           tw::fft_conv<float>::create(made.weights, alone)->describe(made.args).kernel);
   }
+}
+
+TEST_CASE("fft_conv: unasked, a short call takes at most twice its own plan's points", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  setup<float> made(GENERATE(scenario{4096}, scenario{9000}, in_fp16({9000}), scenario{131072}, scenario{160002, 200}));
+  const auto points_of = [&](const tw::fft_conv<float>& conv) {
+    const std::string kernel = conv.describe(made.args).kernel;
+    std::istringstream radices(kernel.substr(kernel.rfind(' ')));
+    index_t points = 1;
+    for (std::string radix; std::getline(radices, radix, 'x');) points *= std::stoi(radix);
+    return points;
+  };
+  const std::size_t held_alone = made.create().describe(made.args).held_bytes;
+  made.options.lengths = {};
+  const auto conv = made.create();
+  constexpr std::size_t tables_bytes = 1 << 14;
+  CHECK(conv.describe(made.args).held_bytes <= 2 * held_alone + tables_bytes);
+  const tw::fft_conv_args<float> full = made.args;
+  for (const index_t length : {300, 1000, 1025, 4000}) {
+    made.args = {full.u.slice(2, 0, length), {}, {}, made.gpu.poisoned<float>({2, 3, length}), {}};
+    made.check(conv);
+    made.options.max_length = length;
+    CHECK(points_of(conv) <= 2 * points_of(made.create()));
+    made.options.max_length = full.u.extent(2);
+  }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: rows in any layout, with and without room for copies", "[fft_conv][gpu]", float, __half,
+                   __nv_bfloat16, double) {
+  REQUIRE_GPU();
+  const support::placement last{{0, 2, 1}};
+  const support::placement odd{{}, 1, 3};
+  scenario s = GENERATE(scenario{601, 7}, scenario{601, 40, 9}, scenario{601});
+  s.channels = s.groups = 19;
+  s.lengths = {601, 130};
+  s.placements = GENERATE_REF(std::vector{last, last, last, last}, std::vector{last, odd, {}, odd},
+                              std::vector{odd, {{2, 1, 0}}, odd, last});
+  setup<TestType> made(s);
+  const auto conv = made.create();
+  made.check(conv);
+  support::host_pool cpu;
+  const auto with_copies = cpu.copy(made.args.y);
+  const std::size_t least_bytes = conv.workspace_bytes({made.args.u, {}, {}, {}, {}});
+  made.args.y = made.gpu.template poisoned<TestType>({s.batch, s.channels, s.length}, s.placements[3]);
+  REQUIRE_OK(conv.run(made.args, made.gpu.workspace(least_bytes)));
+  CHECK(support::relative_error(cpu.copy(made.args.y), with_copies) == 0);
+  CHECK(made.gpu.guards_intact());
 }
 
 TEMPLATE_TEST_CASE("fft_conv: a workspace serves every smaller call", "[fft_conv][gpu]", float, __half, double) {

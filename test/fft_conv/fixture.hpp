@@ -61,6 +61,7 @@ struct setup {
     weights.filter = gpu.normal<float>({s.groups, taps}, 1 / std::sqrt(static_cast<double>(taps)), s.filter_mean);
     if (s.skip) weights.skip = gpu.normal<T>({s.channels});
     options.max_length = s.max_length == 0 ? s.length : s.max_length;
+    options.lengths = {options.max_length};
     options.channels = s.channels;
     options.lead = s.lead;
     options.precision = s.precision;
@@ -136,14 +137,20 @@ inline scenario in_fp16(scenario s) {
   return s;
 }
 
-/// A small scenario for each kernel. Direct: tap by tap, and for 16-bit types as a product. In float: short segments, a
-/// row for each warp, a block, and long. In fp16: one square, one and two passes in a block, and long.
+/// A small scenario for each kernel. Direct: tap by tap, for 16-bit types as a product, and in bundles. In float: short
+/// segments, a row for each warp, a block, and long. In fp16: one square, one and two passes in a block, and long.
 inline std::vector<scenario> one_for_each_kernel() {
-  return {{1501, 7},       {1500, 37},
-          {700},           {1000},
-          {5001},          {20001, 0, 0, 2, 1, 1},
-          in_fp16({200}),  in_fp16({700}),
-          in_fp16({5001}), in_fp16({54301, 0, 0, 2, 1, 1})};
+  return {{1501, 7},
+          {1500, 37},
+          {203, 37},
+          {700},
+          {1000},
+          {5001},
+          {20001, 0, 0, 2, 1, 1},
+          in_fp16({200}),
+          in_fp16({700}),
+          in_fp16({5001}),
+          in_fp16({54301, 0, 0, 2, 1, 1})};
 }
 
 }  // namespace fft_conv_test

@@ -57,9 +57,12 @@ TEST_CASE("hyena takes the wgmma products where it can, and says why not", "[gpu
   aligned.run_and_check();
 
   fixture<__half> shifted({}, {2, 300, false, tw::precision::fp32, {{}, 0, 1}});
-  CHECK(shifted.layer.describe(shifted.args).path == tw::path::portable);
+  CHECK(shifted.layer.describe(shifted.args).path == account.path);
   if (account.path == tw::path::hopper)
     CHECK(shifted.layer.describe(shifted.args).note.find("16 bytes") != std::string::npos);
+  shifted.run_and_check();
+  shifted.workspace = aligned.workspace;  // with no room for the copy
+  shifted.args.y = shifted.gpu.poisoned<__half>({2, 300, shifted.args.y.extent(2)});
   shifted.run_and_check();
 }
 

@@ -32,6 +32,7 @@ struct model {
     tw::hyena_mixer_options made;
     made.form = form;
     made.max_length = max_length;
+    made.lengths = {max_length};
     made.channels = channels;
     made.force_portable = portable;
     made.precision = mode;

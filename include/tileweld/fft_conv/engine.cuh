@@ -5,6 +5,7 @@
 #include <tileweld/fft_conv/launchers/direct.cuh>
 #include <tileweld/fft_conv/launchers/float.cuh>
 #include <tileweld/fft_conv/launchers/half.cuh>
+#include <tileweld/fft_conv/launchers/staging.cuh>
 
 #include <algorithm>
 #include <memory>
@@ -31,13 +32,19 @@ class engine : public engine_base<problem> {
   status load(const fft_conv_options& options, cudaStream_t stream) {
     mode_ = options.precision;
     state_.use_cufft = options.use_cufft && !is_capturing(stream);  // planning would end a capture
-    TILEWELD_TRY(state_.reverse_filter.load(device));
-    return make_plans(options.lengths);
+    TILEWELD_TRY(load_kernels(device, state_.reverse_filter, copier_));
+    return make_plans(options.lengths.empty() ? halved_lengths() : options.lengths);
   }
 
   void carve(arena& places) {
     if (problem.has_skip) state_.skip = places.take<sum_t<T>>(problem.channels);
     for (const plan& each : plans_) each.how->carve(places);
+    const arena start = places;
+    for (const plan& each : plans_) {
+      arena shared = start;
+      each.how->carve_scratch(shared);
+      places.cover(shared);
+    }
   }
 
   status pack(const fft_conv_weights& weights, cudaStream_t stream) {
@@ -49,8 +56,9 @@ class engine : public engine_base<problem> {
   result<std::size_t> workspace_bytes(const fft_conv_args<T>& args) const {
     return workspace_bytes(args.u.extent(0), args.u.extent(2));
   }
-  status run(const fft_conv_args<T>& args, void* workspace, cudaStream_t stream) const {
-    return run(call_of(args), workspace, stream);
+  std::size_t optional_bytes(const fft_conv_args<T>& args) const { return optional_bytes(call_of(args)); }
+  status run(const fft_conv_args<T>& args, void* workspace, void* copies, cudaStream_t stream) const {
+    return run(call_of(args), workspace, copies, stream);
   }
   result<description> describe(const fft_conv_args<T>& args) const { return describe(call_of(args)); }
 
@@ -64,8 +72,14 @@ class engine : public engine_base<problem> {
     return most;
   }
 
-  status run(const call<T>& x, void* workspace, cudaStream_t stream) const {
-    return plan_for(x.length()).how->run(x, workspace, stream);
+  std::size_t optional_bytes(const call<T>& x) const {
+    return plan_for(x.length()).how->wants_vectors(x) ? staging_bytes(x) : 0;
+  }
+
+  status run(const call<T>& x, void* workspace, void* copies, cudaStream_t stream) const {
+    const auto convolve = [&](const call<T>& rows) { return plan_for(x.length()).how->run(rows, workspace, stream); };
+    if (copies == nullptr || optional_bytes(x) == 0) return convolve(x);
+    return run_staged(x, copies, copier_, stream, convolve);
   }
 
   description describe(const call<T>& x) const {
@@ -77,8 +91,8 @@ class engine : public engine_base<problem> {
     } else if (alone && alone->points() < chosen.how->points()) {
       account.note =
           "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
-    } else if (!moves_as_vectors(x)) {
-      account.note = "rows move element by element: they are strided, or differ in their alignment to 16 bytes";
+    } else if (optional_bytes(x) > 0) {
+      account.note = "rows go through copies: they are strided, or differ in their alignment to 16 bytes";
     }
     return account;
   }
@@ -129,6 +143,27 @@ class engine : public engine_base<problem> {
     return nullptr;
   }
 
+  /// Each has a transform of at most half the next one's points, so that together they hold less than the longest.
+  std::vector<index_t> halved_lengths() const {
+    std::vector<index_t> lengths;
+    const auto points_for = [&](int length) {
+      const auto how = is_direct(length) ? nullptr : transform_for(length);
+      return how ? how->points() : 0;
+    };
+    for (int room = points_for(static_cast<int>(problem.max_length)) / 2, length = room;
+         length > limits::direct_taps;) {
+      const int points = points_for(length);
+      if (points == 0) break;
+      if (points > room) {
+        length -= ceil_div(length, 16);
+      } else {
+        lengths.push_back(least<index_t>(points, problem.max_length));
+        length = room = points / 2;
+      }
+    }
+    return lengths;
+  }
+
   status make_plans(std::vector<index_t> lengths) {
     lengths.push_back(problem.max_length);
     // The shortest rows meet so few taps of any filter that they are always convolved directly.
@@ -154,6 +189,7 @@ class engine : public engine_base<problem> {
   }
 
   shared_state<T> state_{problem, device};  // the methods refer to it, so an engine stays where it is made
+  copier<T> copier_;
   precision mode_ = precision::fp32;
   std::vector<plan> plans_;  // by length
 };

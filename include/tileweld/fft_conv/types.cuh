@@ -20,7 +20,8 @@ struct fft_conv_options : common_options {
   index_t channels = 0;
   /// The taps that lie in the future: 0 is causal, taps / 2 is centred.
   index_t lead = 0;
-  /// Shorter lengths to prepare for. A call costs what the next prepared length does.
+  /// Shorter lengths to prepare for. A call costs what the next prepared length does. None means every half of the one
+  /// before, which at most doubles the memory held; `max_length` alone saves that.
   std::vector<index_t> lengths;
   /// Lets cuFFT, where it is installed, make the spectra and transform `double`. Otherwise the library's kernels do.
   bool use_cufft = true;

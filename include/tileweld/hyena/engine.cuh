@@ -7,6 +7,7 @@
 // Where it applies, the gating projection takes the first line and part of the second.
 #pragma once
 
+#include <tileweld/core/copier.cuh>
 #include <tileweld/gemm/engine.cuh>
 #include <tileweld/hyena/launchers/gating.cuh>
 #include <tileweld/hyena/mixer/engine.cuh>
@@ -20,7 +21,7 @@ class engine : public engine_base<problem> {
   using engine_base::engine_base;
 
   status load(const hyena_options& options, cudaStream_t stream) {
-    TILEWELD_TRY(packer_.load(device));
+    TILEWELD_TRY(load_kernels(device, packer_, copier_));
     TILEWELD_TRY(project_in_.load(options.precision, device));
     TILEWELD_TRY(project_out_.load(options.precision, device));
     TILEWELD_TRY(project_and_gate_.load(problem, options.precision, device));
@@ -48,27 +49,34 @@ class engine : public engine_base<problem> {
     return workspace.bytes() + mixer_.workspace_bytes(args.x.extent(0), args.x.extent(1));
   }
 
-  status run(const hyena_args<T>& args, void* base, cudaStream_t stream) const {
-    arena workspace(base);
-    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
-    const bool gated = project_and_gate_.takes(args.x);
-    TILEWELD_TRY(
-        gated ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
-              : project_in_.run(in_gemm(args.x, streams), gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
-    TILEWELD_TRY(mixer_.run(mixing(streams, mixed, gated), workspace.take<char>(0), stream));
-    return project_out_.run(out_gemm(mixed, args.y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()), stream);
+  std::size_t optional_bytes(const hyena_args<T>& args) const {
+    arena copies;
+    staged(copies, args);
+    return copies.bytes();
   }
 
-  result<description> describe(const hyena_args<T>& args) const {
+  status run(const hyena_args<T>& args, void* workspace, void* room, cudaStream_t stream) const {
+    if (room == nullptr) return run(args, false, workspace, stream);
+    arena copies(room);
+    const auto [x, y] = staged(copies, args);
+    if (x.present()) TILEWELD_TRY(copier_.run(x, args.x, stream));
+    TILEWELD_TRY(run({x.present() ? x : args.x, y.present() ? y : args.y}, y.present(), workspace, stream));
+    return y.present() ? copier_.run(args.y, y, stream) : status();
+  }
+
+  result<description> describe(const hyena_args<T>& given) const {
     arena workspace(memory.data());  // any aligned address will do: nothing is read
+    const auto [x, y] = staged(workspace, given);
+    const hyena_args<T> args{x.present() ? x : given.x, y.present() ? y : given.y};
     const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
     const gemm::plan in = project_in_.plan_for(in_gemm(args.x, streams));
-    const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y));
+    const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y, y.present()));
     const bool gated = project_and_gate_.takes(args.x);
     description account = mixer_.describe(mixing(streams, mixed, gated));
     account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
     account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
     if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
+    if (x.present() || y.present()) account.note = "x or y goes through a copy, whose rows are aligned to 16 bytes";
     return account;
   }
 
@@ -81,6 +89,31 @@ class engine : public engine_base<problem> {
     view<T, 3> mixed;
     gating::half_copy copy;
   };
+
+  /// Copies of x and y, where their rows would keep the projections off the Hopper path.
+  std::pair<view<T, 3>, view<T, 3>> staged(arena& copies, const hyena_args<T>& args) const {
+    const auto copy_of = [&](const view<const T, 3>& tokens, bool fits) -> view<T, 3> {
+      if (!device.hopper || std::is_same_v<T, double> || !tokens.present() || fits) return {};
+      const index_t pitch = aligned_pitch<T>(tokens.extent(2));
+      return {copies.take<T>(tokens.extent(0) * tokens.extent(1) * pitch),
+              {tokens.extent(0), tokens.extent(1), tokens.extent(2)},
+              {tokens.extent(1) * pitch, pitch, 1}};
+    };
+    return {copy_of(args.x, fits_tma(args.x) || project_and_gate_.takes(args.x)),
+            copy_of(args.y, fits_tma(args.y) && args.y.extent(2) % tile::vector_length<T> == 0)};
+  }
+
+  status run(const hyena_args<T>& args, bool owns_y, void* base, cudaStream_t stream) const {
+    arena workspace(base);
+    const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
+    const bool gated = project_and_gate_.takes(args.x);
+    TILEWELD_TRY(
+        gated ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
+              : project_in_.run(in_gemm(args.x, streams), gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
+    TILEWELD_TRY(mixer_.run(mixing(streams, mixed, gated), workspace.take<char>(0), nullptr, stream));
+    return project_out_.run(out_gemm(mixed, args.y, owns_y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()),
+                            stream);
+  }
 
   intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
     const index_t length = args.x.extent(1);
@@ -118,10 +151,10 @@ class engine : public engine_base<problem> {
     return {in_proj_.weight.broadcast(0, from.extent(0)), from, to.transposed()};
   }
 
-  gemm::arguments<T, T> out_gemm(const view<const T, 3>& mixed, const view<T, 3>& y) const {
+  gemm::arguments<T, T> out_gemm(const view<const T, 3>& mixed, const view<T, 3>& y, bool owns_y) const {
     const auto [from, to] = as_tokens(mixed.transposed(), y);
     gemm::arguments<T, T> args{from, out_proj_.weight.broadcast(0, from.extent(0)), to};
-    args.keeps_padding = true;
+    args.keeps_padding = !owns_y;
     return args;
   }
 
@@ -138,6 +171,7 @@ class engine : public engine_base<problem> {
   gating::projection<T, has_gating> project_and_gate_;
   projection<gemm::add_row_bias<sum_t<T>>, gemm::major::k> project_in_;
   projection<gemm::add_column_bias<sum_t<T>>, gemm::major::mn> project_out_;
+  copier<T> copier_;
   layer_packer<T> packer_;
   packed_layer<T> in_proj_;
   packed_layer<T> out_proj_;

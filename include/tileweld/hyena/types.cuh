@@ -66,9 +66,8 @@ struct hyena_options : common_options {
   hyena_form form = hyena_form::base;
   /// The longest input, up to 2^22. Required. A shorter input uses a prefix of each long filter.
   index_t max_length = 0;
-  /// Shorter lengths to prepare for. A call's convolutions cost what those of the next prepared length do.
+  /// These two are as in `fft_conv_options`.
   std::vector<index_t> lengths;
-  /// As in `fft_conv_options`.
   bool use_cufft = true;
 };
 

@@ -46,17 +46,7 @@ template <int Batch>
 TILEWELD_DEVICE void convolve_by_taps(direct_storage& shared, const direct_reach& reach, float skip) {
   const direct_layout line{shared.inputs + arch::lane_index() * direct_storage::pitch};
   float sums[line_points] = {};
-  add_taps<Batch>(sums, shared.taps(), reach.first, reach.last,
-                  [&](float (&run)[Batch], int c) { tile::load_vector(run, line.real(c)); });
-  if (skip != 0) {
-#pragma unroll
-    for (int i = 0; i < line_points; i += direct_reach::step) {
-      float run[direct_reach::step];
-      tile::load_vector(run, line.real(reach.before + i));
-#pragma unroll
-      for (int k = 0; k < direct_reach::step; ++k) sums[i + k] = fmaf(skip, run[k], sums[i + k]);
-    }
-  }
+  add_filter<Batch>(sums, shared.taps(), reach, skip, [&](auto& run, int c) { tile::load_vector(run, line.real(c)); });
   __syncwarp();
   tile::store_vector(line.real(0), sums);
 }

@@ -10,6 +10,7 @@ namespace detail::fft_conv {
 /// filter.
 template <class T, int Width, bool Filtered>
 class run_reader {
+ protected:
   using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
   // These taps around the centre are applied from registers: that covers both common forms of size 3. They come first
   // at either width, since the width that a position gets depends on the row's address.
@@ -57,7 +58,7 @@ class run_reader {
   TILEWELD_DEVICE void evaluate(float (&values)[Width], const fetched& raw, int t) const {
 #pragma unroll
     for (int i = 0; i < Width; ++i) values[i] = is_16_bit<T> ? widen(raw.run[i / 2], i % 2) : widen(raw.run[i % 4]);
-    if (is_filtered()) filter(values, raw, t);
+    if (is_filtered()) filter(values, raw.beside, t);
   }
 
   TILEWELD_DEVICE void multiply(float (&values)[Width], const fetched& raw, int t) const {
@@ -68,7 +69,7 @@ class run_reader {
     for (int i = 0; i < Width; ++i) values[i] *= factors[i];
   }
 
- private:
+ protected:
   TILEWELD_DEVICE bool is_filtered() const { return Filtered && source_.filter.taps != nullptr; }
   TILEWELD_DEVICE bool has_tap(int k) const { return is_inside(source_.filter.left + k, source_.filter.size); }
   TILEWELD_DEVICE float tap(int k) const {
@@ -90,13 +91,13 @@ class run_reader {
   }
 
   /// Further taps read element by element, and mostly from L1: the neighbours have just loaded the same lines.
-  TILEWELD_DEVICE void filter(float (&values)[Width], const fetched& raw, int t) const {
+  TILEWELD_DEVICE void filter(float (&values)[Width], const std::uint32_t (&beside)[near_taps], int t) const {
     float window[near_before + Width + near_after];
 #pragma unroll
     for (int i = 0; i < Width; ++i) window[near_before + i] = values[i];
 #pragma unroll
     for (int k = 0; k < near_taps; ++k) {
-      if (k != near_before) window[k < near_before ? k : Width - 1 + k] = widen(raw.beside[k]);
+      if (k != near_before) window[k < near_before ? k : Width - 1 + k] = widen(beside[k]);
     }
 #pragma unroll
     for (int i = 0; i < Width; ++i) values[i] = bias_;
@@ -125,6 +126,61 @@ class run_reader {
   unsigned channel_;
   float taps_[near_taps] = {};
   float bias_ = 0;
+};
+
+/// Reads runs of single elements, which start inside the row and end anywhere. Their stride in bytes fits an int.
+template <class T, int Width>
+class gathering_reader : run_reader<T, Width, true> {
+  using base = run_reader<T, Width, true>;
+  using base::near_before;
+  using base::near_taps;
+
+ public:
+  struct fetched {
+    std::uint32_t run[Width];
+    std::uint32_t beside[near_taps];
+  };
+
+  using base::base;
+
+  /// Past the row's ends it reads the last element again, which takes fewer instructions than to leave it out.
+  TILEWELD_DEVICE void fetch(fetched& raw, int t) const {
+    if (!this->present()) return;
+    const auto stride = static_cast<int>(this->source_.data.stride(2) * sizeof(T));
+    const auto at = [&](int position) {
+      const char* address = reinterpret_cast<const char*>(this->start_) + static_cast<index_t>(position) * stride;
+      return *reinterpret_cast<const typename base::bits*>(address);
+    };
+#pragma unroll
+    for (int i = 0; i < Width; ++i) raw.run[i] = at(least(t + i, this->length_ - 1));
+    if (!this->is_filtered()) return;
+#pragma unroll
+    for (int k = 0; k < near_taps; ++k) {
+      if (k != near_before) raw.beside[k] = at(clamped(t + offset_of(k), 0, this->length_ - 1));
+    }
+  }
+
+  /// What this leaves past the row's end is of no use.
+  TILEWELD_DEVICE void multiply(float (&values)[Width], fetched& raw, int t) const {
+    if (!this->present()) return;
+    if (this->is_filtered() && (t < near_before || t + offset_of(near_taps - 1) >= this->length_)) {
+#pragma unroll
+      for (int i = 0; i < Width; ++i) raw.run[i] = t + i < this->length_ ? raw.run[i] : 0;
+#pragma unroll
+      for (int k = 0; k < near_taps; ++k) {
+        if (k != near_before && !is_inside(t + offset_of(k), this->length_)) raw.beside[k] = 0;
+      }
+    }
+    float factors[Width];
+#pragma unroll
+    for (int i = 0; i < Width; ++i) factors[i] = base::widen(raw.run[i]);
+    if (this->is_filtered()) this->filter(factors, raw.beside, t);
+#pragma unroll
+    for (int i = 0; i < Width; ++i) values[i] *= factors[i];
+  }
+
+ private:
+  TILEWELD_DEVICE static int offset_of(int k) { return k - near_before + (k > near_before ? Width - 1 : 0); }
 };
 
 /// Two operands, read in runs of one width. Without `UsesB`, the second is absent.

@@ -43,5 +43,20 @@ TILEWELD_DEVICE void add_taps(float (&sums)[line_points], const float* table, in
   }
 }
 
+/// The taps within `reach`, and then the skip.
+template <int Batch, class Read>
+TILEWELD_DEVICE void add_filter(float (&sums)[line_points], const float* table, const direct_reach& reach, float skip,
+                                const Read& read) {
+  add_taps<Batch>(sums, table, reach.first, reach.last, read);
+  if (skip == 0) return;
+#pragma unroll
+  for (int i = 0; i < line_points; i += direct_reach::step) {
+    float run[direct_reach::step];
+    read(run, reach.before + i);
+#pragma unroll
+    for (int k = 0; k < direct_reach::step; ++k) sums[i + k] = fmaf(skip, run[k], sums[i + k]);
+  }
+}
+
 }  // namespace detail::fft_conv
 TILEWELD_END_NAMESPACE

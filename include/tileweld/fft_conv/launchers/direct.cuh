@@ -1,8 +1,11 @@
 // The way to convolve without a transform, which keeps each output to the inputs within the filter's reach.
 #pragma once
 
+#include <tileweld/fft_conv/kernels/bundle.cuh>
 #include <tileweld/fft_conv/kernels/direct.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
+
+#include <climits>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
@@ -15,7 +18,11 @@ class direct_method final : public method<T> {
   direct_method(const shared_state<T>& state, const used_taps& taps)
       : method<T>(state), taps_(taps), reach_(direct_reach::of(taps.past, taps.future)) {}
 
-  status load() override { return kernel_.load(this->device()); }
+  status load() override {
+    if constexpr (!is_plain) bundles_ = {bundle_kernel<T>};
+    return load_kernels(this->device(), kernel_, bundles_);
+  }
+
   void carve(arena& memory) override { tables_ = memory.take<sum_t<T>>(this->size().groups * direct_reach::table); }
 
   status pack(const any_view<2>& filter, cudaStream_t stream) const override {
@@ -29,20 +36,48 @@ class direct_method final : public method<T> {
       return kernel_.for_each(x.rows() * round_up(x.length(), plain_direct_points), stream, launched(x), tables,
                               reach_);
     } else {
-      // The product rounds the taps as conv1d does, but a transform does not, so a long filter's stay whole.
-      const bool tries_product = taps_.count() > few_taps && this->size().taps <= max_direct_taps;
-      const direct_work work{reach_, divisor(ceil_div(x.length(), warp_points)), tries_product};
+      if (takes_bundles(x)) return run_bundles(x, tables, stream);
+      const direct_work work{reach_, divisor(ceil_div(x.length(), warp_points)), tries_product()};
       return kernel_.launch(ceil_div(x.rows() * work.tiles.value(), direct_warps), stream, launched(x), tables, work);
     }
   }
 
+  bool wants_vectors(const call<T>& x) const override { return !is_plain && tries_product() && !is_short(x); }
+
   /// No transform's, so that only direct plans replace each other.
   int points() const override { return 2 * max_length; }
   std::string name(const call<T>& x) const override {
-    return "direct, " + std::to_string(used_taps(this->size(), greatest(x.length(), 1)).count()) + " taps";
+    return "direct, " + std::to_string(used_taps(this->size(), greatest(x.length(), 1)).count()) +
+           (takes_bundles(x) ? " taps, in bundles" : " taps");
   }
 
  private:
+  /// The product rounds the taps as conv1d does, but a transform does not, so a long filter's stay whole.
+  bool tries_product() const {
+    return is_16_bit<T> && taps_.count() > few_taps && this->size().taps <= max_direct_taps;
+  }
+
+  bool is_short(const call<T>& x) const { return x.length() <= warp_points / (tries_product() ? 4 : 2); }
+  bool takes_bundles(const call<T>& x) const {
+    constexpr index_t longest_stride = INT_MAX / sizeof(T);
+    const auto is_near = [](const auto&... tensors) {
+      return ((std::llabs(tensors.stride(2)) <= longest_stride) && ...);
+    };
+    return !is_plain && (is_short(x) || (!moves_as_vectors(x) && !tries_product())) &&
+           is_near(x.value.data, x.pre_gate.data, x.post_gate.data, x.second_post_gate.data, x.y);
+  }
+
+  status run_bundles(const call<T>& x, const filter_bank<float>& tables, cudaStream_t stream) const {
+    const view<const T, 3>& value = x.value.data;
+    const bool is_across = value.extent(1) > 1 && std::llabs(value.stride(1)) < std::llabs(value.stride(2));
+    const auto bundles = static_cast<int>(ceil_div(x.rows(), warp_size));
+    const int tiles = ceil_div(x.length(), bundle_points);
+    const bundle_work work{reach_, divisor(static_cast<int>(value.extent(1))), divisor(is_across ? bundles : tiles),
+                           is_across};
+    return bundles_.reshaped({bundle_warps * warp_size, work.shared_bytes(), launch_mode::overlapped})
+        .launch(index_t{bundles} * tiles, stream, launched(x), tables, work);
+  }
+
   static auto make_kernel() {
     if constexpr (is_plain) {
       return kernel<decltype(&plain_direct_kernel<T>)>(plain_direct_kernel<T>, {plain_direct_points});
@@ -53,6 +88,7 @@ class direct_method final : public method<T> {
   }
 
   decltype(make_kernel()) kernel_ = make_kernel();
+  kernel<void (*)(launched_call<T>, filter_bank<float>, bundle_work)> bundles_;
   used_taps taps_;
   direct_reach reach_;
   sum_t<T>* tables_ = nullptr;

@@ -21,10 +21,7 @@ class full_width_method : public spectral_method<T> {
     return arrange_spectra_.load(this->device());
   }
 
-  void carve(arena& memory) override {
-    spectral_method<T>::carve(memory);
-    spectra_ = memory.take<point>(this->size().groups * this->points());
-  }
+  void carve(arena& memory) override { spectra_ = memory.take<point>(this->size().groups * this->points()); }
 
   status pack(const any_view<2>& filter, cudaStream_t stream) const override {
     return this->for_each_batch_of_spectra(filter, stream, [&](index_t first, index_t count, const point* made) {

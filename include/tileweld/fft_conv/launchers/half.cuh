@@ -24,7 +24,6 @@ class half_method : public spectral_method<T> {
   }
 
   void carve(arena& memory) override {
-    spectral_method<T>::carve(memory);
     for (int pass = 0; pass < half_passes; ++pass) {
       if (shape_.has_pass(pass)) tables_.passes[pass] = memory.take<pass_matrices>(shape_.list().product(pass));
     }

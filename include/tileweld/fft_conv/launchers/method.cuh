@@ -46,9 +46,13 @@ class method {
   /// Loads the kernels that the other members launch.
   virtual status load() = 0;
   virtual void carve(arena& memory) = 0;
+  /// What only `pack` uses, so that the methods can share its room.
+  virtual void carve_scratch(arena& /*memory*/) {}
   virtual status pack(const any_view<2>& filter, cudaStream_t stream) const = 0;
   virtual std::size_t workspace_bytes(index_t /*rows*/) const { return 0; }
   virtual status run(const call<T>& x, void* workspace, cudaStream_t stream) const = 0;
+  /// Whether it is worth a copy to make the call's rows move as vectors.
+  virtual bool wants_vectors(const call<T>& /*x*/) const { return true; }
   /// The positions that a row has room for.
   virtual int points() const = 0;
   virtual std::string name(const call<T>& x) const = 0;
@@ -82,7 +86,7 @@ class spectral_method : public method<T> {
     return transform_.load(radices_, this->size().groups, this->state().use_cufft, this->device());
   }
 
-  void carve(arena& memory) override { scratch_ = transform_.carve(memory, this->size().groups); }
+  void carve_scratch(arena& memory) override { scratch_ = transform_.carve(memory, this->size().groups); }
   int points() const override { return radices_.points(); }
 
  protected:

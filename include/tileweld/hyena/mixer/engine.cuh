@@ -85,10 +85,21 @@ class engine : public engine_base<problem> {
   result<std::size_t> workspace_bytes(const hyena_mixer_args<T>& args) const {
     return workspace_bytes(args.value.extent(0), args.value.extent(2));
   }
-  status run(const hyena_mixer_args<T>& args, void* workspace, cudaStream_t stream) const {
-    return run(call_of(args), workspace, stream);
+  status run(const hyena_mixer_args<T>& args, void* workspace, void* copies, cudaStream_t stream) const {
+    return run(call_of(args), workspace, copies, stream);
   }
   result<description> describe(const hyena_mixer_args<T>& args) const { return describe(call_of(args)); }
+
+  std::size_t optional_bytes(const hyena_mixer_args<T>& args) const {
+    if (static_cast<index_t>(args.gates.size()) != problem.order() || !args.y.present()) return 0;
+    arena workspace;
+    const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
+    const call<T> streams = call_of(args);
+    std::size_t most = 0;
+    for (std::size_t i = 0; i < convolutions_.size(); ++i)
+      most = greatest(most, convolutions_[i].optional_bytes(call_for(i, streams, between)));
+    return most;
+  }
 
   std::size_t workspace_bytes(index_t batch, index_t length) const {
     arena workspace;
@@ -98,12 +109,12 @@ class engine : public engine_base<problem> {
     return workspace.bytes() + most;
   }
 
-  status run(const call<T>& args, void* base, cudaStream_t stream) const {
+  status run(const call<T>& args, void* base, void* copies, cudaStream_t stream) const {
     arena workspace(base);
     const view<T, 3> between = carve_between(workspace, args.y.extent(0), args.y.extent(2), args.y.stride(0));
     void* scratch = workspace.take<char>(0);
     for (std::size_t i = 0; i < convolutions_.size(); ++i) {
-      TILEWELD_TRY(convolutions_[i].run(call_for(i, args, between), scratch, stream));
+      TILEWELD_TRY(convolutions_[i].run(call_for(i, args, between), scratch, copies, stream));
     }
     for (std::size_t i = fused_post_gates; problem.form == hyena_form::base && i < args.gates.size(); ++i) {
       TILEWELD_TRY(apply_gate_.for_each(args.y.size(), stream, args.y, args.gates[i]));

@@ -1,0 +1,176 @@
+// Filters of up to 128 taps, on rows that a warp cannot take alone: short ones, and those whose channels are
+// neighbours.
+#pragma once
+
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/target.cuh>
+#include <tileweld/fft_conv/kernels/runs.cuh>
+#include <tileweld/fft_conv/kernels/taps.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::fft_conv {
+
+inline constexpr int bundle_warps = 4;
+inline constexpr int bundle_points = bundle_warps * line_points;
+
+/// A bundle is 32 rows, and a tile is `bundle_points` outputs of each.
+struct bundle_work {
+  direct_reach reach;
+  divisor channels;
+  divisor fastest;  // the count of whichever neighbouring blocks differ in: bundles if `is_across`, or else tiles
+  bool is_across;   // whether neighbouring channels are closer in memory than neighbouring positions
+
+  TILEWELD_HOST_DEVICE int points() const { return reach.before + bundle_points + reach.after; }
+  /// Eight rows' 16 bytes fall in different banks.
+  TILEWELD_HOST_DEVICE int pitch() const { return points() + quad_floats; }
+  int shared_bytes() const { return (warp_size * pitch() + max_tap_batch) * static_cast<int>(sizeof(float)); }
+};
+
+/// One tile. Its inputs wait in shared memory, where the outputs then replace them.
+template <class T>
+class bundle_tile {
+  static constexpr int run = direct_reach::step;
+  static constexpr int runs_step = bundle_warps * run;
+  using reader = gathering_reader<T, run>;
+
+ public:
+  TILEWELD_DEVICE bundle_tile(const launched_call<T>& x, const bundle_work& work) : x_(x), work_(work) {
+    const unsigned fast = work.fastest.remainder(blockIdx.x);
+    const unsigned slow = work.fastest.quotient(blockIdx.x);
+    first_row_ = (work.is_across ? fast : slow) * warp_size;
+    start_ = static_cast<int>(work.is_across ? slow : fast) * bundle_points;
+  }
+
+  TILEWELD_DEVICE void load() const {
+    const int origin = start_ - work_.reach.before;
+    const row_place row = place_of(moved_row());
+    const auto ones = [](float (&w)[run], const float* /*at*/) {
+#pragma unroll
+      for (float& each : w) each = 1;
+    };
+    multiply_runs(x_.value, x_.pre_gate, row, origin, work_.points(), ones,
+                  [](float* at, int /*t*/, const float (&w)[run]) { tile::store_vector(at, w); });
+  }
+
+  /// A lane takes a row, and a warp one line of each. Taps that meet only the zeros around the rows are left out.
+  TILEWELD_DEVICE void convolve(const filter_bank<float>& tables) const {
+    const row_place row = place_of(arch::lane_index());
+    const int first = arch::warp_index() * line_points;
+    float* line = shared_row(arch::lane_index()) + first;
+    direct_reach reach = work_.reach;
+    const int row_start = reach.before - start_ - first;
+    reach.first = greatest(reach.first, (row_start - line_points) & -max_tap_batch);
+    reach.last = start_ + first < x_.length() ? least(reach.last, row_start + x_.length()) : 0;
+    float sums[line_points] = {};
+    add_filter<max_tap_batch>(sums, tables.of(row) + direct_reach::margin, reach, tables.skip_of(row),
+                              [&](auto& inputs, int c) { tile::load_vector(inputs, line + c); });
+    __syncthreads();
+    tile::store_vector(line, sums);
+  }
+
+  TILEWELD_DEVICE void store() const {
+    const row_place row = place_of(moved_row());
+    const bool is_dense = x_.y.stride(2) == 1;
+    const auto sums = [](float (&y)[run], const float* at) { tile::load_vector(y, at); };
+    multiply_runs(x_.post_gate, x_.second_post_gate, row, start_, bundle_points, sums,
+                  [&](float* at, int t, const float (&y)[run]) {
+                    if (is_dense) return tile::store_vector(at, y);
+                    char* to = reinterpret_cast<char*>(row.start(x_.y));
+                    const auto stride = static_cast<int>(x_.y.stride(2) * sizeof(T));
+#pragma unroll
+                    for (int i = 0; i < run; ++i) {
+                      T* element = reinterpret_cast<T*>(to + static_cast<index_t>(t + i) * stride);
+                      if (t + i < row.extent) *element = convert<T>(y[i]);
+                    }
+                  });
+    if (is_dense) store_dense_rows();
+  }
+
+ private:
+  TILEWELD_DEVICE float* shared_row(int row) const { return arch::dynamic_shared<float>() + row * work_.pitch(); }
+
+  TILEWELD_DEVICE row_place place_of(int row) const {
+    const unsigned number = first_row_ + row;
+    if (!work_.is_across || number >= x_.row_count) return {x_, number};
+    return {x_, work_.channels.remainder(number) * x_.batch.value() + work_.channels.quotient(number)};
+  }
+
+  // Four threads move a row. A warp's are neighbours in memory, one way or the other.
+  TILEWELD_DEVICE int moved_row() const { return work_.is_across ? arch::lane_index() : threadIdx.x / bundle_warps; }
+  TILEWELD_DEVICE int rank_in_row() const { return work_.is_across ? arch::warp_index() : threadIdx.x % bundle_warps; }
+
+  /// For the thread's runs among `points` positions from `origin` on: `start(values, place in the tile)`, times both
+  /// operands, with zeros outside the row, and then `finish(place, position, values)`.
+  template <class Start, class Finish>
+  TILEWELD_DEVICE void multiply_runs(const operand<T>& first, const operand<T>& second, const row_place& row,
+                                     int origin, int points, const Start& start, const Finish& finish) const {
+    constexpr int in_flight = 2;
+    const reader readers[] = {{first, row}, {second, row}};
+#pragma unroll 1
+    for (int index = rank_in_row() * run; index < points; index += in_flight * runs_step) {
+      typename reader::fetched raw[in_flight][2] = {};
+#pragma unroll
+      for (int i = 0; i < in_flight; ++i) {
+        const int t = origin + index + i * runs_step;
+        if (t - origin >= points || !is_inside(t, row.length)) continue;
+        readers[0].fetch(raw[i][0], t);
+        readers[1].fetch(raw[i][1], t);
+      }
+#pragma unroll
+      for (int i = 0; i < in_flight; ++i) {
+        const int t = origin + index + i * runs_step;
+        if (t - origin >= points) break;
+        float* at = shared_row(moved_row()) + (t - origin);
+        float values[run] = {};
+        if (is_inside(t, row.length)) {
+          start(values, at);
+          readers[0].multiply(values, raw[i][0], t);
+          readers[1].multiply(values, raw[i][1], t);
+          if (t + run > row.length) {
+#pragma unroll
+            for (int k = 0; k < run; ++k) values[k] = t + k < row.length ? values[k] : 0;
+          }
+        }
+        finish(at, t, values);
+      }
+    }
+  }
+
+  TILEWELD_DEVICE void store_dense_rows() const {
+    __syncthreads();
+#pragma unroll 2
+    for (int i = arch::warp_index(); i < warp_size; i += bundle_warps) {
+      const row_place row = place_of(i);
+      T* to = row.start(x_.y) + start_ + arch::lane_index();
+      const float* from = shared_row(i) + arch::lane_index();
+#pragma unroll
+      for (int k = 0; k < bundle_points; k += warp_size) {
+        if (start_ + k + arch::lane_index() < row.extent) to[k] = convert<T>(from[k]);
+      }
+    }
+  }
+
+  const launched_call<T>& x_;
+  const bundle_work& work_;
+  unsigned first_row_;
+  int start_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(bundle_warps* warp_size, 4)
+    bundle_kernel(const __grid_constant__ launched_call<T> x, const __grid_constant__ filter_bank<float> tables,
+                  const __grid_constant__ bundle_work work) {
+  if constexpr (arch::has_sm80) {
+    arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+    const bundle_tile<T> own(x, work);
+    own.load();
+    __syncthreads();
+    own.convolve(tables);
+    __syncthreads();
+    own.store();
+  }
+}
+
+}  // namespace detail::fft_conv
+TILEWELD_END_NAMESPACE
