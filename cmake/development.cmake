@@ -10,9 +10,6 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CUDA_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-if(TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
-  set(CMAKE_POSITION_INDEPENDENT_CODE ON) # for the PyTorch example
-endif()
 
 add_library(tileweld_development INTERFACE)
 target_link_libraries(tileweld_development INTERFACE tileweld::tileweld CUDA::cudart_static)

@@ -42,18 +42,6 @@ if(TARGET tileweld_splice)
   endif()
 endif()
 
-if(TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
-  add_library(tileweld_torch MODULE pytorch/binding.cpp)
-  set_target_properties(tileweld_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-  foreach(operator IN LISTS TILEWELD_OPERATORS)
-    target_link_libraries(tileweld_torch PRIVATE tileweld_${operator}_instances)
-  endforeach()
-  if(TILEWELD_PYTHON)
-    tileweld_test_example(pytorch ${TILEWELD_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check.py
-                          $<TARGET_FILE:tileweld_torch>)
-  endif()
-endif()
-
 # Each source in an operator's folder is a program. <name>.args, if there is one, holds the arguments of its test.
 set(SOURCE ${PROJECT_SOURCE_DIR})
 set(BINARY ${CMAKE_CURRENT_BINARY_DIR})

@@ -115,15 +115,13 @@ step_no_architecture() { nvcc "${strict[@]}" -c "$here/operators.cu" -o no_archi
 
 step_sm_120() { nvcc -std=c++20 "${strict[@]}" -gencode=arch=compute_120,code=sm_120 -c "$here/operators.cu" -o sm_120.o; }
 
-# instances_for ARCHITECTURE CLASS<TYPE>... The project's own build covers 90a.
+# instances_for ARCHITECTURE CLASS<TYPE>... The project's own build covers 90a, and the PyTorch package 80.
 instances_for() {
   for instance in "${@:2}"; do
-    printf '#include <tileweld/%s.cuh>\ntemplate class tileweld::%s;\n' "${instance%<*}" \
-      "$(sed -E 's/(.*)_training(.*)/training<tileweld::\1_traits\2>/' <<<"$instance")"
+    printf '#include <tileweld/%s.cuh>\ntemplate class tileweld::%s;\n' "${instance%<*}" "$instance"
   done >"sm_$1.cu"
   nvcc "${strict[@]}" "-gencode=arch=compute_$1,code=sm_$1" -c "sm_$1.cu" -o "sm_$1.o"
 }
-step_sm_80() { instances_for 80 {fft_conv,triangle,dilated_conv,ode,gru}_training'<__nv_bfloat16>'; }
 step_sm_89() { instances_for 89 'hyena<float>'; }
 step_sm_90() { instances_for 90 'ode<__half>' 'gru<float>'; }
 step_sm_100() { instances_for 100 'triangle<float>' 'dilated_conv<__half>'; }
@@ -148,7 +146,7 @@ git -C "$copy" add .
 git -C "$copy" -c user.name=consumer -c user.email=consumer@example.com commit --quiet --message=copy
 sed '$s/.*/  return 0;\n}/' "$here/program.cu" >returning.cu # only main may leave its return out
 
-steps=(${TILEWELD_OLD_NVCC:+old_nvcc} headers sm_80 sm_120 sm_89 sm_90 sm_100 windows no_architecture subdirectory subfolder
+steps=(${TILEWELD_OLD_NVCC:+old_nvcc} headers sm_120 sm_89 sm_90 sm_100 windows no_architecture subdirectory subfolder
   fetch package nvcc mixed libraries shared_code rejections)
 # shellcheck disable=SC2016
 printf '%s\n' "${@:-${steps[@]}}" | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I STEP sh -c '
