@@ -55,6 +55,7 @@ bool measure(benchmark::State& state, const bench::workload& row, bool verify) {
     while (state.KeepRunning()) state.SetIterationTime(1e-6 * bench::median_microseconds(trial.run));
     if (verify) state.counters["rel_error"] = trial.error();
     state.counters["workspace_bytes"] = static_cast<double>(trial.workspace_bytes);
+    if (trial.held_bytes > 0) state.counters["held_bytes"] = static_cast<double>(trial.held_bytes);
     state.SetLabel(trial.kernel);
     return true;
   } catch (const std::exception& failure) {

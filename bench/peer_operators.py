@@ -77,7 +77,7 @@ def triangle(
     """PyTorch has no low-memory mode, so `limit_mb` changes nothing."""
     z, mask = normal(dtype, B, N, N, C), (normal(dtype, B, N, N, 1) > -1).to(dtype)
     into, gate, out_of = dense(dtype, 4 * H, C)[0], dense(dtype, C, C)[0], dense(dtype, C, H)[0]
-    norm_in, norm_out = normal(dtype, 2, C).unbind(), normal(dtype, 2, H).unbind()
+    norm_in, norm_out = (normal(dtype, C), normal(dtype, C)), (normal(dtype, H), normal(dtype, H))
 
     def run() -> Tensor:
         x = F.layer_norm(z, (C,), *norm_in)

@@ -76,8 +76,9 @@ def time_tileweld(bench: Path, workloads: Path, pattern: str) -> dict[str, float
 
 def main() -> int:
     here = Path(__file__).resolve().parent
+    default_workloads = [path for path in sorted((here / "workloads").glob("*.csv")) if path.stem in OPERATORS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", type=Path, default=sorted((here / "workloads").glob("*.csv")))
+    parser.add_argument("workloads", nargs="*", type=Path, default=default_workloads)
     parser.add_argument("--bench", type=Path, default=here.parent / "build/bin/tileweld_bench")
     parser.add_argument("--filter", default=".", help="a regular expression over name/precision")
     parser.add_argument(

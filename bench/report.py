@@ -3,85 +3,21 @@
     python bench/report.py [RESULTS.json]
 
 The default is the run in bench/results. The peers, their cards and times, and the floors come from bench/baselines.csv.
+The last tables come from bench/results/studies.
 """
 
-import csv
-import json
 import math
-import re
 import statistics
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
-BENCH = Path(__file__).resolve().parent
+from runs import BENCH, TITLES, TRAINING, Report, Row, read_report
+from studies import studies
+
 DOCS = BENCH.parent / "docs"
 MARKER = "<!-- bench/report.py writes what follows. -->\n"
-TITLES = {
-    "fft_conv": "FFT convolution",
-    "hyena": "Hyena",
-    "triangle": "Triangle update",
-    "dilated_conv": "Dilated convolution",
-    "splice_tower": "Dilated convolution",
-    "ode": "ODE sampler",
-    "gru": "GRU",
-}
-TRAINING = "Training steps"
 SECTIONS = [*dict.fromkeys(TITLES.values()), TRAINING]
 COLOURS = {"bf16": "#0969da", "fp16": "#0969da", "tf32": "#bf8700", "fp32": "#cf222e"}
-
-
-@dataclass
-class Row:
-    key: str
-    workload: dict[str, str]  # with a peer's columns, if it has one
-    run: dict[str, float] | None
-
-    @property
-    def title(self) -> str:
-        return TRAINING if self.key.startswith("train_") else TITLES[self.workload["operator"]]
-
-    @property
-    def speed_up(self) -> float | None:
-        return float(self.workload["peer_us"]) / self.run["real_time"] if self.run and "peer" in self.workload else None
-
-
-@dataclass
-class Report:
-    rows: list[Row]
-    gpu: str
-    cuda: str
-
-    @property
-    def card(self) -> str:
-        """As bench/baselines.csv names it."""
-        return found[0] if (found := re.search(r"\bH[12]00\b", self.gpu)) else self.gpu
-
-    @property
-    def compared(self) -> list[tuple[Row, float]]:
-        """The rows that were run and have a peer, with their speed-ups."""
-        return [(row, row.speed_up) for row in self.rows if row.speed_up]
-
-
-def read_csv(path: Path) -> dict[str, dict[str, str]]:
-    with path.open() as file:
-        return {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
-
-
-def read_report(results: Path) -> Report:
-    """Every row that has a peer, run or not, and the benchmark's other rows that were run."""
-    written = json.loads(results.read_text())
-    runs = {"/".join(run["name"].split("/")[:2]): run for run in written["benchmarks"]}
-    if unchecked := [key for key, run in runs.items() if "rel_error" not in run or run.get("error_occurred")]:
-        sys.exit(f"{results}: the run of {unchecked[0]} failed, or was not checked")
-    workloads = read_csv(BENCH / "baselines.csv")
-    for path in sorted((BENCH / "workloads").glob("*.csv")):
-        for key, workload in read_csv(path).items():
-            if key in runs and workloads.setdefault(key, workload)["shape"] != workload["shape"]:
-                sys.exit(f"{path}: {key} has another shape than its peer in baselines.csv")
-    major, rest = divmod(int(written["context"]["cuda_runtime"]), 1000)
-    rows = [Row(key, workload, runs.get(key)) for key, workload in workloads.items()]
-    return Report(rows, written["context"]["gpu"], f"{major}.{rest // 10}")
 
 
 def summary(report: Report) -> list[str]:
@@ -194,7 +130,9 @@ def main() -> None:
     if not report.compared:
         sys.exit(f"{results[0]} has no row that has a peer")
     page = DOCS / "performance.md"
-    page.write_text(page.read_text().partition(MARKER)[0] + MARKER + tables(report))
+    page.write_text(
+        page.read_text().partition(MARKER)[0] + MARKER + tables(report) + studies(BENCH / "results/studies")
+    )
     (DOCS / "images/speedups.svg").write_text(chart(report))
     print("\n".join(summary(report)))
 

@@ -29,6 +29,7 @@ trial make_trial(const workload& row) {
 #endif
 #if defined(TILEWELD_WITH_HYENA)
   if (row.operation == "hyena") return make_hyena(row);
+  if (row.operation == "hyena_mixer") return make_hyena_mixer(row);
 #endif
 #if defined(TILEWELD_WITH_TRIANGLE)
   if (row.operation == "triangle") return make_triangle(row);

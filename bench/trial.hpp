@@ -18,7 +18,8 @@ struct trial {
   /// The relative error of what `run` last wrote, against the float64 reference, on a sample where that is slow.
   std::function<double()> error;
   std::size_t workspace_bytes = 0;
-  std::string kernel;  // `description::kernel`
+  std::string kernel;          // `description::kernel`
+  std::size_t held_bytes = 0;  // where a row is about them
 };
 
 /// Calls `make(T{})` with the element type that the row's precision stores.
@@ -32,6 +33,7 @@ trial with_element_type(const workload& row, const Make& make) {
 // One for each `operator` of a workloads file, in trials/. Failures throw.
 trial make_fft_conv(const workload& row);
 trial make_hyena(const workload& row);
+trial make_hyena_mixer(const workload& row);
 trial make_triangle(const workload& row);
 trial make_dilated_conv(const workload& row);
 trial make_splice_tower(const workload& row);

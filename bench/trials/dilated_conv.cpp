@@ -1,4 +1,6 @@
 // The trials of `dilated_conv`, the base form, and of `splice_tower`, SpliceAI-10k's 16 residual units.
+// Optional sizes: channels_first=1; O, outputs other than C, with no residual; gelu_before=1 and gelu_after=1; and
+// accumulate=1, which runs the block as a stack that adds a third of it to its output.
 #include <algorithm>
 #include <memory>
 #include <optional>
@@ -22,17 +24,20 @@ trial block_trial(const workload& row) {
   };
   const index_t batch = row.size("B");
   const index_t channels = row.size("C");
+  const index_t outputs = row.size("O", channels);
   const index_t length = row.size("L");
   const support::placement layout =
       row.size("channels_first", 0) != 0 ? support::placement{} : conv_test::channels_last();
 
   const auto own = std::make_shared<state>();
-  own->weights = conv_test::random_weights<T>(own->gpu, channels, channels, row.size("K"));
+  own->weights = conv_test::random_weights<T>(own->gpu, outputs, channels, row.size("K"));
   own->options.dilation = row.size("dilation");
+  if (row.size("gelu_before", 0) != 0) own->options.before = tw::activation_kind::gelu;
+  if (row.size("gelu_after", 0) != 0) own->options.after = tw::activation_kind::gelu;
   row.configure(own->options);
   own->args.x = own->gpu.template normal<T>({batch, channels, length}, 1, 0, layout);
-  own->args.y = own->gpu.template poisoned<T>({batch, channels, length}, layout);
-  own->args.residual = own->args.x;
+  own->args.y = own->gpu.template poisoned<T>({batch, outputs, length}, layout);
+  if (outputs == channels) own->args.residual = own->args.x;
   const auto conv =
       std::make_shared<tw::dilated_conv<T>>(example::unwrap(tw::dilated_conv<T>::create(own->weights, own->options)));
 
@@ -49,8 +54,34 @@ trial block_trial(const workload& row) {
     }
     return sum.relative();
   };
-  return {[=](cudaStream_t stream) { return conv->run(own->args, {}, stream); }, error,
-          conv->workspace_bytes(own->args), conv->describe(own->args).kernel};
+  const tw::device_span workspace = own->gpu.workspace(conv->workspace_bytes(own->args));
+  if (row.size("accumulate", 0) == 0) {
+    return {[=](cudaStream_t stream) { return conv->run(own->args, workspace, stream); }, error, workspace.bytes,
+            conv->describe(own->args).kernel};
+  }
+
+  tw::dilated_conv_stage stage;
+  static_cast<tw::dilated_conv_layer&>(stage) = own->options;
+  stage.weights = own->weights;
+  stage.residual = outputs == channels ? tw::dilated_conv_stage::stack_input : tw::dilated_conv_stage::none;
+  stage.output = 0;
+  stage.output_scale = 1.0 / 3;
+  stage.accumulate = true;
+  tw::dilated_conv_stack_options options;
+  row.configure(options);
+  const auto stack =
+      std::make_shared<tw::dilated_conv_stack<T>>(example::unwrap(tw::dilated_conv_stack<T>::create({stage}, options)));
+  tw::dilated_conv_stack_args<T> args;
+  args.x = own->args.x;
+  args.outputs = {own->args.y};
+  const auto run = [own, stack, args, workspace](cudaStream_t stream) { return stack->run(args, workspace, stream); };
+  // Three calls on zeros add up to the block.
+  const auto summed_error = [=] {
+    example::check(cudaMemset(own->args.y.data(), 0, static_cast<std::size_t>(own->args.y.size()) * sizeof(T)));
+    for (int i = 0; i < 3; ++i) example::check(run(nullptr));
+    return error();
+  };
+  return {run, summed_error, workspace.bytes, stack->describe(args).kernel};
 }
 
 template <class T>

@@ -1,4 +1,5 @@
-// fft_conv: causal, both gates. K, the filter's length, defaults to L; G, the number of filters, to D.
+// fft_conv: causal, both gates. `max_length` defaults to L; K, the filter's length, to that; G, the number of filters,
+// to D. With `alone`, no shorter length is prepared.
 #include <tileweld/fft_conv.cuh>
 #include <tileweld/reference/fft_conv.cuh>
 
@@ -18,10 +19,11 @@ struct fft_conv_trial {
 
   explicit fft_conv_trial(const bench::workload& row) : conv(create(row)) {
     const index_t shape[] = {row.size("B"), row.size("D"), row.size("L")};
-    args.u = gpu.normal<T>(shape);
-    args.pre_gate = gpu.normal<T>(shape);
-    args.post_gate = gpu.normal<T>(shape);
-    args.y = gpu.poisoned<T>(shape);
+    const support::placement layout{row.size("channels_last", 0) != 0 ? std::vector{0, 2, 1} : std::vector<int>()};
+    args.u = gpu.normal<T>(shape, 1, 0, layout);
+    args.pre_gate = gpu.normal<T>(shape, 1, 0, layout);
+    args.post_gate = gpu.normal<T>(shape, 1, 0, layout);
+    args.y = gpu.poisoned<T>(shape, layout);
     workspace = gpu.workspace(conv.workspace_bytes(args));
   }
 
@@ -29,7 +31,8 @@ struct fft_conv_trial {
     tw::fft_conv_options options;
     row.configure(options);
     options.channels = row.size("D");
-    options.max_length = row.size("L");
+    options.max_length = row.size("max_length", row.size("L"));
+    if (row.size("alone", 0) != 0) options.lengths = {options.max_length};
     const index_t taps = row.size("K", options.max_length);
     weights.filter =
         gpu.normal<float>({row.size("G", options.channels), taps}, 1 / std::sqrt(static_cast<double>(taps)));
@@ -66,7 +69,8 @@ struct fft_conv_trial {
 bench::trial bench::make_fft_conv(const workload& row) {
   return with_element_type(row, [&](auto element) -> trial {
     const auto made = std::make_shared<fft_conv_trial<decltype(element)>>(row);
+    const tw::description account = made->conv.describe(made->args);
     return {[made](cudaStream_t stream) { return made->conv.run(made->args, made->workspace, stream); },
-            [made] { return made->error(); }, made->workspace.bytes, made->conv.describe(made->args).kernel};
+            [made] { return made->error(); }, made->workspace.bytes, account.kernel, account.held_bytes};
   });
 }

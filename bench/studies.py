@@ -1,0 +1,92 @@
+"""The tables of docs/performance.md that come from the runs in bench/results/studies."""
+
+import csv
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from runs import read_report
+
+LARGE_JUMP = 1.5
+LONG_ROW_US = 200
+
+
+def records(path: Path) -> list[dict[str, str]]:
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def line(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def layouts(folder: Path) -> Iterator[str]:
+    report = read_report(folder / "layouts.json")
+    yield f"The rows of `bench/workloads/layouts.csv`, on an {report.card}. Held memory is in MiB too.\n"
+    yield "| Row | Shape | Time | Error | Workspace | Held |\n|---|---|--:|--:|--:|--:|"
+    for row in report.rows:
+        if run := row.run:
+            memory = (f"{run[name] / 2**20:.0f}" if run.get(name) else "" for name in ("workspace_bytes", "held_bytes"))
+            yield line(
+                f"`{row.key}`", row.workload["shape"], f"{run['real_time']:.1f}", f"{run['rel_error']:.1e}", *memory
+            )
+
+
+def without_wgmma(folder: Path) -> Iterator[str]:
+    yield "Speed-ups over the same peers, with the kernels that other cards get. No other card has run them.\n"
+    yield "| Kernels | Timed on | Operator | Rows | Geometric mean | Worst |\n|---|---|---|--:|--:|---|"
+    for name, kernels in (("sm_90", "A build for plain `90`"), ("portable", "`force_portable`")):
+        report = read_report(folder / f"{name}.json")
+        groups = defaultdict(list)
+        for row, ratio in report.compared:
+            groups[row.title].append((ratio, row.key))
+        for title, group in groups.items():
+            mean = statistics.geometric_mean(ratio for ratio, _ in group)
+            least, worst = min(group)
+            yield line(kernels, report.card, title, len(group), f"{mean:.2f}", f"{least:.2f} (`{worst}`)")
+
+
+def jumps(folder: Path) -> Iterator[str]:
+    steps = records(folder / "sweep.csv")
+    large = [step for step in steps if float(step["jump"]) > LARGE_JUMP]
+    yield (
+        f"`bench/sweep.py` takes {len(steps)} steps across the kernels' limits. At {len(large)}, the time for each "
+        f"unit of work grows by more than {LARGE_JUMP} times. The largest for each operator and size:\n"
+    )
+    yield "| Operator | Precision | Size | Step | Jump |\n|---|---|---|---|--:|"
+    largest = {(step["operator"], step["size"]): step for step in sorted(large, key=lambda step: float(step["jump"]))}
+    for (operator, size), step in sorted(largest.items()):
+        yield line(f"`{operator}`", step["precision"], size, f"{step['from']} to {step['to']}", step["jump"])
+
+
+def through_pytorch(folder: Path) -> Iterator[str]:
+    rows = records(folder / "modules.csv")
+    yield f"The modules' time over that from C++, on rows of {LONG_ROW_US} us and more. Inference is frozen.\n"
+    yield "| Work | Rows | Within 10% | Geometric mean | Worst |\n|---|--:|--:|--:|---|"
+    for work, trains in (("Inference", False), ("A training step", True)):
+        ratios = [
+            (float(row["ratio"]), row["row"])
+            for row in rows
+            if row["row"].startswith("train_") == trains and float(row["cpp_us"]) >= LONG_ROW_US
+        ]
+        most, worst = max(ratios)
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        yield line(
+            work, len(ratios), sum(ratio <= 1.1 for ratio, _ in ratios), f"{mean:.2f}", f"{most:.2f} (`{worst}`)"
+        )
+    host = sorted(float(row["host_us"]) for row in rows if row["host_us"])
+    yield (
+        f"\nAn eager call costs the host {host[0]:.0f} to {host[-1]:.0f} us more than one of `torch.add`, and "
+        f"{statistics.median(host):.0f} in the median. That includes the launches of its kernels."
+    )
+
+
+def studies(folder: Path) -> str:
+    sections = {
+        "Layouts and widths": layouts,
+        "Without wgmma": without_wgmma,
+        "Jumps between kernels": jumps,
+        "Through PyTorch": through_pytorch,
+    }
+    return "".join("\n".join(["", f"### {title}", "", *write(folder), ""]) for title, write in sections.items())
