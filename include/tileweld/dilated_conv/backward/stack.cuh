@@ -112,7 +112,11 @@ class stack_engine : public training::engine_base<stack_problem> {
                                             stream));
     }
     training::transfers copies(transfer, stream);
-    copies.copy(back.d_x, at.d_x);
+    if (back.d_x.stride(1) == 1) {  // neighbouring threads take the last axis
+      copies.copy(back.d_x.transposed(), at.d_x.transposed());
+    } else {
+      copies.copy(back.d_x, at.d_x);
+    }
     return copies.launch();
   }
 
