@@ -35,7 +35,7 @@ TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weig
   }
 }
 
-TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room", "[gpu]", __half, float) {
+TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room", "[gpu][sanitize]", __half, float) {
   REQUIRE_GPU();
   int multiprocessors = 0;
   support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));

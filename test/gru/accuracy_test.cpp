@@ -43,7 +43,7 @@ TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]
   check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));
 }
 
-TEST_CASE("gru runs in double", "[gru][gpu]") {
+TEST_CASE("gru runs in double", "[gru][gpu][sanitize]") {
   REQUIRE_GPU();
   check_shape<double>({12, 19, 11, 70, "bfr"});
   check_shape<double>({6, 3, 4, 33, "ff"}, true);
