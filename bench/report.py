@@ -127,6 +127,8 @@ def main() -> None:
     if len(results) != 1 or not results[0].is_file():
         sys.exit(f"expected one file of results; got {', '.join(map(str, results))}")
     report = read_report(results[0])
+    if report.unchecked:
+        sys.exit(f"{results[0]}: the run of {report.unchecked[0]} failed, or was not checked")
     if not report.compared:
         sys.exit(f"{results[0]} has no row that has a peer")
     page = DOCS / "performance.md"

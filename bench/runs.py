@@ -40,6 +40,7 @@ class Report:
     rows: list[Row]
     gpu: str
     cuda: str
+    unchecked: list[str]  # the rows that failed or were not checked, which count as not run
 
     @property
     def card(self) -> str:
@@ -61,8 +62,8 @@ def read_report(results: Path) -> Report:
     """Every row that has a peer, run or not, and the benchmark's other rows that were run."""
     written = json.loads(results.read_text())
     runs = {"/".join(run["name"].split("/")[:2]): run for run in written["benchmarks"]}
-    if unchecked := [key for key, run in runs.items() if "rel_error" not in run or run.get("error_occurred")]:
-        sys.exit(f"{results}: the run of {unchecked[0]} failed, or was not checked")
+    unchecked = [key for key, run in runs.items() if "rel_error" not in run or run.get("error_occurred")]
+    runs = {key: run for key, run in runs.items() if key not in unchecked}
     workloads = read_csv(BENCH / "baselines.csv")
     for path in sorted((BENCH / "workloads").glob("*.csv")):
         for key, workload in read_csv(path).items():
@@ -70,4 +71,4 @@ def read_report(results: Path) -> Report:
                 sys.exit(f"{path}: {key} has another shape than its peer in baselines.csv")
     major, rest = divmod(int(written["context"]["cuda_runtime"]), 1000)
     rows = [Row(key, workload, runs.get(key)) for key, workload in workloads.items()]
-    return Report(rows, written["context"]["gpu"], f"{major}.{rest // 10}")
+    return Report(rows, written["context"]["gpu"], f"{major}.{rest // 10}", unchecked)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from runs import read_report
+from runs import Report, read_report
 
 LARGE_JUMP = 1.5
 LONG_ROW_US = 200
@@ -21,6 +21,11 @@ def line(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def left_out(report: Report) -> Iterator[str]:
+    if report.unchecked:
+        yield f"\nWithout a checked time on an {report.card}: {', '.join(f'`{key}`' for key in report.unchecked)}."
+
+
 def layouts(folder: Path) -> Iterator[str]:
     report = read_report(folder / "layouts.json")
     yield f"The rows of `bench/workloads/layouts.csv`, on an {report.card}. Held memory is in MiB too.\n"
@@ -31,20 +36,21 @@ def layouts(folder: Path) -> Iterator[str]:
             yield line(
                 f"`{row.key}`", row.workload["shape"], f"{run['real_time']:.1f}", f"{run['rel_error']:.1e}", *memory
             )
+    yield from left_out(report)
 
 
-def without_wgmma(folder: Path) -> Iterator[str]:
-    yield "Speed-ups over the same peers, with the kernels that other cards get. No other card has run them.\n"
-    yield "| Kernels | Timed on | Operator | Rows | Geometric mean | Worst |\n|---|---|---|--:|--:|---|"
-    for name, kernels in (("sm_90", "A build for plain `90`"), ("portable", "`force_portable`")):
-        report = read_report(folder / f"{name}.json")
-        groups = defaultdict(list)
-        for row, ratio in report.compared:
-            groups[row.title].append((ratio, row.key))
-        for title, group in groups.items():
-            mean = statistics.geometric_mean(ratio for ratio, _ in group)
-            least, worst = min(group)
-            yield line(kernels, report.card, title, len(group), f"{mean:.2f}", f"{least:.2f} (`{worst}`)")
+def portable(folder: Path) -> Iterator[str]:
+    report = read_report(folder / "portable.json")
+    yield f"Speed-ups over the same peers under `force_portable`, on an {report.card}.\n"
+    yield "| Operator | Rows | Geometric mean | Worst |\n|---|--:|--:|---|"
+    groups = defaultdict(list)
+    for row, ratio in report.compared:
+        groups[row.title].append((ratio, row.key))
+    for title, group in groups.items():
+        mean = statistics.geometric_mean(ratio for ratio, _ in group)
+        least, worst = min(group)
+        yield line(title, len(group), f"{mean:.2f}", f"{least:.2f} (`{worst}`)")
+    yield from left_out(report)
 
 
 def jumps(folder: Path) -> Iterator[str]:
@@ -62,7 +68,8 @@ def jumps(folder: Path) -> Iterator[str]:
 
 def through_pytorch(folder: Path) -> Iterator[str]:
     rows = records(folder / "modules.csv")
-    yield f"The modules' time over that from C++, on rows of {LONG_ROW_US} us and more. Inference is frozen.\n"
+    yield f"The modules' time over that from C++, on rows of {LONG_ROW_US} us and more. Inference is frozen."
+    yield "Hyena's module has the causal form, and in training also generates its filters.\n"
     yield "| Work | Rows | Within 10% | Geometric mean | Worst |\n|---|--:|--:|--:|---|"
     for work, trains in (("Inference", False), ("A training step", True)):
         ratios = [
@@ -85,7 +92,7 @@ def through_pytorch(folder: Path) -> Iterator[str]:
 def studies(folder: Path) -> str:
     sections = {
         "Layouts and widths": layouts,
-        "Without wgmma": without_wgmma,
+        "The portable kernels": portable,
         "Jumps between kernels": jumps,
         "Through PyTorch": through_pytorch,
     }

@@ -77,7 +77,7 @@ void add_window_error(support::error_sum& error, const tw::dilated_conv_weights&
   };
   tw::dilated_conv_args<double> host;
   host.x = steps(args.x, begin + options.pad_left, end - options.pad_right);
-  host.residual = steps(args.residual, first, first + count);
+  if (args.residual.present()) host.residual = steps(args.residual, first, first + count);
   host.y = cpu.poisoned({1, args.y.extent(1), count});
   if (const tw::status done = tw::reference::dilated_conv(host_weights, options, host); !done) {
     throw std::runtime_error(done.message());
