@@ -15,7 +15,7 @@ constexpr double keras_epsilon = 1e-3;
 constexpr double pytorch_epsilon = 1e-5;
 
 class recipe {
- protected:
+ public:
   plain_tensor input(index_t channels, index_t length) { return layers.input(cpu_.normal({batch, channels, length})); }
 
   tw::dilated_conv_weights conv_weights(index_t outputs, index_t inputs, index_t taps) {

@@ -171,8 +171,8 @@ class spread_block {
   /// Each lane caches what only it reads, after the sums.
   TILEWELD_DEVICE uint4* cached(int tile, int chunk) const {
     constexpr int first = spread_sum_bytes / sizeof(uint4);
-    return arch::dynamic_shared<uint4>() + first +
-           ((warp_ * cached_chunks_ + chunk) * tiles_ + tile) * 2 * warp_size + arch::lane_index();
+    return arch::dynamic_shared<uint4>() + first + ((warp_ * cached_chunks_ + chunk) * tiles_ + tile) * 2 * warp_size +
+           arch::lane_index();
   }
 
   TILEWELD_DEVICE const std::uint32_t* source(int evaluation, int round, int group, int chunk) const {
