@@ -7,7 +7,6 @@ It prints CSV. The method is that of peers.py: inference is frozen, and a traini
 """
 
 import argparse
-import csv
 import json
 import re
 import time
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch
 from peers import DTYPES, median_microseconds
+from runs import BENCH, read_csv, runs_by_key, sizes_of
 from torch import Tensor, nn
 
 import tileweld
@@ -122,18 +122,15 @@ def main() -> None:
     given = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    runs = json.loads(given.results.read_text())["benchmarks"]
-    native = {"/".join(run["name"].split("/")[:2]): run["real_time"] for run in runs}
+    native = {key: run["real_time"] for key, run in runs_by_key(json.loads(given.results.read_text())).items()}
     ones = torch.ones(8, device="cuda")
     addition = host_microseconds(lambda: torch.add(ones, ones))
     print("row,cpp_us,module_us,ratio,host_us")
     for name in [*list(OPERATORS)[:4], "ode", "gru", "training"]:
-        with Path(__file__).with_name("workloads").joinpath(f"{name}.csv").open() as file:
-            rows = {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
-        for key, row in rows.items():
+        for key, row in read_csv(BENCH / "workloads" / f"{name}.csv").items():
             if key not in native or not re.search(given.filter, key):
                 continue
-            sizes = {size: int(value) for size, value in (item.split("=") for item in row["shape"].split())}
+            sizes = sizes_of(row)
             if "in_place" in sizes:
                 continue
             timed = median_microseconds(call_of(row, sizes))

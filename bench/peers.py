@@ -8,7 +8,6 @@ of its fastest formulation.
 """
 
 import argparse
-import csv
 import json
 import re
 import statistics
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import torch
 from peer_operators import OPERATORS, Call, Candidate
+from runs import read_csv, runs_by_key, sizes_of
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FLUSH_BYTES = 256 << 20
@@ -56,8 +56,7 @@ def ways_to_run(candidate: Candidate, compile_mode: str | None) -> Iterator[tupl
 def fastest_peer(row: dict[str, str], compile_mode: str | None) -> tuple[float, str]:
     """Raises TypeError for a shape with a key that the peers do not have."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = row["precision"] != "fp32"
-    shape = {key: int(size) for key, size in (item.split("=") for item in row["shape"].split())}
-    candidates = OPERATORS[row["operator"]](DTYPES[row["precision"]], **shape)
+    candidates = OPERATORS[row["operator"]](DTYPES[row["precision"]], **sizes_of(row))
     return min(
         (median_microseconds(call), name) for each in candidates for name, call in ways_to_run(each, compile_mode)
     )
@@ -70,8 +69,8 @@ def time_tileweld(bench: Path, workloads: Path, pattern: str) -> dict[str, float
         f"--benchmark_filter={pattern}",
         "--benchmark_format=json",
     ]
-    runs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["benchmarks"]
-    return {"/".join(run["name"].split("/")[:2]): run["real_time"] for run in runs}
+    written = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return {key: run["real_time"] for key, run in runs_by_key(written).items()}
 
 
 def main() -> int:
@@ -96,8 +95,7 @@ def main() -> int:
     failed = False
     print(f"{'row':32}{'tileweld us':>12}{'peer us':>12}{'speed-up':>10}  peer")
     for path in args.workloads:
-        with path.open(encoding="utf-8-sig") as file:
-            rows = {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
+        rows = read_csv(path)
         rows = {key: row for key, row in rows.items() if re.search(args.filter, key) and not key.startswith("train_")}
         if not rows:
             continue

@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 TITLES = {
@@ -54,14 +55,23 @@ class Report:
 
 
 def read_csv(path: Path) -> dict[str, dict[str, str]]:
-    with path.open() as file:
+    with path.open(encoding="utf-8-sig") as file:
         return {f"{row['name']}/{row['precision']}": row for row in csv.DictReader(file)}
+
+
+def sizes_of(workload: dict[str, str]) -> dict[str, int]:
+    return {name: int(size) for name, size in (item.split("=") for item in workload["shape"].split())}
+
+
+def runs_by_key(written: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """From what tileweld_bench wrote."""
+    return {"/".join(run["name"].split("/")[:2]): run for run in written["benchmarks"]}
 
 
 def read_report(results: Path) -> Report:
     """Every row that has a peer, run or not, and the benchmark's other rows that were run."""
     written = json.loads(results.read_text())
-    runs = {"/".join(run["name"].split("/")[:2]): run for run in written["benchmarks"]}
+    runs = runs_by_key(written)
     unchecked = [key for key, run in runs.items() if "rel_error" not in run or run.get("error_occurred")]
     runs = {key: run for key, run in runs.items() if key not in unchecked}
     workloads = read_csv(BENCH / "baselines.csv")
