@@ -22,7 +22,7 @@ class fft_conv {
                                  cudaStream_t stream = nullptr);
   status set_weights(const fft_conv_weights& weights, cudaStream_t stream = nullptr);
   status use_memory(device_span packed);
-  /// At most 256 MB, and 0 for rows that fit a block.
+  /// At most 256 MB, and 0 for rows that fit a block; plus room for copies of tensors in an awkward layout.
   std::size_t workspace_bytes(const fft_conv_args<T>& args) const;
   status run(const fft_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const fft_conv_args<T>& args) const;

@@ -199,7 +199,7 @@ struct plan {
   }
 };
 
-/// The most samples that the step kernel takes. Past some 4e9 products in a layer, a GEMM is worth its launches.
+/// The most samples that the step kernel takes. Past 2^30 products in a layer, a GEMM is worth its launches.
 inline index_t most_step_samples(const stack_shape& stack, const kernel_menu& menu) {
   if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return 0;
   constexpr index_t most_products = index_t{1} << 30;
