@@ -1,4 +1,5 @@
-// The GRU with an initial state, writing every output and the last state.
+// The GRU with an initial state, writing every output and the last state. Optional size: `resets`, their mean
+// distance in steps.
 #include <algorithm>
 #include <memory>
 
@@ -46,6 +47,8 @@ trial make_gru(const workload& row) {
   row.configure(options);
   return with_element_type(row, [&](auto element) -> trial {
     const auto made = std::make_shared<gru_trial<decltype(element)>>(sizes, options);
+    if (const tw::index_t spacing = row.size("resets", 0); spacing > 0)
+      made->args.resets = gru_fixture::random_resets(made->gpu, sizes, static_cast<double>(spacing));
     return {[made](cudaStream_t stream) { return made->gru.run(made->args, made->workspace, stream); },
             [made] { return made->error(); }, made->workspace.bytes, made->gru.describe(made->args).kernel};
   });

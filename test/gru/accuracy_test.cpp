@@ -54,6 +54,27 @@ TEST_CASE("gru runs a layer too wide for the card to hold", "[gru][gpu][large]")
   check_shape<float>({4, 3, 12, 2048, "r"});
 }
 
+TEMPLATE_TEST_CASE("gru starts from zero at a reset, even after a NaN", "[gru][gpu]", float, __half, double) {
+  REQUIRE_GPU();
+  shape sizes = GENERATE(from_range(every_kernel()));
+  if (sizes.steps > 1 && sizes.batch <= 20 && sizes.hidden <= 256) sizes.steps += 60;  // past two words of resets
+  tw::gru_options options = options_for(GENERATE(false, true));
+  options.reset_before = options.force_portable && sizes.hidden < 50;
+  INFO(sizes.text());
+  support::device_pool gpu;
+  support::host_pool cpu;
+  std::mt19937 random(3);
+  tw::gru_args<TestType> args = random_args<TestType>(gpu, sizes);
+  args.resets = random_resets(gpu, sizes, 5);
+  std::vector<int> lengths = random_lengths(random, sizes);
+  lengths.front() = static_cast<int>(sizes.steps);
+  args.lengths = gpu.upload(lengths);
+  support::rescale(args.initial_state.select(1, 0), 0, std::nan(""));
+  for (const index_t end : {index_t{0}, sizes.steps - 1})
+    support::write(args.resets.slice(0, end, 1).slice(1, 0, 1), cpu.normal({1, 1}, 0, 1));
+  check_call(gpu, random_layers<TestType>(gpu, sizes), options, args);
+}
+
 TEMPLATE_TEST_CASE("gru stops at each sample's length, whatever the padding holds", "[gru][gpu]", float, __half) {
   REQUIRE_GPU();
   const shape sizes = GENERATE(from_range(every_kernel()));

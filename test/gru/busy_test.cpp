@@ -16,6 +16,7 @@ void require_steady(const std::string& kernel, const shape& sizes, const tw::gru
   auto gru = tw::gru<T>::create(layers, options);
   REQUIRE_OK(gru);
   tw::gru_args<T> args = random_args<T>(gpu, sizes);
+  args.resets = random_resets(gpu, sizes, 20);
   // A single step copies its state by a kernel of its own, if it is carried in place.
   if (sizes.steps == 1)
     args.initial_state = args.final_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden});

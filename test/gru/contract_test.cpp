@@ -16,13 +16,14 @@ struct stack : contract::subject<tw::gru<float>> {
   static auto args(support::device_pool& gpu) {
     tw::gru_args<float> made = gru_fixture::random_args<float>(gpu, sizes());
     made.lengths = gpu.upload(std::vector<int>{5, 1, 4});
+    made.resets = gru_fixture::random_resets(gpu, sizes(), 3);
     return made;
   }
 
   template <class Visit>
   static void each_tensor(tw::gru_args<float>& call, const Visit& visit) {
     tw::view<float, 4> y = call.y.by_direction();
-    visit("x", call.x, 1), visit("y", y, 1), visit("lengths", call.lengths, 0);
+    visit("x", call.x, 1), visit("y", y, 1), visit("lengths", call.lengths, 0), visit("resets", call.resets, 1);
     visit("initial_state", call.initial_state, 1), visit("final_state", call.final_state, 1);
     call.y = y;
   }

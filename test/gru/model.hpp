@@ -66,6 +66,15 @@ tw::gru_args<T> random_args(support::device_pool& gpu, const shape& sizes) {
   return args;
 }
 
+/// About one step in `spacing` starts from zero.
+inline tw::view<const bool, 2> random_resets(support::device_pool& gpu, const shape& sizes, double spacing,
+                                             const support::placement& where = {}) {
+  support::host_pool cpu;
+  const auto drawn = cpu.copy(gpu.uniform<float>({sizes.steps, sizes.batch}, 0, spacing));
+  for (index_t i = 0; i < drawn.size(); ++i) drawn.data()[i] = drawn.data()[i] < 1 ? 1 : 0;
+  return gpu.upload<bool>(drawn, where);
+}
+
 /// The same call for `count` samples, `step` apart.
 template <class T>
 tw::gru_args<T> some_samples(tw::gru_args<T> args, index_t first, index_t count, index_t step = 1) {
@@ -77,6 +86,7 @@ tw::gru_args<T> some_samples(tw::gru_args<T> args, index_t first, index_t count,
   args.initial_state = part(args.initial_state, 1);
   args.final_state = part(args.final_state, 1);
   args.lengths = part(args.lengths, 0);
+  args.resets = part(args.resets, 1);
   return args;
 }
 
@@ -104,6 +114,7 @@ class expectation {
     host.initial_state = cpu_.copy(args.initial_state);
     host.final_state = state;
     host.lengths = cpu_.copy<int>(args.lengths);
+    host.resets = cpu_.copy<bool>(args.resets);
     if (const tw::status done = model(host_layers, options, host); !done) throw std::runtime_error(done.message());
   }
 

@@ -42,6 +42,7 @@ TEMPLATE_TEST_CASE("gru matches the reference on drawn shapes, strides and optio
       args.final_state = gpu.poisoned<tw::detail::sum_t<T>>({sizes.cells(), sizes.batch, sizes.hidden}, anywhere(3));
     if (!sometimes()) args.initial_state = gpu.normal<T>({sizes.cells(), sizes.batch, sizes.hidden}, 1, 0, anywhere(3));
     if (sometimes()) args.lengths = gpu.upload(random_lengths(random, sizes));
+    if (seed % 3 == 0) args.resets = random_resets(gpu, sizes, 4, anywhere(2));
     check_call(gpu, layers, options, args);
 
     // In double, the reference is no better than what it checks.

@@ -76,7 +76,11 @@ class trial {
       };
       refuses(name + " is a null pointer", [](auto tensor, int) { return moved_to(nullptr, tensor); });
       refuses(name + " points to host memory", [&](auto tensor, int) { return moved_to(host_.data(), tensor); });
-      refuses(name + " is at", [&](auto tensor, int) { return moved_to(host_bytes() + 1, tensor); });
+      bool can_be_misaligned = true;
+      changed(name,
+              [&](auto tensor, int) { return can_be_misaligned = tensor.type() != tw::element_type::boolean, tensor; });
+      if (can_be_misaligned)
+        refuses(name + " is at", [&](auto tensor, int) { return moved_to(host_bytes() + 1, tensor); });
       const tw::description told =
           refuses("an extent is negative", [](auto tensor, int) { return tensor.flipped(-1); });
       CHECK(told.kernel.empty());

@@ -154,16 +154,17 @@ class host_pool {
   tw::view<T, Rank> copy(const tw::view<U, Rank>& device) {
     if (!device.present()) return {};
     const std::vector<double> values = device_values(footprint::of(device));
-    return keep<T, Rank>(footprint::of(device), std::vector<T>(values.begin(), values.end()));
+    using stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;  // std::vector packs bools
+    return keep<T, Rank>(footprint::of(device), std::vector<stored>(values.begin(), values.end()));
   }
 
   tw::linear_weights copy(const tw::linear_weights& device) { return {copy(device.weight), copy(device.bias)}; }
 
  private:
-  template <class T, int Rank>
-  tw::view<T, Rank> keep(footprint shape, std::vector<T> values) {
+  template <class T, int Rank, class Stored>
+  tw::view<T, Rank> keep(footprint shape, std::vector<Stored> values) {
     values.reserve(1);  // an empty tensor is present
-    const auto kept = std::make_shared<std::vector<T>>(std::move(values));
+    const auto kept = std::make_shared<std::vector<Stored>>(std::move(values));
     owned_.push_back(kept);
     shape.data = kept->data();
     lay_out(shape, {});

@@ -202,6 +202,8 @@ class engine : public engine_base<problem> {
     work.state_scales = job.memory.state_scales;
     work.operands = job.memory.operands;
     work.lengths = job.args.lengths;
+    work.resets = job.args.resets;
+    if (work.resets.present()) work.words = job.memory.words;
     work.counters = job.memory.counters;
     return work;
   }

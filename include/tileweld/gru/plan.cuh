@@ -11,7 +11,7 @@ namespace detail::gru {
 
 /// The scratch for one chunk of steps. With the states, a stack in one direction stays under 256 MB.
 inline constexpr index_t chunk_budget_bytes = index_t{216} << 20;
-inline constexpr index_t max_chunk_steps = 1 << 20;
+inline constexpr index_t max_chunk_steps = step_word::max_end;
 
 enum class kernel_kind { resident, wide, grid, tiny };
 
@@ -244,6 +244,7 @@ struct scratch {
   float* state_scales;
   rescue_list rescue;
   unsigned char* operands;
+  step_word* words;
   unsigned* counters;
   index_t sequence_pitch = 0;
   std::size_t bytes;
@@ -256,6 +257,7 @@ struct scratch {
     index_t input_size = 0;
     index_t state_rows = 0;
     index_t pass_rows = 0;
+    index_t word_count = 0;
     index_t operand_size = 0;
     index_t counter_count = 0;
     int stored_sequences = 0;
@@ -268,6 +270,7 @@ struct scratch {
       input_size = greatest(input_size, rows * sizes.inputs());
       state_rows = greatest(state_rows, copies * cell_rows);
       pass_rows = greatest(pass_rows, cell_rows);
+      word_count = greatest(word_count, words_for(rows / batch) * cell_rows);
       counter_count = greatest(counter_count, counters_of(part, batch));
       const wide_shape& wide = part.choice.wide;
       operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
@@ -288,6 +291,7 @@ struct scratch {
     state_scales = memory.take<float>(pass_rows);
     if (!std::is_same_v<T, double>) rescue = {memory.take<float>(pass_rows * padded), memory.take<bool>(pass_rows)};
     operands = memory.take<unsigned char>(operand_size);
+    words = memory.take<step_word>(word_count);
     counters = memory.take<unsigned>(counter_count);
     bytes = memory.bytes();
   }

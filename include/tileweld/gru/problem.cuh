@@ -109,6 +109,7 @@ struct problem : stack_shape {
     list.optional_input("initial_state", args.initial_state, {cells, batch, hidden});
     list.optional_output("final_state", args.final_state, {cells, batch, hidden}, {"initial_state"});
     list.optional_input("lengths", args.lengths, {batch});
+    list.optional_input("resets", args.resets, {steps, batch});
   }
 
   /// A call without steps still writes the final state.

@@ -64,6 +64,7 @@ struct gru_args {
   any_view<3> initial_state;        ///< [rows, batch, H]; optional, zero by default
   any_mutable_view<3> final_state;  ///< [rows, batch, H]; optional
   view<const int, 1> lengths;       ///< [batch]; optional, clamped to [0, steps]
+  view<const bool, 2> resets = {};  ///< [steps, batch]; optional. Where it is true, the step starts from a zero state.
 };
 
 /// Fixes a kernel that keeps the recurrent weights in registers. Derive from it and hide the fields to change:

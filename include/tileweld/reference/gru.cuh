@@ -83,6 +83,7 @@ std::vector<double> gru_layer_outputs(const gru_layer& layer, const tileweld::de
     for (index_t step = 0; step < length; ++step) {
       const index_t time = shape.reverse || direction == 1 ? length - 1 - step : step;
       const index_t at = (time * batch * directions + i) * hidden;
+      if (args.resets.present() && args.resets(time, sample)) h.assign(h.size(), 0);
       cells.data()[direction].step(projections.data() + names::gates * at, h);
       std::copy(h.begin(), h.end(), outputs.begin() + at);
     }

@@ -83,6 +83,7 @@ inline status gru_training(const std::vector<gru_layer>& layers, const gru_optio
                               false, hidden);
         for (index_t step = 0; step < length; ++step) {
           const index_t t = shape.reverse || direction == 1 ? length - 1 - step : step;
+          if (args.resets.present() && args.resets(t, sample)) h = on.constant(hidden, 0);
           h = cells.data()[row](sequence.data()[t], h);
           units.data()[t].insert(units.data()[t].end(), static_cast<std::size_t>(hidden), h);
         }

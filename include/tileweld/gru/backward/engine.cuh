@@ -197,11 +197,11 @@ class engine : public training::engine_base<problem> {
   }
 
   template <class From, class To>
-  using stager = kernel<void (*)(staging<T, From, To>, training::run_grid<run_length<T>>)>;
+  using stager = kernel<void (*)(staging<T, From, To>, tile::run_grid<run_length<T>>)>;
 
   template <class From, class To>
   status stage(const stager<From, To>& way, const staging<T, From, To>& job, cudaStream_t stream) const {
-    const training::run_grid<run_length<T>> grid(1, job.to.extent(0) * job.to.extent(1), job.to.extent(2), device);
+    const tile::run_grid<run_length<T>> grid(1, job.to.extent(0) * job.to.extent(1), job.to.extent(2), device);
     return way.launch(grid.size(), stream, job, grid);
   }
 
@@ -246,7 +246,8 @@ class engine : public training::engine_base<problem> {
                           args.lengths,
                           {},
                           shift,
-                          rows_of(args.initial_state, layer).select(0, direction)},
+                          rows_of(args.initial_state, layer).select(0, direction),
+                          args.resets},
                          stream));
       const auto project = [&](const matrix& from, int first, int count) {
         const auto rows = [&](const auto& all) { return all.slice(0, first * units(), count * units()); };
@@ -258,7 +259,7 @@ class engine : public training::engine_base<problem> {
       if (!problem.reset_before) continue;
       const matrix reset = units_in(at.reset_previous, direction);
       const int place = direction * gates + stored_gate(problem.gate_order, reset_gate);
-      const training::run_grid<run_length<T>> grid(1, reset.extent(0), units(), device);
+      const tile::run_grid<run_length<T>> grid(1, reset.extent(0), units(), device);
       TILEWELD_TRY(reset_.launch(grid.size(), stream, reset.broadcast(0), units_in(at.of_x, place).broadcast(0),
                                  units_in(at.of_h, place).broadcast(0), previous.broadcast(0), grid));
       TILEWELD_TRY(project(reset, new_gate, 1));
@@ -284,6 +285,7 @@ class engine : public training::engine_base<problem> {
                                      d_state,
                                      {weights[0], weights[1]},
                                      back.forward.lengths,
+                                     back.forward.resets,
                                      at.counters,
                                      problem.gate_order,
                                      problem.layers[layer].reverse,
@@ -342,11 +344,11 @@ class engine : public training::engine_base<problem> {
   training::column_summer<gradient> summer_;
   typename packed_layer<gradient>::packer packer_;
   recurrence_launcher<gradient> recur_{problem, device};
-  stager<T, T> copy_{stage_rows<T, T, T>, training::run_launch};
-  stager<T, gradient> widen_{stage_rows<T, T, gradient>, training::run_launch};
-  stager<gradient, T> narrow_{stage_rows<T, gradient, T>, training::run_launch};
-  stager<gradient, gradient> drop_gradients_{stage_rows<T, gradient, gradient>, training::run_launch};
-  kernel<decltype(&reset_states<gradient>)> reset_{reset_states<gradient>, training::run_launch};
+  stager<T, T> copy_{stage_rows<T, T, T>, tile::run_launch};
+  stager<T, gradient> widen_{stage_rows<T, T, gradient>, tile::run_launch};
+  stager<gradient, T> narrow_{stage_rows<T, gradient, T>, tile::run_launch};
+  stager<gradient, gradient> drop_gradients_{stage_rows<T, gradient, gradient>, tile::run_launch};
+  kernel<decltype(&reset_states<gradient>)> reset_{reset_states<gradient>, tile::run_launch};
 };
 
 }  // namespace detail::gru::backward

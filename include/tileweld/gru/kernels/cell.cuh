@@ -60,6 +60,13 @@ struct unit_terms {
   Real sum[gates];  // with W_hh, at the scales of its row and of the state
   Real unscale;     // of the state
 
+  /// Returns the state that the step starts from. Zero replaces it, and so also ends a NaN.
+  TILEWELD_DEVICE Real start_from(Real h, bool is_reset) {
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate) sum[gate] = is_reset ? 0 : sum[gate];
+    return is_reset ? 0 : h;
+  }
+
   /// The argument of the reset or the update gate's sigmoid.
   TILEWELD_DEVICE Real logit(int gate) const { return recurrent(gate, input[gate] + constants[gate]); }
 

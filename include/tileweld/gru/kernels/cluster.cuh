@@ -86,6 +86,7 @@ struct cluster_block {
     const packed_cells<float> packed = work.weights.from(job.cell);
     const held_constants<Parts, units> constants(packed, me.unit);
     owned_state<T, Parts, units> state(work, job.cell, job.sample(me.sample), me.unit, me.sample < job.count);
+    state.listen_to(me.sample);
     weights_type weights;
     load_share(weights, team, warp, packed.recurrent, work.hidden, first_tile + me.tile, me.split * Depth);
 
@@ -114,6 +115,7 @@ struct cluster_block {
       for (int gate = 0; gate < gates; ++gate) {
         tile::load_vector(input[gate], inputs.at<T>(slot_start(step)) + gate * tile_units);
       }
+      const unsigned resets = header.resets[slot_of(step).stage];
       const int copy = (step & 1) * partial_bytes;
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, job.count > half_group, copy);
@@ -124,7 +126,7 @@ struct cluster_block {
         float totals[gates][units];
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) partials.add_up(totals[gate], gate, copy);
-        state.advance(time, [&](int u) { return constants.terms(input, totals, u); });
+        state.advance(resets, time, [&](int u) { return constants.terms(input, totals, u); });
         sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage], team.blocks);
       }
       if constexpr (Parts == 1) header.steps.release(slot_of(step));
@@ -207,7 +209,7 @@ struct cluster_block {
     }
   }
 
-  /// Announces each step's bytes and fetches its projections, a lane for each sample.
+  /// Announces each step's bytes and fetches its projections and its resets, a lane for each sample.
   TILEWELD_DEVICE void load() const {
     const int lane = arch::lane_index();
     const int bytes = tiles * tile_rows * element_bytes;
@@ -217,9 +219,12 @@ struct cluster_block {
     const std::uint32_t to = arch::shared_address(arch::dynamic_shared() + team.memory.ring) + lane * row_bytes();
     const int stage = lane % drain_warps;
     int available = is_fed() ? 0 : work.steps;
+    step_word word{};
 #pragma unroll 1
     for (int step = 0; step <= work.steps; ++step, from += stride) {
       const bool loads = step < work.steps;
+      if (work.words != nullptr && step % step_word::steps == 0 && lane < job.count)
+        word = work.word_of(work.row_of(job.cell, job.sample(lane)), step);
       if (loads && available <= step) {
         while (available <= step) {
           const unsigned rounds = arch::load_acquire(counters(1) + stage);
@@ -230,6 +235,8 @@ struct cluster_block {
       }
       header.steps.wait_until_free(slot_of(step));
       arch::mbarrier& ready = header.steps.full[slot_of(step).stage];
+      const unsigned resets = __ballot_sync(all_lanes, word.is_reset(step));
+      if (lane == 0) header.resets[slot_of(step).stage] = resets;
       if (lane == 1 && (!feeds() || step < first_cleared_step)) ready.arrive();
       if (lane == 0) ready.arrive_expecting((step > 0 ? state_bytes : 0) + (loads ? job.count * bytes : 0));
       __syncwarp();

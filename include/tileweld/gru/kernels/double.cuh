@@ -51,16 +51,17 @@ __global__ void __launch_bounds__(block_threads, 1)
     for (int turn = 1; turn <= grid.turns_per_step(); ++turn) {
       for_each_unit([&](int cell, int sample, int unit) {
         const int time = work.time_of(cell, step);
-        const T h = work.state(cell, sample, step % 2)[unit];
+        const T before = work.state(cell, sample, step % 2)[unit];
         T& next = work.state(cell, sample, 1 - step % 2)[unit];
-        const auto terms = plain_terms(work, cell, time, sample, unit, turn == 2 ? reset_copy : step % 2);
+        auto terms = plain_terms(work, cell, time, sample, unit, turn == 2 ? reset_copy : step % 2);
+        const T h = terms.start_from(before, work.is_reset(cell, step, sample));
         if (turn < grid.turns_per_step()) {
           work.state(cell, sample, reset_copy)[unit] = terms.reset() * h;
           next = terms.logit(update_gate);
           return;
         }
         const bool live = time < work.end_of(cell, sample);
-        next = !live ? h : grid.reset_before ? terms.next_state(h, 1, next) : terms.next_state(h);
+        next = !live ? before : grid.reset_before ? terms.next_state(h, 1, next) : terms.next_state(h);
         const view<T, 3>& y = work.sweep_of(cell).y;
         if (y.data() != nullptr) y(time, sample, unit) = live ? next : 0;
       });

@@ -23,6 +23,7 @@ struct cluster_header {
   tile::ring<drain_warps> drains;
   arch::mbarrier has_ticket;
   unsigned ticket;
+  unsigned resets[cluster_ring_steps];  // of each step, a bit for each sample
 
   /// By one thread, before a cluster barrier. As many threads feed as step.
   TILEWELD_DEVICE void init(int stepping_threads) {

@@ -96,7 +96,8 @@ class grid_task {
   TILEWELD_DEVICE bool is_fed() const { return work_.chained && cell_ > 0; }
   TILEWELD_DEVICE bool reads_below() const { return is_fed() && warp_ >= operand_warps; }
   TILEWELD_DEVICE int round_groups() const { return grid_groups * grid_.shares; }
-  TILEWELD_DEVICE int time_of(int turn) const { return work_.time_of(cell_, grid_.reset_before ? turn / 2 : turn); }
+  TILEWELD_DEVICE int step_of(int turn) const { return grid_.reset_before ? turn / 2 : turn; }
+  TILEWELD_DEVICE int time_of(int turn) const { return work_.time_of(cell_, step_of(turn)); }
 
   // For the gates, two warps take each group of a round, and a thread two units of one sample.
   TILEWELD_DEVICE int gated_group(int first) const { return first + warp_ / 2 * grid_.shares; }
@@ -186,6 +187,8 @@ class grid_task {
     const held_constants<Parts, 2> constants(work_.weights.from(cell_), unit());
     const int sample = sample_in(group);
     const float scale = scale_of(cell_, sample);
+    const bool is_reset = work_.words != nullptr && sample < work_.batch &&
+                          work_.word_of(work_.row_of(cell_, sample), step_of(turn)).is_reset(step_of(turn));
     const group_sums all(warp_ / 2);
     float sums[gates][2] = {};
     float inputs[gates][2] = {};
@@ -213,13 +216,14 @@ class grid_task {
     for (int u = 0; u < 2; ++u) {
       unit_terms<Parts> terms = constants.terms(inputs, sums, u);
       terms.unscale = exact_inverse(scale);
+      const float h = terms.start_from(own.h[u], is_reset);
       if (!grid_.reset_before) {
-        next[u] = terms.next_state(own.h[u]);
+        next[u] = terms.next_state(h);
       } else if (live && is_first_half) {
-        next[u] = terms.reset() * own.h[u];
+        next[u] = terms.reset() * h;
         state_of(sample, 1)[u] = terms.logit(update_gate);
       } else if (live) {
-        next[u] = terms.next_state(own.h[u], 1, state_of(sample, 1)[u]);
+        next[u] = terms.next_state(h, 1, state_of(sample, 1)[u]);
       }
       if (!live) next[u] = own.h[u];
     }

@@ -18,6 +18,21 @@ inline constexpr int fragment_depth = 16;
 inline constexpr int fragment_bytes = 512;
 inline constexpr int half_bytes = 2;
 
+/// A sample's `end_of`, above a bit for each of `steps` steps that says whether it is reset. One register holds both.
+struct step_word {
+  static constexpr unsigned steps = 16;
+  static constexpr int max_end = (1 << (31 - steps)) - 1;
+
+  unsigned bits;
+
+  TILEWELD_HOST_DEVICE bool is_live(int time) const { return static_cast<unsigned>(time + 1) << steps <= bits; }
+  TILEWELD_HOST_DEVICE bool is_reset(int step) const { return (bits & bit_of(step)) != 0; }
+  TILEWELD_HOST_DEVICE static unsigned bit_of(int step) { return 1U << step % steps; }
+};
+
+/// The resident kernel asks for one step past the last.
+TILEWELD_HOST_DEVICE constexpr index_t words_for(index_t steps) { return steps / step_word::steps + 1; }
+
 /// Each unit has these constants: the three gates' input biases, the first two with their recurrent ones; b_hn; and
 /// for each of its rows of W_hh, and then of W_ih, the inverse of the power of two that it was packed with.
 inline constexpr int recurrent_bias = gates;
@@ -95,6 +110,8 @@ struct pass {
   unsigned char* operands = nullptr;  // through which the wide and grid kernels' blocks exchange the state
   any_mutable_view<3> final_state;
   view<const int, 1> lengths;
+  view<const bool, 2> resets;
+  step_word* words = nullptr;    // [cells][batch][words_for(steps)], in each cell's order of steps; null without resets
   unsigned* counters = nullptr;  // zero at the launch
 
   TILEWELD_HOST_DEVICE const sweep<T>& sweep_of(int cell) const { return sweeps[chained ? 0 : cell]; }
@@ -109,6 +126,18 @@ struct pass {
     if (sample >= batch) return 0;
     if (lengths.data() == nullptr) return steps;
     return static_cast<int>(clamped<index_t>(lengths(sample) - sweep_of(cell).begin, 0, steps));
+  }
+
+  TILEWELD_HOST_DEVICE const bool& reset_of(int cell, int step, int sample) const {
+    return resets(sweep_of(cell).begin + time_of(cell, step), sample);
+  }
+
+  TILEWELD_HOST_DEVICE bool is_reset(int cell, int step, int sample) const {
+    return resets.data() != nullptr && reset_of(cell, step, sample);
+  }
+
+  TILEWELD_HOST_DEVICE step_word& word_of(index_t row, int step) const {
+    return words[row * words_for(steps) + step / step_word::steps];
   }
 
   TILEWELD_HOST_DEVICE int projection_width() const { return gates * weights.padded; }

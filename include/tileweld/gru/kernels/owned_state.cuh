@@ -16,7 +16,7 @@ class owned_state {
   TILEWELD_DEVICE owned_state(const pass<T>& work, int cell, int sample, int unit, bool owned)
       : scale_(work.state_scales[work.row_of(cell, sample)]),
         unscale_(exact_inverse(scale_)),
-        end_(owned ? work.end_of(cell, sample) : 0) {
+        word_{owned ? static_cast<unsigned>(work.end_of(cell, sample)) << step_word::steps : 0} {
     tile::load_vector(h_, work.state(cell, sample) + unit);
     const sweep<T>& walk = work.sweep_of(cell);
     const bool writes = owned && (!work.chained || cell + 1 == work.cells);
@@ -30,15 +30,27 @@ class owned_state {
     }
   }
 
-  /// `terms_of(u)` returns a unit's `unit_terms`, but for the state's scale.
+  /// Before each `advance`, and early enough to hide a load. `find_row()` gives the state's `row_of`: seldom, so
+  /// that no register need hold it.
+  template <class FindRow>
+  TILEWELD_DEVICE void fetch_reset(const pass<T>& work, int step, const FindRow& find_row) {
+    if (work.words != nullptr && step % step_word::steps == 0 && word_.bits != 0)
+      word_ = work.word_of(find_row(), step);
+  }
+
+  /// In the place of `fetch_reset`, where each step comes with a bit for each sample.
+  TILEWELD_DEVICE void listen_to(int bit) { word_.bits |= 1U << bit; }
+
+  /// `resets` is the step's `bit_of`, or those samples' bits. `terms_of(u)` returns a unit's `unit_terms`, but for the
+  /// state's scale.
   template <class Terms>
-  TILEWELD_DEVICE void advance(int time, const Terms& terms_of) {
+  TILEWELD_DEVICE void advance(unsigned resets, int time, const Terms& terms_of) {
 #pragma unroll
     for (int u = 0; u < Units; ++u) {
       unit_terms<Parts> terms = terms_of(u);
       terms.unscale = unscale_;
-      const float next = terms.next_state(h_[u]);
-      h_[u] = time < end_ ? next : h_[u];
+      const float next = terms.next_state(terms.start_from(h_[u], (word_.bits & resets) != 0));
+      h_[u] = word_.is_live(time) ? next : h_[u];
     }
   }
 
@@ -51,7 +63,7 @@ class owned_state {
   TILEWELD_DEVICE void write_output(int time) {
     float values[Units];
 #pragma unroll
-    for (int u = 0; u < Units; ++u) values[u] = time < end_ ? h_[u] : 0;
+    for (int u = 0; u < Units; ++u) values[u] = word_.is_live(time) ? h_[u] : 0;
     if (Units > 1 && singles_ == as_vector) tile::store_vector(output_, values);
 #pragma unroll
     for (int u = 0; u < Units; ++u) {
@@ -73,8 +85,8 @@ class owned_state {
   float h_[Units];
   float scale_;
   float unscale_;
-  int end_;
-  int singles_;  // how many outputs are written one by one, or `as_vector`
+  step_word word_;  // 0 for a sample that never advances
+  int singles_;     // how many outputs are written one by one, or `as_vector`
   T* output_;
   index_t step_stride_;
   index_t unit_stride_;

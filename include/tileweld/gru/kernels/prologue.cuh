@@ -38,8 +38,21 @@ TILEWELD_DEVICE bool starts_faint(const pass<T>& work, int cell, int sample, flo
   return amax >= FLT_MIN && amax < faint;
 }
 
-/// Zeroes a pass's counters, widens its initial state, finds each sample's scale, and lists the samples that no scale
-/// suits. A block takes a sample at a time. A state never exceeds the larger of 1 and its initial amax.
+/// By a whole block.
+template <class T>
+TILEWELD_DEVICE void pack_resets(const pass<T>& work, int cell, int sample) {
+  const int lane = arch::lane_index();
+  const auto end = static_cast<unsigned>(work.end_of(cell, sample));
+  for (auto step = static_cast<int>(threadIdx.x); step - lane <= work.steps; step += begin_threads) {
+    const unsigned resets = __ballot_sync(all_lanes, step < work.steps && work.is_reset(cell, step, sample)) >> lane;
+    if (step % step_word::steps == 0 && step <= work.steps)
+      work.word_of(work.row_of(cell, sample), step) = {end << step_word::steps | resets % (1U << step_word::steps)};
+  }
+}
+
+/// Zeroes a pass's counters, packs its resets, widens its initial state, finds each sample's scale, and lists the
+/// samples that no scale suits. A block takes a sample at a time. A state never exceeds the larger of 1 and its initial
+/// amax.
 template <class T>
 __global__ void __launch_bounds__(begin_threads)
     begin_pass(const __grid_constant__ pass<T> work, const __grid_constant__ any_view<3> initial_state,
@@ -51,6 +64,7 @@ __global__ void __launch_bounds__(begin_threads)
   for (index_t row = blockIdx.x; row < work.row_of(work.cells, 0); row += gridDim.x) {
     const auto cell = static_cast<int>(row / work.batch);
     const auto sample = static_cast<int>(row % work.batch);
+    if (work.words != nullptr) pack_resets(work, cell, sample);
     const float amax = tile::amax_by_block<begin_threads>(work.weights.padded, [&](int unit) {
       const sum_t<T> h = unit < initial_state.extent(2) ? initial_state.load<sum_t<T>>(cell, sample, unit) : 0;
       if constexpr (is_scaled) list.states[row * work.weights.padded + unit] = h;

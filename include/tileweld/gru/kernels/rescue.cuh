@@ -29,6 +29,7 @@ class float_cell {
     for (int step = 0; step < work_.steps; ++step) {
       const int time = work_.time_of(cell_, step);
       if (time >= work_.end_of(cell_, sample_)) continue;
+      if (work_.is_reset(cell_, step, sample_)) for_each_unit([&](int unit) { h[unit] = 0; });
       if (reset_before) {
         for_each_gate(time, h, [&](int unit, const unit_terms<Parts>& terms) {
           gated[unit] = terms.reset() * h[unit];

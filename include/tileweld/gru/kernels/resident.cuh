@@ -97,6 +97,13 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
   tile_sums<Parts> sums;
   float input[Halves][gates][2];
   const auto begin_step = [&](int step) {
+#pragma unroll
+    for (int half = 0; half < Halves; ++half) {
+      states[half].fetch_reset(work, step, [&] {
+        const assignment own(work, team, arch::fresh_block_index());
+        return work.row_of(own.cell, own.sample(arch::fresh_thread_index() % half_group + half * half_group));
+      });
+    }
     ring.settle();
     __syncthreads();
     sums = weights.template multiply<layout>(rows.address(buffer));
@@ -116,7 +123,8 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
       float totals[gates][2];
 #pragma unroll
       for (int i = 0; i < gates * 2; ++i) totals[i / 2][i % 2] = sums.total(i / 2, half, i % 2);
-      states[half].advance(time, [&](int u) { return constants.terms(input[half], totals, u); });
+      states[half].advance(step_word::bit_of(step), time,
+                           [&](int u) { return constants.terms(input[half], totals, u); });
       states[half].store_operands(mine[half].at(buffer), layout::part_bytes);
     }
     begin_step(step + 1);

@@ -20,6 +20,7 @@ struct single_step {
   view<const float, 3> initial_state;  // [directions, batch, H]; may be absent
   any_mutable_view<3> final_state;     // likewise, and never the initial one, which other blocks still read
   view<const int, 1> lengths;
+  view<const bool, 2> resets;
   int hidden;
   step_shape shape;
 };
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(block_threads, 1) step_kernel(const __grid_con
     }
     __syncthreads();
 
-#pragma unroll 2
+#pragma unroll(Parts == 1 ? 2 : 1)
     for (int item = warp; item < tiles * 2 * Groups; item += block_warps) {
       const int tile = item / (2 * Groups);
       const int half = item % (2 * Groups);
@@ -161,11 +162,12 @@ __global__ void __launch_bounds__(block_threads, 1) step_kernel(const __grid_con
       if (sample >= work.x.extent(0) || unit >= work.hidden) continue;
       const held_constants<Parts, 2> constants(work.weights.from(direction), unit);
       const bool live = !work.lengths.present() || work.lengths(sample) > 0;
+      const bool is_reset = live && work.resets.data() != nullptr && work.resets(0, sample);
       float h[2] = {};
-      if (work.initial_state.present()) tile::load_vector(h, &work.initial_state(direction, sample, unit));
+      if (work.initial_state.present() && !is_reset) tile::load_vector(h, &work.initial_state(direction, sample, unit));
       float sums[gates][2] = {};
       float inputs[gates][2] = {};
-      group_sums(half / 2).add(sums, half % 2, tile * splits, splits);
+      if (!is_reset) group_sums(half / 2).add(sums, half % 2, tile * splits, splits);
       group_sums(half / 2).add(inputs, half % 2, operand_warps + tile * splits, splits);
 #pragma unroll
       for (int u = 0; u < 2 && unit + u < work.hidden; ++u) {

@@ -94,7 +94,10 @@ __global__ void __launch_bounds__(tiny_threads)
     arch::let_next_grid_start();
 
     T coming[run_steps][lane_inputs];
+    unsigned coming_reset = 0;  // of the run's `unit`-th step; a bool would wait for its load
     const auto fetch = [&](int first) {
+      if (work.resets.data() != nullptr && first + unit < work.steps && sample < work.batch)
+        coming_reset = reinterpret_cast<const std::uint8_t&>(work.reset_of(cell, first + unit, sample));
 #pragma unroll
       for (int i = 0; i < run_steps * lane_inputs; ++i) {
         const int step = first + i / lane_inputs;
@@ -120,20 +123,22 @@ __global__ void __launch_bounds__(tiny_threads)
       for (int i = 0; i < run_steps * lane_inputs; ++i)
         run[i / lane_inputs][unit + i % lane_inputs * Lanes] = convert<float>(coming[i / lane_inputs][i % lane_inputs]);
       __syncwarp();
+      const unsigned resets = __ballot_sync(all_lanes, coming_reset != 0) >> (arch::lane_index() - unit);
       fetch(first + run_steps);
       rows.multiply_input(terms.input, run[0]);
 #pragma unroll 1
       for (int step = 0; step < least(run_steps, work.steps - first); ++step) {
-        rows.multiply_state(terms.sum, h);
+        const float start = (resets >> step) % 2 != 0 ? 0 : h;
+        rows.multiply_state(terms.sum, start);
         float reset = terms.reset();
         const float update_logit = terms.logit(update_gate);
         if (from.reset_before) {
-          rows.multiply_state(terms.sum, owned ? reset * h : 0);
+          rows.multiply_state(terms.sum, owned ? reset * start : 0);
           reset = 1;
         }
         const unit_terms<2> now = terms;
         rows.multiply_input(terms.input, run[least(step + 1, run_steps - 1)]);  // in the gates' shadow
-        const float next = now.next_state(h, reset, update_logit);
+        const float next = now.next_state(start, reset, update_logit);
         const int time = work.time_of(cell, first + step);
         h = time < end ? next : h;
         if (owned && y.data() != nullptr) y(time, sample, unit) = convert<T>(time < end ? h : 0);

@@ -184,7 +184,7 @@ struct wide_block {
     const int thread = static_cast<int>(threadIdx.x) % warpgroup_size;
     const int unit_in_block = thread % 4 * lane_units;
     const int unit = rank * block_units + unit_in_block;
-    const auto row = [&](int half) { return tile::sum_row(thread, 2 * half); };
+    const auto row = [](int half) { return tile::sum_row(arch::fresh_thread_index() % warpgroup_size, 2 * half); };
     const auto sample = [&](int half) { return least(group * wide.rows + row(half), work.batch - 1); };
     const auto owned = [&](int half) { return row(half) < wide.rows && group * wide.rows + row(half) < work.batch; };
     owned_state<T, Parts, lane_units> states[2];
@@ -224,11 +224,14 @@ struct wide_block {
             work.projection(cell, time, sample(i / gates)) + projection_column(i % gates, unit));
       }
 
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        states[half].fetch_reset(work, step, [&] { return work.row_of(cell, sample(half)); });
       if (ring.turn == 1) ring.stage = (ring.stage + skipped) % wide.stages;
       multiply(sums, ring);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        states[half].advance(time, [&](int u) {
+        states[half].advance(step_word::bit_of(step), time, [&](int u) {
           unit_terms<Parts> terms{};
 #pragma unroll
           for (int kind = 0; kind < step_constants; ++kind) {

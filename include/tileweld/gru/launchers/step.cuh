@@ -47,6 +47,7 @@ class step_launcher {
           rows_of(*state),
           rows_of(args.final_state),
           args.lengths,
+          args.resets,
           hidden,
           shape};
       TILEWELD_TRY((shape.groups == step_shape::few_groups ? few_ : many_)

@@ -25,6 +25,7 @@ struct recurrence {
   view<sum_t<G>, 3> d_state;  // [directions, batch, units]: from that of the final state to that of the initial one
   const training::weight_chunk* weights[2];  // for each direction: W_hh transposed
   view<const int, 1> lengths;
+  view<const bool, 2> resets;
   unsigned* counters;  // for each direction and group: the tasks that are done
   gru_gate_order order;
   bool first_is_reverse;
@@ -67,6 +68,7 @@ class unit_walk {
         all_(all),
         gates_at_(all.of_x.offset(0, sample, direction, unit)),
         units_at_(all.d_y.offset(0, sample, direction, unit)),
+        sample_(sample),
         length_(all.lengths.data() == nullptr ? all.steps() : clamped(all.lengths(sample), 0, all.steps())) {}
 
   TILEWELD_DEVICE fetched fetch(int step) const {
@@ -80,6 +82,11 @@ class unit_walk {
     own.d_y = all_.d_y.data()[units_at_ + step * all_.d_y.stride(0)];
     own.is_live = step < length_;
     return own;
+  }
+
+  /// Whether the step started from zero, so that nothing passes to the one before it.
+  TILEWELD_DEVICE bool is_reset(int step) const {
+    return all_.resets.data() != nullptr && step < length_ && all_.resets(step, sample_);
   }
 
   /// Into L2. Eight neighbouring units share their sectors, so each lane takes one of the eight values.
@@ -131,6 +138,7 @@ class unit_walk {
   const recurrence<G>& all_;
   index_t gates_at_;  // the tensors of each kind have the same strides
   index_t units_at_;
+  int sample_;
   int length_;
 };
 

@@ -66,6 +66,7 @@ class cluster_block {
       typename unit_walk<G>::fetched next{};
       if (is_own) next = own.fetch(step_after(walked + 1));
       if (to.exists) samples_ > training::group_samples ? hand_on<2>(walked % 2, to) : hand_on<1>(walked % 2, to);
+      const bool is_reset = own.is_reset(step_after(walked));
       if (is_own) {
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) own.store(step_after(walked), slopes, gate, d_h);
@@ -75,7 +76,7 @@ class cluster_block {
       }
       if (!to.exists) arch::cluster_wait();
       if (is_own || threadIdx.x == 0) arrived_.wait(walked % 2);
-      if (is_own) d_h += received(element);
+      if (is_own) d_h = is_reset ? 0 : d_h + received(element);
     }
     if (is_own) own.d_state = d_h;
   }

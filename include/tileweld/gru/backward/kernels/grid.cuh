@@ -43,6 +43,7 @@ class recurrence_task {
     const unit_walk<G> own(all_, direction_, sample_, unit_);
     const cell_slopes<real> slopes = own.slopes_of(own.fetch(step));
     const real carried = own.d_state;
+    const bool is_cut = !is_second && walked > 0 && own.is_reset(all_.step_after(walked - 1, direction_));
 
     real handed = 0;
     if (turn > 0) {
@@ -55,13 +56,14 @@ class recurrence_task {
                          : multiply(all_.step_after(walked - 1, direction_), 0, all_.reset_before ? new_gate : gates);
     }
 
+    const real from_later = is_cut ? 0 : carried + handed;
     if (is_own && is_end) {
-      own.d_state = carried + handed;
+      own.d_state = from_later;
     } else if (is_own && is_second) {
       own.store(step, slopes, reset_gate, handed);
       if (slopes.is_live) own.d_state = carried + handed * slopes.reset;
     } else if (is_own) {
-      const real d_h = carried + handed + slopes.d_y;
+      const real d_h = from_later + slopes.d_y;
       own.store(step, slopes, update_gate, d_h);
       own.store(step, slopes, new_gate, d_h);
       if (!all_.reset_before) own.store(step, slopes, reset_gate, d_h);

@@ -11,7 +11,7 @@ using training::run_length;
 using training::runs_of;
 
 /// to[t] = from[t + shift] dropout[t], and zero past a sample's length. A step that is shifted out of the sample gives
-/// `initial`.
+/// `initial`, and one that is reset gives zero.
 template <class T, class From, class To>
 struct staging {
   runs_of<T, To> to;
@@ -20,12 +20,13 @@ struct staging {
   runs_of<T, const T> dropout = {};
   int shift = 0;
   any_view<2> initial = {};
+  view<const bool, 2> resets = {};
 };
 
 /// The grid is over one outer position, with a row for each step of each sample.
 template <class T, class From, class To>
-__global__ void __launch_bounds__(training::run_threads, 4)
-    stage_rows(const __grid_constant__ staging<T, From, To> job, const training::run_grid<run_length<T>> grid) {
+__global__ void __launch_bounds__(tile::run_threads, 4)
+    stage_rows(const __grid_constant__ staging<T, From, To> job, const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     const auto steps = static_cast<int>(job.to.extent(0));
     const auto batch = static_cast<int>(job.to.extent(1));
@@ -38,6 +39,7 @@ __global__ void __launch_bounds__(training::run_threads, 4)
       const int length = job.lengths.data() == nullptr ? steps : clamped(job.lengths(sample), 0, steps);
       const bool has_source = is_inside(step + job.shift, length);
       const auto own = job.from.fetch(step + job.shift, sample, column, step < length && has_source);
+      const bool is_reset = job.resets.data() != nullptr && job.resets(step, sample);
       sum_t<T> values[run_length<T>];
       sum_t<T> kept[run_length<T>];
       job.dropout.fetch(step, sample, column, step < length).widen(kept);
@@ -47,6 +49,7 @@ __global__ void __launch_bounds__(training::run_threads, 4)
         if (job.dropout.present()) values[i] *= kept[i];
         if (step < length && !has_source && column + i < job.initial.extent(1))
           values[i] = job.initial.template load<sum_t<T>>(sample, column + i);
+        if (is_reset) values[i] = 0;
       }
       job.to.store(step, sample, column, values);
     });
@@ -55,9 +58,9 @@ __global__ void __launch_bounds__(training::run_threads, 4)
 
 /// For `reset_before`: to = sigmoid(of_x + of_h) previous, on [1, positions, units].
 template <class G>
-__global__ void __launch_bounds__(training::run_threads)
+__global__ void __launch_bounds__(tile::run_threads)
     reset_states(const runs_of<G, G> to, const runs_of<G, const G> of_x, const runs_of<G, const G> of_h,
-                 const runs_of<G, const G> previous, const training::run_grid<run_length<G>> grid) {
+                 const runs_of<G, const G> previous, const tile::run_grid<run_length<G>> grid) {
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
