@@ -37,6 +37,7 @@ trial make_trial(const workload& row) {
 #if defined(TILEWELD_WITH_DILATED_CONV)
   if (row.operation == "dilated_conv") return make_dilated_conv(row);
   if (row.operation == "splice_tower") return make_splice_tower(row);
+  if (row.operation == "vocoder") return make_vocoder(row);
 #endif
 #if defined(TILEWELD_WITH_ODE)
   if (row.operation == "ode") return make_ode(row);

@@ -37,6 +37,7 @@ trial make_hyena_mixer(const workload& row);
 trial make_triangle(const workload& row);
 trial make_dilated_conv(const workload& row);
 trial make_splice_tower(const workload& row);
+trial make_vocoder(const workload& row);
 trial make_ode(const workload& row);
 trial make_gru(const workload& row);
 // For a row that `trains`.

@@ -45,11 +45,13 @@ class dilated_conv {
                                      cudaStream_t stream = nullptr);
   status set_weights(const dilated_conv_weights& weights, cudaStream_t stream = nullptr);
   status use_memory(device_span packed);
-  /// Only `batch_statistics` needs it. Other calls may ask for room in which they are faster.
+  /// `batch_statistics`, a stride, `upsample`, `gate` and `sample_bias` need it. Other calls may ask for room in which
+  /// they are faster.
   std::size_t workspace_bytes(const dilated_conv_args<T>& args) const;
   status run(const dilated_conv_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const dilated_conv_args<T>& args) const;
 
+  /// It has no channels if the operator has a stride or `upsample`.
   dilated_conv_filter<T> filter() const;
 
   explicit dilated_conv(detail::owner<engine> made) : engine_(std::move(made)) {}

@@ -29,6 +29,7 @@ def main() -> None:
     crop = x[..., REACH // 2 : REACH // 2 + LENGTH - REACH]
     trained = F.batch_norm(x, None, None, gamma, beta, training=True)
     unit = branch(branch(x)) + x
+    sums = branch(x) + x[..., :1]
     tensors = {
         "x": x,
         "weight": weight,
@@ -43,6 +44,10 @@ def main() -> None:
         "training": F.softplus(conv(F.silu(trained), 2, 11)),
         "batch_mean": x.mean((0, 2)),
         "batch_variance": x.var((0, 2), correction=0),
+        "strided": F.conv1d(F.pad(x.relu(), (4, 5)), weight, bias, stride=3, dilation=DILATION),
+        "transposed": F.conv_transpose1d(x.relu(), weight, bias, stride=2, padding=1),
+        "transposed_causal": F.conv_transpose1d(x.relu(), weight, bias, stride=3)[..., : 3 * LENGTH],
+        "gated": sums[:, :1].tanh() * sums[:, 1:2].sigmoid(),
         "stack": (unit + branch(unit)) / 2,
     }
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, Path(__file__).with_suffix(".safetensors"))

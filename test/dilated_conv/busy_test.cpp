@@ -56,7 +56,16 @@ TEST_CASE("the batch's statistics and double are steady on a busy card", "[gpu][
   check_on_busy_card<double>(each);
 }
 
-TEST_CASE("a stack's overlapping launches are steady on a busy card", "[gpu][busy]") {
+TEST_CASE("a stride, a transposed convolution and the finishing pass are steady on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  scenario each(2, 16, 8, 150, 5, 1);
+  (GENERATE(false, true) ? each.options.stride : each.options.upsample) = 2;
+  each.options.gate = true;
+  each.lengths = {150, 150};
+  check_on_busy_card<__half>(each);
+}
+
+TEST_CASE("a stack's overlapping launches and its chains are steady on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
   support::device_pool gpu;
   std::vector<tw::dilated_conv_stage> stages(4);
@@ -68,9 +77,11 @@ TEST_CASE("a stack's overlapping launches are steady on a busy card", "[gpu][bus
   stages[3].output = 0;
   tw::common_options variant;
   variant.force_portable = GENERATE(false, true);
+  if (GENERATE(false, true)) stages = branching_stages<__half>(gpu, 32, 1, 2);
   tw::dilated_conv_stack<__half> stack = create_stack<__half>(stages, variant);
+  const index_t ends = stages[0].weights.weight.extent(1);
   const tw::dilated_conv_stack_args<__half> args{
-      gpu.normal<__half>({1, 32, 1000}, 1, 0, channels_last()), {gpu.poisoned<__half>({1, 32, 1000})}, {}};
+      gpu.normal<__half>({1, ends, 1000}, 1, 0, channels_last()), {gpu.poisoned<__half>({1, ends, 1000})}, {}};
   const tw::device_span workspace = gpu.workspace(stack.workspace_bytes(args));
   const auto run = [&](cudaStream_t stream) -> tw::status {
     TILEWELD_TRY(stack.set_weights(stages, stream));

@@ -24,8 +24,13 @@ struct scenario {
   index_t output_length() const {
     const index_t reach = options.dilation * (taps - 1);
     const bool keeps = options.padding == tw::conv_padding::same || options.padding == tw::conv_padding::causal;
-    return keeps ? length : length + options.pad_left + options.pad_right - reach;
+    const index_t padding = options.pad_left + options.pad_right;
+    if (options.upsample > 1) return length * options.upsample + (keeps ? 0 : taps - options.upsample - padding);
+    return tw::detail::ceil_div(keeps ? length : length + padding - reach, options.stride);
   }
+
+  /// Of the convolution, before the gate.
+  index_t sums() const { return options.gate ? 2 * outputs : outputs; }
 
   void place_all(const support::placement& where) { x_place = y_place = residual_place = where; }
 
@@ -35,7 +40,8 @@ struct scenario {
         << " dilation=" << options.dilation << " padding=" << static_cast<int>(options.padding)
         << " activations=" << static_cast<int>(options.before.kind) << ',' << static_cast<int>(options.after.kind)
         << ',' << static_cast<int>(options.last.kind) << " residual=" << static_cast<int>(residual)
-        << " lengths=" << lengths.size();
+        << " lengths=" << lengths.size() << " stride=" << options.stride << " upsample=" << options.upsample
+        << " gate=" << options.gate << " sample_bias=" << has_sample_bias;
     return out.str();
   }
 
@@ -48,6 +54,7 @@ struct scenario {
   bool has_norm = true;
   bool has_bias = true;
   bool has_norm_after = false;
+  bool has_sample_bias = false;
   residual_from residual = inputs == outputs ? residual_from::input : residual_from::other;
   index_t residual_excess = 0;  // of `residual_from::other`
   std::vector<int> lengths;
@@ -88,11 +95,12 @@ void poison_tails(const tw::view<T, 3>& x, const std::vector<int>& lengths) {
 template <class T>
 struct fixture {
   explicit fixture(const scenario& given, std::uint64_t seed = 1) : gpu(seed), options(given.options) {
-    weights = random_weights<T>(gpu, given.outputs, given.inputs, given.taps);
+    weights = random_weights<T>(gpu, given.sums(), given.inputs, given.taps);
+    if (options.upsample > 1) weights.weight = weights.weight.transposed(0, 1);
     weights.norm =
         given.has_norm ? random_norm(gpu, given.inputs, !options.batch_statistics) : tw::batch_norm_weights{};
     if (!given.has_bias) weights.bias = {};
-    if (given.has_norm_after) weights.norm_after = random_norm(gpu, given.outputs);
+    if (given.has_norm_after) weights.norm_after = random_norm(gpu, given.sums());
 
     const index_t length = given.output_length();
     x = gpu.normal<T>({given.batch, given.inputs, given.length}, 1, 0, given.x_place);
@@ -108,6 +116,7 @@ struct fixture {
       args.residual =
           gpu.normal<T>({given.batch, given.outputs, length + given.residual_excess}, 1, 0, given.residual_place);
     }
+    if (given.has_sample_bias) args.sample_bias = gpu.normal<T>({given.batch, given.sums()});
     if (!given.lengths.empty()) args.lengths = gpu.upload(given.lengths);
     poison_tails(x, given.lengths);
     if (options.batch_statistics) {
@@ -126,6 +135,7 @@ struct fixture {
   void expect() {
     expected.x = cpu.copy(args.x);
     expected.residual = cpu.copy(args.residual);
+    expected.sample_bias = cpu.copy(args.sample_bias);
     expected.lengths = cpu.copy<int>(args.lengths);
     expected.y = cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)});
     if (options.batch_statistics) {

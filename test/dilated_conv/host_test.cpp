@@ -27,7 +27,7 @@ struct pytorch_case {
   tw::status run() const { return tw::reference::dilated_conv(weights, options, args); }
 
   void require_result(const char* name) {
-    args.y = cpu.poisoned({2, 3, file.tensor<3>(name).extent(2)});
+    args.y = cpu.poisoned({2, file.tensor<3>(name).extent(1), file.tensor<3>(name).extent(2)});
     REQUIRE_OK(run());
     REQUIRE(support::relative_error(args.y, file.tensor<3>(name)) < 1e-13);
   }
@@ -128,6 +128,21 @@ TEST_CASE_METHOD(pytorch_case, "the reference matches PyTorch") {
     CHECK(support::relative_error(args.mean, file.tensor<1>("batch_mean")) < 1e-13);
     CHECK(support::relative_error(args.variance, file.tensor<1>("batch_variance")) < 1e-13);
   }
+  SECTION("a stride, and transposed convolutions") {
+    weights.norm = {}, args.residual = {};
+    options.stride = 3;
+    require_result("strided");
+    options.stride = options.dilation = 1, options.upsample = 2;
+    require_result("transposed");
+    options.upsample = 3, options.padding = tw::conv_padding::causal;
+    require_result("transposed_causal");
+  }
+  SECTION("the gate, after a sample's bias") {
+    weights.weight = weights.weight.slice(0, 0, 2), weights.bias = weights.bias.slice(0, 0, 2);
+    args.residual = {}, args.sample_bias = args.x.select(2, 0).slice(1, 0, 2);
+    options.gate = true;
+    require_result("gated");
+  }
   SECTION("a stack") {
     REQUIRE_OK(tw::reference::dilated_conv_stack(stages(), {}, {args.x, {args.y}, {}}));
     CHECK(support::relative_error(args.y, file.tensor<3>("stack")) < 1e-13);
@@ -166,6 +181,10 @@ TEST_CASE_METHOD(pytorch_case, "bad weights and options are named") {
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.pad_left = 1; }), "pad_left and pad_right are 1 and 0");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.epsilon = -1; }), "epsilon is -1");
   REQUIRE_ERROR(fault([](auto&, auto& o) { o.last = static_cast<kind>(99); }), "last is 99");
+  REQUIRE_ERROR(fault([](auto&, auto& o) { o.stride = 0; }), "stride is 0");
+  REQUIRE_ERROR(fault([](auto&, auto& o) { o.upsample = 2; }), "no stride or dilation");
+  REQUIRE_ERROR(fault([](auto&, auto& o) { o.dilation = 1, o.upsample = 5; }), "at least as many taps");
+  REQUIRE_ERROR(fault([](auto&, auto& o) { o.gate = true; }), "an even number of outputs, not 3");
 }
 
 TEST_CASE_METHOD(pytorch_case, "bad arguments are named") {
@@ -183,6 +202,7 @@ TEST_CASE_METHOD(pytorch_case, "bad arguments are named") {
   REQUIRE_ERROR(fault([](auto& a) { a.x = tw::view(a.x.data(), -2, 3, 40); }), "an extent is negative");
   REQUIRE_ERROR(fault([](auto& a) { a.x = tw::view(a.x.data(), 2, 3, index_t{1} << 31); }), "x has length 2147483648");
   REQUIRE_ERROR(fault([&](auto& a) { a.mean = cpu.poisoned({3}); }), "without batch_statistics");
+  REQUIRE_ERROR(fault([&](auto& a) { a.sample_bias = cpu.normal({1, 3}); }), "sample_bias is [1, 3]; expected [2, 3]");
   options.padding = tw::conv_padding::valid;
   REQUIRE_ERROR(fault([](auto& a) { a.x = a.x.slice(2, 0, 8); }), "x has length 8; a reach of 9");
   CHECK(std::isnan(good.y(0, 0, 0)));
@@ -203,6 +223,8 @@ TEST_CASE_METHOD(pytorch_case, "bad connections are named") {
   REQUIRE_ERROR(fault([](auto& s) { s[2].output = 2; }), "no stage writes output 1");
   REQUIRE_ERROR(fault([](auto& s) { s[0].output_scale = 2; }), "stage 0: output_scale or accumulate is set");
   REQUIRE_ERROR(fault([](auto& s) { s[2].padding = tw::conv_padding::valid; }), "stage 2: shares output 0");
+  REQUIRE_ERROR(fault([](auto& s) { s[1].addend = 1; }), "stage 1: addend is 1");
+  REQUIRE_ERROR(fault([](auto& s) { s[2].addend = 0, s[2].stride = 2; }), "stage 2: addend differs from the result");
   REQUIRE_ERROR(fault([](auto& s) {
                   s[0].weights.weight = s[0].weights.weight.slice(0, 0, 2);
                   s[0].weights.bias = {};

@@ -40,6 +40,28 @@ tw::dilated_conv_weights random_weights(support::device_pool& gpu, index_t outpu
   return weights;
 }
 
+/// A stem, then branches of `depth` residual stages whose mean a head reads. The chain kernel takes narrow ones.
+template <class T>
+std::vector<tw::dilated_conv_stage> branching_stages(support::device_pool& gpu, index_t channels, int branches,
+                                                     int depth) {
+  using stage = tw::dilated_conv_stage;
+  std::vector<stage> stages(static_cast<std::size_t>(2 + branches * depth));
+  stages.front().weights = random_weights<T>(gpu, channels, 4, 1);
+  for (int index = 1; index <= branches * depth; ++index) {
+    stage& each = stages[static_cast<std::size_t>(index)];
+    each.weights = random_weights<T>(gpu, channels, channels, 2 + index % 3);
+    each.dilation = index * 2 - 1;
+    each.input = each.residual = (index - 1) % depth == 0 ? 0 : stage::previous;
+    if (index % depth != 0) continue;
+    each.before = {tw::activation_kind::leaky_relu, 0.1F};
+    each.scale = 1.0 / branches;
+    each.addend = index == depth ? stage::none : index - depth;
+  }
+  stages.back().weights = random_weights<T>(gpu, 4, channels, 1);
+  stages.back().output = 0;
+  return stages;
+}
+
 /// Applies `convert` to each tensor.
 template <class Convert>
 tw::dilated_conv_weights map_weights(const tw::dilated_conv_weights& weights, const Convert& convert) {

@@ -53,6 +53,27 @@ scenario draw_scenario(std::mt19937& random) {
   return drawn;
 }
 
+/// With a stride or `upsample`, the gate, or a bias for each sample.
+scenario draw_resampling(std::mt19937& random) {
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution<int>(low, high)(random); };
+  scenario drawn = draw_scenario(random);
+  tw::dilated_conv_options& options = drawn.options;
+  const int form = between(0, 2);
+  if (form == 1) options.stride = between(2, 9);
+  if (form == 2) {
+    options.upsample = between(2, 8);
+    options.dilation = 1;
+    drawn.taps = options.upsample + between(0, 12);
+    drawn.length = between(70, 120);
+  }
+  options.batch_statistics = options.batch_statistics && form == 0;
+  options.gate = between(0, 2) == 0;
+  if (options.gate) options.after = kind::none;
+  drawn.has_sample_bias = between(0, 2) == 0 || (form == 0 && !options.gate);
+  if (drawn.residual == residual_from::input && form != 0) drawn.residual = residual_from::nothing;
+  return drawn;
+}
+
 /// The norm with the statistics that training on `x` would have left it.
 tw::batch_norm_weights fitted(tw::batch_norm_weights norm, const tw::view<const double, 3>& x,
                               const tw::view<const int, 1>& lengths, support::device_pool& gpu) {
@@ -113,6 +134,7 @@ TEMPLATE_TEST_CASE("random blocks match the reference", "[gpu][property]", EVERY
   for (int index = 0; index < support::property_cases(160) / types; ++index) {
     INFO("case " << index);
     check_everywhere<TestType>(draw_scenario(random));
+    if (index % 2 == 0) check_everywhere<TestType>(draw_resampling(random));
   }
 }
 

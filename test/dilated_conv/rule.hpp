@@ -34,7 +34,8 @@ tw::view<double, 3> plain_errors(fixture<T>& made) {
     weights.norm.variance = made.statistics.select(0, 1);
   }
   const tw::view<double, 3> errors = made.cpu.normal({args.y.extent(0), args.y.extent(1), args.y.extent(2)}, 0);
-  const std::vector<index_t> lengths = tw::reference::detail::sample_lengths(args.x, args.lengths, 0);
+  const std::vector<index_t> lengths =
+      tw::reference::detail::sample_lengths(args.x, args.lengths, [](index_t length) { return length; });
   const tw::view<const double, 3> residual = tw::detail::dilated_conv::cropped(args.residual, args.y.extent(2));
   index_t sample = 0;
   for (const index_t length : lengths) {

@@ -1,6 +1,7 @@
-// Stacks against the reference and against a trained SpliceAI, on both paths.
+// Stacks against the reference and against a trained SpliceAI and Piper, on both paths.
 
 #include "dilated_conv/fixture.hpp"
+#include "dilated_conv/piper.hpp"
 
 using namespace conv_test;
 using kind = tw::activation_kind;
@@ -19,6 +20,7 @@ void check_stack(support::device_pool& gpu, const std::vector<stage>& stages,
     host.outputs.push_back(cpu.copy(output));
     before.push_back(cpu.copy(output));
   }
+  for (const tw::any_view<2>& bias : args.sample_biases) host.sample_biases.emplace_back(cpu.copy(bias));
   REQUIRE_OK(tw::reference::dilated_conv_stack(on_host(cpu, stages), {}, host));
 
   for (const tw::common_options& variant : variants<T>()) {
@@ -108,7 +110,99 @@ double logit_error(const std::vector<stage>& model, const tw::common_options& va
                                  gene.tensor<2>(logits));
 }
 
+tw::dilated_conv_weights stored_layer(const example::safetensors& file, const std::string& name,
+                                      support::device_pool& gpu) {
+  tw::dilated_conv_weights weights;
+  weights.weight = gpu.upload<float>(file.tensor<3>(name + ".weight"));
+  if (file.has(name + ".bias")) weights.bias = gpu.upload<float>(file.tensor<1>(name + ".bias"));
+  return weights;
+}
+
+/// Holds the outputs, which the file has under these names, to the bound on every path.
+template <class T>
+void check_stored(const std::vector<stage>& stages, const example::safetensors& file, const std::string& input,
+                  const std::vector<std::string>& outputs) {
+  for (const tw::common_options& variant : variants<T>()) {
+    support::device_pool gpu;
+    tw::dilated_conv_stack_args<T> args{gpu.upload<T>(file.tensor<3>(input)), {}, {}};
+    for (const std::string& name : outputs) {
+      const tw::any_view<3> want = file.tensor<3>(name);
+      args.outputs.push_back(gpu.poisoned<T>({want.extent(0), want.extent(1), want.extent(2)}));
+    }
+    const tw::dilated_conv_stack<T> stack = create_stack<T>(stages, variant);
+    REQUIRE_OK(stack.run(args, gpu.workspace(stack.workspace_bytes(args))));
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      INFO(outputs[i] << ", " << name_of(variant.precision) << (variant.force_portable ? ", portable" : ""));
+      CHECK(support::relative_error(support::host_pool().copy(args.outputs[i]), file.tensor<3>(outputs[i])) <=
+            support::tolerance<T>(variant.precision));
+    }
+    CHECK(gpu.guards_intact());
+  }
+}
+
 }  // namespace
+
+TEMPLATE_TEST_CASE("Piper's decoder gives its voice's audio", "[gpu][data]", float, __half) {
+  REQUIRE_GPU();
+  const example::safetensors file = support::data_file("piper_decoder");
+  support::device_pool gpu;
+  std::vector<stage> stages =
+      example::piper_decoder([&](const example::piper_layer& layer) { return stored_layer(file, layer.name, gpu); });
+  stages[8].output = 1, stages[14].output = 2;
+  check_stored<TestType>(stages, file, "short.z", {"short.audio", "short.ups.1", "short.stage.1"});
+  stages[8].output = stages[14].output = stage::none;
+  check_stored<TestType>(stages, file, "z", {"audio"});
+}
+
+TEMPLATE_TEST_CASE("Piper's gated WaveNet layers", "[gpu][data]", float, __half) {
+  REQUIRE_GPU();
+  const example::safetensors file = support::data_file("piper_wavenet");
+  support::device_pool gpu;
+  std::vector<stage> stages;
+  int trunk = stage::stack_input;
+  for (const int gated : {0, 3}) {
+    const std::string number = std::to_string(gated / 3);
+    stages.emplace_back().weights = stored_layer(file, "in_layers." + number, gpu);
+    stages.back().gate = true;
+    const tw::dilated_conv_weights both = stored_layer(file, "res_skip_layers." + number, gpu);
+    for (const int part : {0, 1}) {
+      stages.emplace_back().weights = {{}, both.weight.chunk(0, part, 2), both.bias.chunk(0, part, 2), {}};
+      stages.back().input = gated;
+    }
+    stages[gated].input = stages[gated + 1].residual = std::exchange(trunk, gated + 1);
+    stages.back().output = 0;
+    stages.back().accumulate = gated > 0;
+  }
+  stages[0].output = 1, stages[4].output = 2;
+  for (stage& each : stages) each.before = kind::none;
+  check_stored<TestType>(stages, file, "x", {"skip", "gated.0", "x_out"});
+}
+
+TEMPLATE_TEST_CASE("down by a stride and up again, with lengths, a speaker's bias and a mean of branches",
+                   "[gpu][sanitize]", float, __half, double) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  std::vector<stage> stages;
+  add_stage<TestType>(stages, gpu, 16, 8, 4, 1).stride = 2;
+  add_stage<TestType>(stages, gpu, 32, 16, 3, 2).gate = true;
+  stages.back().sample_bias = 0, stages.back().residual = stage::previous;
+  for (const index_t taps : {5, 6}) {
+    stage& up = add_stage<TestType>(stages, gpu, 8, 16, taps, 1);
+    up.weights.weight = up.weights.weight.transposed(0, 1);
+    up.upsample = 3, up.input = 1;
+  }
+  for (const int branch : {2, 3}) {
+    stage& each = add_stage<TestType>(stages, gpu, 8, 8, 3, 1);
+    each.input = each.residual = branch;
+    each.scale = 0.5;
+  }
+  stages.back().addend = stage::previous, stages.back().output = 0;
+  const std::vector<int> lengths = {51, 0, 20};
+  const tw::view<TestType, 3> x = gpu.normal<TestType>({3, 8, 51});
+  poison_tails(x, lengths);
+  check_stack<TestType>(
+      gpu, stages, {x, {gpu.poisoned<TestType>({3, 8, 78})}, gpu.upload(lengths), {gpu.normal<float>({3, 32})}}, 4);
+}
 
 TEST_CASE("SpliceAI gives the logits of HBB, with and without flanks", "[gpu][data]") {
   REQUIRE_GPU();
@@ -133,6 +227,56 @@ TEMPLATE_TEST_CASE("a residual tower, with lengths", "[gpu][sanitize]", float, _
   poison_tails(x, lengths);
   check_stack<TestType>(gpu, residual_tower<TestType>(gpu, 32),
                         {x, {gpu.poisoned<TestType>({3, 32, 700})}, gpu.upload(lengths)}, 6);
+}
+
+TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu][sanitize]", float, __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const index_t channels = GENERATE(24, 64 / sizeof(TestType) * 2);
+  const std::vector<stage> stages = branching_stages<TestType>(gpu, channels, 2, 2);
+  const std::vector<int> lengths = {1100, 7};
+  const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, 1100});
+  poison_tails(x, lengths);
+  const tw::dilated_conv_stack_args<TestType> args{x, {gpu.poisoned<TestType>({2, 4, 1100})}, gpu.upload(lengths)};
+  check_stack<TestType>(gpu, stages, args, 4);
+  tw::common_options fast;
+  fast.precision = tw::precision::tf32;
+  const tw::description account = create_stack<TestType>(stages, fast).describe(args);
+  CHECK((account.path != tw::path::hopper || account.kernel.find("chain of 4") != std::string::npos));
+}
+
+TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][property]", float, __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  for (int seed = 0; seed < support::property_cases(60) / 3; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(3 * seed + static_cast<unsigned>(tw::element_type_of<TestType>));
+    const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+    support::device_pool gpu(random());
+    const index_t channels = index_t{8} * between(1, 8 * 2 / sizeof(TestType));
+    std::vector<stage> stages;
+    add_stage<TestType>(stages, gpu, channels, 4, 1, 1);
+    const int count = between(2, 10);
+    for (int index = 1; index <= count; ++index) {
+      stage& added =
+          add_stage<TestType>(stages, gpu, channels, channels, between(1, 9), between(1, between(1, 3) == 1 ? 20 : 3));
+      const auto earlier = [&] {
+        return between(0, 2) == 0 ? stage::none : between(std::max(index - 3, 0), index - 1);
+      };
+      added.padding = between(0, 3) == 0 ? tw::conv_padding::causal : tw::conv_padding::same;
+      added.before = {static_cast<kind>(between(0, 5)), 0.2F};
+      added.residual = earlier();
+      if (between(0, 2) == 0) added.addend = stage::previous, added.input = between(0, index - 1), added.scale = 0.5;
+      if (between(0, 3) == 0) added.weights.norm_after = random_norm(gpu, channels);
+    }
+    add_stage<TestType>(stages, gpu, 4, channels, 1, 1).output = 0;
+    const int length = between(100, 1500);
+    const std::vector<int> lengths = {between(0, length), length};
+    const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, length});
+    poison_tails(x, lengths);
+    check_stack<TestType>(gpu, stages, {x, {gpu.poisoned<TestType>({2, 4, length})}, gpu.upload(lengths)}, count + 2);
+  }
 }
 
 TEMPLATE_TEST_CASE("HiFi-GAN's averaged branches", "[gpu]", float, __half, __nv_bfloat16, double) {

@@ -145,8 +145,10 @@ class field_list {
   }
 
   /// An optional weight that `set_weights` must give if, and only if, `create` did.
-  void fixed_optional_input(const char* name, const any_view<1>& tensor, index_t expected, bool was_given) {
-    optional_input(name, tensor, {expected});
+  template <int Rank>
+  void fixed_optional_input(const char* name, const any_view<Rank>& tensor, const index_t (&expected)[Rank],
+                            bool was_given) {
+    optional_input(name, tensor, expected);
     require(tensor.present() == was_given, "%s is %s; the operator was created %s one", name,
             was_given ? "missing" : "given", was_given ? "with" : "without");
   }

@@ -11,6 +11,12 @@ struct linear_weights {
   any_view<1> bias;    ///< [out]; optional
 };
 
+/// The scale and offset of a LayerNorm.
+struct layer_norm_weights {
+  any_view<1> weight;  ///< Optional; ones if absent.
+  any_view<1> bias;    ///< Optional.
+};
+
 /// Later releases may append kinds.
 enum class activation_kind {
   none,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/core/copier.cuh>
-#include <tileweld/dilated_conv/launchers/layers.cuh>
+#include <tileweld/dilated_conv/launchers/blocks.cuh>
 
 #include <array>
 #include <optional>
@@ -17,19 +17,21 @@ class engine : public engine_base<problem> {
 
   status load(const dilated_conv_options& options, cudaStream_t /*stream*/) {
     TILEWELD_TRY(copier_.load(device));
-    return layers_.load(std::array{problem}, options.precision, device);
+    return blocks_.load(std::array{problem}, options.precision, device);
   }
 
-  void carve(arena& places) { layers_.carve(places); }
-  status pack(const dilated_conv_weights& weights, cudaStream_t stream) { return layers_.pack(0, weights, stream); }
-  result<std::size_t> workspace_bytes(const dilated_conv_args<T>& /*args*/) const {
-    return layers_.statistics_bytes(0);
+  void carve(arena& places) { blocks_.carve(places); }
+  status pack(const dilated_conv_weights& weights, cudaStream_t stream) { return blocks_.pack(0, weights, stream); }
+  result<std::size_t> workspace_bytes(const dilated_conv_args<T>& args) const {
+    arena counter;
+    carve_call(counter, args);
+    return counter.bytes() + blocks_.scratch_bytes(0, call_for(args));
   }
 
   std::size_t optional_bytes(const dilated_conv_args<T>& args) const {
     arena places;
     if (const auto copies = channels_last(places, args)) return places.bytes();
-    return layers_.copy_bytes(call_for(args));
+    return blocks_.copy_bytes(0, call_for(args), memory.data());
   }
 
   status run(const dilated_conv_args<T>& args, void* workspace, void* room, cudaStream_t stream) const {
@@ -45,20 +47,31 @@ class engine : public engine_base<problem> {
     // A plan depends on a workspace's alignment alone, and nothing reads this one.
     arena places(memory.data());
     const auto copies = channels_last(places, args);
-    const layer_call<T> call = call_for(copies ? copies->in(args) : args);
-    const result<plan> chosen = layers_.plan_for(call, memory.data());
+    const block_call<T> call = call_for(copies ? copies->in(args) : args);
+    const auto chosen = blocks_.plans_for(0, call, memory.data(), memory.data());
     TILEWELD_TRY(chosen);
-    description account = layers_.blank_description();
+    description account = launcher().blank_description();
     if (copies) mention(account, "channels-last copies");
-    layers_.describe(account, call, *chosen);
+    blocks_.describe(account, 0, call, *chosen, memory.data());
     return account;
   }
 
-  const packed_filter<sum_t<T>>& filter() const { return layers_.at(0).filter; }
-  const layer_launcher<T, Tiles>& launcher() const { return layers_; }
+  /// Without channels where the block is more than a plain convolution.
+  packed_filter<sum_t<T>> filter() const {
+    return problem.shape.resamples() ? packed_filter<sum_t<T>>{} : launcher().at(0).filter;
+  }
 
-  layer_call<T> call_for(const dilated_conv_args<T>& args) const {
-    layer_call<T> call = layers_.at(0).call_on(args.x, args.lengths, 0);
+  const layer_launcher<T, Tiles>& launcher() const { return blocks_.layers(); }
+
+  /// `resampled` is where the lengths of y will be, if they do not just grow.
+  block_call<T> call_for(const dilated_conv_args<T>& args, const view<int, 1>& resampled = {}) const {
+    const auto length = static_cast<int>(args.x.extent(2));
+    const layer_shape& shape = problem.shape;
+    block_call<T> call =
+        blocks_.call_on(0, args.x, {args.lengths, length},
+                        shape.resamples() ? sample_lengths{resampled, static_cast<int>(shape.length_after(length))}
+                                          : sample_lengths{args.lengths, length, shape.growth()});
+    call.sample_bias = args.sample_bias;
     call.steps[0].addend = cropped(args.residual, call.output_length);
     call.steps[0].to = args.y;
     return call;
@@ -81,7 +94,8 @@ class engine : public engine_base<problem> {
   std::optional<tensor_copies> channels_last(arena& places, const dilated_conv_args<T>& args) const {
     const layer_call<T> given = call_for(args);
     if (std::is_same_v<T, double> || form_of(args.x).rows || !args.y.present() || given.output_length == 0 ||
-        layers_.copy_bytes(given) > 0 ||
+        problem.shape.resamples() || problem.shape.is_gated || args.sample_bias.present() ||
+        launcher().copy_bytes(given) > 0 ||
         (args.residual.present() && !coincide(footprint::of(args.residual), footprint::of(args.x)))) {
       return {};
     }
@@ -96,18 +110,29 @@ class engine : public engine_base<problem> {
     return copies;
   }
 
+  /// The workspace holds the batch statistics' scratch, these lengths, and then the block's scratch.
+  view<int, 1> carve_call(arena& places, const dilated_conv_args<T>& args) const {
+    places.take<char>(static_cast<index_t>(blocks_.statistics_bytes(0)));
+    const index_t count = problem.shape.resamples() ? args.lengths.extent(0) : 0;
+    return count == 0 ? view<int, 1>() : view(places.take<int>(count), count);
+  }
+
   status convolve(const dilated_conv_args<T>& args, void* workspace, void* copy_room, cudaStream_t stream) const {
-    const layer_call<T> call = call_for(args);
-    const result<plan> chosen = layers_.plan_for(call, copy_room);
+    arena places(workspace);
+    const view<int, 1> resampled = carve_call(places, args);
+    void* scratch = places.take<char>(0);
+    const block_call<T> call = call_for(args, resampled);
+    const auto chosen = blocks_.plans_for(0, call, scratch, copy_room);
     TILEWELD_TRY(chosen);
+    TILEWELD_TRY(blocks_.resample(call.input_lengths, problem.shape.rule(), resampled, stream));
     launch_context context{stream, workspace};
     context.mean = args.mean;
     context.variance = args.variance;
     context.copy_room = copy_room;
-    return layers_.enqueue(0, call, *chosen, context);
+    return blocks_.enqueue(0, call, *chosen, scratch, context);
   }
 
-  layer_launcher<T, Tiles> layers_;
+  block_launcher<T, Tiles> blocks_;
   copier<T> copier_;
 };
 

@@ -113,11 +113,19 @@ TILEWELD_DEVICE float gain_for_half(const any_view<3>& weight, int output) {
   return amax >= ample_low && amax <= ample_high ? 1 : tile::scale_to_exponent(amax, middle_exponent);
 }
 
+/// Where a packed layer's taps lie among those of a block's [out, in, taps]. Each time that the layer's outputs or
+/// inputs go round the block's once more, they are one tap further on: see launchers/blocks.cuh.
+struct tap_order {
+  int first = 0;
+  int step = 1;
+  int input_pitch = 1 << 30;  // whole vectors
+};
+
 /// A block packs one column of the product, and a thread one vector of its input channels at a time, in every part.
 /// Padding becomes zero.
 template <class T>
 __global__ void __launch_bounds__(pack_threads, 2)
-    pack_layer(dilated_conv_weights weights, double epsilon, packed_filter<sum_t<T>> filter,
+    pack_layer(dilated_conv_weights weights, tap_order order, double epsilon, packed_filter<sum_t<T>> filter,
                input_norm<sum_t<T>> norm) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
@@ -127,18 +135,23 @@ __global__ void __launch_bounds__(pack_threads, 2)
     const int column = static_cast<int>(blockIdx.x) % layout.tile_channels;
     const int output = channel_tile * layout.tile_channels + channel_of_column(column, length);
     const bool exists = output < layout.outputs;
-    const real gain = std::is_same_v<T, __half> && exists ? gain_for_half(weights.weight, output) : 1;
+    const auto given_outputs = static_cast<int>(weights.weight.extent(0));
+    const int given_output = output % given_outputs;
+    const real gain = std::is_same_v<T, __half> && exists ? gain_for_half(weights.weight, given_output) : 1;
 
     const int vector = static_cast<int>(threadIdx.x) % vectors_per_row;
     for (index_t row = threadIdx.x / vectors_per_row; row < index_t{layout.chunks()} * layout.taps;
          row += pack_threads / vectors_per_row) {
       const auto chunk = static_cast<int>(row / layout.taps);
       const auto tap = static_cast<int>(row % layout.taps);
+      const int input = chunk * layout.chunk_channels() + vector * length;
+      const int given_input = input % order.input_pitch;
+      const int given_tap = order.first + tap * order.step + output / given_outputs + input / order.input_pitch;
       real values[length] = {};
 #pragma unroll
       for (int i = 0; i < length; ++i) {
-        const int input = chunk * layout.chunk_channels() + vector * length + i;
-        if (exists && input < layout.inputs) values[i] = gain * weights.weight.load<real>(output, input, tap);
+        if (exists && input < layout.inputs && given_input + i < weights.weight.extent(1))
+          values[i] = gain * weights.weight.load<real>(given_output, given_input + i, given_tap);
       }
       unsigned char* to =
           filter.weights + layout.offset(channel_tile, chunk, layout.chunks(), tap) + vector_offset(column, vector);
@@ -152,10 +165,17 @@ __global__ void __launch_bounds__(pack_threads, 2)
     }
 
     if (threadIdx.x == 0) {
-      store_norm(filter.finish, output, exists ? finish_of<T>(weights, epsilon, output, gain) : channel_norm{0, 1, 0});
+      store_norm(filter.finish, output,
+                 exists ? finish_of<T>(weights, epsilon, given_output, gain) : channel_norm{0, 1, 0});
     }
     if (blockIdx.x == 0) pack_input_norm<T>(norm, weights.norm, epsilon, layout);
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(pack_threads)
+    pack_norm(input_norm<sum_t<T>> to, batch_norm_weights given, double epsilon, filter_layout layout) {
+  pack_input_norm<T>(to, given, epsilon, layout);
 }
 
 }  // namespace detail::dilated_conv

@@ -6,6 +6,7 @@
 
 #include <tileweld/dilated_conv/kernels/geometry.cuh>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
@@ -56,7 +57,9 @@ call_shape shape_of(const layer_call<T>& call) {
   const bool simple = call.step_count == 1 && is_clamp(own.first) && is_clamp(own.last);
   const tensor_form to = form_of(call.steps[call.step_count - 1].to);
   const tensor_form addend = form_of(own.addend);
-  const bool in_rows = to.rows && addend.rows && form_of(own.to).rows;
+  const bool in_rows = std::all_of(call.steps, call.steps + call.step_count, [](const output_step<T>& step) {
+    return form_of(step.to).rows && form_of(step.addend).rows;
+  });
   const bool alike = own.addend.data() == nullptr || addend.time_major == to.time_major;
   return {
       call.filter.layout,
@@ -83,8 +86,8 @@ view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device)
   const double loader = moving + (is_linear_in_parts(call.before) ? 0 : 9);
   const index_t steps = call.x.extent(0) * call.x.extent(2);
   const double rows = static_cast<double>(steps * layout.chunks()) / device.multiprocessors;
-  const bool can_copy =
-      !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles && (form.rows || call.x.stride(2) == 1);
+  const bool can_copy = !call.is_activated && !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles &&
+                        (form.rows || call.x.stride(2) == 1);
   if (!can_copy || rows * (layout.channel_tiles() * loader - pass) < launch) return {};
   const index_t pitch = round_up(layout.inputs, vector_bytes / layout.element_bytes);
   return view(static_cast<T*>(nullptr), call.x.extent(0), call.x.extent(2), pitch).transposed();

@@ -15,6 +15,17 @@ inline constexpr index_t max_reach = index_t{1} << 28;  // and the most padding 
 inline constexpr index_t max_padded_length = index_t{1} << 30;
 inline constexpr index_t max_batch = index_t{1} << 30;
 
+/// From a length to that of a convolution's result, or 0 where it is too short for one.
+struct resampling {
+  int upsample = 1;
+  int stride = 1;
+  index_t growth = 0;
+
+  TILEWELD_HOST_DEVICE index_t of(index_t length) const {
+    return ceil_div(greatest<index_t>(length * upsample + growth, 0), stride);
+  }
+};
+
 struct layer_shape {
   int inputs = 0;
   int outputs = 0;
@@ -22,10 +33,20 @@ struct layer_shape {
   int dilation = 1;
   int left = 0;
   int right = 0;
+  int stride = 1;
+  int upsample = 1;
+  bool is_gated = false;
 
-  int reach() const { return dilation * (taps - 1); }
-  /// The output's length less the input's.
-  int growth() const { return left + right - reach(); }
+  bool is_transposed() const { return upsample > 1; }
+  bool resamples() const { return is_transposed() || stride > 1; }
+  int reach() const { return is_transposed() ? taps - upsample : dilation * (taps - 1); }
+  /// The output's length less the input's, after `upsample` and before `stride`.
+  int growth() const { return is_transposed() ? reach() - left - right : left + right - reach(); }
+  resampling rule() const { return {upsample, stride, growth()}; }
+  index_t length_after(index_t length) const { return rule().of(length); }
+  /// Of a transposed convolution before its ends are cut, in whole runs of `upsample` steps.
+  index_t uncut_length(index_t length) const { return (length + ceil_div(taps, upsample) - 1) * upsample; }
+  int result_channels() const { return is_gated ? outputs / 2 : outputs; }
 };
 
 inline void norm_fields(field_list& list, const field_name& name, const batch_norm_weights& norm, index_t channels) {
@@ -50,12 +71,13 @@ struct problem {
   /// `check` may have entered a stage of a stack.
   static result<problem> of(const dilated_conv_weights& weights, const dilated_conv_layer& options,
                             field_list check = {}) {
-    const index_t outputs = weights.weight.extent(0);
-    const index_t inputs = weights.weight.extent(1);
+    const bool is_transposed = options.upsample > 1;
+    const index_t outputs = weights.weight.extent(is_transposed ? 1 : 0);
+    const index_t inputs = weights.weight.extent(is_transposed ? 0 : 1);
     const index_t taps = weights.weight.extent(2);
     check.require(weights.weight.present(), "weight is missing; expected [out, in, taps]");
     check.require(least(least(outputs, inputs), taps) >= 1, "weight is [%lld, %lld, %lld]; expected no empty axis",
-                  outputs, inputs, taps);
+                  weights.weight.extent(0), weights.weight.extent(1), taps);
     check.size("the number of channels of weight", greatest(outputs, inputs), 1, max_channels);
     check.size("the number of taps of weight", taps, 1, max_taps);
     check.size("dilation", options.dilation, 1, max_dilation);
@@ -72,6 +94,9 @@ struct problem {
     check.function("after", options.after);
     check.function("last", options.last);
     if (!check.failed()) check.size("dilation * (taps - 1)", options.dilation * (taps - 1), 0, max_reach);
+    check.require(!options.gate || (options.after.kind == activation_kind::none && outputs % 2 == 0),
+                  "gate is set; expected no after, and an even number of outputs, not %lld", outputs);
+    check_resampling(check, options, inputs, outputs, taps);
     TILEWELD_TRY(check.verdict());
 
     layer_shape made{static_cast<int>(inputs),
@@ -79,16 +104,21 @@ struct problem {
                      static_cast<int>(taps),
                      taps == 1 ? 1 : static_cast<int>(options.dilation),
                      static_cast<int>(options.pad_left),
-                     static_cast<int>(options.pad_right)};
+                     static_cast<int>(options.pad_right),
+                     static_cast<int>(options.stride),
+                     static_cast<int>(options.upsample),
+                     options.gate};
     if (options.padding == conv_padding::same || options.padding == conv_padding::causal) {
-      made.left = options.padding == conv_padding::same ? made.reach() / 2 : made.reach();
+      made.left = options.padding == conv_padding::same ? made.reach() / 2 : is_transposed ? 0 : made.reach();
       made.right = made.reach() - made.left;
     }
     return problem{options, made};
   }
 
   void fields(field_list& list, const dilated_conv_weights& weights) const {
-    list.input("weight", weights.weight, {shape.outputs, shape.inputs, shape.taps});
+    const bool swaps = shape.is_transposed();
+    list.input("weight", weights.weight,
+               {swaps ? shape.inputs : shape.outputs, swaps ? shape.outputs : shape.inputs, shape.taps});
     list.optional_input("bias", weights.bias, {shape.outputs});
     list.require(!layer.batch_statistics || (!weights.norm.mean.present() && !weights.norm.variance.present()),
                  "norm has a mean or a variance; expected neither with batch_statistics");
@@ -102,9 +132,11 @@ struct problem {
     if (list.failed()) return;
     check_length(list, "x", args.x.extent(2));
     const index_t batch = args.x.extent(0);
-    const index_t length = args.x.extent(2) + shape.growth();
-    list.output("y", args.y, {batch, shape.outputs, length}, {"residual"});
-    list.optional_input("residual", args.residual, {batch, shape.outputs, any_extent});
+    const index_t length = shape.length_after(args.x.extent(2));
+    check_result(list, batch, args.x.extent(2));
+    list.output("y", args.y, {batch, shape.result_channels(), length}, {"residual"});
+    list.optional_input("sample_bias", args.sample_bias, {batch, shape.outputs});
+    list.optional_input("residual", args.residual, {batch, shape.result_channels(), any_extent});
     list.require(!args.residual.present() || args.residual.extent(2) >= length,
                  "residual has length %lld; expected at least y's %lld", args.residual.extent(2), length);
     list.require(layer.batch_statistics || !reports_statistics(args),
@@ -115,18 +147,44 @@ struct problem {
 
   template <class T>
   bool is_empty(const dilated_conv_args<T>& args) const {
-    return (args.x.extent(0) == 0 || args.x.extent(2) + shape.growth() == 0) && !reports_statistics(args);
+    return (args.x.extent(0) == 0 || shape.length_after(args.x.extent(2)) == 0) && !reports_statistics(args);
   }
 
   void check_length(field_list& check, const char* name, index_t length) const {
-    check.require(length + shape.growth() >= 0, "%s has length %lld; a reach of %d with this padding needs at least %d",
-                  name, length, shape.reach(), -shape.growth());
-    if (length + shape.left + shape.right <= max_padded_length) return;
-    check.refuse(errc::unsupported, "%s has length %lld; the limit is %lld, padding included", name, length,
-                 max_padded_length);
+    check.require(length * shape.upsample + shape.growth() >= 0,
+                  "%s has length %lld; a reach of %d with this padding needs at least %d", name, length, shape.reach(),
+                  ceil_div(-shape.growth(), shape.upsample));
+    if ((shape.is_transposed() ? shape.uncut_length(length) : length + shape.left + shape.right) <= max_padded_length)
+      return;
+    check.refuse(errc::unsupported, "%s has length %lld; the limit is %lld, padding and upsample included", name,
+                 length, max_padded_length);
+  }
+
+  /// The workspace may have to hold it.
+  void check_result(field_list& check, index_t batch, index_t length) const {
+    const index_t steps = shape.is_transposed() ? shape.uncut_length(length) : shape.length_after(length);
+    if (static_cast<double>(batch) * shape.outputs * static_cast<double>(steps) >
+        static_cast<double>(footprint::max_elements)) {
+      check.refuse(errc::unsupported, "the result has more than 2^40 elements");
+    }
   }
 
  private:
+  static void check_resampling(field_list& check, const dilated_conv_layer& options, index_t inputs, index_t outputs,
+                               index_t taps) {
+    check.size("stride", options.stride, 1, max_dilation);
+    check.size("upsample", options.upsample, 1, max_taps);
+    if (check.failed() || options.stride * options.upsample == 1) return;
+    if (options.batch_statistics) check.refuse(errc::unsupported, "batch_statistics takes no stride or upsample");
+    if (options.upsample == 1)
+      return check.size("with a stride, taps times input channels", taps * inputs, 1, max_channels);
+    check.size("upsample times output channels", options.upsample * outputs, 1, max_channels);
+    if (options.stride > 1 || options.dilation > 1 || taps < options.upsample) {
+      check.refuse(errc::unsupported, "upsample is %lld; it takes at least as many taps, and no stride or dilation",
+                   options.upsample);
+    }
+  }
+
   template <class T>
   static bool reports_statistics(const dilated_conv_args<T>& args) {
     return args.mean.present() || args.variance.present();

@@ -112,7 +112,7 @@ struct problem : sizes {
 
   void fields(field_list& list, const fft_conv_weights& weights) const {
     list.input("filter", weights.filter, {groups, taps});
-    list.fixed_optional_input("skip", weights.skip, channels, has_skip);
+    list.fixed_optional_input("skip", weights.skip, {channels}, has_skip);
   }
 
   template <class T>

@@ -27,14 +27,13 @@ struct sequences {
   std::vector<double> values;
 };
 
-/// The samples' lengths in a tensor that is `growth` longer than x.
-inline std::vector<index_t> sample_lengths(const view<const double, 3>& x, const view<const int, 1>& given,
-                                           index_t growth) {
+/// The samples' lengths in a tensor, which `length_after` gives from those in x.
+template <class Rule>
+std::vector<index_t> sample_lengths(const view<const double, 3>& x, const view<const int, 1>& given,
+                                    const Rule& length_after) {
   std::vector<index_t> lengths;
-  for (index_t sample = 0; sample < x.extent(0); ++sample) {
-    const index_t length = given.present() ? std::clamp<index_t>(given(sample), 0, x.extent(2)) : x.extent(2);
-    lengths.push_back(std::max<index_t>(length + growth, 0));
-  }
+  for (index_t sample = 0; sample < x.extent(0); ++sample)
+    lengths.push_back(length_after(given.present() ? std::clamp<index_t>(given(sample), 0, x.extent(2)) : x.extent(2)));
   return lengths;
 }
 
@@ -48,7 +47,8 @@ void for_each_element(const view<const double, 3>& tensor, const Body& body) {
 }
 
 inline sequences gather(const view<const double, 3>& x, const view<const int, 1>& lengths) {
-  sequences dense(x.extent(0), x.extent(1), x.extent(2), sample_lengths(x, lengths, 0));
+  sequences dense(x.extent(0), x.extent(1), x.extent(2),
+                  sample_lengths(x, lengths, [](index_t length) { return length; }));
   const view<double, 3> to = dense.all();
   for_each_element(x, [&](index_t b, index_t c, index_t t) { to(b, c, t) = t < dense.length(b) ? x(b, c, t) : 0; });
   return dense;
@@ -99,7 +99,7 @@ struct batch_norm {
 /// One block into y, whose lengths are set. Returns the norm that the input went through.
 inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_conv_layer& layer,
                            const tileweld::detail::dilated_conv::layer_shape& shape, sequences x,
-                           const view<const double, 3>& whole_residual, sequences& y) {
+                           const view<const double, 3>& whole_residual, const any_view<2>& sample_bias, sequences& y) {
   batch_norm norm(weights.norm, shape.inputs, layer.epsilon);
   if (layer.batch_statistics) norm.measure(x, layer.epsilon);
   const view<double, 3> in = x.all();
@@ -110,8 +110,8 @@ inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_co
   sequences dense_weight(shape.outputs, shape.inputs, shape.taps,
                          std::vector<index_t>(static_cast<std::size_t>(shape.outputs), shape.taps));
   const view<double, 3> weight = dense_weight.all();
-  for_each_element(weight,
-                   [&](index_t o, index_t c, index_t k) { weight(o, c, k) = weights.weight.load<double>(o, c, k); });
+  const any_view<3> given = shape.is_transposed() ? weights.weight.transposed(0, 1) : weights.weight;
+  for_each_element(weight, [&](index_t o, index_t c, index_t k) { weight(o, c, k) = given.load<double>(o, c, k); });
   const std::vector<double> bias = values_or(weights.bias, shape.outputs, 0);
   const batch_norm norm_after(weights.norm_after, shape.outputs, layer.epsilon);
   const view<const double, 3> residual = tileweld::detail::dilated_conv::cropped(whole_residual, y.steps);
@@ -119,14 +119,20 @@ inline batch_norm convolve(const dilated_conv_weights& weights, const dilated_co
   parallel_for(y.batch() * y.steps, [&](index_t position) {
     const index_t b = position / y.steps;
     const index_t t = position % y.steps;
-    for (index_t o = 0; t < y.length(b) && o < shape.outputs; ++o) {
+    const auto convolved = [&](index_t o) {
       double sum = bias[static_cast<std::size_t>(o)];
       for (index_t k = 0; k < shape.taps; ++k) {
-        const index_t from = t + k * shape.dilation - shape.left;
-        if (from >= 0 && from < x.length(b)) sum += dot(&weight(o, 0, k), &in(b, 0, from), shape.inputs);
+        const index_t at =
+            shape.is_transposed() ? t + shape.left - k : t * shape.stride + k * shape.dilation - shape.left;
+        if (at >= 0 && at % shape.upsample == 0 && at / shape.upsample < x.length(b))
+          sum += dot(&weight(o, 0, k), &in(b, 0, at / shape.upsample), shape.inputs);
       }
-      sum = activate(layer.after, norm_after(sum, o));
-      out(b, o, t) = activate(layer.last, residual.present() ? sum + residual(b, o, t) : sum);
+      return norm_after(sum, o) + (sample_bias.present() ? sample_bias.load<double>(b, o) : 0);
+    };
+    for (index_t o = 0; t < y.length(b) && o < y.channels; ++o) {
+      const double value = shape.is_gated ? std::tanh(convolved(o)) * sigmoid(convolved(y.channels + o))
+                                          : activate(layer.after, convolved(o));
+      out(b, o, t) = activate(layer.last, residual.present() ? value + residual(b, o, t) : value);
     }
   });
   return norm;
@@ -140,10 +146,11 @@ inline status dilated_conv(const dilated_conv_weights& weights, const dilated_co
   TILEWELD_TRY(problem);
   const detail::dilated_conv::layer_shape& shape = problem->shape;
 
-  detail::sequences y(args.y.extent(0), shape.outputs, args.y.extent(2),
-                      detail::sample_lengths(args.x, args.lengths, shape.growth()));
-  const detail::batch_norm norm =
-      detail::convolve(weights, options, shape, detail::gather(args.x, args.lengths), args.residual, y);
+  detail::sequences y(
+      args.y.extent(0), shape.result_channels(), args.y.extent(2),
+      detail::sample_lengths(args.x, args.lengths, [&](index_t length) { return shape.length_after(length); }));
+  const detail::batch_norm norm = detail::convolve(weights, options, shape, detail::gather(args.x, args.lengths),
+                                                   args.residual, args.sample_bias, y);
   const view<const double, 3> computed = y.all();
   detail::for_each_element(computed, [&](index_t b, index_t c, index_t t) { args.y(b, c, t) = computed(b, c, t); });
   for (index_t channel = 0; channel < shape.inputs; ++channel) {
@@ -166,12 +173,17 @@ inline status dilated_conv_stack(const std::vector<dilated_conv_stage>& stages,
   };
   for (const detail::dilated_conv::stack::wired_stage& stage : wired->stages) {
     const dilated_conv_stage& given = stage.given;
-    detail::sequences y(x.batch(), stage.shape.outputs, x.steps + stage.growth,
-                        detail::sample_lengths(args.x, args.lengths, stage.growth));
+    const auto length_after = [&](index_t length) { return wired->length(static_cast<int>(results.size()), length); };
+    detail::sequences y(x.batch(), stage.shape.result_channels(), length_after(x.steps),
+                        detail::sample_lengths(args.x, args.lengths, length_after));
+    constexpr int none = dilated_conv_stage::none;
     detail::convolve(
         given.weights, given, stage.shape, source(stage.input),
-        stage.residual == dilated_conv_stage::none ? view<const double, 3>() : source(stage.residual).all(), y);
-    if (given.output != dilated_conv_stage::none) {
+        stage.residual == none ? view<const double, 3>() : source(stage.residual).all(),
+        given.sample_bias == none ? any_view<2>() : args.sample_biases[static_cast<std::size_t>(given.sample_bias)], y);
+    for (std::size_t i = 0; i < y.values.size(); ++i)
+      y.values[i] = given.scale * y.values[i] + (stage.addend == none ? 0 : source(stage.addend).values[i]);
+    if (given.output != none) {
       const view<double, 3>& out = args.outputs[static_cast<std::size_t>(given.output)];
       const view<const double, 3> computed = y.all();
       detail::for_each_element(computed, [&](index_t b, index_t c, index_t t) {

@@ -40,6 +40,10 @@ __device__ __noinline__ value_and_slope<Real> differentiate_any(activation funct
   activate_each<accuracy::full>(function, value);
   const auto constant = [](double number) { return static_cast<Real>(number); };
   switch (function.kind) {
+    case kind::relu:
+      return {value[0], constant(x <= 0 ? 0 : 1)};
+    case kind::silu:
+      return gated(x, x, x);
     case kind::leaky_relu:
       return {value[0], x > 0 ? 1 : function.negative_slope};
     case kind::gelu:

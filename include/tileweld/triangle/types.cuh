@@ -6,12 +6,6 @@
 
 TILEWELD_BEGIN_NAMESPACE
 
-/// The scale and offset of a LayerNorm.
-struct layer_norm_weights {
-  any_view<1> weight;  ///< Optional; ones if absent.
-  any_view<1> bias;    ///< Optional.
-};
-
 /// C is the width of z and H the hidden width. Every bias is optional.
 struct triangle_weights {
   layer_norm_weights norm_in;   ///< [C]

@@ -48,7 +48,7 @@ template <class T, class D>
 class block {
   using gradient = tile::gradient_t<T>;
   using real = sum_t<T>;
-  using grid = training::run_grid<run_length<T>>;
+  using grid = tile::run_grid<run_length<T>>;
 
  public:
   block(const dilated_conv::problem& sizes, const device_facts& device, const training::transfer_kernel& transfer)
@@ -311,10 +311,10 @@ class block {
   held_weights<real> held_{};
   kernel<decltype(&hold_weights<real>)> hold_{hold_weights<real>, {channel_threads}};
   kernel<decltype(&save_norm<real>)> save_{save_norm<real>, {warp_size}};
-  kernel<decltype(&through_output<T, D>)> through_output_{through_output<T, D>, training::run_launch};
-  kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, training::run_launch};
+  kernel<decltype(&through_output<T, D>)> through_output_{through_output<T, D>, tile::run_launch};
+  kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, tile::run_launch};
   kernel<decltype(&report_gradients<real>)> report_{report_gradients<real>, {channel_threads}};
-  kernel<decltype(&through_input<T, D>)> through_input_{through_input<T, D>, training::run_launch};
+  kernel<decltype(&through_input<T, D>)> through_input_{through_input<T, D>, tile::run_launch};
 };
 
 }  // namespace detail::dilated_conv::backward

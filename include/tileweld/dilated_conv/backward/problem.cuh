@@ -33,15 +33,29 @@ inline void gradient_fields(field_list& list, const layer_shape& shape, const di
   training::norm_fields(list, "d_weights.norm_after", gradients.norm_after, shape.outputs);
 }
 
+inline void refuse_if(field_list& check, bool is_set, const char* name) {
+  if (is_set) check.refuse(errc::unsupported, "%s is set; it has no backward pass", name);
+}
+
+inline void check_features(field_list& check, const dilated_conv_layer& layer) {
+  refuse_if(check, layer.stride > 1, "stride");
+  refuse_if(check, layer.upsample > 1, "upsample");
+  refuse_if(check, layer.gate, "gate");
+}
+
 struct problem : dilated_conv::problem {
   using dilated_conv::problem::fields;
 
   static result<problem> of(const dilated_conv_weights& weights, const dilated_conv_options& options) {
+    field_list check;
+    check_features(check, options);
+    TILEWELD_TRY(check.verdict());
     return training::extended<problem>(dilated_conv::problem::of(weights, options));
   }
 
   template <class T>
   void fields(field_list& list, const dilated_conv_training_args<T>& args) const {
+    refuse_if(list, args.sample_bias.present(), "sample_bias");
     dilated_conv::problem::fields<T>(list, args);
     training_fields(list, *this, args.running, args.x.extent(0), args.x.extent(2));
   }
@@ -72,6 +86,15 @@ struct stack_problem : stack::problem {
 
   static result<stack_problem> of(const std::vector<dilated_conv_stage>& given,
                                   const dilated_conv_stack_options& options) {
+    field_list check;
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      check.enter("stage", static_cast<index_t>(i));
+      check_features(check, given[i]);
+      refuse_if(check, given[i].sample_bias != stack::none, "sample_bias");
+      refuse_if(check, given[i].addend != stack::none, "addend");
+      refuse_if(check, given[i].scale != 1, "scale");
+    }
+    TILEWELD_TRY(check.verdict());
     return training::extended<stack_problem>(stack::problem::of(given, options));
   }
 

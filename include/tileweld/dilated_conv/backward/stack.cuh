@@ -14,6 +14,7 @@ template <class T>
 class stack_engine : public training::engine_base<stack_problem> {
   using gradient = tile::gradient_t<T>;
   using stage_block = block<T, gradient>;
+  static constexpr bool sums_in_d_x = std::is_same_v<gradient, T>;
 
  public:
   using training::engine_base<stack_problem>::engine_base;
@@ -44,8 +45,8 @@ class stack_engine : public training::engine_base<stack_problem> {
     arena norms;
     arena results;
     arena slots;
-    view<gradient, 3> d_x;
-    arena scratch;  // of one stage at a time
+    view<gradient, 3> d_x;  // unless the caller's has that type
+    arena scratch;          // of one stage at a time
   };
 
   room carve_call(training::call_memory& places, const dilated_conv_stack_args<T>& args) const {
@@ -56,7 +57,8 @@ class stack_engine : public training::engine_base<stack_problem> {
     result_of(problem.count() - 1, kept, at);
     at.slots = places.workspace;
     slot_of(static_cast<int>(problem.slots.size()) - 1, places.workspace, at);
-    at.d_x = stage_block::template take_sequences<gradient>(places.workspace, at.batch, args.x.extent(1), at.length);
+    if (!sums_in_d_x)
+      at.d_x = stage_block::template take_sequences<gradient>(places.workspace, at.batch, args.x.extent(1), at.length);
     at.scratch = places.workspace;
     std::size_t most = 0;
     for (int index = 0; index < problem.count(); ++index)
@@ -83,6 +85,9 @@ class stack_engine : public training::engine_base<stack_problem> {
                                              stream));
     }
     const auto gradient_of = [&](int source) {
+      if constexpr (sums_in_d_x) {
+        if (source == stack::stack_input) return back.d_x;
+      }
       if (source == stack::stack_input) return back.d_x.present() ? at.d_x : view<gradient, 3>();
       if (source == stack::none || problem.at(source).slot == stack::none) return view<gradient, 3>();
       const stack::wired_stage& writer = problem.at(source);
@@ -111,6 +116,7 @@ class stack_engine : public training::engine_base<stack_problem> {
                                             norm_of(index, arena(at.norms)), scratch_of(index, arena(at.scratch), at),
                                             stream));
     }
+    if (sums_in_d_x) return {};
     training::transfers copies(transfer, stream);
     if (back.d_x.stride(1) == 1) {  // neighbouring threads take the last axis
       copies.copy(back.d_x.transposed(), at.d_x.transposed());
@@ -148,8 +154,10 @@ class stack_engine : public training::engine_base<stack_problem> {
     void* start = nullptr;
     for (int each = 0; each <= index; ++each) {
       index_t elements = 0;
-      for (const auto& [channels, growth] : problem.slots[static_cast<std::size_t>(each)].results)
-        elements = greatest(elements, at.batch * (at.length + growth) * round_up(channels, run_length<T>));
+      for (const int writer : problem.slots[static_cast<std::size_t>(each)].writers) {
+        elements = greatest(
+            elements, at.batch * problem.length(writer, at.length) * round_up(problem.channels(writer), run_length<T>));
+      }
       start = places.template take<gradient>(elements);
     }
     return start;

@@ -1,7 +1,8 @@
 // Norm and activation as a pass of their own, into a channels-last copy of the input.
 //
 // The convolution's loaders do that work once for each tile of output channels. A wide layer has many, so where the
-// work is long, with a transposition or a GELU, it is cheaper to go through memory once more.
+// work is long, with a transposition or a GELU, it is cheaper to go through memory once more. A layer with
+// a stride always does, since the copy also lays its windows side by side.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -14,12 +15,26 @@ inline constexpr int activating_threads = 256;
 inline constexpr int activated_steps = 128;
 inline constexpr int activated_vectors = activating_threads / warp_size;
 
-/// Block (x, y) takes `activated_steps` steps of a sample, and `activated_vectors` vectors of channels. They pass
+/// Row r of the copy is step r / `taps` * `stride` + r % `taps` * `dilation` - `left`, or zeros outside the sample.
+struct window_map {
+  divisor taps;
+  int stride = 1;
+  int dilation = 0;
+  int left = 0;
+
+  TILEWELD_DEVICE int step_of(int row) const {
+    return taps.quotient(row) * stride + taps.remainder(row) * dilation - left;
+  }
+};
+
+/// Block (x, y) takes `activated_steps` rows of a sample, and `activated_vectors` vectors of channels. They pass
 /// through shared memory, so that both x and `to` move along their finer axes.
 template <class T>
 __global__ void __launch_bounds__(activating_threads, 4)
-    activate_input(const __grid_constant__ layer_call<T> call, const __grid_constant__ view<T, 3> to, bool in_rows) {
+    activate_input(const __grid_constant__ layer_call<T> call, const __grid_constant__ view<T, 3> to,
+                   const window_map windows, bool in_rows) {
   if constexpr (arch::has_sm80) {
+    using real = sum_t<T>;
     constexpr int length = tile::vector_length<T>;
     constexpr int passes = activated_steps / warp_size;
     __shared__ tile::vector<T, length> raw[activated_steps][activated_vectors + 1];
@@ -27,6 +42,8 @@ __global__ void __launch_bounds__(activating_threads, 4)
     const auto tiles = static_cast<unsigned>(ceil_div(steps, activated_steps));
     const auto sample = static_cast<int>(blockIdx.x / tiles);
     const int first_step = static_cast<int>(blockIdx.x % tiles) * activated_steps;
+    const auto inputs = static_cast<int>(call.x.extent(1));
+    const int end = call.input_lengths.of(sample);
     const auto thread = static_cast<int>(threadIdx.x);
     const auto channel_of = [](int vector) {
       return (static_cast<int>(blockIdx.y) * activated_vectors + vector) * length;
@@ -35,19 +52,20 @@ __global__ void __launch_bounds__(activating_threads, 4)
 
     const int vector = in_rows ? thread % activated_vectors : thread / warp_size;
     const int step = in_rows ? thread / activated_vectors : thread % warp_size;
-    const int channels = call.filter.layout.inputs - channel_of(vector);
-    const T* from = &call.x(sample, channel_of(vector), first_step + step);
+    const int channels = inputs - channel_of(vector);
     tile::vector<T, length> loaded[passes] = {};
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
-      if (channels <= 0 || first_step + step + pass * warp_size >= steps) continue;
+      const int row = first_step + step + pass * warp_size;
+      const int t = windows.step_of(least(row, steps - 1));
+      if (channels <= 0 || row >= steps || !is_inside(t, end)) continue;
+      const T* from = &call.x(sample, channel_of(vector), t);
       if (in_rows) {
-        loaded[pass] = *reinterpret_cast<const tile::vector<T, length>*>(from + pass * warp_size * call.x.stride(2));
+        loaded[pass] = *reinterpret_cast<const tile::vector<T, length>*>(from);
         continue;
       }
 #pragma unroll
-      for (int i = 0; i < length; ++i)
-        loaded[pass].items[i] = from[least(i, channels - 1) * call.x.stride(1) + pass * warp_size];
+      for (int i = 0; i < length; ++i) loaded[pass].items[i] = from[least(i, channels - 1) * call.x.stride(1)];
     }
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) raw[step + pass * warp_size][vector] = loaded[pass];
@@ -55,23 +73,26 @@ __global__ void __launch_bounds__(activating_threads, 4)
 
     const int channel = channel_of(thread % activated_vectors);
     if (channel >= to.extent(1)) return;
-    float offset[length];
-    float scale[length];
-    float shift[length];
+    real offset[length];
+    real scale[length];
+    real shift[length];
     tile::load_vector(offset, call.norm.offset + channel);
     tile::load_vector(scale, call.norm.scale + channel);
     tile::load_vector(shift, call.norm.shift + channel);
 #pragma unroll 1
     for (int row = thread / activated_vectors; row < least(activated_steps, steps - first_step); row += warp_size) {
-      float x[length];
+      real x[length];
       tile::load_vector(x, raw[row][thread % activated_vectors].items);
 #pragma unroll
-      for (int i = 0; i < length; ++i) x[i] = fmaf(x[i] + offset[i], scale[i], shift[i]);
+      for (int i = 0; i < length; ++i) x[i] = ::fma(x[i] + offset[i], scale[i], shift[i]);
       tile::activate_each<tile::accuracy::full>(call.before, x);
+      const int kept = is_inside(windows.step_of(first_step + row), end) ? inputs - channel : 0;
 #pragma unroll
       for (int i = 0; i < length; ++i) {
-        if constexpr (!is_16_bit<T>) x[i] = __uint_as_float(arch::pack_tf32<false>(x[i]));
-        if (channel + i >= call.filter.layout.inputs) x[i] = 0;
+        if constexpr (std::is_same_v<T, float>) {
+          if (call.filter.layout.parts == 1) x[i] = __uint_as_float(arch::pack_tf32<false>(x[i]));
+        }
+        if (i >= kept) x[i] = 0;
       }
       tile::store_vector(&to(sample, channel, first_step + row), x);
     }

@@ -147,6 +147,9 @@ struct output_step {
   view<T, 3> to;
 };
 
+/// The block's own epilogue, and then a stage's addend and its scaled output.
+inline constexpr int max_output_steps = 3;
+
 /// One block of one call. Its tensors are [batch, channels, length].
 template <class T>
 struct layer_call {
@@ -160,7 +163,7 @@ struct layer_call {
   sample_lengths output_lengths;
   int output_length = 0;
   int step_count = 1;
-  output_step<T> steps[2];  // the block's own epilogue, and then a stack's scaled output
+  output_step<T> steps[max_output_steps];
 };
 
 }  // namespace detail::dilated_conv

@@ -46,7 +46,7 @@ class tile_writer<Tile, access::elements> {
       for (int half = 0; half < 2 * call_.step_count; ++half) {
         const output_step<T>& step = call_.steps[half / 2];
         const bool is_first = half % 2 == 0;
-        transform(scratch, is_first ? step.first : step.last, is_first ? step.scale : 1);
+        transform(block, is_first ? step.first : step.last, is_first ? step.scale : 1);
         if (is_first) {
           exchange(step.addend, block);
         } else {
@@ -179,12 +179,13 @@ class tile_writer<Tile, access::elements> {
     __syncwarp();
   }
 
-  TILEWELD_DEVICE static void transform(float* scratch, const activation& function, float scale) {
+  TILEWELD_DEVICE void transform(const block_in_scratch& block, const activation& function, float scale) const {
     constexpr int batch = 2;
     if (function.kind == activation_kind::none && scale == 1) return;
+    const int channels = least(call_.filter.layout.outputs - block.first_channel, +block_channels);
 #pragma unroll 1
-    for (int channel = 0; channel < block_channels; channel += batch) {
-      float* values = scratch + channel * element_pitch + arch::lane_index();
+    for (int channel = 0; channel < channels; channel += batch) {
+      float* values = block.values + channel * element_pitch + arch::lane_index();
       float x[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) x[i] = values[i * element_pitch];

@@ -1,4 +1,4 @@
-// What the single block and the stack share: the kernels, the packed layers, and the launches of one layer.
+// Plain convolutions: their kernels, their packed weights, and the launches of one.
 #pragma once
 
 #include <tileweld/core/calls.cuh>
@@ -83,9 +83,7 @@ class layer_launcher {
   }
 
  public:
-  /// `blocks` are problems.
-  template <class Blocks>
-  status load(const Blocks& blocks, precision mode, const device_facts& device) {
+  status load(const std::vector<problem>& blocks, precision mode, const device_facts& device) {
     device_ = device;
     const bool split = std::is_same_v<T, float> && mode == precision::fp32;
     for (const problem& block : blocks) {
@@ -98,7 +96,6 @@ class layer_launcher {
     if constexpr (is_double) {
       double_ = {convolve_double<T>, {warpgroup_size}};
     } else {
-      activate_ = {activate_input<T>, {activating_threads}};
       offer_tiles(std::make_integer_sequence<int, tile_count>());
     }
     for (auto& each : tiled_) TILEWELD_TRY(each.load(device));
@@ -116,9 +113,10 @@ class layer_launcher {
 
   const packed_layer<T>& at(int index) const { return layers_[static_cast<std::size_t>(index)]; }
 
-  status pack(int index, const dilated_conv_weights& weights, cudaStream_t stream) const {
+  status pack(int index, const dilated_conv_weights& weights, const tap_order& order, cudaStream_t stream) const {
     const packed_layer<T>& to = at(index);
-    return pack_.launch(to.filter.layout.padded_outputs(), stream, weights, to.layer.epsilon, to.filter, to.norm);
+    return pack_.launch(to.filter.layout.padded_outputs(), stream, weights, order, to.layer.epsilon, to.filter,
+                        to.norm);
   }
 
   std::size_t statistics_bytes(int index) const {
@@ -155,11 +153,8 @@ class layer_launcher {
       return double_.launch({chosen.blocks, call.filter.layout.channel_tiles()}, context.stream, call);
     } else {
       const layer_call<T> given = call;
-      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present()) {
-        TILEWELD_TRY(activate_.launch({copy.extent(0) * ceil_div(copy.extent(2), activated_steps),
-                                       ceil_div(copy.extent(1), activated_vectors * tile::vector_length<T>)},
-                                      context.stream, given, copy, form_of(given.x).rows));
-      }
+      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present())
+        TILEWELD_TRY(activate(given, copy, {}, context.stream));
       const grid_size grid(chosen.blocks, ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels));
       chosen.order.backwards = context.backwards || call.is_activated;
       const launch_mode mode =
@@ -168,6 +163,13 @@ class layer_launcher {
           .reshaped(launch_shape{tile_at(chosen.tile).threads(), chosen.shared_bytes, mode})
           .launch(grid, context.stream, call, chosen.order);
     }
+  }
+
+  status activate(const layer_call<T>& call, const view<T, 3>& to, const window_map& windows,
+                  cudaStream_t stream) const {
+    return activate_.launch({to.extent(0) * ceil_div(to.extent(2), activated_steps),
+                             ceil_div(to.extent(1), activated_vectors * tile::vector_length<T>)},
+                            stream, call, to, windows, form_of(call.x).rows);
   }
 
   /// The part of a description that does not depend on the call.
@@ -252,7 +254,7 @@ class layer_launcher {
   std::vector<packed_layer<T>> layers_;
   kernel<void (*)(layer_call<T>, schedule)> tiled_[tile_count];
   kernel<void (*)(layer_call<T>)> double_;
-  kernel<void (*)(layer_call<T>, view<T, 3>, bool)> activate_;
+  kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, {activating_threads}};
   kernel<decltype(&pack_layer<T>)> pack_{pack_layer<T>, {pack_threads}};
   kernel<decltype(&sum_moments<T>)> sum_moments_{sum_moments<T>, {statistics_threads}};
   kernel<decltype(&finish_moments<T>)> finish_moments_{finish_moments<T>, {warp_size}};

@@ -1,8 +1,8 @@
-// A stack: one launch for each stage, each starting while the last one ends.
+// A stack: its stages' launches, each starting while the last one ends.
 #pragma once
 
-#include <tileweld/dilated_conv/launchers/layers.cuh>
-#include <tileweld/dilated_conv/stack/problem.cuh>
+#include <tileweld/dilated_conv/launchers/blocks.cuh>
+#include <tileweld/dilated_conv/stack/chain_kernel.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
@@ -11,118 +11,230 @@ namespace detail::dilated_conv::stack {
 template <class T>
 void add_output(layer_call<T>& call, const wired_stage& stage, const std::vector<view<T, 3>>& outputs) {
   if (stage.given.output == none) return;
-  if (stage.slot != none || stage.given.accumulate || stage.given.output_scale != 1) call.step_count = 2;
+  if (stage.slot != none || stage.given.accumulate || stage.given.output_scale != 1)
+    call.steps[call.step_count++].scale = static_cast<sum_t<T>>(stage.given.output_scale);
   output_step<T>& step = call.steps[call.step_count - 1];
-  step.to = outputs[static_cast<std::size_t>(stage.given.output)];
-  step.scale = static_cast<sum_t<T>>(stage.given.output_scale);
+  if (const auto output = static_cast<std::size_t>(stage.given.output); output < outputs.size())
+    step.to = outputs[output];
   if (stage.given.accumulate) step.addend = step.to;
 }
 
-/// The workspace holds the batch statistics' scratch, and then the slots.
+/// The workspace holds the batch statistics' scratch, the lengths of each rate, the slots, and one block's scratch.
 template <class T, class Tiles>
 class engine : public engine_base<problem> {
+  using arguments = dilated_conv_stack_args<T>;
+  using plans = typename block_launcher<T, Tiles>::plans;
+  static constexpr bool has_chains = std::is_same_v<Tiles, automatic_tiles> && !std::is_same_v<T, double>;
+  static constexpr int line_bytes = 32;
+
  public:
   using engine_base::engine_base;
 
   status load(const dilated_conv_stack_options& options, cudaStream_t /*stream*/) {
-    TILEWELD_TRY(layers_.load(problem.stages, options.precision, device));
-    for (int index = 0; index < problem.count(); ++index) {
-      statistics_bytes_ = greatest(statistics_bytes_, layers_.statistics_bytes(index));
-      most_growth_ = greatest(most_growth_, problem.growth(index));
+    TILEWELD_TRY(blocks_.load(problem.stages, options.precision, device));
+    for (int index = 0; index < problem.count(); ++index)
+      statistics_bytes_ = greatest(statistics_bytes_, blocks_.statistics_bytes(index));
+    if constexpr (has_chains) {
+      const bool is_split = std::is_same_v<T, float> && options.precision == precision::fp32;
+      if (!is_split && device.shared_bytes >= chain_shared_bytes) chains_ = find_chains(problem, sizeof(T));
+      constexpr launch_shape shape{chain_threads, chain_shared_bytes, launch_mode::overlapped};
+      if (!chains_.empty()) wide_chain_ = {convolve_chain<T, 2>, shape};
+      if constexpr (is_16_bit<T>) {
+        if (!chains_.empty()) narrow_chain_ = {convolve_chain<T, 1>, shape};
+      }
     }
-    return {};
+    return load_kernels(device, narrow_chain_, wide_chain_, prefetch_);
   }
 
-  void carve(arena& places) { layers_.carve(places); }
+  void carve(arena& places) { blocks_.carve(places); }
 
   status pack(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream) {
     int index = 0;
-    for (const dilated_conv_stage& stage : stages) TILEWELD_TRY(layers_.pack(index++, stage.weights, stream));
+    for (const dilated_conv_stage& stage : stages) TILEWELD_TRY(blocks_.pack(index++, stage.weights, stream));
     return {};
   }
 
-  result<std::size_t> workspace_bytes(const dilated_conv_stack_args<T>& args) const {
-    return bytes_before(static_cast<int>(problem.slots.size()), args.x);
+  // A size or a plan depends on a workspace's alignment alone, so the operator's own memory stands in for one.
+
+  result<std::size_t> workspace_bytes(const arguments& args) const {
+    std::size_t most = 0;
+    for (int index = 0; index < problem.count(); ++index) {
+      const wired_stage& stage = problem.at(index);
+      if (stage.shape.resamples() || stage.shape.is_gated || stage.given.sample_bias != none)
+        most = greatest(most, blocks_.scratch_bytes(index, call_of(index, args, memory.data())));
+    }
+    return bytes_before(slot_count(), args) + most;
   }
 
-  std::size_t optional_bytes(const dilated_conv_stack_args<T>& args) const {
+  std::size_t optional_bytes(const arguments& args) const {
     std::size_t most = 0;
     for (int index = 0; index < problem.count(); ++index)
-      most = greatest(most, layers_.copy_bytes(call_on_input(index, args, memory.data())));
+      most = greatest(most, blocks_.copy_bytes(index, call_of(index, args, memory.data()), memory.data()));
     return most;
   }
 
-  status run(const dilated_conv_stack_args<T>& args, void* workspace, void* copy_room, cudaStream_t stream) const {
-    // A stage has at most two tiles for each step. Where that may be too many, no stage starts until all have a plan.
-    if (2 * args.x.extent(0) * (args.x.extent(2) + most_growth_) > max_tiles) {
-      TILEWELD_TRY(for_each_launch(args, workspace, copy_room, [](auto&&...) { return status(); }));
+  status run(const arguments& args, void* workspace, void* copy_room, cudaStream_t stream) const {
+    const auto pass_over = [](auto&&...) { return status(); };
+    if (may_need_too_many_tiles(args)) TILEWELD_TRY(for_each_stage(args, workspace, copy_room, pass_over, pass_over));
+    for (int number = 1; number < static_cast<int>(problem.rates.size()); ++number) {
+      const rate& own = problem.rates[static_cast<std::size_t>(number)];
+      TILEWELD_TRY(blocks_.resample(lengths_at(own.parent, args, workspace), own.rule,
+                                    resampled(number, args, workspace), stream));
     }
     launch_context context{stream, workspace};
+    constexpr std::size_t most_prefetched = std::size_t{8} << 20;
+    if (!chains_.empty() && memory.bytes() <= most_prefetched) {
+      const auto lines = static_cast<index_t>(memory.bytes() / line_bytes);
+      TILEWELD_TRY(prefetch_.for_each(lines, stream, static_cast<const char*>(memory.data()), lines));
+      context.follows_own_launch = true;
+    }
     context.copy_room = copy_room;
-    return for_each_launch(args, workspace, copy_room, [&](int index, const layer_call<T>& call, const plan& chosen) {
-      TILEWELD_TRY(layers_.enqueue(index, call, chosen, context));
-      context.follows_own_launch = context.follows_own_launch || chosen.blocks > 0;
-      // The next stage starts where this one ends, on what is still in L2.
-      context.backwards = !context.backwards;
-      return status();
-    });
+    return for_each_stage(
+        args, workspace, copy_room,
+        [&](int index, const auto& call, const plans& chosen, void* scratch) {
+          return blocks_.enqueue(index, call, chosen, scratch, context);
+        },
+        [&](const chain& links) { return run_chain(links, args, workspace, stream); });
   }
 
-  result<description> describe(const dilated_conv_stack_args<T>& args) const {
-    description account = layers_.blank_description();
-    // A plan depends on a workspace's alignment alone, and nothing reads this one.
-    TILEWELD_TRY(for_each_launch(args, memory.data(), memory.data(),
-                                 [&](int /*index*/, const layer_call<T>& call, const plan& chosen) {
-                                   layers_.describe(account, call, chosen);
-                                   return status();
-                                 }));
+  result<description> describe(const arguments& args) const {
+    description account = blocks_.layers().blank_description();
+    TILEWELD_TRY(for_each_stage(
+        args, memory.data(), memory.data(),
+        [&](int index, const auto& call, const plans& chosen, void* scratch) {
+          blocks_.describe(account, index, call, chosen, scratch);
+          return status();
+        },
+        [&](const chain& links) {
+          mention(account, "chain of " + std::to_string(links.links.size()));
+          return status();
+        }));
     return account;
   }
 
  private:
-  std::size_t bytes_before(int slot_index, const view<const T, 3>& x) const {
+  int slot_count() const { return static_cast<int>(problem.slots.size()); }
+
+  /// Then no stage starts until all have a plan. A stage has at most two tiles, or its taps' rows, for each step.
+  bool may_need_too_many_tiles(const arguments& args) const {
+    for (int index = 0; index < problem.count(); ++index) {
+      const layer_shape& shape = problem.at(index).shape;
+      const index_t most = shape.stride > 1 ? shape.taps + 1 : 2;
+      if (args.x.extent(0) * problem.kept_length(index, args.x.extent(2)) > max_tiles / most) return true;
+    }
+    return false;
+  }
+
+  std::size_t bytes_before(int slot_index, const arguments& args) const {
     arena counter;
+    counter.take<int>(args.lengths.extent(0) * static_cast<index_t>(problem.rates.size() - 1));
     for (auto each = problem.slots.begin(); each != problem.slots.begin() + slot_index; ++each) {
-      counter.take<T>(each->elements(x.extent(0), x.extent(2)));
+      index_t most = 0;
+      for (const int writer : each->writers)
+        most = greatest(most, problem.kept_length(writer, args.x.extent(2)) * problem.channels(writer));
+      counter.take<T>(args.x.extent(0) * most);
     }
     return statistics_bytes_ + counter.bytes();
   }
 
-  /// All but the stack's own outputs.
-  layer_call<T> call_on_input(int index, const dilated_conv_stack_args<T>& args, void* workspace) const {
-    const auto kept = [&](const wired_stage& writer) {
-      T* data = reinterpret_cast<T*>(static_cast<char*>(workspace) + bytes_before(writer.slot, args.x));
-      return view(data, args.x.extent(0), args.x.extent(2) + writer.growth, writer.shape.outputs).transposed();
-    };
+  /// The samples' lengths at a rate from 1 on, if the call has any.
+  view<int, 1> resampled(int number, const arguments& args, void* workspace) const {
+    if (!args.lengths.present()) return {};
+    const index_t batch = args.x.extent(0);
+    return {reinterpret_cast<int*>(static_cast<char*>(workspace) + statistics_bytes_) + (number - 1) * batch, batch};
+  }
+
+  sample_lengths lengths_at(int number, const arguments& args, void* workspace, index_t growth = 0) const {
+    return {number == 0 ? args.lengths : view<const int, 1>(resampled(number, args, workspace)),
+            static_cast<int>(problem.length_at(number, args.x.extent(2))), static_cast<int>(growth)};
+  }
+
+  sample_lengths lengths_of(int source, const arguments& args, void* workspace) const {
+    return lengths_at(problem.rate_of(source), args, workspace, problem.growth(source));
+  }
+
+  /// A result in its slot.
+  view<T, 3> kept(int writer, const arguments& args, void* workspace) const {
+    const wired_stage& own = problem.at(writer);
+    T* data = reinterpret_cast<T*>(static_cast<char*>(workspace) + bytes_before(own.slot, args));
+    return view(data, args.x.extent(0), problem.kept_length(writer, args.x.extent(2)), problem.channels(writer))
+        .transposed()
+        .slice(2, own.shape.is_transposed() ? own.shape.left : 0, problem.length(writer, args.x.extent(2)));
+  }
+
+  block_call<T> call_of(int index, const arguments& args, void* workspace) const {
     const auto source = [&](int from) -> view<const T, 3> {
       if (from == none) return {};
-      return from == stack_input ? args.x : view<const T, 3>(kept(problem.at(from)));
+      return from == stack_input ? args.x : view<const T, 3>(kept(from, args, workspace));
     };
-
     const wired_stage& stage = problem.at(index);
-    layer_call<T> call =
-        layers_.at(index).call_on(source(stage.input), args.lengths, static_cast<int>(problem.growth(stage.input)));
+    block_call<T> call = blocks_.call_on(index, source(stage.input), lengths_of(stage.input, args, workspace),
+                                         lengths_of(index, args, workspace));
+    if (stage.given.sample_bias != none)
+      call.sample_bias = args.sample_biases[static_cast<std::size_t>(stage.given.sample_bias)];
     call.steps[0].addend = cropped(source(stage.residual), call.output_length);
-    if (stage.slot != none) call.steps[0].to = kept(stage);
+    if (stage.addend != none || stage.given.scale != 1)
+      call.steps[call.step_count++] = {{}, static_cast<sum_t<T>>(stage.given.scale), source(stage.addend), {}, {}};
+    call.has_room_uncut = stage.slot != none;
+    if (stage.slot != none) call.steps[call.step_count - 1].to = kept(index, args, workspace);
+    add_output(call, stage, args.outputs);
     return call;
   }
 
-  template <class Body>
-  status for_each_launch(const dilated_conv_stack_args<T>& args, void* workspace, void* copy_room,
-                         const Body& body) const {
-    for (int index = 0; index < problem.count(); ++index) {
-      layer_call<T> call = call_on_input(index, args, workspace);
-      add_output(call, problem.at(index), args.outputs);
-      const result<plan> chosen = layers_.plan_for(call, copy_room);
-      TILEWELD_TRY(chosen);
-      TILEWELD_TRY(body(index, call, *chosen));
+  status run_chain(const chain& found, const arguments& args, void* workspace, cudaStream_t stream) const {
+    if constexpr (has_chains) {
+      chain_call<T> call{};
+      for (const chain::link& each : found.links) {
+        const int index = found.first + call.link_count;
+        const packed_layer<T>& layer = blocks_.first_layer(index);
+        const view<T, 3> loaded = each.loads == none ? view<T, 3>() : kept(each.loads, args, workspace);
+        call.links[call.link_count++] = {layer.filter,
+                                         layer.norm,
+                                         layer.layer.before,
+                                         layer.shape.left,
+                                         static_cast<float>(problem.at(index).given.scale),
+                                         each.buffers,
+                                         loaded.data(),
+                                         loaded.stride(0)};
+      }
+      const int step_bytes = chain_step_bytes(problem.channels(found.first), sizeof(T));
+      call.to = kept(found.last(), args, workspace);
+      call.lengths = lengths_of(found.last(), args, workspace);
+      call.left = found.left;
+      call.tile_steps = chain_tile_bytes / step_bytes - found.left - found.right;
+      const index_t tiles = ceil_div(call.to.extent(2), call.tile_steps);
+      call.tiles_per_sample = divisor(static_cast<int>(greatest<index_t>(tiles, 1)));
+      return (step_bytes == row_bytes ? narrow_chain_ : wide_chain_).launch(call.to.extent(0) * tiles, stream, call);
     }
     return {};
   }
 
-  layer_launcher<T, Tiles> layers_;
+  /// Calls `body` for each stage that has launches of its own, and `chain_body` for each chain.
+  template <class Body, class ChainBody>
+  status for_each_stage(const arguments& args, void* workspace, void* copy_room, const Body& body,
+                        const ChainBody& chain_body) const {
+    void* scratch = static_cast<char*>(workspace) + bytes_before(slot_count(), args);
+    auto next_chain = chains_.begin();
+    for (int index = 0; index < problem.count(); ++index) {
+      if (next_chain != chains_.end() && next_chain->first == index) {
+        TILEWELD_TRY(chain_body(*next_chain));
+        index = next_chain++->last();
+        continue;
+      }
+      const block_call<T> call = call_of(index, args, workspace);
+      const result<plans> chosen = blocks_.plans_for(index, call, scratch, copy_room);
+      TILEWELD_TRY(chosen);
+      TILEWELD_TRY(body(index, call, *chosen, scratch));
+    }
+    return {};
+  }
+
+  block_launcher<T, Tiles> blocks_;
   std::size_t statistics_bytes_ = 0;
-  index_t most_growth_ = 0;
+  std::vector<chain> chains_;
+  kernel<void (*)(chain_call<T>)> narrow_chain_;
+  kernel<void (*)(chain_call<T>)> wide_chain_;
+  kernel<void (*)(const char*, index_t)> prefetch_{prefetch_weights<line_bytes>};
 };
 
 }  // namespace detail::dilated_conv::stack

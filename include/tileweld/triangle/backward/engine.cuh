@@ -104,8 +104,7 @@ class engine : public training::engine_base<problem> {
     if (!args.dropout.present()) return forward_->run(update, at.forward, stream);
     update.residual = {};
     TILEWELD_TRY(forward_->run(update, at.forward, stream));
-    const training::run_grid<run_length<T>> grid(args.z.extent(0) * args.z.extent(1), args.z.extent(2), channels(),
-                                                 device);
+    const tile::run_grid<run_length<T>> grid(args.z.extent(0) * args.z.extent(1), args.z.extent(2), channels(), device);
     return drop_out_.launch(grid.size(), stream, args.out, args.dropout, args.residual, grid);
   }
 
@@ -212,9 +211,9 @@ class engine : public training::engine_base<problem> {
   folded_layers<gradient> of_t_;
   strip_launcher<T> strips_{problem, device, transfer, products_, of_z_, of_t_};
   fused_launcher<T> fused_{problem.width, device};
-  kernel<decltype(&fold_norm<gradient>)> fold_{fold_norm<gradient>, training::run_launch};
+  kernel<decltype(&fold_norm<gradient>)> fold_{fold_norm<gradient>, tile::run_launch};
   kernel<decltype(&unfold_norm<gradient>)> unfold_{unfold_norm<gradient>, {unfold_threads, 0, launch_mode::overlapped}};
-  kernel<decltype(&drop_out<T>)> drop_out_{drop_out<T>, training::run_launch};
+  kernel<decltype(&drop_out<T>)> drop_out_{drop_out<T>, tile::run_launch};
 };
 
 }  // namespace detail::triangle::backward

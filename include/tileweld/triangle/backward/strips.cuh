@@ -110,7 +110,7 @@ class strip_launcher {
   result<int> gate(const kernel<void (*)(side_gates<gradient>)>& way, const side_gates<gradient>& gates,
                    cudaStream_t stream) const {
     const int runs = gates.sides[0].part.positions() / run_length<T>;
-    const int blocks = clamped(training::most_bands(device_) / hidden(), 1, ceil_div(runs, run_threads));
+    const int blocks = clamped(tile::most_bands(device_) / hidden(), 1, ceil_div(runs, run_threads));
     TILEWELD_TRY(way.launch({blocks, hidden(), 2}, stream, gates));
     return blocks;
   }
@@ -156,7 +156,7 @@ class strip_launcher {
         products_.multiply(values, t.transposed(), of_t_.folded.weight, stream, biases::of_columns(of_t_.folded.bias)));
 
     const index_t lines = index_t{part.entries} * part.rows;
-    const training::run_grid<run_length<T>> grid(lines, part.pitch, channels(), device_);
+    const tile::run_grid<run_length<T>> grid(lines, part.pitch, channels(), device_);
     TILEWELD_TRY(output_gate_.launch(
         grid.size(), stream,
         {part, part.of(back.d_out), part.of(back.forward.dropout), training::split_axis(values, 0, lines),
@@ -201,13 +201,13 @@ class strip_launcher {
   const training::products<gradient>& products_;
   const folded_layers<gradient>& of_z_;
   const folded_layers<gradient>& of_t_;
-  kernel<decltype(&normalize_pairs<T>)> normalize_pairs_{normalize_pairs<T>, training::run_launch};
-  kernel<decltype(&through_norm_in<T>)> through_norm_in_{through_norm_in<T>, training::run_launch};
-  kernel<decltype(&through_output_gate<T>)> output_gate_{through_output_gate<T>, training::run_launch};
-  kernel<decltype(&normalize_planes<gradient>)> normalize_planes_{normalize_planes<gradient>, training::run_launch};
-  kernel<decltype(&through_norm_out<gradient>)> through_norm_out_{through_norm_out<gradient>, training::run_launch};
-  kernel<void (*)(side_gates<gradient>)> gate_sides_{gate_sides<gradient, false>, training::run_launch};
-  kernel<void (*)(side_gates<gradient>)> through_sides_{gate_sides<gradient, true>, training::run_launch};
+  kernel<decltype(&normalize_pairs<T>)> normalize_pairs_{normalize_pairs<T>, tile::run_launch};
+  kernel<decltype(&through_norm_in<T>)> through_norm_in_{through_norm_in<T>, tile::run_launch};
+  kernel<decltype(&through_output_gate<T>)> output_gate_{through_output_gate<T>, tile::run_launch};
+  kernel<decltype(&normalize_planes<gradient>)> normalize_planes_{normalize_planes<gradient>, tile::run_launch};
+  kernel<decltype(&through_norm_out<gradient>)> through_norm_out_{through_norm_out<gradient>, tile::run_launch};
+  kernel<void (*)(side_gates<gradient>)> gate_sides_{gate_sides<gradient, false>, tile::run_launch};
+  kernel<void (*)(side_gates<gradient>)> through_sides_{gate_sides<gradient, true>, tile::run_launch};
 };
 
 }  // namespace detail::triangle::backward

@@ -9,8 +9,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::backward {
 
+using tile::run_threads;
 using training::run_length;
-using training::run_threads;
 using training::runs_of;
 
 /// On a multiprocessor at once. It divides `most_bands`.
@@ -54,7 +54,7 @@ struct output_pass {
 /// Takes y's gradient back through `last`, the residual and `after`.
 template <class T, class D>
 __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
-    through_output(const __grid_constant__ output_pass<T, D> pass, const training::run_grid<run_length<T>> grid) {
+    through_output(const __grid_constant__ output_pass<T, D> pass, const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     constexpr int length = run_length<T>;
     using real = sum_t<T>;
@@ -114,7 +114,7 @@ class input_channels {
   static constexpr int length = run_length<T>;
 
  public:
-  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, const training::run_grid<length>& grid)
+  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, const tile::run_grid<length>& grid)
       : pass_(pass), column_(grid.column()) {
     grid.load_constants(origin_, pass.norm.origin);
     grid.load_constants(scale_, pass.norm.scale);
@@ -166,7 +166,7 @@ class input_channels {
 template <class T>
 __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     activate_input(const __grid_constant__ input_pass<T> pass, const runs_of<T, tile::gradient_t<T>> activated,
-                   const view<sum_t<T>, 3> partials, const training::run_grid<run_length<T>> grid) {
+                   const view<sum_t<T>, 3> partials, const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     sum_t<T> sums[2][run_length<T>] = {};
     arch::wait_for_previous_grid();
@@ -205,7 +205,7 @@ template <class T, class D>
 __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
     through_input(const __grid_constant__ input_pass<T> pass, const __grid_constant__ batch_sums<sum_t<T>> sums,
                   const __grid_constant__ shortcut<T> residual, const __grid_constant__ gradient_target<T, D> d_x,
-                  const training::run_grid<run_length<T>> grid) {
+                  const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     constexpr int length = run_length<T>;
     sum_t<T> constant[length];

@@ -8,8 +8,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+using tile::run_threads;
 using training::run_length;
-using training::run_threads;
 using training::runs_of;
 
 /// The lanes that share a position.
@@ -159,7 +159,7 @@ struct output_gate {
 
 template <class T>
 __global__ void __launch_bounds__(run_threads)
-    through_output_gate(const __grid_constant__ output_gate<T> gate, const training::run_grid<run_length<T>> grid) {
+    through_output_gate(const __grid_constant__ output_gate<T> gate, const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
     constexpr int length = run_length<T>;
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(run_threads)
 template <class T>
 __global__ void __launch_bounds__(run_threads)
     drop_out(const runs_of<T, T> out, const runs_of<T, const T> dropout, const runs_of<T, const T> residual,
-             const training::run_grid<run_length<T>> grid) {
+             const tile::run_grid<run_length<T>> grid) {
   if constexpr (arch::has_sm80) {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();

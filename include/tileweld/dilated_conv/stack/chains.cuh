@@ -1,0 +1,159 @@
+// Which runs of a stack's stages take the chain kernel, and where their results lie in it. It runs without a GPU.
+//
+// The choice depends on the stages alone, and so never on a call's batch or length.
+#pragma once
+
+#include <tileweld/dilated_conv/kernels/geometry.cuh>
+#include <tileweld/dilated_conv/stack/problem.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::dilated_conv::stack {
+
+inline constexpr int chain_threads = 256;
+inline constexpr int chain_buffers = 2;
+inline constexpr int chain_tile_bytes = 64 * 1024;  // of a buffer, and of the operand
+inline constexpr int max_chain_links = 8;
+inline constexpr int max_chain_halo = 256;  // on both sides together
+inline constexpr int chain_margin_bytes = max_chain_halo / 2 * row_bytes;
+inline constexpr int chain_shared_bytes = (chain_buffers + 1) * chain_tile_bytes + 2 * chain_margin_bytes;
+
+/// A stage's buffers, each of which may be `none`.
+struct link_buffers {
+  int loaded = none;  // receives a result from before the chain
+  int input = none;
+  int residual = none;
+  int addend = none;
+  int result = none;
+};
+
+struct chain {
+  struct link {
+    link_buffers buffers;
+    int loads = none;  // the stage whose result that is
+  };
+
+  int first = 0;
+  std::vector<link> links;
+  int left = 0;  // a tile's first and last rows, which only feed the others
+  int right = 0;
+
+  int last() const { return first + static_cast<int>(links.size()) - 1; }
+};
+
+/// The bytes of a step, padded; a tile has `chain_tile_bytes` of them.
+inline int chain_step_bytes(int channels, int element_bytes) {
+  return round_up(channels, block_channels) * element_bytes;
+}
+
+class chain_finder {
+ public:
+  chain_finder(const problem& stack, int element_bytes, int first) : stack_(stack), element_bytes_(element_bytes) {
+    growing_.first = first;
+  }
+
+  /// It has no links unless there are two.
+  chain longest() {
+    chain best;
+    for (int index = growing_.first; index < stack_.count() && can_join(index) && append(index); ++index) {
+      if (index > growing_.first && may_end_at(index)) best = growing_;
+    }
+    return best;
+  }
+
+ private:
+  struct held {
+    int stage = none;
+    int left = 0;  // the rows that are spoilt
+    int right = 0;
+  };
+
+  /// With more taps or wider steps, a stage no longer waits for memory, and `wgmma` is the faster.
+  bool can_join(int index) const {
+    constexpr int most_taps = 9;
+    const wired_stage& stage = stack_.at(index);
+    const layer_shape& shape = stage.shape;
+    const auto is_alike = [&](int source) {
+      return source == none || (source >= 0 && stack_.are_alike(source, index));
+    };
+    return growing_.links.size() < max_chain_links && shape.taps <= most_taps && shape.inputs == shape.outputs &&
+           chain_step_bytes(shape.inputs, element_bytes_) <= 2 * row_bytes &&
+           shape.inputs * element_bytes_ % vector_bytes == 0 &&
+           greatest(shape.left, shape.right) <= max_chain_halo / 2 && stack_.are_alike(growing_.first, index) &&
+           is_alike(stage.input) && is_alike(stage.residual) && is_alike(stage.addend) &&
+           !stage.layer.batch_statistics && stage.layer.after.kind == activation_kind::none &&
+           stage.layer.last.kind == activation_kind::none && stage.given.sample_bias == none &&
+           stage.given.output == none;
+  }
+
+  /// One that holds nothing that stage `reader` or a later one needs from it; or `none`.
+  int free_buffer(int reader) const {
+    for (int buffer = 0; buffer < chain_buffers; ++buffer) {
+      const int own = held_[buffer].stage;
+      if (own == none || stack_.at(own).last_reader < reader) return buffer;
+      if (own < growing_.first && (reader == stack_.count() || !reads(reader, own))) return buffer;
+    }
+    return none;
+  }
+
+  bool reads(int reader, int source) const {
+    const wired_stage& stage = stack_.at(reader);
+    return stage.input == source || stage.residual == source || stage.addend == source;
+  }
+
+  bool append(int index) {
+    const wired_stage& stage = stack_.at(index);
+    chain::link added;
+    held result{index};
+    const auto place = [&](int source, int& buffer, int left, int right) {
+      if (source == none) return true;
+      const auto holds = [&](const held& each) { return each.stage == source; };
+      buffer = static_cast<int>(std::find_if(held_, held_ + chain_buffers, holds) - held_);
+      if (buffer == chain_buffers) {
+        if (added.loads != none || (buffer = free_buffer(index)) == none) return false;
+        added.loads = source, added.buffers.loaded = buffer;
+        held_[buffer] = {source};
+      }
+      result.left = greatest(result.left, held_[buffer].left + left);
+      result.right = greatest(result.right, held_[buffer].right + right);
+      return true;
+    };
+    link_buffers& buffers = added.buffers;
+    if (!place(stage.input, buffers.input, stage.shape.left, stage.shape.right) ||
+        !place(stage.residual, buffers.residual, 0, 0) || !place(stage.addend, buffers.addend, 0, 0) ||
+        (buffers.result = free_buffer(index + 1)) == none) {
+      return false;
+    }
+    held_[buffers.result] = result;
+    growing_.links.push_back(added);
+    growing_.left = result.left, growing_.right = result.right;
+    return result.left + result.right <= chain_tile_bytes / chain_step_bytes(stage.shape.inputs, element_bytes_) / 4;
+  }
+
+  /// Only the last result reaches the workspace, and not where other tiles still read.
+  bool may_end_at(int end) const {
+    int index = growing_.first;
+    for (const chain::link& each : growing_.links) {
+      if (index != end && stack_.at(index).last_reader > end) return false;
+      if (each.loads != none && stack_.at(each.loads).slot == stack_.at(end).slot) return false;
+      ++index;
+    }
+    return true;
+  }
+
+  const problem& stack_;
+  int element_bytes_;
+  chain growing_;
+  held held_[chain_buffers];
+};
+
+inline std::vector<chain> find_chains(const problem& stack, int element_bytes) {
+  std::vector<chain> chains;
+  for (int first = 0; first < stack.count(); ++first) {
+    const chain found = chain_finder(stack, element_bytes, first).longest();
+    if (!found.links.empty()) first = chains.emplace_back(found).last();
+  }
+  return chains;
+}
+
+}  // namespace detail::dilated_conv::stack
+TILEWELD_END_NAMESPACE
