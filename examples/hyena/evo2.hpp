@@ -3,10 +3,7 @@
 
 #include <tileweld/hyena.cuh>
 
-#include <cmath>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "common/safetensors.hpp"
 
@@ -27,68 +24,37 @@ tileweld::hyena_mixer_args<T> evo2_args(const tileweld::view<T, 3>& projected, c
   return {evo2_stream(projected, 1, 2), {evo2_stream(projected, 1, 0), evo2_stream(projected, 1, 1)}, y};
 }
 
-/// A block of any of the three kinds. The file must outlive it.
-class evo2_filters {
- public:
-  /// `prefix` opens the block's tensor names, as in "blocks.0.filter.".
-  evo2_filters(const safetensors& file, std::string prefix, tileweld::index_t max_length)
-      : file_(file), prefix_(std::move(prefix)), max_length_(max_length) {
-    if (!file.has(prefix_ + "h")) sum_modes();
-  }
+/// `short_filters` is [3 channels, taps].
+inline tileweld::hyena_mixer_weights evo2_weights(const tileweld::hyena_short_filter& short_filters,
+                                                  const tileweld::hyena_filter& long_filter) {
+  const auto short_filter = [&](tileweld::index_t which) {
+    return tileweld::hyena_short_filter{evo2_stream(short_filters.weight, 0, which),
+                                        evo2_stream(short_filters.bias, 0, which)};
+  };
+  return {short_filter(2), {short_filter(0), short_filter(1)}, {long_filter}};
+}
 
-  /// `place` takes each host tensor and returns the view to use, such as a copy on the device.
-  template <class Place>
-  tileweld::hyena_mixer_weights weights(const Place& place) const {
-    namespace tw = tileweld;
-    const auto vector = [&](const char* name) -> tw::any_view<1> {
-      return file_.has(prefix_ + name) ? place(file_.tensor<1>(prefix_ + name)) : tw::any_view<1>();
-    };
-    const auto filter = [&](const char* name) -> tw::any_view<2> {
-      return place(file_.tensor<3>(prefix_ + name)).select(1, 0);
-    };
-    const tw::hyena_short_filter all{filter("short_filter_weight"), vector("short_filter_bias")};
-    const auto short_filter = [&](tw::index_t which) {
-      return tw::hyena_short_filter{evo2_stream(all.weight, 0, which), evo2_stream(all.bias, 0, which)};
-    };
-
+/// A block of any of the three kinds. `prefix` opens its tensors' names, as in "blocks.0.filter.". `place` takes each
+/// host tensor and returns the view to use, such as a copy on the device.
+template <class Place>
+tileweld::hyena_mixer_weights load_evo2(const safetensors& file, const std::string& prefix, const Place& place) {
+  namespace tw = tileweld;
+  const auto vector = [&](const char* name) -> tw::any_view<1> {
+    return file.has(prefix + name) ? place(file.tensor<1>(prefix + name)) : tw::any_view<1>();
+  };
+  const auto matrix = [&](const char* name, int spare_axis) -> tw::any_view<2> {
+    return place(file.tensor<3>(prefix + name)).select(spare_axis, 0);
+  };
+  tw::hyena_filter filter{{}, vector("D")};
+  if (file.has(prefix + "h")) {
     // Evo 2 gives fewer taps than this to conv1d, which correlates, and more to an FFT, which convolves.
     constexpr tw::index_t fewest_convolved = 128;
-    tw::any_view<2> taps;
-    if (file_.has(prefix_ + "h")) {
-      taps = filter("h");
-      if (taps.extent(1) < fewest_convolved) taps = taps.flipped(1);
-    } else {
-      taps = place(tw::any_view<2>(tw::view(modal_taps_.data(), groups_, max_length_)));
-    }
-    return {short_filter(2), {short_filter(0), short_filter(1)}, {{taps, vector("D")}}};
+    const tw::any_view<2> taps = matrix("h", 1);
+    filter.taps = taps.extent(1) < fewest_convolved ? taps.flipped(1) : taps;
+  } else {
+    filter.taps = tw::hyena_modal_filter{matrix("log_poles", 2), place(file.tensor<2>(prefix + "residues"))};
   }
-
- private:
-  /// Tap t is the sum over the modes of residue exp(log_pole t).
-  void sum_modes() {
-    const tileweld::any_view<2> log_poles = file_.tensor<3>(prefix_ + "log_poles").select(2, 0);
-    const tileweld::any_view<2> residues = file_.tensor<2>(prefix_ + "residues");
-    if (log_poles.extent(0) != residues.extent(0) || log_poles.extent(1) != residues.extent(1)) {
-      file_.fail(prefix_ + "log_poles and residues differ in their groups or modes");
-    }
-    groups_ = residues.extent(0);
-    for (tileweld::index_t group = 0; group < groups_; ++group) {
-      for (tileweld::index_t t = 0; t < max_length_; ++t) {
-        double tap = 0;
-        for (tileweld::index_t mode = 0; mode < residues.extent(1); ++mode) {
-          tap += residues.load<double>(group, mode) *
-                 std::exp(log_poles.load<double>(group, mode) * static_cast<double>(t));
-        }
-        modal_taps_.push_back(static_cast<float>(tap));
-      }
-    }
-  }
-
-  const safetensors& file_;
-  std::string prefix_;
-  tileweld::index_t max_length_;
-  tileweld::index_t groups_ = 0;
-  std::vector<float> modal_taps_;
-};
+  return evo2_weights({matrix("short_filter_weight", 1), vector("short_filter_bias")}, filter);
+}
 
 }  // namespace example

@@ -30,6 +30,9 @@ class hyena {
   status run(const hyena_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const hyena_args<T>& args) const;
 
+  /// The last extent of a state.
+  index_t state_size() const;
+
   explicit hyena(detail::owner<engine> made) : engine_(std::move(made)) {}
 
  private:
@@ -50,6 +53,9 @@ class hyena_mixer {
   std::size_t workspace_bytes(const hyena_mixer_args<T>& args) const;
   status run(const hyena_mixer_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;
   description describe(const hyena_mixer_args<T>& args) const;
+
+  /// The last extent of a state.
+  index_t state_size() const;
 
   explicit hyena_mixer(detail::owner<engine> made) : engine_(std::move(made)) {}
 
@@ -96,6 +102,11 @@ description hyena<T, Tiles>::describe(const hyena_args<T>& args) const {
 }
 
 template <class T, class Tiles>
+index_t hyena<T, Tiles>::state_size() const {
+  return engine_->problem.state_size();
+}
+
+template <class T, class Tiles>
 result<hyena_mixer<T, Tiles>> hyena_mixer<T, Tiles>::create(const hyena_mixer_weights& weights,
                                                             const hyena_mixer_options& options, cudaStream_t stream) {
   return detail::create<hyena_mixer, engine>(weights, options, stream);
@@ -124,6 +135,11 @@ status hyena_mixer<T, Tiles>::run(const hyena_mixer_args<T>& args, device_span w
 template <class T, class Tiles>
 description hyena_mixer<T, Tiles>::describe(const hyena_mixer_args<T>& args) const {
   return detail::describe(*engine_, args);
+}
+
+template <class T, class Tiles>
+index_t hyena_mixer<T, Tiles>::state_size() const {
+  return engine_->problem.state_size();
 }
 
 TILEWELD_END_NAMESPACE

@@ -43,7 +43,8 @@ TEST_CASE("a captured hyena follows set_weights", "[gpu]") {
 TEST_CASE("a Hyena call keeps to what create was given, and may have no length", "[gpu]") {
   REQUIRE_GPU();
   fixture<float> test({}, {});
-  const auto [x, y] = test.args;
+  const auto x = test.args.x;
+  const auto y = test.args.y;
   const auto too_long = test.gpu.poisoned<float>({1, 301, 64});
   REQUIRE_ERROR(test.layer.run({too_long, too_long}), "x has length 301; the operator was created with max_length 300");
   REQUIRE_ERROR(test.layer.run({y.flipped(1), y}, test.workspace), "y overlaps x");

@@ -11,7 +11,7 @@ namespace hyena_test {
 
 using tw::index_t;
 
-enum class taps_from { view, silu, sine };
+enum class taps_from { view, silu, sine, modes };
 
 struct model {
   tw::hyena_form form = tw::hyena_form::base;
@@ -24,7 +24,8 @@ struct model {
   index_t group_size = 1;
   index_t extra_features = 0;  // by which the inputs and outputs outnumber the channels
   bool biased = true;
-  index_t network_width = 70;
+  index_t network_width = 70;  // or the modes
+  bool stateful = false;
 
   index_t features() const { return channels + extra_features; }
 
@@ -36,6 +37,7 @@ struct model {
     made.channels = channels;
     made.force_portable = portable;
     made.precision = mode;
+    made.stateful = stateful;
     return made;
   }
 
@@ -52,6 +54,10 @@ struct model {
     tw::hyena_filter filter;
     if (source == taps_from::view) {
       filter.taps = gpu.normal<float>({groups, taps}, scale);
+    } else if (source == taps_from::modes) {
+      filter.taps =
+          tw::hyena_modal_filter{gpu.uniform<float>({groups, width}, -0.4, 0),
+                                 gpu.normal<float>({groups, width}, 0.4 / std::sqrt(static_cast<double>(width)))};
     } else if (source == taps_from::silu) {
       filter.taps = tw::hyena_silu_filter{gpu.linear<float>(width, 1, biased), last_layer()};
     } else {
@@ -103,6 +109,8 @@ tw::hyena_weights moved(tw::hyena_weights weights, const Place& place) {
     } else if (auto* sine = std::get_if<tw::hyena_sine_filter>(&filter.taps)) {
       each(sine->features, sine->times, sine->frequency, sine->decay);
       for (tw::linear_weights& part : sine->layers) layer(part);
+    } else if (auto* modal = std::get_if<tw::hyena_modal_filter>(&filter.taps)) {
+      each(modal->log_poles, modal->residues);
     } else {
       each(std::get<tw::any_view<2>>(filter.taps));
     }
@@ -120,6 +128,9 @@ tw::hyena_mixer_args<double> on_host(const tw::hyena_mixer_args<T>& args, suppor
   tw::hyena_mixer_args<double> made{
       cpu.copy(args.value), {}, cpu.poisoned({args.y.extent(0), args.y.extent(1), args.y.extent(2)})};
   for (const auto& gate : args.gates) made.gates.emplace_back(cpu.copy(gate));
+  made.initial_state = cpu.copy(args.initial_state);
+  made.final_state = cpu.copy(args.final_state);
+  made.lengths = cpu.copy<int>(args.lengths);
   return made;
 }
 

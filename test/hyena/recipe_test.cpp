@@ -83,7 +83,9 @@ TEST_CASE("a HyenaDNA layer of order 3 is not loaded without the name of its cod
 /// One kind of Evo 2's blocks, with its input and the model's output.
 struct evo2_case {
   explicit evo2_case(const std::string& kind)
-      : projected(file.tensor<3>("projected")), y(file.tensor<3>(kind + ".y")), filters(file, kind + '.', y.extent(2)) {
+      : projected(file.tensor<3>("projected")),
+        y(file.tensor<3>(kind + ".y")),
+        weights(example::load_evo2(file, kind + '.', as_it_is)) {
     options.form = causal;
     options.max_length = y.extent(2);
   }
@@ -91,7 +93,7 @@ struct evo2_case {
   example::safetensors file = support::case_file("evo2");
   tw::any_view<3> projected;
   tw::any_view<3> y;
-  example::evo2_filters filters;
+  tw::hyena_mixer_weights weights;
   tw::hyena_mixer_options options;
 };
 
@@ -99,8 +101,8 @@ TEST_CASE("the mixer's reference matches each kind of Evo 2's blocks") {
   const evo2_case block(GENERATE("short", "medium", "long"));
   support::host_pool cpu;
   const auto y = cpu.poisoned({block.y.extent(0), block.y.extent(1), block.y.extent(2)});
-  REQUIRE_OK(tw::reference::hyena_mixer(block.filters.weights(as_it_is), block.options,
-                                        example::evo2_args(in_double(block.projected, cpu), y)));
+  REQUIRE_OK(
+      tw::reference::hyena_mixer(block.weights, block.options, example::evo2_args(in_double(block.projected, cpu), y)));
   CHECK(support::relative_error(y, block.y) < 1e-6);
 }
 
@@ -108,7 +110,8 @@ TEST_CASE("hyena_mixer matches each kind of Evo 2's blocks", "[gpu]") {
   REQUIRE_GPU();
   const evo2_case block(GENERATE("short", "medium", "long"));
   support::device_pool gpu;
-  const auto weights = block.filters.weights([&](const auto& tensor) { return gpu.upload<float>(tensor); });
+  const auto weights =
+      moved({{}, block.weights, {}}, [&](const auto& tensor) { return gpu.upload<float>(tensor); }).mixer;
   const auto mixer = example::unwrap(tw::hyena_mixer<float>::create(weights, block.options));
   const auto args = example::evo2_args(gpu.upload<float>(block.projected),
                                        gpu.poisoned<float>({block.y.extent(0), block.y.extent(1), block.y.extent(2)}));

@@ -7,7 +7,6 @@
 // Where it applies, the gating projection takes the first line and part of the second.
 #pragma once
 
-#include <tileweld/core/copier.cuh>
 #include <tileweld/gemm/engine.cuh>
 #include <tileweld/hyena/launchers/gating.cuh>
 #include <tileweld/hyena/mixer/engine.cuh>
@@ -21,7 +20,7 @@ class engine : public engine_base<problem> {
   using engine_base::engine_base;
 
   status load(const hyena_options& options, cudaStream_t stream) {
-    TILEWELD_TRY(load_kernels(device, packer_, copier_));
+    TILEWELD_TRY(packer_.load(device));
     TILEWELD_TRY(project_in_.load(options.precision, device));
     TILEWELD_TRY(project_out_.load(options.precision, device));
     TILEWELD_TRY(project_and_gate_.load(problem, options.precision, device));
@@ -46,7 +45,7 @@ class engine : public engine_base<problem> {
   result<std::size_t> workspace_bytes(const hyena_args<T>& args) const {
     arena workspace;
     carve_intermediates(workspace, args);
-    return workspace.bytes() + mixer_.workspace_bytes(args.x.extent(0), args.x.extent(1));
+    return workspace.bytes() + mixer_.workspace_bytes(args.x.extent(0), args.x.extent(1), is_stateful(args));
   }
 
   std::size_t optional_bytes(const hyena_args<T>& args) const {
@@ -59,20 +58,21 @@ class engine : public engine_base<problem> {
     if (room == nullptr) return run(args, false, workspace, stream);
     arena copies(room);
     const auto [x, y] = staged(copies, args);
-    if (x.present()) TILEWELD_TRY(copier_.run(x, args.x, stream));
-    TILEWELD_TRY(run({x.present() ? x : args.x, y.present() ? y : args.y}, y.present(), workspace, stream));
-    return y.present() ? copier_.run(args.y, y, stream) : status();
+    if (x.present()) TILEWELD_TRY(mixer_.copies().run(x, args.x, stream));
+    TILEWELD_TRY(run(between(args, x, y), y.present(), workspace, stream));
+    return y.present() ? mixer_.copies().run(args.y, y, stream) : status();
   }
 
   result<description> describe(const hyena_args<T>& given) const {
     arena workspace(memory.data());  // any aligned address will do: nothing is read
     const auto [x, y] = staged(workspace, given);
-    const hyena_args<T> args{x.present() ? x : given.x, y.present() ? y : given.y};
+    const hyena_args<T> args = between(given, x, y);
+    if (args.x.size() == 0) return mixer_.describe(mixer::call<T>{});
     const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
     const gemm::plan in = project_in_.plan_for(in_gemm(args.x, streams));
     const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y, y.present()));
-    const bool gated = project_and_gate_.takes(args.x);
-    description account = mixer_.describe(mixing(streams, mixed, gated));
+    const bool gated = is_gated(args);
+    description account = mixer_.describe(mixing(args, streams, mixed));
     account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
     account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
     if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
@@ -90,27 +90,37 @@ class engine : public engine_base<problem> {
     gating::half_copy copy;
   };
 
+  /// The gating projection's short filters know no past.
+  bool is_gated(const hyena_args<T>& args) const { return !is_stateful(args) && project_and_gate_.takes(args.x); }
+
+  /// With those of the copies that are present.
+  static hyena_args<T> between(hyena_args<T> args, const view<T, 3>& x, const view<T, 3>& y) {
+    if (x.present()) args.x = x;
+    if (y.present()) args.y = y;
+    return args;
+  }
+
   /// Copies of x and y, where their rows would keep the projections off the Hopper path.
   std::pair<view<T, 3>, view<T, 3>> staged(arena& copies, const hyena_args<T>& args) const {
     const auto copy_of = [&](const view<const T, 3>& tokens, bool fits) -> view<T, 3> {
-      if (!device.hopper || std::is_same_v<T, double> || !tokens.present() || fits) return {};
+      if (!device.hopper || std::is_same_v<T, double> || tokens.size() == 0 || fits) return {};
       const index_t pitch = aligned_pitch<T>(tokens.extent(2));
       return {copies.take<T>(tokens.extent(0) * tokens.extent(1) * pitch),
               {tokens.extent(0), tokens.extent(1), tokens.extent(2)},
               {tokens.extent(1) * pitch, pitch, 1}};
     };
-    return {copy_of(args.x, fits_tma(args.x) || project_and_gate_.takes(args.x)),
+    return {copy_of(args.x, fits_tma(args.x) || is_gated(args)),
             copy_of(args.y, fits_tma(args.y) && args.y.extent(2) % tile::vector_length<T> == 0)};
   }
 
   status run(const hyena_args<T>& args, bool owns_y, void* base, cudaStream_t stream) const {
     arena workspace(base);
     const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
-    const bool gated = project_and_gate_.takes(args.x);
-    TILEWELD_TRY(
-        gated ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
-              : project_in_.run(in_gemm(args.x, streams), gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
-    TILEWELD_TRY(mixer_.run(mixing(streams, mixed, gated), workspace.take<char>(0), nullptr, stream));
+    if (args.x.size() == 0) return mixer_.run(mixing(args, streams, mixed), nullptr, nullptr, stream);
+    TILEWELD_TRY(is_gated(args) ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
+                                : project_in_.run(in_gemm(args.x, streams),
+                                                  gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
+    TILEWELD_TRY(mixer_.run(mixing(args, streams, mixed), workspace.take<char>(0), nullptr, stream));
     return project_out_.run(out_gemm(mixed, args.y, owns_y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()),
                             stream);
   }
@@ -119,8 +129,8 @@ class engine : public engine_base<problem> {
     const index_t length = args.x.extent(1);
     const bool joinable = can_join_samples(args.x) && can_join_samples(args.y);
     // The gating projection takes no joined samples, and writes floats in whole lines.
-    const bool gapless = project_and_gate_.takes(args.x) ? is_16_bit<T> && prefers_gapless<T>(length, false)
-                                                         : prefers_gapless<T>(length, joinable);
+    const bool gapless =
+        is_gated(args) ? is_16_bit<T> && prefers_gapless<T>(length, false) : prefers_gapless<T>(length, joinable);
     const auto carve_channels = [&](index_t channels) {
       return carve_streams<T>(workspace, args.x.extent(0), channels, length, gapless);
     };
@@ -129,7 +139,8 @@ class engine : public engine_base<problem> {
   }
 
   /// What is left for the mixer to do with the in-projection's streams.
-  mixer::call<T> mixing(const view<T, 3>& streams, const view<T, 3>& mixed, bool gated) const {
+  mixer::call<T> mixing(const hyena_args<T>& args, const view<T, 3>& streams, const view<T, 3>& mixed) const {
+    const bool gated = is_gated(args);
     const auto operand = [&](index_t stream) -> fft_conv::operand<T> {
       const view<const T, 3> data = streams.chunk(1, stream, problem.streams());
       return gated ? fft_conv::operand<T>{data, {}} : mixer_.filtered(data, stream);
@@ -138,8 +149,12 @@ class engine : public engine_base<problem> {
     const bool multiplied = gated && gating::stores_product<T>(problem.form);
     const bool is_base = problem.form == hyena_form::base;
     const index_t used_gate = !multiplied ? -1 : is_base ? 1 : problem.order() - 1;
-    mixer::call<T> call{
-        operand(multiplied && !is_base ? problem.gate_stream(used_gate) : problem.value_stream()), {}, mixed};
+    mixer::call<T> call{operand(multiplied && !is_base ? problem.gate_stream(used_gate) : problem.value_stream()),
+                        {},
+                        mixed,
+                        args.initial_state,
+                        args.final_state,
+                        args.lengths};
     for (index_t gate = 0; gate < problem.order(); ++gate) {
       if (gate != used_gate) call.gates.push_back(operand(problem.gate_stream(gate)));
     }
@@ -171,7 +186,6 @@ class engine : public engine_base<problem> {
   gating::projection<T, has_gating> project_and_gate_;
   projection<gemm::add_row_bias<sum_t<T>>, gemm::major::k> project_in_;
   projection<gemm::add_column_bias<sum_t<T>>, gemm::major::mn> project_out_;
-  copier<T> copier_;
   layer_packer<T> packer_;
   packed_layer<T> in_proj_;
   packed_layer<T> out_proj_;

@@ -25,7 +25,7 @@ struct packed_layer {
 
   void carve(arena& memory, index_t rows, index_t columns, index_t pitch) {
     weight = {memory.take<Weight>(rows * pitch), {rows, columns}, {pitch, 1}};
-    bias = {memory.take<sum_t<Weight>>(rows), rows};
+    if (columns > 0) bias = {memory.take<sum_t<Weight>>(rows), rows};
   }
 };
 
@@ -37,7 +37,6 @@ class layer_packer {
   /// Repeats the source's rows where it has fewer. An absent bias becomes zeros.
   status pack(const packed_layer<Weight>& to, const any_view<2>& weight, const any_view<1>& bias,
               cudaStream_t stream) const {
-    if (to.weight.size() == 0) return {};
     TILEWELD_TRY(weights_.for_each(to.weight.size(), stream, to.weight, weight));
     return biases_.for_each(to.bias.size(), stream, to.bias.broadcast(1), bias.broadcast(1));
   }

@@ -1,6 +1,6 @@
-// How the streams lie between the projections. Both projections see them as [channels, tokens], so that the
-// in-projection writes what the convolutions read, and the out-projection reads what they write. All of it runs without
-// a GPU.
+// How the streams lie between the projections, and how the kernels with a state share out their rows. Both projections
+// see them as [channels, tokens], so that the in-projection writes what the convolutions read, and the out-projection
+// reads what they write. All of it runs without a GPU.
 #pragma once
 
 #include <tileweld/core/tensor_map.cuh>
@@ -52,6 +52,41 @@ view<T, 3> carve_streams(arena& memory, index_t batch, index_t channels, index_t
   return {memory.take<T>(channels * channel_stride),
           {batch, channels, length},
           {gapless || is_short ? length : aligned_pitch<T>(length), channel_stride, 1}};
+}
+
+inline constexpr int least_team = 4;
+inline constexpr int scan_threads = 128;
+
+/// The warps of the scan that fill a card twice.
+constexpr index_t scan_warps(int multiprocessors) { return index_t{32} * multiprocessors; }
+
+/// See kernels/scan.cuh.
+struct scan_shape {
+  int team = least_team;  // lanes
+  int segments = 1;
+  int tiles = 1;      // of a segment
+  bool starts_early;  // each row at the 16-byte boundary before it, so that its runs are whole vectors
+
+  constexpr scan_shape(index_t rows, index_t length, int run, bool early, int multiprocessors) : starts_early(early) {
+    constexpr index_t most_segments = 128;  // each adds up those before it
+    const index_t steps = length + (early ? tma_alignment / 2 - 1 : 0);
+    while (team < warp_size && team * run < steps) team *= 2;
+    const index_t all_tiles = ceil_div(steps, team * run);
+    // Summing costs half as much again, so it must at least double the warps.
+    const index_t wanted = scan_warps(multiprocessors) / 2 / rows;
+    tiles = static_cast<int>(ceil_div(all_tiles, clamped<index_t>(wanted, 1, most_segments)));
+    segments = static_cast<int>(ceil_div(all_tiles, tiles));
+  }
+};
+
+inline constexpr int step_threads = 256;
+inline constexpr int step_entries = 4;  // of a state, that a thread has in flight
+
+/// The threads that share a row in a single step: a part of a warp, or a whole block.
+constexpr int step_team(index_t longest_state) {
+  int team = least_team;
+  while (team < warp_size && team * step_entries < longest_state) team *= 2;
+  return longest_state > 4 * team * step_entries ? step_threads : team;
 }
 
 template <class Tiles>

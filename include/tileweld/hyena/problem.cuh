@@ -34,11 +34,12 @@ struct problem : mixer::problem {
     list.input("x", args.x, {any_extent, any_extent, inputs});
     fft_conv::check_rows(list, "x", args.x.extent(0), channels, args.x.extent(1), max_length);
     list.output("y", args.y, {args.x.extent(0), args.x.extent(1), outputs}, {"x"});
+    state_fields(list, args, args.x.extent(0));
   }
 
   template <class T>
   static bool is_empty(const hyena_args<T>& args) {
-    return args.x.size() == 0;
+    return args.x.size() == 0 && args.final_state.size() == 0;
   }
 };
 

@@ -43,10 +43,16 @@ struct hyena_sine_filter {
   std::optional<double> shift;         ///< Required: checkpoints do not record it, and both 0 and 0.05 are in use.
 };
 
+/// Evo 2's long filter: tap t is the sum over the modes of residue exp(log_pole t). Its taps are never formed.
+struct hyena_modal_filter {
+  any_view<2> log_poles;  ///< [groups, modes]
+  any_view<2> residues;   ///< [groups, modes]
+};
+
 /// A causal long filter. Each of its groups serves channels / groups neighbouring channels.
 struct hyena_filter {
-  /// A [groups, taps] view of any length, or the network that generates them.
-  std::variant<any_view<2>, hyena_silu_filter, hyena_sine_filter> taps;
+  /// A [groups, taps] view of any length, the network that generates them, or their modes.
+  std::variant<any_view<2>, hyena_silu_filter, hyena_sine_filter, hyena_modal_filter> taps;
   any_view<1> skip;  ///< [channels]; optional. Adds skip times the convolution's input.
 };
 
@@ -69,6 +75,8 @@ struct hyena_options : common_options {
   /// These two are as in `fft_conv_options`.
   std::vector<index_t> lengths;
   bool use_cufft = true;
+  /// Prepares for calls that start from a state or return one. `max_length` is then the longest such call.
+  bool stateful = false;
 };
 
 struct hyena_mixer_options : hyena_options {
@@ -76,17 +84,30 @@ struct hyena_mixer_options : hyena_options {
   index_t channels = 0;
 };
 
+/// The type of a state: float, or double for double.
+template <class T>
+using hyena_state_t = detail::sum_t<T>;
+
+/// The last three fields need `options.stateful`. A state is [batch, channels, `state_size()`], and zeros stand for no
+/// past. `final_state` may be the same view as `initial_state`.
 template <class T>
 struct hyena_args {
   view<const T, 3> x;  ///< [batch, length, inputs]
   view<T, 3> y;        ///< [batch, length, outputs]; may be the same view as x
+  view<const hyena_state_t<T>, 3> initial_state = {};
+  view<hyena_state_t<T>, 3> final_state = {};
+  view<const int, 1> lengths = {};  ///< [batch]; optional, clamped to [0, length]. A sample's state stops there.
 };
 
+/// The last three fields are those of `hyena_args`.
 template <class T>
 struct hyena_mixer_args {
   view<const T, 3> value;               ///< [batch, channels, length]
   std::vector<view<const T, 3>> gates;  ///< like value; one for each gate filter
   view<T, 3> y;                         ///< like value
+  view<const hyena_state_t<T>, 3> initial_state = {};
+  view<hyena_state_t<T>, 3> final_state = {};
+  view<const int, 1> lengths = {};
 };
 
 /// Fixed tiles for `hyena` and `hyena_mixer`. Derive from it and redeclare what should differ.

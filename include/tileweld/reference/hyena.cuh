@@ -84,7 +84,7 @@ inline void generate(const hyena_sine_filter& network, const view<double, 2>& ta
   });
 }
 
-/// Replaces `x` by its long convolution.
+/// Replaces `x` by its long convolution with taps.
 inline status long_conv(host_stream& x, const hyena_filter& filter, index_t max_length) {
   fft_conv_weights weights{{}, filter.skip};
   std::vector<double> generated;
@@ -92,14 +92,15 @@ inline status long_conv(host_stream& x, const hyena_filter& filter, index_t max_
     weights.filter = *given;
   } else {
     const index_t groups = detail::hyena::filter_size_of(filter, max_length).groups;
-    generated.resize(static_cast<std::size_t>(groups * x.at.extent(2)));
-    const view<double, 2> taps(generated.data(), groups, x.at.extent(2));
+    const index_t count = (std::min)(x.at.extent(2), max_length);
+    generated.resize(static_cast<std::size_t>(groups * count));
+    const view<double, 2> taps(generated.data(), groups, count);
     if (const auto* silu = std::get_if<hyena_silu_filter>(&filter.taps)) generate(*silu, max_length, taps);
     if (const auto* sine = std::get_if<hyena_sine_filter>(&filter.taps)) generate(*sine, taps);
     weights.filter = taps;
   }
   fft_conv_options options;
-  options.max_length = max_length;
+  options.max_length = x.at.extent(2);
   options.channels = x.at.extent(1);
   host_stream y(x.at);
   fft_conv_args<double> args;
@@ -110,21 +111,98 @@ inline status long_conv(host_stream& x, const hyena_filter& filter, index_t max_
   return {};
 }
 
-inline status mix(const hyena_mixer_weights& weights, const hyena_options& options,
+/// Takes each filter's input through a call, and keeps its part of the state. Filters have `sizes::filter_at`'s
+/// numbers.
+class hyena_history {
+ public:
+  hyena_history(const detail::hyena::sizes& size, const hyena_mixer_args<double>& args) : size_(size), args_(args) {}
+
+  index_t length_of(index_t sample) const {
+    return args_.lengths.present() ? std::clamp<index_t>(args_.lengths(sample), 0, steps()) : steps();
+  }
+
+  /// The past, if there is one, and then x.
+  host_stream joined(index_t filter, const view<const double, 3>& x) const {
+    const index_t count = size_.filter_at(filter).state_size();
+    const index_t past = args_.initial_state.present() ? count : 0;
+    host_stream all(x.extent(0), x.extent(1), past + steps());
+    for_each_row(x, [&](index_t sample, index_t channel) {
+      const view<double, 1> row = all.at.select(0, sample).select(0, channel);
+      for (index_t age = 0; age < past; ++age) row(past - 1 - age) = before(filter, sample, channel, age);
+      for (index_t t = 0; t < length_of(sample); ++t) row(past + t) = x(sample, channel, t);
+      for (index_t age = 0, t = past + length_of(sample) - 1; age < count; ++age, --t)
+        keep(filter, sample, channel, age, t < 0 ? 0 : row(t));
+    });
+    return all;
+  }
+
+  /// The call's own steps of such a stream.
+  view<double, 3> latest(const host_stream& all) const { return all.at.slice(2, all.at.extent(2) - steps(), steps()); }
+
+  /// In place, step by step.
+  void scan(index_t filter, const hyena_modal_filter& modal, const any_view<1>& skip, const view<double, 3>& x) const {
+    for_each_row(x, [&](index_t sample, index_t channel) {
+      const index_t group = channel * modal.residues.extent(0) / x.extent(1);
+      const view<double, 1> row = x.select(0, sample).select(0, channel);
+      const std::vector<double> w = values_or(row, length_of(sample), 0);
+      for (index_t t = 0; t < length_of(sample); ++t) row(t) *= skip.present() ? skip.load<double>(channel) : 0;
+      for (index_t mode = 0; mode < modal.residues.extent(1); ++mode) {
+        const double pole_less_one = std::expm1(modal.log_poles.load<double>(group, mode));
+        const auto residue = modal.residues.load<double>(group, mode);
+        double state = args_.initial_state.present() ? before(filter, sample, channel, mode) : 0;
+        for (index_t t = 0; t < length_of(sample); ++t) {
+          state += pole_less_one * state + w.data()[t];
+          row(t) += residue * state;
+        }
+        keep(filter, sample, channel, mode, state);
+      }
+    });
+  }
+
+ private:
+  index_t steps() const { return args_.value.extent(2); }
+
+  double before(index_t filter, index_t sample, index_t channel, index_t entry) const {
+    return args_.initial_state(sample, channel, size_.state_before(filter) + entry);
+  }
+
+  void keep(index_t filter, index_t sample, index_t channel, index_t entry, double value) const {
+    if (args_.final_state.present()) args_.final_state(sample, channel, size_.state_before(filter) + entry) = value;
+  }
+
+  const detail::hyena::sizes& size_;
+  const hyena_mixer_args<double>& args_;
+};
+
+inline status mix(const hyena_mixer_weights& weights, const detail::hyena::sizes& size,
                   const hyena_mixer_args<double>& args) {
-  host_stream value = short_conv(args.value, weights.value_filter, options.form);
+  const hyena_history history(size, args);
+  host_stream value = short_conv(history.joined(0, args.value).at, weights.value_filter, size.form);
   const auto gate_by = [&](std::size_t gate) {
-    const host_stream factor = short_conv(args.gates[gate], weights.gate_filters[gate], options.form);
-    for (std::size_t i = 0; i < value.storage.size(); ++i) value.storage[i] *= factor.storage[i];
+    const host_stream factor = short_conv(history.joined(1 + static_cast<index_t>(gate), args.gates[gate]).at,
+                                          weights.gate_filters[gate], size.form);
+    const view<double, 3> to = history.latest(value);
+    const view<double, 3> by = history.latest(factor);
+    for_each_row(to, [&](index_t sample, index_t channel) {
+      for (index_t t = 0; t < to.extent(2); ++t) to(sample, channel, t) *= by(sample, channel, t);
+    });
   };
   std::size_t gates_left = args.gates.size();
+  index_t number = size.streams();
   for (const hyena_filter& filter : weights.long_filters) {
-    if (options.form == hyena_form::causal) gate_by(--gates_left);
-    TILEWELD_TRY(long_conv(value, filter, options.max_length));
+    if (size.form == hyena_form::causal) gate_by(--gates_left);
+    if (const auto* modal = std::get_if<hyena_modal_filter>(&filter.taps)) {
+      history.scan(number++, *modal, filter.skip, history.latest(value));
+      continue;
+    }
+    value = history.joined(number++, history.latest(value));
+    if (args.y.size() > 0) TILEWELD_TRY(long_conv(value, filter, size.max_length));
   }
   while (gates_left > 0) gate_by(--gates_left);
+  const view<double, 3> result = history.latest(value);
   for_each_row(args.y, [&](index_t sample, index_t channel) {
-    for (index_t t = 0; t < args.y.extent(2); ++t) args.y(sample, channel, t) = value.at(sample, channel, t);
+    for (index_t t = 0; t < args.y.extent(2); ++t)
+      args.y(sample, channel, t) = t < history.length_of(sample) ? result(sample, channel, t) : 0;
   });
   return {};
 }
@@ -148,23 +226,29 @@ inline void project(const linear_weights& weights, const view<const double, 3>& 
 
 inline status hyena_mixer(const hyena_mixer_weights& weights, const hyena_mixer_options& options,
                           const hyena_mixer_args<double>& args) {
-  TILEWELD_TRY(detail::checked_problem<detail::hyena::mixer::problem>(weights, options, args));
-  return args.y.size() == 0 ? status() : detail::mix(weights, options, args);
+  const auto problem = detail::checked_problem<detail::hyena::mixer::problem>(weights, options, args);
+  TILEWELD_TRY(problem);
+  return problem->is_empty(args) ? status() : detail::mix(weights, *problem, args);
 }
 
 inline status hyena(const hyena_weights& weights, const hyena_options& options, const hyena_args<double>& args) {
   const auto problem = detail::checked_problem<detail::hyena::problem>(weights, options, args);
   TILEWELD_TRY(problem);
   const detail::hyena::sizes& size = *problem;
-  if (args.y.size() == 0) return {};
+  if (problem->is_empty(args)) return {};
   const detail::host_stream streams(args.x.extent(0), size.streams() * size.channels, args.x.extent(1));
   const detail::host_stream mixed(args.x.extent(0), size.channels, args.x.extent(1));
   detail::project(weights.in_proj, args.x, streams.at.transposed());
-  hyena_mixer_args<double> split{streams.at.chunk(1, size.value_stream(), size.streams()), {}, mixed.at};
+  hyena_mixer_args<double> split{streams.at.chunk(1, size.value_stream(), size.streams()),
+                                 {},
+                                 mixed.at,
+                                 args.initial_state,
+                                 args.final_state,
+                                 args.lengths};
   for (index_t gate = 0; gate < size.order(); ++gate) {
     split.gates.emplace_back(streams.at.chunk(1, size.gate_stream(gate), size.streams()));
   }
-  TILEWELD_TRY(detail::mix(weights.mixer, options, split));
+  TILEWELD_TRY(detail::mix(weights.mixer, size, split));
   detail::project(weights.out_proj, mixed.at.transposed(), args.y);
   return {};
 }

@@ -58,7 +58,8 @@ class chain {
   status pack(const hyena_mixer_weights& weights, training::transfers& copies, cudaStream_t stream) const {
     for (std::size_t i = 0; i <= value(); ++i) {
       const hyena_short_filter& given = i == value() ? weights.value_filter : weights.gate_filters[i];
-      const auto [groups, taps, generated, has_skip] = size_of(i);
+      const index_t groups = size_of(i).groups;
+      const index_t taps = size_of(i).taps;
       if (taps == 0) continue;
       const index_t sharing = size_.channels / groups;
       copies.copy(view(filters_[i].taps, groups, sharing, taps), given.weight.broadcast(1, sharing));

@@ -13,7 +13,12 @@ inline constexpr index_t max_tokens = index_t{1} << 30;  // one axis of a GEMM
 template <class Problem, class Forward>
 result<Problem> with_given_taps(const result<Forward>& forward) {
   TILEWELD_TRY(forward);
+  if (forward->stateful) return status(errc::unsupported, "stateful is set; a state has no backward pass");
   for (const filter_size& filter : forward->long_filters) {
+    if (filter.modes > 0) {
+      return status(errc::unsupported,
+                    "a long filter is a modal filter; training takes its taps as a view, and gives their gradient");
+    }
     if (!filter.generated) continue;
     return status(errc::unsupported,
                   "a long filter's taps are a network; training takes them as a view, and gives their gradient");

@@ -12,12 +12,19 @@ inline constexpr index_t max_channels = index_t{1} << 24;
 inline constexpr index_t max_short_taps = index_t{1} << 16;
 inline constexpr int max_network_layers = 8;
 inline constexpr int max_network_width = 256;
+inline constexpr int max_modes = 64;
+/// A past goes in front of a call's steps in whole vectors.
+inline constexpr int past_step = 8;
 
 struct filter_size {
   index_t groups = 0;
   index_t taps = 0;  // 0 for a short filter that is left out
   bool generated = false;
   bool has_skip = false;
+  index_t modes = 0;  // in the place of taps
+
+  /// Its part of a state: its inputs from the newest back, or its modes.
+  index_t state_size() const { return modes > 0 ? modes : greatest<index_t>(taps - 1, 0); }
 };
 
 struct sizes {
@@ -27,6 +34,7 @@ struct sizes {
   filter_size value_filter;
   std::vector<filter_size> gate_filters;
   std::vector<filter_size> long_filters;
+  bool stateful = false;
 
   index_t order() const { return static_cast<index_t>(gate_filters.size()); }
   index_t streams() const { return order() + 1; }
@@ -37,6 +45,20 @@ struct sizes {
 
   /// The taps of a short filter that lie in the past.
   index_t left_taps(index_t taps) const { return form == hyena_form::base ? taps / 2 : taps - 1; }
+
+  /// The filters are numbered as they lie in a state: the value's short one, the gates', and then the long ones.
+  const filter_size& filter_at(index_t number) const {
+    if (number == 0) return value_filter;
+    return number < streams() ? gate_filters.data()[number - 1] : long_filters.data()[number - streams()];
+  }
+
+  index_t state_before(index_t number) const {
+    index_t size = 0;
+    for (index_t earlier = 0; earlier < number; ++earlier) size += filter_at(earlier).state_size();
+    return size;
+  }
+
+  index_t state_size() const { return state_before(streams() + static_cast<index_t>(long_filters.size())); }
 };
 
 inline filter_size filter_size_of(const hyena_short_filter& filter) {
@@ -47,6 +69,8 @@ inline filter_size filter_size_of(const hyena_filter& filter, index_t max_length
   filter_size size{0, max_length, true, filter.skip.present()};
   if (const auto* given = std::get_if<any_view<2>>(&filter.taps)) {
     size = {given->extent(0), given->extent(1), false, size.has_skip};
+  } else if (const auto* modal = std::get_if<hyena_modal_filter>(&filter.taps)) {
+    size = {modal->log_poles.extent(0), 0, false, size.has_skip, modal->log_poles.extent(1)};
   } else if (const auto* silu = std::get_if<hyena_silu_filter>(&filter.taps)) {
     size.groups = silu->output.weight.extent(0);
   } else if (const auto* sine = std::get_if<hyena_sine_filter>(&filter.taps);
@@ -54,6 +78,12 @@ inline filter_size filter_size_of(const hyena_filter& filter, index_t max_length
     size.groups = sine->layers.back().weight.extent(0);
   }
   return size;
+}
+
+/// Whether a call's arguments carry a state, or would stop one.
+template <class Args>
+bool is_stateful(const Args& args) {
+  return args.initial_state.present() || args.final_state.present() || args.lengths.present();
 }
 
 namespace mixer {
@@ -64,6 +94,7 @@ class problem : public sizes {
     problem made;
     made.form = options.form;
     made.max_length = options.max_length;
+    made.stateful = options.stateful;
     made.value_filter = filter_size_of(weights.value_filter);
     index_t most_groups = made.value_filter.groups;
     for (const hyena_short_filter& filter : weights.gate_filters) {
@@ -85,6 +116,7 @@ class problem : public sizes {
                   "long_filters has %zu entries; this form takes %lld at order %lld", made.long_filters.size(), chain,
                   made.order());
     check.size("channels", made.channels, 1, max_channels);
+    if (made.stateful && !check.failed()) made.check_causality(check);
     TILEWELD_TRY(check.verdict());
     return made;
   }
@@ -113,18 +145,43 @@ class problem : public sizes {
     for (std::size_t i = 0; i < args.gates.size(); ++i)
       list.input({"gates", static_cast<index_t>(i)}, args.gates[i], shape);
     list.output("y", args.y, shape);
+    state_fields(list, args, shape[0]);
   }
 
+  /// A call without steps still writes the final state.
   template <class T>
   static bool is_empty(const hyena_mixer_args<T>& args) {
-    return args.value.size() == 0;
+    return args.value.size() == 0 && args.final_state.size() == 0;
+  }
+
+ protected:
+  template <class Args>
+  void state_fields(field_list& list, const Args& args, index_t batch) const {
+    if (!is_stateful(args)) return;
+    list.require(stateful, "initial_state, final_state or lengths is given; create the operator with options.stateful");
+    list.optional_input("initial_state", args.initial_state, {batch, channels, state_size()});
+    list.optional_output("final_state", args.final_state, {batch, channels, state_size()}, {"initial_state"});
+    list.optional_input("lengths", args.lengths, {batch});
   }
 
  private:
+  void check_causality(field_list& check) const {
+    for (index_t number = 0; number < streams(); ++number) {
+      const index_t taps = filter_at(number).taps;
+      check.require(left_taps(taps) + 1 >= taps,
+                    "stateful is set, but the base form's short filter of %lld taps reads later steps", taps);
+    }
+    for (const filter_size& filter : long_filters) {
+      check.size("with stateful, max_length and a long filter's past together",
+                 max_length + (filter.modes > 0 ? 0 : round_up(filter.state_size(), past_step)), 1,
+                 fft_conv::max_length);
+    }
+  }
+
   void check_groups(field_list& check, const field_name& name, const filter_size& filter) const {
-    check.require(filter.groups >= 1 && filter.taps >= 1 && channels % filter.groups == 0,
+    check.require(filter.groups >= 1 && filter.taps + filter.modes >= 1 && channels % filter.groups == 0,
                   "%s is [%lld, %lld]; expected at least one tap, and groups that divide the %lld channels",
-                  name.text().c_str(), filter.groups, filter.taps, channels);
+                  name.text().c_str(), filter.groups, filter.taps + filter.modes, channels);
   }
 
   void filter_fields(field_list& list, const field_name& name, const hyena_short_filter& filter,
@@ -140,8 +197,15 @@ class problem : public sizes {
 
   void filter_fields(field_list& list, const hyena_filter& filter, const filter_size& size) const {
     const auto* given = std::get_if<any_view<2>>(&filter.taps);
-    list.require((given == nullptr) == size.generated, "taps is a %s; the operator was created with a %s",
-                 size.generated ? "view" : "network", size.generated ? "network" : "view");
+    const auto* modal = std::get_if<hyena_modal_filter>(&filter.taps);
+    const char* kind = given != nullptr ? "view" : modal != nullptr ? "modal filter" : "network";
+    const char* created = size.generated ? "network" : size.modes > 0 ? "modal filter" : "view";
+    if (modal != nullptr) list.size("the number of modes", modal->log_poles.extent(1), 1, max_modes);
+    list.require(std::strcmp(kind, created) == 0, "taps is a %s; the operator was created with a %s", kind, created);
+    if (modal != nullptr) {
+      list.input("log_poles", modal->log_poles, {size.groups, size.modes});
+      list.input("residues", modal->residues, {size.groups, size.modes});
+    }
     if (given != nullptr) list.input("taps", *given, {size.groups, size.taps});
     if (const auto* silu = std::get_if<hyena_silu_filter>(&filter.taps)) {
       list.linear("hidden", silu->hidden, any_extent, 1);
@@ -150,7 +214,7 @@ class problem : public sizes {
     }
     if (const auto* sine = std::get_if<hyena_sine_filter>(&filter.taps)) network_fields(list, *sine, size.groups);
     check_groups(list, "taps", size);
-    list.fixed_optional_input("skip", filter.skip, channels, size.has_skip);
+    list.fixed_optional_input("skip", filter.skip, {channels}, size.has_skip);
   }
 
   void network_fields(field_list& list, const hyena_sine_filter& network, index_t groups) const {
