@@ -1,7 +1,9 @@
-// The `ode` rows: a SiLU network of [x, t]. Optional sizes: `stages` (1, 2 or 4) and `conditioning` for each sample.
+// The `ode` rows: a SiLU network of [x, t]. Optional sizes: `stages` (1, 2 or 4), `conditioning` for each sample,
+// `features` (sinusoids for time biases, with skips and norms), `divergence`, and `steps=0` for adaptive steps.
 #include <tileweld/ode.cuh>
 #include <tileweld/reference/ode.cuh>
 
+#include "ode/model.hpp"
 #include "trial.hpp"
 
 namespace {
@@ -19,17 +21,25 @@ struct ode_trial {
     const index_t batch = row.size("B");
     const index_t dim = row.size("dim");
     const index_t conditioning = row.size("conditioning", 0);
-    index_t inputs = dim + 1 + conditioning;
+    const index_t features = row.size("features", 0);
+    const index_t time = features > 0 ? 0 : 1;
+    index_t inputs = dim + time + conditioning;
     for (index_t layer = 0; layer < row.size("layers"); ++layer, inputs = row.size("hidden")) {
       weights.layers.push_back({gpu.linear<T>(row.size("hidden"), inputs)});
     }
     weights.layers.push_back({gpu.linear<T>(dim, inputs)});
+    if (features > 0) ode_test::add_parts<T>(gpu, weights, {features, true, true, true, true});
     row.configure(options);
-    options.columns = tw::ode_columns{{0, dim}, {dim, 1}, {dim + 1, conditioning}};
+    options.columns = tw::ode_columns{{0, dim}, {dim, time}, {dim + time, conditioning}};
 
     args.x = gpu.normal<float>({batch, dim});
     args.y = gpu.poisoned<float>({batch, dim});
-    args.steps = row.size("steps");
+    if (row.size("steps") > 0) {
+      args.steps = row.size("steps");
+    } else {
+      args.adaptive.emplace();
+    }
+    if (row.size("divergence", 0) != 0) args.divergence = gpu.poisoned<float>({batch});
     if (conditioning > 0) args.conditioning = gpu.normal<float>({batch, conditioning});
     const index_t stages = row.size("stages", 1);
     if (stages != 1 && stages != 2 && stages != 4) throw example::error(row.name + ": stages must be 1, 2 or 4");
@@ -45,16 +55,19 @@ struct ode_trial {
     const auto some = [&](const auto& tensor) { return tensor.slice(0, batch - 1, count, -stride); };
 
     support::host_pool cpu;
-    tw::ode_weights host_weights;
-    for (const tw::ode_layer& layer : weights.layers) host_weights.layers.push_back({cpu.copy(layer.linear)});
     tw::ode_args<double> host;
     host.x = cpu.copy(some(args.x));
     host.y = cpu.poisoned({count, args.x.extent(1)});
     host.steps = args.steps;
     host.method = args.method;
+    host.adaptive = args.adaptive;
+    if (args.divergence.present()) host.divergence = cpu.poisoned({count});
     if (args.conditioning.present()) host.conditioning = cpu.copy(some(args.conditioning));
-    example::check(tw::reference::ode(host_weights, options, host));
-    return support::relative_error(cpu.copy(some(args.y)), host.y);
+    example::check(tw::reference::ode(ode_test::on_host(cpu, weights), options, host));
+    support::error_sum sum;
+    sum.add(cpu.copy(some(args.y)), host.y);
+    if (args.divergence.present()) sum.add(cpu.copy(some(args.divergence)), host.divergence);
+    return sum.relative();
   }
 };
 

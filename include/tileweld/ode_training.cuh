@@ -31,7 +31,7 @@ struct ode_field_traits {
   static_assert(detail::is_real<T>, "ode_field_training takes float, __half, __nv_bfloat16 or double");
   using weights = ode_weights;
   using options = ode_options;
-  using args = ode_field_training_args<T>;
+  using args = ode_field_args<T>;
   using backward_args = ode_field_backward_args<T>;
   using engine = detail::ode::backward::field_engine<T>;
 };

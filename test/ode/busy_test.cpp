@@ -19,6 +19,7 @@ void require_steady(fixture<Format>& test, bool packs = false) {
                           {support::footprint::of(test.args.x)},
                           {support::footprint::of(test.args.y)}};
   if (test.args.conditioning.present()) call.inputs.push_back(support::footprint::of(test.args.conditioning));
+  if (test.args.divergence.present()) call.outputs.push_back(support::footprint::of(test.args.divergence));
   for (const tw::ode_layer& layer : test.weights.layers) {
     if (packs) call.inputs.push_back(support::footprint::of(layer.linear.weight));
   }
@@ -51,6 +52,18 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
   test.draw_state(batch, state);
   test.args.steps = 2;
   require_steady(test);
+}
+
+TEMPLATE_TEST_CASE("ode: the general kernel and its packers on a busy card", "[gpu][busy]", fp32, fp16) {
+  REQUIRE_GPU();
+  fixture<TestType> test;
+  test.draw_weights({6, 20, 20, 2});
+  add_parts<float>(test.gpu, test.weights, {4, true, true, true, true});
+  test.draw_state(9, 2);
+  test.args.adaptive = {1e-2, 1e-2};
+  test.args.times = {0, 0.1};
+  test.args.divergence = test.gpu.template poisoned<float>({9});
+  require_steady(test, true);
 }
 
 TEMPLATE_TEST_CASE("ode: the packers, a listed grid and conditioning on a busy card", "[gpu][busy]", fp32, fp16) {

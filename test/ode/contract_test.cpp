@@ -68,7 +68,23 @@ struct field : network<tw::ode_kernel::automatic> {
   }
 };
 
-using subjects = std::tuple<solve<tw::ode_kernel::automatic>, solve<tw::ode_kernel::wide>, field>;
+struct adaptive : network<tw::ode_kernel::automatic> {
+  static auto args(support::device_pool& gpu) {
+    auto made = tensors<tw::ode_args<float>>(gpu);
+    made.adaptive = {1e-2, 1e-2};
+    made.arrived = gpu.poisoned<bool>({5});
+    made.step_counts = gpu.poisoned<int>({5});
+    return made;
+  }
+
+  template <class Args, class Visit>
+  static void each_tensor(Args& call, const Visit& visit) {
+    network::each_tensor(call, visit);
+    visit("step_counts", call.step_counts, 0), visit("arrived", call.arrived, 0);
+  }
+};
+
+using subjects = std::tuple<solve<tw::ode_kernel::automatic>, solve<tw::ode_kernel::wide>, field, adaptive>;
 
 }  // namespace
 

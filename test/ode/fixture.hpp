@@ -4,12 +4,11 @@
 #include <tileweld/ode.cuh>
 #include <tileweld/reference/ode.cuh>
 
+#include "model.hpp"
 #include "plain.hpp"
 #include "support/testing.hpp"
 
 namespace ode_test {
-
-using tw::index_t;
 
 inline constexpr std::pair<const char*, tw::ode_method> methods[] = {
     {"centred_euler", tw::ode_method::centred_euler},
@@ -43,12 +42,13 @@ using fp64 = format<double>;
 template <class Format>
 std::vector<tw::ode_options> every_kernel() {
   std::vector<tw::ode_options> all;
-  for (const tw::ode_kernel family : {tw::ode_kernel::throughput, tw::ode_kernel::block, tw::ode_kernel::cluster,
-                                      tw::ode_kernel::streaming, tw::ode_kernel::spread, tw::ode_kernel::wide}) {
-    if (std::is_same_v<Format, fp64> && family != tw::ode_kernel::wide) continue;
+  for (const tw::ode_kernel family :
+       {tw::ode_kernel::throughput, tw::ode_kernel::block, tw::ode_kernel::cluster, tw::ode_kernel::streaming,
+        tw::ode_kernel::spread, tw::ode_kernel::wide, tw::ode_kernel::general}) {
+    if (std::is_same_v<Format, fp64> && family < tw::ode_kernel::general && family != tw::ode_kernel::wide) continue;
     for (const bool portable : {false, true}) {
       const bool hopper_only = family == tw::ode_kernel::cluster || family == tw::ode_kernel::streaming;
-      if (portable ? hopper_only : family == tw::ode_kernel::block) continue;
+      if (portable ? hopper_only : family == tw::ode_kernel::block || family == tw::ode_kernel::general) continue;
       tw::ode_options& options = all.emplace_back();
       options.kernel = family;
       options.precision = Format::mode;
@@ -129,19 +129,17 @@ struct fixture {
 
   tw::ode<element> create() const { return example::unwrap(tw::ode<element>::create(weights, options)); }
 
-  tw::ode_weights host_weights() {
-    tw::ode_weights host;
-    for (const tw::ode_layer& layer : weights.layers) host.layers.push_back({cpu.copy(layer.linear)});
-    return host;
-  }
+  tw::ode_weights host_weights() { return on_host(cpu, weights); }
 
   /// Of a large batch, about this many samples are compared, the last one among them.
-  template <class Element, int Rank>
-  tw::view<double, Rank> some_samples(const tw::view<Element, Rank>& tensor) {
+  template <class Host = double, class Element, int Rank>
+  tw::view<Host, Rank> some_samples(const tw::view<Element, Rank>& tensor) {
     constexpr index_t compared = 20;
-    const index_t batch = tensor.extent(Rank - 2);
+    constexpr int axis = std::max(Rank - 2, 0);
+    const index_t batch = tensor.extent(axis);
     const index_t stride = batch / compared | 1;
-    return cpu.copy(batch == 0 ? tensor : tensor.slice(Rank - 2, batch - 1, (batch + stride - 1) / stride, -stride));
+    return cpu.template copy<Host>(batch == 0 ? tensor
+                                              : tensor.slice(axis, batch - 1, (batch + stride - 1) / stride, -stride));
   }
 
   tw::ode_args<double> host_args() {
@@ -155,6 +153,11 @@ struct fixture {
     host.clamp_low = args.clamp_low, host.clamp_high = args.clamp_high;
     host.trajectory_steps = args.trajectory_steps;
     host.trajectory = some_samples(args.trajectory);
+    host.adaptive = args.adaptive;
+    host.step_counts = some_samples<int>(args.step_counts);
+    host.arrived = some_samples<bool>(args.arrived);
+    host.divergence = some_samples(args.divergence);
+    host.noise = some_samples(args.noise);
     return host;
   }
 
@@ -171,12 +174,13 @@ struct fixture {
 
   double error(const tw::ode<element>& solver) { return error(solver, solve_on_host()); }
 
-  /// Solves on the device, and gives the error of y and the trajectory together.
+  /// Solves on the device, and gives the error of y, the trajectory and the divergence together.
   double error(const tw::ode<element>& solver, const tw::ode_args<double>& host) {
     run(solver);
     support::error_sum sum;
     sum.add(some_samples(args.y), host.y);
     if (args.trajectory.present()) sum.add(some_samples(args.trajectory), host.trajectory);
+    if (args.divergence.present()) sum.add(some_samples(args.divergence), host.divergence);
     return sum.relative();
   }
 

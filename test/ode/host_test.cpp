@@ -67,9 +67,41 @@ TEST_CASE("ode reference: the trajectory is the unclamped state after the steps 
   CHECK(support::relative_error(test.args.y, test.cpu.normal({5, 3}, 0, 0.5)) == 0);
 }
 
+TEST_CASE("ode reference: the layers' further parts and their divergence match PyTorch") {
+  pytorch_case test;
+  const example::safetensors& file = test.file;
+  test.weights = {{}, file.tensor<1>("frequencies"), file.tensor<2>("shift"), file.tensor<2>("variance")};
+  for (const std::string name : {"rich.0", "rich.1"}) {
+    test.weights.layers.push_back(
+        {file.linear(name), file.linear(name + ".time"), name == "rich.1",
+         tw::layer_norm_weights{file.tensor<1>(name + ".norm.weight"), file.tensor<1>(name + ".norm.bias")}});
+  }
+  test.weights.layers.push_back({file.linear("rich.2")});
+  test.options.columns.reset();
+  tw::ode_field_args<double> field{test.args.x, test.args.y, 0.25, {}, {}, {}, test.cpu.poisoned({5})};
+  REQUIRE_OK(tw::reference::ode(test.weights, test.options, field));
+  CHECK(support::relative_error(field.y, file.tensor<2>("rich.velocity")) < 1e-13);
+  CHECK(support::relative_error(field.divergence, file.tensor<1>("rich.divergence")) < 1e-13);
+  field.noise = field.x;
+  REQUIRE_OK(tw::reference::ode(test.weights, test.options, field));
+  CHECK(support::relative_error(field.divergence, file.tensor<1>("rich.estimate")) < 1e-13);
+}
+
+TEST_CASE("ode reference: adaptive steps are as many as torchdiffeq's") {
+  pytorch_case test;
+  std::vector<int> counts(5);
+  test.args.times = {0.9, -0.1};
+  test.args.adaptive = {1e-8, 1e-9};
+  test.args.step_counts = tw::view(counts.data(), 5);
+  REQUIRE_OK(test.solve());
+  CHECK(support::relative_error(test.args.step_counts, test.file.tensor<1>("dopri5.steps")) == 0);
+  CHECK(support::relative_error(test.args.y, test.file.tensor<2>("dopri5")) < 1e-7);
+}
+
 TEST_CASE("ode: bad arguments are named") {
   pytorch_case test;
   tw::ode_args<double>& args = test.args;
+  std::vector<int> counts(5);
   const auto refused = [&](const char* part) {
     REQUIRE_ERROR(test.solve(), part);
     CHECK(std::isnan(test.args.y(0, 0)));
@@ -103,6 +135,20 @@ TEST_CASE("ode: bad arguments are named") {
   test.weights.layers.resize(1), refused("the output layer included, is 1");
   test.weights.layers[1] = test.weights.layers[0], refused("layer 1: linear.weight is [10, 6]; expected [10, 10]");
   test.weights.layers[1] = {}, refused("layer 1: linear.weight is [0, 0]");
+  args.adaptive = {-1}, refused("rtol is -1");
+  args.adaptive = {0, 0}, refused("atol is 0");
+  args.adaptive = {0, 1, 0}, refused("adaptive.max_steps is 0");
+  args.adaptive = tw::ode_adaptive{}, args.method = tw::ode_method::rk4, refused("expected no steps, method");
+  args.step_counts = tw::view(counts.data(), 5), refused("expected neither without adaptive");
+  args.divergence = test.cpu.poisoned({4}), refused("divergence is [4]; expected [5]");
+  args.noise = args.x, refused("noise is given; expected it only with divergence");
+  test.weights.layers[1].skip = true, refused("layer 1: skip is set");
+  test.weights.layers[2].norm.emplace(), refused("expected none in the output layer");
+  test.weights.layers[0].time_bias.weight = test.cpu.normal({10, 2}),
+  refused("time_bias.weight is [10, 2]; expected [10, 1]");
+  test.weights.time_frequencies = test.cpu.normal({2}), refused("time_frequencies gives 4 features");
+  test.weights.input_variance = test.cpu.normal({2, 3}), refused("input_variance is [2, 3]; expected [3, 3]");
+  test.options.epsilon = -1, refused("epsilon is -1");
   REQUIRE_ERROR(tw::ode<float>::create({}), "the output layer included, is 0");
 }
 

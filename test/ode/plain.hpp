@@ -15,7 +15,9 @@ class plain_network {
     for (const tw::ode_layer& layer : weights.layers) layers_.emplace_back(layer.linear, format_);
   }
 
-  std::vector<double> operator()(std::vector<double> values) const {
+  /// It has linear layers and activations alone.
+  std::vector<double> operator()(std::vector<double> values, const std::vector<double>& /*features*/,
+                                 std::vector<double>& /*tangent*/) const {
     for (const support::plain_linear& layer : layers_) {
       values = layer(values.data());
       if (&layer == &layers_.back()) break;

@@ -3,6 +3,32 @@
 
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 
+/// The same call with any of what needs the general kernel.
+template <class Format>
+static void check_further_parts(const fixture<Format>& plain, std::mt19937& random) {
+  using real = typename fixture<Format>::real;
+  const auto coin = [&] { return random() % 2 == 0; };
+  fixture<Format> test(plain.options, random());
+  test.options.kernel = tw::ode_kernel::automatic;
+  test.weights = plain.weights, test.args = plain.args;
+  const index_t batch = test.args.x.extent(0);
+  const index_t state = test.args.x.extent(1);
+  const index_t columns = test.options.columns.value_or(tw::ode_columns{}).time.count;
+  const bool has_sinusoids = columns % 2 == 0 && coin();
+  if (has_sinusoids) test.args.time_features = {};
+  const index_t features = columns > 0 ? columns : has_sinusoids ? 10 : coin();
+  add_parts<real>(test.gpu, test.weights, {features, coin(), coin(), has_sinusoids, coin()},
+                  features > columns ? 0 : coin());
+  test.args.y = test.gpu.template poisoned<real>({batch, state});
+  const tw::activation_kind function = test.options.activation.kind;
+  if (function != tw::activation_kind::relu && function != tw::activation_kind::selu && coin()) {
+    test.args.divergence = test.gpu.template poisoned<real>({batch});
+    if (state > 4)
+      test.args.noise = test.gpu.template normal<real>({batch, state}, 1, 0, support::random_placement(random, 2));
+  }
+  test.check();
+}
+
 TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
   using real = tw::ode_state_t<typename TestType::type>;
@@ -59,6 +85,8 @@ TEMPLATE_TEST_CASE("ode: drawn shapes, strides and options", "[gpu][property]", 
     }
     if (draw(0, 3) == 0) test.args.clamp_high = 1;
     test.check();
+
+    if (seed % 3 == 0) check_further_parts(test, random);
 
     // In double, the reference is no better than what it checks.
     if (std::is_same_v<TestType, fp64>) continue;

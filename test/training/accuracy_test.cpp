@@ -101,6 +101,8 @@ TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
   check_step(ode_model{{18, 6, {1100}}, 2}, how);
   check_step(field_model{{70, 9, {33, 64, 20}, kind::gelu_tanh, 5, 2}, 40}, how);
   check_step(field_model{{}, 5, true}, how);
+  check_step(ode_model{{19, 3, {50, 36, 36, 36}, kind::gelu, 0, 2, false, true}, 2, tw::ode_method::heun, {1}}, how);
+  check_step(field_model{{35, 6, {140, 140}, kind::silu, 3, 0, false, true}}, how);
 }
 
 TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]") {
@@ -110,6 +112,8 @@ TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]
   check_step(gru_model{6, 4, 9, 40, "rbf", true, {6, 0, 3, 9}, true, tw::gru_gate_order::zrn}, how);
   check_step(gru_model{1, 2, 16, 64, "f"}, how);
   check_step(gru_model{5, 3, 8, 150, "b", false, {2, 5, 0}, false, tw::gru_gate_order::zrn}, how);
+  check_step(gru_model{7, 5, 8, 40, "bf", false, {7, 3, 0, 7, 6}, false, {}, true}, how);
+  check_step(gru_model{7, 5, 8, 24, "b", false, {}, true, {}, true}, how);
   check_step(gru_model{0, 2, 3, 8, "b"}, how);
 }
 
@@ -118,6 +122,7 @@ TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize
   const setting how{tw::element_type::bfloat16};
   check_step(fft_conv_model{9, 2, 140, 140, 1}, how);
   check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1}, how);
+  check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
 }

@@ -86,6 +86,26 @@ TEST_CASE("forward keeps its inputs, and settings that training cannot honour ar
   weights.long_filters[0].taps =
       tw::hyena_silu_filter{mixer.gpu.linear<float>(4, 1), mixer.gpu.linear<float>(options.channels, 4)};
   REQUIRE_ERROR(tw::hyena_mixer_training<float>::create(weights, options), "training takes them as a view");
+  const auto modes = mixer.gpu.normal<float>({options.channels, 4});
+  weights.long_filters[0].taps = tw::hyena_modal_filter{modes, modes};
+  REQUIRE_ERROR(tw::hyena_mixer_training<float>::create(weights, options), "is a modal filter");
+  options.stateful = true, options.form = tw::hyena_form::causal, weights.gate_filters.resize(2);
+  REQUIRE_ERROR(tw::hyena_mixer_training<float>::create(weights, options), "stateful is set");
+
+  const auto refusal = [](const auto& change) {
+    subject<stack_model> stack;
+    change(stack.step.call.weights.back());
+    return tw::dilated_conv_stack_training<float>::create(stack.step.call.weights).error();
+  };
+  REQUIRE_ERROR(refusal([](auto& stage) { stage.stride = 2; }), "stage 4: stride is set; it has no backward pass");
+  REQUIRE_ERROR(refusal([](auto& stage) { stage.scale = 2; }), "stage 4: scale is set");
+  REQUIRE_ERROR(refusal([](auto& stage) { stage.sample_bias = 0; }), "stage 4: sample_bias is set");
+
+  subject<ode_model> solve;
+  solve.step.call.back.forward.divergence = solve.gpu.poisoned<float>({6});
+  REQUIRE_ERROR(solve.step.forward(), "divergence is given; it has no backward pass");
+  solve.step.call.back.forward.adaptive.emplace();
+  REQUIRE_ERROR(solve.step.forward(), "adaptive is set; it has no backward pass");
 
   subject<fft_conv_model> conv;
   conv.step.call.back.forward.pre_gate = {};

@@ -67,8 +67,9 @@ TEMPLATE_LIST_TEST_CASE("a reference's gradients are the slopes of its outputs",
 TEST_CASE("the same holds for the other options") {
   check_differences(
       triangle_model{1, 4, 6, 5, tw::triangle_direction::outgoing, true, true, triangle_model::residual_is::other, 2});
-  check_differences(gru_model{3, 2, 4, 5, "rf", false, {}, true, tw::gru_gate_order::zrn});
+  check_differences(gru_model{3, 2, 4, 5, "rf", false, {}, true, tw::gru_gate_order::zrn, true});
   check_differences(ode_model{{4, 3, {6}, kind::tanh, 2, 2, true}, 2, tw::ode_method::heun, {2}, true, 1});
+  check_differences(ode_model{{4, 3, {6, 6, 6}, kind::gelu, 2, 2, false, true}, 2, tw::ode_method::heun});
   for (int function = 0; function <= static_cast<int>(kind::gelu_sigmoid); ++function) {
     const conv_block block{4, 5, 2, {2, tw::conv_padding::custom, 4, 1, static_cast<kind>(function)}};
     check_differences(conv_model{block, {2, 9, false, {9, 4}}, conv_model::residual_is::longer});
@@ -112,7 +113,8 @@ TEST_CASE("a training reference's outputs are the inference reference's") {
   check_forward(small_step::of(stack_model{}), ref::dilated_conv_stack);
   check_forward(small_step::of(ode_model{}), ode);
   check_forward(field_model{{}, 7, true}, ode);
-  check_forward(gru_model{3, 2, 4, 5, "bf", false, {3, 1}, true, tw::gru_gate_order::zrn}, ref::gru);
+  check_forward(field_model{{4, 3, {6, 6, 6}, kind::gelu, 0, 2, false, true}}, ode);
+  check_forward(gru_model{3, 2, 4, 5, "bf", false, {3, 1}, true, tw::gru_gate_order::zrn, true}, ref::gru);
 }
 
 /// test/cases/training.py has the same sizes and names.

@@ -332,6 +332,11 @@ struct ode_network {
   index_t time_columns = 1;
   index_t conditioning = 0;
   bool shares_conditioning = false;
+  bool has_parts = false;  // time biases, skips, norms and a standardised input; and sinusoids, for even time columns
+
+  index_t features() const { return time_columns > 0 ? time_columns : 4; }
+  bool has_sinusoids() const { return has_parts && features() % 2 == 0; }
+  bool takes_features() const { return time_columns > 1 && !has_sinusoids(); }
 
   template <class T, class Step>
   void draw(book& from, Step& made, index_t outputs, index_t time_rows) const {
@@ -343,9 +348,22 @@ struct ode_network {
     const auto depth = static_cast<std::size_t>(std::find(hidden.begin(), hidden.end(), 0) - hidden.begin());
     for (std::size_t i = 0; i <= depth; ++i) {
       const index_t width = i < depth ? hidden[i] : outputs;
-      from.linear<T>(weights.layers.emplace_back().linear, back.d_weights.layers.emplace_back().linear,
-                     std::to_string(i), width, inputs);
+      const std::string name = std::to_string(i);
+      tw::ode_layer& layer = weights.layers.emplace_back();
+      tw::ode_layer_gradients& wanted = back.d_weights.layers.emplace_back();
+      from.linear<T>(layer.linear, wanted.linear, name, width, inputs);
+      if (has_parts && i < depth) {
+        if (i != 1) from.linear<T>(layer.time_bias, wanted.time_bias, name + ".time_bias", width, features());
+        if (i != 2) from.norm<T>(layer.norm.emplace(), wanted.norm, name + ".norm", width);
+        layer.skip = i > 0 && width == inputs;
+      }
       inputs = width;
+    }
+    if (has_sinusoids())
+      weights.time_frequencies = from.take<real>({role::weight, "frequencies", {}, 2}, {features() / 2});
+    if (has_parts) {
+      weights.input_shift = from.take<real>({role::weight, "input_shift", {}, 0.5}, {2, state});
+      weights.input_variance = from.take<real>({role::weight, "input_variance", {}, 0.05, 1}, {3, state});
     }
     from.input<real>(back.forward.x, back.d_x, {role::input, "x", {}}, {batch, state});
     from.output<real>(back.forward.y, back.d_y, {role::input, "y", {}}, {batch, outputs});
@@ -353,7 +371,7 @@ struct ode_network {
       from.input<real>(back.forward.conditioning, back.d_conditioning, {role::input, "conditioning", {}},
                        {shares_conditioning ? 1 : batch, conditioning});
     }
-    if (time_columns > 1)
+    if (takes_features())
       back.forward.time_features = from.take<real>({role::input, "time_features", {}}, {time_rows, time_columns});
   }
 };
@@ -400,7 +418,7 @@ struct field_model {
     step<traits<T>> made;
     network.draw<T>(from, made, outputs, shares_time ? 1 : network.batch);
     made.back.forward.t = 0.25;
-    if (!shares_time && network.time_columns == 1)
+    if (!shares_time && (network.time_columns == 1 || network.has_parts))
       made.back.forward.times = from.take<tw::ode_state_t<T>>({role::input, "times", {}}, {network.batch});
     return made;
   }
@@ -419,6 +437,7 @@ struct gru_model {
   std::vector<int> lengths = {};
   bool reset_before = false;
   tw::gru_gate_order gate_order = tw::gru_gate_order::rzn;
+  bool has_resets = false;
 
   template <class T>
   step<traits<T>> draw(book& from) const {
@@ -456,6 +475,8 @@ struct gru_model {
     from.output<T>(args.y, back.d_y, sequence("y", width), {steps, batch, width});
     from.output<T>(args.final_state, back.d_final_state, {role::input, "final_state", {}}, {cells, batch, hidden});
     args.lengths = from.lengths(lengths);
+    const auto seldom = [](double value, index_t /*position*/) { return value > 0.7 ? 1 : 0; };
+    if (has_resets) args.resets = from.take<bool>({role::input, "resets", {}, 1, 0, {}, seldom}, {steps, batch});
     return made;
   }
 };

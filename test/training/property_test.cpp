@@ -86,8 +86,8 @@ class dice {
 
   ode_network network() {
     ode_network drawn{between(4, 70), between(4, 40), {}, function(), between(0, 3), coin() ? 0 : between(4, 9),
-                      coin()};
-    std::generate_n(drawn.hidden.begin(), between(1, 3), [&] { return between(8, 80); });
+                      coin(),         coin()};
+    std::generate_n(drawn.hidden.begin(), between(1, 3), [&] { return coin() ? 44 : between(8, 80); });
     return drawn;
   }
 
@@ -107,6 +107,7 @@ class dice {
     model.lengths = lengths(model.batch, model.steps);
     model.reset_before = coin();
     model.gate_order = static_cast<tw::gru_gate_order>(coin());
+    model.has_resets = coin();
     return model;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/calls.cuh>
+#include <tileweld/ode/general/engine.cuh>
 #include <tileweld/ode/launchers/fused.cuh>
 #include <tileweld/ode/launchers/wide.cuh>
 
@@ -40,6 +41,12 @@ class engine : public engine_base<problem> {
   status load(const ode_options& options, cudaStream_t /*stream*/) {
     planes_ = std::is_same_v<T, float> && options.precision == precision::fp32 ? 2 : 1;
     function_ = options.activation.kind;
+    if constexpr (has_wide) {
+      if (options.kernel == ode_kernel::automatic || options.kernel == ode_kernel::general)
+        TILEWELD_TRY(general_.load(options));
+    }
+    is_general_ = !problem.is_plain() || options.kernel == ode_kernel::general;
+    if (is_general_) return check_general();
     for (auto [shape, function] : compiled()) {
       shape.scaled = std::is_same_v<T, float>;
       const bool allowed = options.kernel == ode_kernel::automatic || options.kernel == shape.family;
@@ -66,14 +73,25 @@ class engine : public engine_base<problem> {
                   problem.state(), problem.widest_hidden(), device.hopper ? "" : ", when ", device.why_portable);
     }
     TILEWELD_TRY(projector_.load(weights_, device));
-    return load_kernels(device, weights_, combine_, store_steps_);
+    return load_kernels(device, weights_, combine_, lister_);
   }
 
-  void carve(arena& places) { weights_.carve(places, problem, function_); }
-  status pack(const ode_weights& weights, cudaStream_t stream) { return weights_.pack(weights, problem, stream); }
+  void carve(arena& places) {
+    general_.carve(places);
+    if (!is_general_) weights_.carve(places, problem, function_);
+  }
+
+  status pack(const ode_weights& weights, cudaStream_t stream) {
+    TILEWELD_TRY(general_.pack(weights, stream));
+    return is_general_ ? status() : weights_.pack(weights, problem, stream);
+  }
 
   /// It also covers some kernel that runs in any share of the card.
   result<std::size_t> workspace_bytes(const call<T>& args) const {
+    if (needs_general(args)) {
+      TILEWELD_TRY(check_general());
+      return general_.workspace_bytes(args);
+    }
     const std::size_t fastest = plan_for(args, candidates_[fastest_on_card(args)]).bytes;
     std::optional<std::size_t> fewest;
     for (const candidate& each : candidates_) {
@@ -86,6 +104,7 @@ class engine : public engine_base<problem> {
   }
 
   status run(const call<T>& args, void* workspace, cudaStream_t stream) const {
+    if (needs_general(args)) return general_.run(args, workspace, stream);
     const result<std::size_t> index = fastest_in(stream, args);
     return index ? run(args, *index, workspace, stream) : index.error();
   }
@@ -97,7 +116,8 @@ class engine : public engine_base<problem> {
     if (step_count(args) == 0) return combine_.run(clamped_copy(args, args.x, args.y), stream);
 
     if (chosen.fused && chosen.fused->listed != nullptr)
-      TILEWELD_TRY(list_steps(args, chosen.fused->listed, store_steps_, stream));
+      TILEWELD_TRY(lister_.run(
+          chosen.fused->listed, step_count(args), [&](index_t step) { return step_at(args, step); }, stream));
     const auto terms = projector_.project_shared(args, chosen.biases, stream);
     TILEWELD_TRY(terms);
     for (index_t first = 0; first < args.x.extent(0); first += chosen.chunk) {
@@ -111,12 +131,18 @@ class engine : public engine_base<problem> {
   const candidate_list& candidates() const { return candidates_; }
 
   result<description> describe(const call<T>& args) const {
+    if (needs_general(args)) {
+      TILEWELD_TRY(check_general());
+      return description{path::portable, "general: " + std::to_string(general_.samples(args)) + " samples",
+                         "the general kernel is the same on every card"};
+    }
     const candidate& fastest = candidates_[fastest_on_card(args)];
     return description{fastest.path, name_of(fastest), device.why_portable};
   }
 
   result<packed_network> network() const {
     const ode_columns& columns = problem.columns;
+    if (is_general_) return status(errc::unsupported, "block_mlp takes no network of the general kernel");
     if (columns.time.count > 1 || columns.conditioning.count > 0) {
       return fail(errc::unsupported,
                   "the network has %lld time and %lld conditioning columns; block_mlp takes at most 1 and 0",
@@ -128,6 +154,19 @@ class engine : public engine_base<problem> {
   }
 
  private:
+  bool needs_general(const call<T>& args) const {
+    return is_general_ || args.adaptive || args.divergence.present() || args.sample_times.present();
+  }
+
+  status check_general() const {
+    if (general_.holds_network()) return {};
+    return {
+        errc::unsupported,
+        "norms, skips, time biases, sinusoids, a standardised input, times, divergences and adaptive steps need the "
+        "general kernel: leave kernel and Tiles automatic, and keep layers within 1024 inputs and outputs, "
+        "time biases within 256, and half those for double"};
+  }
+
   std::vector<compiled_kernel> compiled() const {
     std::vector<compiled_kernel> kernels;
     if constexpr (std::is_same_v<T, float>) {
@@ -195,7 +234,9 @@ class engine : public engine_base<problem> {
   std::vector<fused_kernel> functions_;  // one for each candidate
   bias_projector<T> projector_;
   combiner<T> combine_;
-  kernel<void (*)(step_batch, listed_step*)> store_steps_{store_steps<step_batch>};
+  step_lister<listed_step> lister_;
+  general::engine<T> general_{problem, device};
+  bool is_general_ = false;  // for every call
   wide_launcher<T, gemm::math::native> wide_;
   wide_launcher<T, gemm::exact_math<T>> split_wide_;
 };

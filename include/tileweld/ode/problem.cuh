@@ -11,12 +11,38 @@ namespace detail::ode {
 
 inline constexpr int max_layers = 9;
 inline constexpr index_t max_width = 1 << 16;
-inline constexpr index_t max_steps = 1 << 24;  // a step's number is exact in float
+inline constexpr index_t max_steps = 1 << 24;    // a step's number is exact in float
+inline constexpr int max_exact_divergence = 16;  // of the state's width
+
+/// What a hidden layer does after its activation.
+struct layer_parts {
+  bool time_bias = false;
+  bool skip = false;
+  bool norm = false;
+
+  TILEWELD_HOST_DEVICE bool any() const { return time_bias || skip || norm; }
+};
 
 struct network_shape {
   int layers = 0;                   // the output layer included
   int widths[max_layers + 1] = {};  // the state's, then each layer's outputs
   ode_columns columns;
+  layer_parts parts[max_layers] = {};
+  int time_features = 0;  // how many the first layer and the time biases read
+  int frequencies = 0;
+  bool has_shift = false;
+  bool has_variance = false;
+  double epsilon = 0;
+
+  bool has_time_biases() const {
+    return std::any_of(parts, parts + layers, [](const layer_parts& each) { return each.time_bias; });
+  }
+
+  /// Whether it is linear layers and activations alone.
+  bool is_plain() const {
+    return frequencies == 0 && !has_shift && !has_variance &&
+           std::none_of(parts, parts + layers, [](const layer_parts& each) { return each.any(); });
+  }
 
   int state() const { return widths[0]; }
   int outputs() const { return widths[layers]; }
@@ -94,20 +120,32 @@ struct call {
   view<ode_state_t<T>, 3> trajectory;
   double clamp_low;
   double clamp_high;
+  view<ode_state_t<T>, 1> divergence;
+  view<const ode_state_t<T>, 2> noise;
+  view<const ode_state_t<T>, 1> sample_times = {};
+  std::optional<ode_adaptive> adaptive = {};
+  view<int, 1> step_counts = {};
+  view<bool, 1> arrived = {};
   bool keeps_every_step = false;  // in `trajectory`, for a backward pass
 };
 
+/// Adaptive steps divide each of these.
 template <class T>
 index_t step_count(const call<T>& args) {
-  return args.steps.value_or(static_cast<index_t>(args.times.size()) - 1);
+  return args.times.empty() ? args.steps.value_or(1) : static_cast<index_t>(args.times.size()) - 1;
 }
 
 /// The time after `step` steps.
 template <class T>
 double time_after(const call<T>& args, index_t step) {
-  if (!args.steps) return args.times[static_cast<std::size_t>(step)];
-  if (step == *args.steps) return args.t1;
-  return args.t0 + (args.t1 - args.t0) / static_cast<double>(*args.steps) * static_cast<double>(step);
+  if (!args.times.empty()) return args.times[static_cast<std::size_t>(step)];
+  if (step == step_count(args)) return args.t1;
+  return args.t0 + (args.t1 - args.t0) / static_cast<double>(step_count(args)) * static_cast<double>(step);
+}
+
+template <class T>
+view<const ode_state_t<T>, 2> conditioning_of_each(const call<T>& args) {
+  return args.conditioning.extent(0) == 1 ? args.conditioning.slice(0, 0, args.x.extent(0), 0) : args.conditioning;
 }
 
 /// Where the state after `step` steps goes in the trajectory, or -1.
@@ -123,7 +161,7 @@ template <class T>
 void check_times(field_list& check, const call<T>& args) {
   // Half of the range, so that the difference of two times is finite too.
   const auto finite = [](double t) { return std::abs(t) <= (std::numeric_limits<ode_state_t<T>>::max)() / 2; };
-  check.require(args.steps.has_value() == args.times.empty(), "%s; expected one of the two",
+  check.require(args.adaptive || args.steps.has_value() == args.times.empty(), "%s; expected one of the two",
                 args.steps ? "both steps and times are set" : "neither steps nor times is set");
   check.size("steps", step_count(args), 0, max_steps);
   check.require(finite(args.t0), "%s is %g; expected a finite time", args.wanted == goal::field ? "t" : "t0", args.t0);
@@ -139,6 +177,22 @@ void check_times(field_list& check, const call<T>& args) {
   }
 }
 
+template <class T>
+void adaptive_fields(field_list& list, const call<T>& args) {
+  list.require(args.adaptive || (!args.step_counts.present() && !args.arrived.present()),
+               "step_counts or arrived is given; expected neither without adaptive");
+  if (!args.adaptive) return;
+  const auto [rtol, atol, limit] = *args.adaptive;
+  const bool has_default_method = args.method.c.size() == 1 && args.method.c[0] == 0.5;
+  list.require(!args.steps && has_default_method && !args.time_features.present(),
+               "adaptive is set; expected no steps, method or time_features");
+  list.require(std::isfinite(rtol + atol) && rtol >= 0 && atol > 0,
+               "rtol is %g and atol is %g; expected finite numbers, from 0 and above 0", rtol, atol);
+  list.size("adaptive.max_steps", limit, 1, max_steps);
+  list.optional_output("step_counts", args.step_counts, {args.x.extent(0)});
+  list.optional_output("arrived", args.arrived, {args.x.extent(0)});
+}
+
 class problem : public network_shape {
  public:
   static result<problem> of(const ode_weights& weights, const ode_options& options) {
@@ -149,8 +203,12 @@ class problem : public network_shape {
     check.require(std::count(std::begin(known), std::end(known), options.activation.kind) != 0,
                   "activation is kind %d; expected silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu",
                   static_cast<int>(options.activation.kind));
-    check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::spread,
+    check.require(options.kernel >= ode_kernel::automatic && options.kernel <= ode_kernel::general,
                   "kernel is %d; expected an ode_kernel", static_cast<int>(options.kernel));
+    check.require(std::isfinite(options.epsilon) && options.epsilon >= 0,
+                  "epsilon is %g; expected a finite number, 0 or more", options.epsilon);
+    check.size("the number of time_frequencies", weights.time_frequencies.extent(0),
+               weights.time_frequencies.present() ? 1 : 0, max_width / 2);
     check.size("the number of layers, the output layer included,", static_cast<index_t>(weights.layers.size()), 2,
                max_layers);
     TILEWELD_TRY(check.verdict());
@@ -162,24 +220,59 @@ class problem : public network_shape {
       check.enter("layer", made.layers);
       check.require(least(rows, inputs) >= 1, "linear.weight is [%lld, %lld]; expected no empty axis", rows, inputs);
       check.size("the width of linear.weight", greatest(rows, inputs), 1, max_width);
+      made.parts[made.layers] = {layer.time_bias.weight.present(), layer.skip, layer.norm.has_value()};
+      check.require(&layer != &weights.layers.back() || !made.parts[made.layers].any(),
+                    "time_bias, skip or norm is set; expected none in the output layer");
+      check.require(!layer.skip || (made.layers > 0 && rows == inputs),
+                    "skip is set; expected a layer after the first, with as many outputs as inputs");
+      if (layer.time_bias.weight.present()) {
+        check.size("the number of columns of time_bias.weight", layer.time_bias.weight.extent(1), 1, max_width);
+        made.time_features = static_cast<int>(layer.time_bias.weight.extent(1));
+      }
       made.widths[++made.layers] = static_cast<int>(rows);
     }
     check.leave();
     TILEWELD_TRY(check.verdict());
     const index_t inputs = weights.layers[0].linear.weight.extent(1);
-    made.columns = options.columns.value_or(ode_columns{{0, inputs - 1}, {inputs - 1, 1}, {}});
+    made.frequencies = static_cast<int>(weights.time_frequencies.extent(0));
+    const index_t last = greatest(2 * made.frequencies, 1);
+    made.columns = options.columns.value_or(ode_columns{{0, inputs - last}, {inputs - last, last}, {}});
     check_columns(check, made.columns, inputs);
+    if (made.columns.time.count > 0) made.time_features = static_cast<int>(made.columns.time.count);
+    check.require(made.frequencies == 0 || made.time_features == 2 * made.frequencies,
+                  "time_frequencies gives %d features; the time's columns or the time biases take %d",
+                  2 * made.frequencies, made.time_features);
     TILEWELD_TRY(check.verdict());
     made.widths[0] = static_cast<int>(made.columns.state.count);
+    made.has_shift = weights.input_shift.present();
+    made.has_variance = weights.input_variance.present();
+    made.epsilon = options.epsilon;
     made.one_step_.method = ode_method::euler;
     return made;
   }
 
   template <class T>
   static call<T> call_of(const ode_args<T>& args) {
-    return {goal::solution, args.x,         args.y,  args.time_features, args.conditioning,     args.method,
-            args.steps,     args.t0,        args.t1, args.times,         args.trajectory_steps, args.trajectory,
-            args.clamp_low, args.clamp_high};
+    return {goal::solution,
+            args.x,
+            args.y,
+            args.time_features,
+            args.conditioning,
+            args.method,
+            args.steps,
+            args.t0,
+            args.t1,
+            args.times,
+            args.trajectory_steps,
+            args.trajectory,
+            args.clamp_low,
+            args.clamp_high,
+            args.divergence,
+            args.noise,
+            {},
+            args.adaptive,
+            args.step_counts,
+            args.arrived};
   }
 
   template <class T>
@@ -197,23 +290,39 @@ class problem : public network_shape {
             one_step_.trajectory_steps,
             {},
             one_step_.clamp_low,
-            one_step_.clamp_high};
+            one_step_.clamp_high,
+            args.divergence,
+            args.noise,
+            args.times};
   }
 
   void fields(field_list& list, const ode_weights& weights) const {
     list.entries("layers", weights.layers.size(), static_cast<std::size_t>(layers));
     for (int i = 0; i < layers && !list.failed(); ++i) {
       list.enter("layer", i);
-      list.linear("linear", weights.layers[i].linear, widths[i + 1], i == 0 ? all_columns() : widths[i]);
+      const ode_layer& layer = weights.layers[i];
+      list.linear("linear", layer.linear, widths[i + 1], i == 0 ? all_columns() : widths[i]);
+      list.require(layer.skip == parts[i].skip && layer.norm.has_value() == parts[i].norm &&
+                       layer.time_bias.weight.present() == parts[i].time_bias,
+                   "time_bias, skip or norm differs from what create was given");
+      if (parts[i].time_bias || layer.time_bias.bias.present())
+        list.linear("time_bias", layer.time_bias, widths[i + 1], time_features);
+      if (!layer.norm) continue;
+      list.optional_input("norm.weight", layer.norm->weight, {widths[i + 1]});
+      list.optional_input("norm.bias", layer.norm->bias, {widths[i + 1]});
     }
     list.leave();
+    list.fixed_optional_input("time_frequencies", weights.time_frequencies, {frequencies}, frequencies > 0);
+    list.fixed_optional_input("input_shift", weights.input_shift, {2, state()}, has_shift);
+    list.fixed_optional_input("input_variance", weights.input_variance, {3, state()}, has_variance);
   }
 
   /// `feature_rows` of `time_features` belong to each evaluation.
   template <class T>
   void fields(field_list& list, const call<T>& args, index_t feature_rows = 1) const {
-    list.require(args.wanted == goal::field || outputs() == state(),
-                 "the network has %d outputs for a state of %d; a solve needs them equal", outputs(), state());
+    list.require((args.wanted == goal::field && !args.divergence.present()) || outputs() == state(),
+                 "the network has %d outputs for a state of %d; a %s needs them equal", outputs(), state(),
+                 args.wanted == goal::field ? "divergence" : "solve");
     check_times(list, args);
     list.require(args.clamp_low <= args.clamp_high, "clamp_low is %g and clamp_high is %g; expected them in order",
                  args.clamp_low, args.clamp_high);
@@ -226,9 +335,21 @@ class problem : public network_shape {
     if (args.trajectory.present() || !args.trajectory_steps.empty()) {
       list.output("trajectory", args.trajectory, {static_cast<index_t>(args.trajectory_steps.size()), batch, state()});
     }
-    if (args.time_features.present() || columns.time.count > 1) {
+    adaptive_fields(list, args);
+    list.optional_output("divergence", args.divergence, {batch});
+    list.require(args.divergence.present() || !args.noise.present(),
+                 "noise is given; expected it only with divergence");
+    if (args.noise.present() || (args.divergence.present() && state() > max_exact_divergence))
+      list.input("noise", args.noise, {batch, state()});
+    list.optional_input("times", args.sample_times, {batch});
+    list.require(!args.sample_times.present() || has_shift || has_variance ||
+                     (time_features > 0 && !args.time_features.present()),
+                 "times is given; expected it only where the network reads the time, and not time_features");
+    list.require(frequencies == 0 || !args.time_features.present(),
+                 "time_features is given; expected none with time_frequencies");
+    if (args.time_features.present() || (time_features > 1 && frequencies == 0)) {
       list.input("time_features", args.time_features,
-                 {step_count(args) * args.method.stages() * feature_rows, columns.time.count});
+                 {step_count(args) * args.method.stages() * feature_rows, time_features});
     }
     if (args.conditioning.present() || columns.conditioning.count > 0) {
       list.input("conditioning", args.conditioning,

@@ -14,13 +14,23 @@ TILEWELD_BEGIN_NAMESPACE
 template <class T>
 using ode_state_t = detail::sum_t<T>;
 
+/// A hidden layer takes h to norm(activation(linear(h)) + time_bias(the time's features) + h), with those of the last
+/// three parts that it has. The output layer has none of them.
 struct ode_layer {
   linear_weights linear;
+  linear_weights time_bias = {};  ///< [outputs, features]; optional
+  bool skip = false;              ///< From the second layer on, where the widths agree.
+  std::optional<layer_norm_weights> norm = {};
 };
 
 struct ode_weights {
   /// One to eight hidden layers, each followed by the activation, and then the output layer.
   std::vector<ode_layer> layers;
+  /// Optional. The time's features 2 i and 2 i + 1 are then the sine and the cosine of t time_frequencies[i].
+  any_view<1> time_frequencies = {};
+  /// Each optional: the network reads (x - shift(t)) / sqrt(variance(t)). Row k holds the coefficients of t^k.
+  any_view<2> input_shift = {};     ///< [2, state]
+  any_view<2> input_variance = {};  ///< [3, state]
 };
 
 struct column_range {
@@ -31,7 +41,7 @@ struct column_range {
 /// What the first layer's columns read. The three ranges cover them all, in any order; only `state` cannot be empty.
 struct ode_columns {
   column_range state;
-  column_range time;  ///< One column for the time itself, or any number for `time_features`.
+  column_range time;  ///< One column for the time itself, or any number for its features.
   column_range conditioning;
 };
 
@@ -44,16 +54,19 @@ enum class ode_kernel {
   wide,        ///< One GEMM for each layer: any network.
   streaming,   ///< A cluster shares 64 samples, and streams the weights from L2. Hopper.
   spread,      ///< The whole card divides the weights, and a few hundred samples pass from layer to layer.
+  general,     ///< A block shares up to 64 samples. It alone has the layers' further parts, divergences and adaptive
+               ///< steps.
 };
 
 struct ode_options : common_options {
   /// silu, gelu, gelu_tanh, gelu_sigmoid, elu, selu, tanh or relu.
   tileweld::activation activation = activation_kind::silu;
-  /// Left empty, the first layer reads [x, t]: its last column is the time.
+  /// Left empty, the first layer reads [x, t]: its last column is the time, or its last ones the sinusoids.
   std::optional<ode_columns> columns;
   /// Keeps to one family of kernels; `create` fails if that cannot hold the network. A sample's result then does not
   /// jump between families as the batch changes.
   ode_kernel kernel = ode_kernel::automatic;
+  double epsilon = 1e-5;  ///< Of the layers' norms.
 };
 
 /// Later releases may append methods.
@@ -101,6 +114,13 @@ struct ode_tableau {
   std::vector<double> c;
 };
 
+/// Dormand-Prince steps of order 5, as torchdiffeq's `dopri5` sizes them, but for each sample by itself.
+struct ode_adaptive {
+  double rtol = 1e-5;
+  double atol = 1e-6;
+  index_t max_steps = 1000;  ///< Rejected ones included. A sample that needs more gives NaN.
+};
+
 /// One solve: y = x carried along dx/dt = mlp(x, t). Vectors are on the host, and are read before `run` returns.
 template <class T>
 struct ode_args {
@@ -127,6 +147,16 @@ struct ode_args {
   /// Increasing step counts, from 0 to the number of steps, after which the state is written to `trajectory`.
   std::vector<index_t> trajectory_steps;
   view<ode_state_t<T>, 3> trajectory;  ///< [trajectory_steps.size(), batch, state]
+
+  /// In the place of `method` and `steps`: from t0 to t1, or landing on each of `times`.
+  std::optional<ode_adaptive> adaptive = {};
+  view<int, 1> step_counts = {};  ///< [batch]; optional, with `adaptive`
+  view<bool, 1> arrived = {};     ///< Likewise.
+
+  /// [batch]; optional. The integral of the field's divergence along each path, so log p(y) = log p(x) - divergence.
+  view<ode_state_t<T>, 1> divergence = {};
+  /// [batch, state]; needed for a divergence above a state of 16. That is then Hutchinson's estimate, e^T (dv/dx) e.
+  view<const ode_state_t<T>, 2> noise = {};
 };
 
 /// One call of the network by itself: y = mlp(x, t).
@@ -137,6 +167,9 @@ struct ode_field_args {
   double t = 0;
   view<const ode_state_t<T>, 2> time_features;  ///< [1, time columns]
   view<const ode_state_t<T>, 2> conditioning;   ///< [batch or 1, conditioning columns]
+  view<const ode_state_t<T>, 1> times = {};     ///< [batch]; optional. A time for each sample, in the place of `t`.
+  view<ode_state_t<T>, 1> divergence = {};      ///< [batch]; optional. The trace of dy/dx.
+  view<const ode_state_t<T>, 2> noise = {};     ///< As in `ode_args`.
 };
 
 /// Tiles of the throughput kernel. Derive from it and hide the fields to change.

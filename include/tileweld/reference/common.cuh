@@ -61,6 +61,41 @@ inline double activate(const activation& function, double x) {
   return x;
 }
 
+/// The slope of `activate`. At a kink it is the left one.
+inline double slope_of(const activation& function, double x) {
+  constexpr double pi = 3.14159265358979323846;
+  const auto of_gated = [&](double logit, double logit_slope) {
+    return sigmoid(logit) * (1 + x * sigmoid(-logit) * logit_slope);
+  };
+  switch (function.kind) {
+    case activation_kind::none:
+      break;
+    case activation_kind::relu:
+      return x > 0 ? 1 : 0;
+    case activation_kind::leaky_relu:
+      return x > 0 ? 1 : static_cast<double>(function.negative_slope);
+    case activation_kind::gelu:
+      return std::erfc(-x / std::sqrt(2.0)) / 2 + x * std::exp(-x * x / 2) / std::sqrt(2 * pi);
+    case activation_kind::gelu_tanh:
+      return of_gated(std::sqrt(8 / pi) * (x + 0.044715 * x * x * x), std::sqrt(8 / pi) * (1 + 3 * 0.044715 * x * x));
+    case activation_kind::gelu_sigmoid:
+      return of_gated(1.702 * x, 1.702);
+    case activation_kind::silu:
+      return of_gated(x, 1);
+    case activation_kind::tanh:
+      return 1 / (std::cosh(x) * std::cosh(x));
+    case activation_kind::sigmoid:
+      return sigmoid(x) * sigmoid(-x);
+    case activation_kind::softplus:
+      return sigmoid(x);
+    case activation_kind::elu:
+      return x > 0 ? 1 : std::exp(x);
+    case activation_kind::selu:
+      return 1.0507009873554805 * (x > 0 ? 1 : 1.6732632423543772 * std::exp(x));
+  }
+  return 1;
+}
+
 /// Four running sums, so that the additions do not wait for each other.
 inline double dot(const double* a, const double* b, index_t count) {
   double sums[4] = {};

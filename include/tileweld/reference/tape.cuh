@@ -12,41 +12,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace reference::detail {
 
-/// The slope of `activate`. At a kink it is the left one.
-inline double slope_of(const activation& function, double x) {
-  constexpr double pi = 3.14159265358979323846;
-  const auto of_gated = [&](double logit, double logit_slope) {
-    return sigmoid(logit) * (1 + x * sigmoid(-logit) * logit_slope);
-  };
-  switch (function.kind) {
-    case activation_kind::none:
-      break;
-    case activation_kind::relu:
-      return x > 0 ? 1 : 0;
-    case activation_kind::leaky_relu:
-      return x > 0 ? 1 : static_cast<double>(function.negative_slope);
-    case activation_kind::gelu:
-      return std::erfc(-x / std::sqrt(2.0)) / 2 + x * std::exp(-x * x / 2) / std::sqrt(2 * pi);
-    case activation_kind::gelu_tanh:
-      return of_gated(std::sqrt(8 / pi) * (x + 0.044715 * x * x * x), std::sqrt(8 / pi) * (1 + 3 * 0.044715 * x * x));
-    case activation_kind::gelu_sigmoid:
-      return of_gated(1.702 * x, 1.702);
-    case activation_kind::silu:
-      return of_gated(x, 1);
-    case activation_kind::tanh:
-      return 1 / (std::cosh(x) * std::cosh(x));
-    case activation_kind::sigmoid:
-      return sigmoid(x) * sigmoid(-x);
-    case activation_kind::softplus:
-      return sigmoid(x);
-    case activation_kind::elu:
-      return x > 0 ? 1 : std::exp(x);
-    case activation_kind::selu:
-      return 1.0507009873554805 * (x > 0 ? 1 : 1.6732632423543772 * std::exp(x));
-  }
-  return 1;
-}
-
 class tape {
   struct node {
     std::vector<double> values;
@@ -235,6 +200,36 @@ class tape {
 };
 
 using variable = tape::variable;
+
+class taped_layer_norm {
+ public:
+  taped_layer_norm(tape& on, const layer_norm_weights& given, const norm_gradients& gradients, bool accumulate,
+                   index_t width, double epsilon)
+      : on_(on),
+        weight_(on.input(given.weight, gradients.weight, accumulate, width, 1)),
+        bias_(on.input(given.bias, gradients.bias, accumulate, width)),
+        averaging_{on.constant(width, 1 / static_cast<double>(width)), on.constant(1, 0)},
+        width_(width),
+        epsilon_(epsilon) {}
+
+  variable operator()(variable x) const {
+    const variable centred = on_.add(x, mean_of(x), -1);
+    const variable normed = on_.multiply(centred, on_.inverse_root(mean_of(on_.multiply(centred, centred)), epsilon_));
+    return on_.add(on_.multiply(normed, weight_), bias_);
+  }
+
+ private:
+  variable mean_of(variable x) const {
+    return on_.gather({on_.apply(averaging_, x)}, width_, [](index_t) { return 0; });
+  }
+
+  tape& on_;
+  variable weight_;
+  variable bias_;
+  tape::layer averaging_;
+  index_t width_;
+  double epsilon_;
+};
 
 /// The line of a tensor of three axes, at positions of the first two. An absent tensor's has no data.
 template <class T>

@@ -6,39 +6,6 @@
 
 TILEWELD_BEGIN_NAMESPACE
 namespace reference {
-namespace detail {
-
-class taped_layer_norm {
- public:
-  taped_layer_norm(tape& on, const layer_norm_weights& given, const norm_gradients& gradients, bool accumulate,
-                   index_t width, double epsilon)
-      : on_(on),
-        weight_(on.input(given.weight, gradients.weight, accumulate, width, 1)),
-        bias_(on.input(given.bias, gradients.bias, accumulate, width)),
-        averaging_{on.constant(width, 1 / static_cast<double>(width)), on.constant(1, 0)},
-        width_(width),
-        epsilon_(epsilon) {}
-
-  variable operator()(variable x) const {
-    const variable centred = on_.add(x, mean_of(x), -1);
-    const variable normed = on_.multiply(centred, on_.inverse_root(mean_of(on_.multiply(centred, centred)), epsilon_));
-    return on_.add(on_.multiply(normed, weight_), bias_);
-  }
-
- private:
-  variable mean_of(variable x) const {
-    return on_.gather({on_.apply(averaging_, x)}, width_, [](index_t) { return 0; });
-  }
-
-  tape& on_;
-  variable weight_;
-  variable bias_;
-  tape::layer averaging_;
-  index_t width_;
-  double epsilon_;
-};
-
-}  // namespace detail
 
 inline status triangle_training(const triangle_weights& weights, const triangle_options& options,
                                 const triangle_backward_args<double>& back) {

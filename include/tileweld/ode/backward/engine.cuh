@@ -124,15 +124,15 @@ class field_engine : public training::engine_base<problem> {
   void carve(arena& places) { network_.carve(places); }
   status pack(const ode_weights& weights, cudaStream_t stream) { return network_.pack(weights, stream); }
 
-  room carve_call(training::call_memory& places, const ode_field_training_args<T>& args) const {
+  room carve_call(training::call_memory& places, const ode_field_args<T>& args) const {
     return network_.take_room(places.workspace, 1, 1, args.x.extent(0));
   }
 
-  status forward(const ode_field_training_args<T>& args, const room& at, cudaStream_t stream) const {
+  status forward(const ode_field_args<T>& args, const room& at, cudaStream_t stream) const {
     walk<gradient> all = walk_for(args, at);
     all.outputs = args.y.broadcast(0);
     all.output_stages = 1;
-    return network_.evaluate(all, stream);
+    return network_.evaluate(all, at, stream);
   }
 
   status backward(const ode_field_backward_args<T>& back, const room& at, cudaStream_t stream) const {
@@ -145,12 +145,13 @@ class field_engine : public training::engine_base<problem> {
   }
 
  private:
-  walk<gradient> walk_for(const ode_field_training_args<T>& args, const room& at) const {
+  walk<gradient> walk_for(const ode_field_args<T>& args, const room& at) const {
     walk<gradient> all = network_.walk_for(problem.template call_of<T>(args), at);
     all.steps = 1;
     all.step[0] = {static_cast<sum_t<T>>(args.t), 0, -1};
     all.states = args.x.broadcast(0);
-    const auto features = args.times.present() ? args.times.broadcast(1) : args.time_features;
+    all.times = args.times;
+    const view<const sum_t<T>, 2>& features = args.time_features;
     if (features.size() > 0)
       all.time_features = features.slice(0, 0, all.batch, features.extent(0) == 1 ? 0 : 1).broadcast(0);
     return all;

@@ -3,6 +3,7 @@
 
 #include <tileweld/ode/backward/kernels/walk.cuh>
 #include <tileweld/ode/backward/problem.cuh>
+#include <tileweld/ode/launchers/inputs.cuh>
 #include <tileweld/training/kernels/runs.cuh>
 #include <tileweld/training/products.cuh>
 
@@ -20,11 +21,10 @@ class network {
   status load(precision mode, const activation& function) {
     constexpr gemm::math exact = gemm::exact_math<G>;
     function_ = function;
-    recompute_ = {mode == precision::fp32 ? recompute<G, exact> : recompute<G, gemm::math::native>};
-    retrace_ = {mode == precision::fp32 ? retrace<G, exact> : retrace<G, gemm::math::native>};
+    mode == precision::fp32 ? choose_kernels<exact>() : choose_kernels<gemm::math::native>();
     TILEWELD_TRY(packer_.load(mode == precision::fp32, device_));
     TILEWELD_TRY(products_.load(mode, device_));
-    return load_kernels(device_, recompute_, retrace_, summer_);
+    return load_kernels(device_, recompute_, retrace_, summer_, list_features_, inputs_);
   }
 
   void carve(arena& places) {
@@ -35,8 +35,14 @@ class network {
                     packer_.take(places, width(i), width(i + 1)),
                     places.take<real>(width(i + 1)),
                     nullptr,
-                    nullptr};
+                    nullptr,
+                    shape_.parts[i]};
+      if (shape_.parts[i].norm) packed_[i].norm = places.take<real>(2 * width(i + 1));
+      if (shape_.parts[i].time_bias)
+        time_biases_[i] = {training::take_matrix<G>(places, width(i + 1), shape_.time_features),
+                           training::take_vector<real>(places, width(i + 1))};
     }
+    inputs_.carve(places, shape_);
   }
 
   status pack(const ode_weights& weights, cudaStream_t stream) const {
@@ -47,25 +53,55 @@ class network {
       const index_t outputs = given.weight.extent(0);
       matrices.items[2 * i] = {given.weight.broadcast(1), packed_[i].weight, width(i)};
       matrices.items[2 * i + 1] = {given.weight.transposed().broadcast(1), packed_[i].transposed, width(i + 1)};
-      copies.copy(view(packed_[i].bias, outputs), given.bias);
-      copies.copy(view(packed_[i].bias + outputs, width(i + 1) - outputs), any_view<1>());
+      const auto copy_padded = [&](const auto& to, const auto& from, float otherwise = 0) {
+        copies.copy(to.slice(0, 0, outputs), from, otherwise);
+        copies.copy(to.slice(0, outputs, width(i + 1) - outputs), std::decay_t<decltype(from)>());
+      };
+      copy_padded(view(packed_[i].bias, width(i + 1)), given.bias);
+      if (const auto& norm = weights.layers[i].norm) {
+        copy_padded(view(packed_[i].norm, width(i + 1)), norm->weight, 1);
+        copy_padded(view(packed_[i].norm + width(i + 1), width(i + 1)), norm->bias);
+      }
+      if (!shape_.parts[i].time_bias) continue;
+      copy_padded(time_biases_[i].weight, weights.layers[i].time_bias.weight);
+      copy_padded(time_biases_[i].bias, weights.layers[i].time_bias.bias);
     }
+    TILEWELD_TRY(inputs_.pack(weights, stream));
     TILEWELD_TRY(packer_.pack(matrices, 2 * shape_.layers, stream));
     return copies.launch();
   }
 
+  /// The room for a chunk's part of a gradient, and the sum of all chunks so far.
+  struct summed_matrix {
+    real* partials;
+    view<real, 2> total;
+  };
+
+  struct summed_vector {
+    view<real, 3> partials;
+    view<real, 1> total;
+  };
+
+  /// Those after the first two are empty without their part: see `walked_layer`.
   struct layer_room {
     view<G, 2> inputs;
     view<G, 2> gradients;
-    real* partials;
-    view<real, 3> bias_sums;
-    view<real, 2> d_weight;  // of all chunks so far
-    view<real, 1> d_bias;
+    view<G, 2> sums;
+    view<G, 2> standard;
+    view<G, 2> d_normed;
+    real* inverse_deviations;
+    summed_matrix d_weight;
+    summed_vector d_bias;
+    summed_matrix d_time_weight;
+    summed_vector d_time_bias;
+    summed_vector d_norm_weight;
+    summed_vector d_norm_bias;
   };
 
   struct room {
     int steps;  // of a chunk
     layer_room layers[max_layers];
+    view<G, 2> time_features;
     view<real, 3> outputs;
     char* scratch;
     view<real, 2> d_state;
@@ -78,13 +114,33 @@ class network {
     at.steps = chunk_steps(shape_, steps, stages, batch, sizeof(G));
     const index_t rows = index_t{at.steps} * stages * batch;
     for (int i = 0; i < shape_.layers; ++i) {
+      const layer_parts& parts = shape_.parts[i];
+      const index_t outputs = shape_.widths[i + 1];
+      const auto take_rows = [&](bool wanted) { return take_matrix<G>(memory, wanted ? rows : 0, width(i + 1)); };
+      const auto matrix = [&](bool wanted, index_t columns) {
+        return !wanted ? summed_matrix{}
+                       : summed_matrix{memory.take<real>(products_.count_partials(outputs, columns, rows)),
+                                       take_matrix<real>(memory, outputs, columns)};
+      };
+      const auto vector = [&](bool wanted) {
+        return !wanted ? summed_vector{}
+                       : summed_vector{training::take_column_sums<real>(memory, 1, outputs, device_),
+                                       training::take_vector<real>(memory, outputs)};
+      };
       at.layers[i] = {take_matrix<G>(memory, rows, width(i)),
-                      take_matrix<G>(memory, rows, width(i + 1)),
-                      memory.take<real>(products_.count_partials(shape_.widths[i + 1], inputs(i), rows)),
-                      training::take_column_sums<real>(memory, 1, shape_.widths[i + 1], device_),
-                      take_matrix<real>(memory, shape_.widths[i + 1], inputs(i)),
-                      training::take_vector<real>(memory, shape_.widths[i + 1])};
+                      take_rows(true),
+                      take_rows(parts.any()),
+                      take_rows(parts.norm),
+                      take_rows(parts.norm),
+                      memory.take<real>(parts.norm ? rows : 0),
+                      matrix(true, inputs(i)),
+                      vector(true),
+                      matrix(parts.time_bias, shape_.time_features),
+                      vector(parts.time_bias),
+                      vector(parts.norm),
+                      vector(parts.norm)};
     }
+    at.time_features = take_matrix<G>(memory, shape_.has_time_biases() ? rows : 0, shape_.time_features);
     at.outputs =
         training::split_axis(take_matrix<real>(memory, stages > 1 ? rows : 0, shape_.outputs()), 0, rows / batch);
     const walk_shape blocks(shape_, stages, batch, sizeof(G), device_);
@@ -104,25 +160,36 @@ class network {
       all.layer[i] = packed_[i];
       all.layer[i].inputs = at.layers[i].inputs.data();
       all.layer[i].gradients = at.layers[i].gradients.data();
+      all.layer[i].sums = at.layers[i].sums.data();
+      all.layer[i].standard = at.layers[i].standard.data();
+      all.layer[i].d_normed = at.layers[i].d_normed.data();
+      all.layer[i].inverse_deviations = at.layers[i].inverse_deviations;
+      all.widths[i] = shape_.widths[i + 1];
     }
     all.scratch = at.scratch;
     all.function = function_;
+    all.epsilon = static_cast<real>(shape_.epsilon);
+    all.inputs = inputs_.form();
     all.columns = shape_.columns;
     all.batch = static_cast<int>(args.x.extent(0));
-    all.method.stages = args.method.stages();
-    for (int row = 1; row <= all.method.stages; ++row) {
-      all.method.offsets[row - 1] = static_cast<real>(args.method.c[row - 1]);
-      for (int column = 0; column < row; ++column)
-        all.method.weights[all.method.place(row, column)] = static_cast<real>(slope_weight(args.method, row, column));
-    }
-    all.conditioning =
-        args.conditioning.extent(0) == 1 ? args.conditioning.slice(0, 0, all.batch, 0) : args.conditioning;
+    all.method = packed_tableau<real>(args.method);
+    all.conditioning = conditioning_of_each(args);
     all.outputs = at.outputs;
     all.output_stages = all.method.stages - 1;
     return all;
   }
 
-  status evaluate(const walk<G>& all, cudaStream_t stream) const { return launch(recompute_, all, all.steps, stream); }
+  status evaluate(const walk<G>& all, const room& at, cudaStream_t stream) const {
+    const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
+    const view<G, 2> features = at.time_features.slice(0, 0, shape_.has_time_biases() ? rows : 0);
+    TILEWELD_TRY(list_features_.for_each(features.size(), stream, all, features));
+    for (int i = 0; i < shape_.layers && rows > 0; ++i) {
+      if (!shape_.parts[i].time_bias) continue;
+      TILEWELD_TRY(products_.multiply(at.layers[i].sums.slice(0, 0, rows), features, time_biases_[i].weight, stream,
+                                      training::biases<real>::of_columns(time_biases_[i].bias)));
+    }
+    return launch(recompute_, all, all.steps, stream);
+  }
 
   /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
   status retrace_chunk(const walk<G>& all, adjoint<real> back, const ode_gradients& wanted, bool wants_conditioning,
@@ -132,24 +199,36 @@ class network {
     if (wants_conditioning) back.d_conditioning = at.d_conditioning;
     if (is_first) sums.copy(back.d_conditioning, any_view<2>());
     TILEWELD_TRY(sums.launch());
-    TILEWELD_TRY(evaluate(all, stream));
+    TILEWELD_TRY(evaluate(all, at, stream));
     TILEWELD_TRY(launch(retrace_, all, 1, stream, back));
 
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
       const layer_room& layer = at.layers[i];
-      const view<G, 2> gradients = layer.gradients.slice(0, 0, rows).slice(1, 0, layer.d_weight.extent(0));
-      if (wanted.layers[i].linear.weight.present()) {
-        const view<G, 2> operand = layer.inputs.slice(0, 0, rows).slice(1, 0, layer.d_weight.extent(1));
-        const auto terms = products_.gradient(layer.partials, gradients.transposed(), operand.transposed(), stream);
-        TILEWELD_TRY(terms);
-        sums.sum(layer.d_weight, *terms, !is_first);
-      }
-      if (wanted.layers[i].linear.bias.present()) {
-        const auto terms = summer_.run(layer.bias_sums, gradients, device_, stream);
-        TILEWELD_TRY(terms);
-        sums.sum(layer.d_bias, *terms, !is_first);
-      }
+      const auto used = [&](const view<G, 2>& matrix, index_t columns) {
+        return matrix.slice(0, 0, rows).slice(1, 0, columns);
+      };
+      const auto sum_products = [&](const any_mutable_view<2>& to, const summed_matrix& own,
+                                    const view<G, 2>& gradients, const view<G, 2>& operand) {
+        if (!to.present()) return status();
+        const auto terms = products_.gradient(own.partials, used(gradients, to.extent(0)).transposed(),
+                                              used(operand, to.extent(1)).transposed(), stream);
+        if (terms) sums.sum(own.total, *terms, !is_first);
+        return terms.error();
+      };
+      const auto sum_columns = [&](const any_mutable_view<1>& to, const summed_vector& own, const view<G, 2>& from) {
+        if (!to.present()) return status();
+        const auto terms = summer_.run(own.partials, used(from, to.extent(0)), device_, stream);
+        if (terms) sums.sum(own.total, *terms, !is_first);
+        return terms.error();
+      };
+      const ode_layer_gradients& to = wanted.layers[i];
+      TILEWELD_TRY(sum_products(to.linear.weight, layer.d_weight, layer.gradients, layer.inputs));
+      TILEWELD_TRY(sum_columns(to.linear.bias, layer.d_bias, layer.gradients));
+      TILEWELD_TRY(sum_products(to.time_bias.weight, layer.d_time_weight, layer.sums, at.time_features));
+      TILEWELD_TRY(sum_columns(to.time_bias.bias, layer.d_time_bias, layer.sums));
+      TILEWELD_TRY(sum_columns(to.norm.weight, layer.d_norm_weight, layer.standard));
+      TILEWELD_TRY(sum_columns(to.norm.bias, layer.d_norm_bias, layer.d_normed));
     }
     return sums.launch();
   }
@@ -164,13 +243,30 @@ class network {
       copies.copy(back.d_conditioning, at.d_conditioning);
     }
     for (std::size_t i = 0; i < back.d_weights.layers.size(); ++i) {
-      copies.copy_or_add(back.d_weights.layers[i].linear.weight, at.layers[i].d_weight, back.accumulate);
-      copies.copy_or_add(back.d_weights.layers[i].linear.bias, at.layers[i].d_bias, back.accumulate);
+      const ode_layer_gradients& to = back.d_weights.layers[i];
+      const layer_room& from = at.layers[i];
+      const auto give = [&](const auto& gradient, const auto& own) {
+        copies.copy_or_add(gradient, own.total, back.accumulate);
+      };
+      give(to.linear.weight, from.d_weight), give(to.linear.bias, from.d_bias);
+      give(to.time_bias.weight, from.d_time_weight), give(to.time_bias.bias, from.d_time_bias);
+      give(to.norm.weight, from.d_norm_weight), give(to.norm.bias, from.d_norm_bias);
     }
     return copies.launch();
   }
 
  private:
+  struct time_bias {
+    view<G, 2> weight;
+    view<real, 1> bias;
+  };
+
+  template <gemm::math Math>
+  void choose_kernels() {
+    recompute_ = {shape_.is_plain() ? recompute<G, Math, true> : recompute<G, Math, false>};
+    retrace_ = {shape_.is_plain() ? retrace<G, Math, true> : retrace<G, Math, false>};
+  }
+
   int width(int layer) const { return padded_width(shape_, layer); }
   index_t inputs(int layer) const { return layer == 0 ? shape_.all_columns() : shape_.widths[layer]; }
 
@@ -189,6 +285,9 @@ class network {
   const training::transfer_kernel& transfer_;
   activation function_;
   walked_layer<G> packed_[max_layers] = {};  // without the chunk's matrices
+  time_bias time_biases_[max_layers] = {};
+  stored_inputs<> inputs_;
+  kernel<decltype(&list_time_features<G>)> list_features_{list_time_features<G>};
   training::chunk_packer<G, 2 * max_layers> packer_;
   training::products<G> products_;
   training::column_summer<G> summer_;

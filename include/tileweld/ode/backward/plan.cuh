@@ -23,8 +23,10 @@ inline int padded_width(const network_shape& shape, int layer) {
 inline int chunk_steps(const network_shape& shape, index_t steps, int stages, index_t batch, int element_bytes) {
   constexpr index_t budget_bytes = index_t{256} << 20;
   index_t elements = 0;
-  for (int layer = 0; layer < shape.layers; ++layer)
-    elements += padded_width(shape, layer) + padded_width(shape, layer + 1);
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    const int copies = shape.parts[layer].norm ? 4 : shape.parts[layer].any() ? 2 : 1;
+    elements += padded_width(shape, layer) + copies * padded_width(shape, layer + 1);
+  }
   const index_t most = clamped<index_t>(budget_bytes / (elements * element_bytes * stages * batch), 1, max_chunk_steps);
   return static_cast<int>(steps == 0 ? 1 : ceil_div(steps, ceil_div(steps, most)));
 }

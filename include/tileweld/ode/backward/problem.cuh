@@ -19,26 +19,31 @@ struct problem : ode::problem {
 
   template <class T>
   void fields(field_list& list, const ode_args<T>& args) const {
+    if (args.adaptive) list.refuse(errc::unsupported, "adaptive is set; it has no backward pass");
+    check_divergence(list, args);
     fields(list, call_of(args));
     list.size("the batch of x", args.x.extent(0), 0, max_batch);
   }
 
   template <class T>
-  void fields(field_list& list, const ode_field_training_args<T>& args) const {
+  void fields(field_list& list, const ode_field_args<T>& args) const {
     const index_t batch = args.x.extent(0);
+    check_divergence(list, args);
     fields(list, call_of<T>(args), args.time_features.present() && args.time_features.extent(0) == batch ? batch : 1);
     list.size("the batch of x", batch, 0, max_batch);
-    list.optional_input("times", args.times, {batch});
-    list.require(!args.times.present() || (columns.time.count == 1 && !args.time_features.present()),
-                 "times is given; expected it only for one time column, and without time_features");
   }
 
   void fields(field_list& list, const ode_gradients& gradients) const {
     training::entries_or_none(list, "d_weights.layers", gradients.layers, static_cast<std::size_t>(layers));
     for (std::size_t i = 0; i < gradients.layers.size() && !list.failed(); ++i) {
       list.enter("layer", static_cast<index_t>(i));
-      training::linear_fields(list, "d_weights.linear", gradients.layers[i].linear, widths[i + 1],
-                              i == 0 ? all_columns() : widths[i]);
+      const auto& [linear, time_bias, norm] = gradients.layers[i];
+      training::linear_fields(list, "d_weights.linear", linear, widths[i + 1], i == 0 ? all_columns() : widths[i]);
+      list.require((parts[i].time_bias || !(time_bias.weight.present() || time_bias.bias.present())) &&
+                       (parts[i].norm || !(norm.weight.present() || norm.bias.present())),
+                   "d_weights has a gradient for a time_bias or a norm that the layer lacks");
+      training::linear_fields(list, "d_weights.time_bias", time_bias, widths[i + 1], time_features);
+      training::norm_fields(list, "d_weights.norm", norm, widths[i + 1]);
     }
     list.leave();
   }
@@ -64,6 +69,11 @@ struct problem : ode::problem {
   }
 
  private:
+  template <class Args>
+  static void check_divergence(field_list& list, const Args& args) {
+    if (args.divergence.present()) list.refuse(errc::unsupported, "divergence is given; it has no backward pass");
+  }
+
   template <class Back>
   void input_gradient_fields(field_list& list, const Back& back) const {
     const auto& conditioning = back.forward.conditioning;

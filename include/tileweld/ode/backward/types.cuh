@@ -8,6 +8,8 @@ TILEWELD_BEGIN_NAMESPACE
 
 struct ode_layer_gradients {
   linear_gradients linear;
+  linear_gradients time_bias = {};
+  norm_gradients norm = {};
 };
 
 struct ode_gradients {
@@ -23,14 +25,9 @@ struct ode_backward_args : common_backward_args<ode_args<T>, ode_gradients> {
   view<ode_state_t<T>, 2> d_conditioning;
 };
 
-/// `time_features` may also have a row for each sample.
+/// `forward.time_features` may also have a row for each sample.
 template <class T>
-struct ode_field_training_args : ode_field_args<T> {
-  view<const ode_state_t<T>, 1> times;  ///< [batch]; optional. A time for each sample, in the place of `t`.
-};
-
-template <class T>
-struct ode_field_backward_args : common_backward_args<ode_field_training_args<T>, ode_gradients> {
+struct ode_field_backward_args : common_backward_args<ode_field_args<T>, ode_gradients> {
   view<const ode_state_t<T>, 2> d_y;
   view<ode_state_t<T>, 2> d_x;
   view<ode_state_t<T>, 2> d_conditioning;

@@ -191,15 +191,37 @@ TILEWELD_DEVICE void for_each_tile(const solve_params& p, unsigned cluster, cons
 }
 
 /// Steps travel to the device as kernel parameters, which a graph captures by value.
+template <class Step>
 struct step_batch {
   static constexpr int capacity = 224;
-  listed_step steps[capacity];
+  Step steps[capacity];
 };
 
-template <class Batch>
-__global__ void store_steps(const __grid_constant__ Batch batch, listed_step* to) {
+template <class Step>
+__global__ void store_steps(const __grid_constant__ step_batch<Step> batch, Step* to) {
   to[threadIdx.x] = batch.steps[threadIdx.x];
 }
+
+template <class Step>
+class step_lister {
+ public:
+  status load(const device_facts& device) { return store_.load(device); }
+
+  /// to[i] = step_at(i), for i below `count`.
+  template <class StepAt>
+  status run(Step* to, index_t count, const StepAt& step_at, cudaStream_t stream) const {
+    for (index_t first = 0; first < count; first += step_batch<Step>::capacity) {
+      const auto size = static_cast<int>(least<index_t>(count - first, step_batch<Step>::capacity));
+      step_batch<Step> batch{};
+      for (int i = 0; i < size; ++i) batch.steps[i] = step_at(first + i);
+      TILEWELD_TRY(store_.reshaped({size}).launch(1, stream, batch, to + first));
+    }
+    return {};
+  }
+
+ private:
+  kernel<decltype(&store_steps<Step>)> store_{store_steps<Step>};
+};
 
 }  // namespace detail::ode
 TILEWELD_END_NAMESPACE

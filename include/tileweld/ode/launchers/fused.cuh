@@ -137,20 +137,11 @@ std::vector<compiled_kernel> compiled_kernels() {
 }
 
 template <class T>
-status list_steps(const call<T>& args, listed_step* listed, const kernel<void (*)(step_batch, listed_step*)>& store,
-                  cudaStream_t stream) {
-  for (index_t first = 0; first < step_count(args); first += step_batch::capacity) {
-    const auto count = static_cast<int>(least<index_t>(step_count(args) - first, step_batch::capacity));
-    step_batch batch{};
-    for (int i = 0; i < count; ++i) {
-      const double begin = time_after(args, first + i);
-      const double end = time_after(args, first + i + 1);
-      batch.steps[i] = {{static_cast<float>(begin), static_cast<float>(end), static_cast<float>(end - begin)},
-                        trajectory_slot(args, first + i + 1)};
-    }
-    TILEWELD_TRY(store.reshaped({count}).launch(1, stream, batch, listed + first));
-  }
-  return {};
+listed_step step_at(const call<T>& args, index_t step) {
+  const double begin = time_after(args, step);
+  const double end = time_after(args, step + 1);
+  return {{static_cast<float>(begin), static_cast<float>(end), static_cast<float>(end - begin)},
+          trajectory_slot(args, step + 1)};
 }
 
 template <class T>

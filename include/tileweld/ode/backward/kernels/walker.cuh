@@ -1,0 +1,199 @@
+// A chunk of steps as the backward kernels take it, and a block's products and passes over its samples.
+#pragma once
+
+#include <tileweld/arch/async_copy.cuh>
+#include <tileweld/arch/grid.cuh>
+#include <tileweld/ode/backward/plan.cuh>
+#include <tileweld/ode/kernels/inputs.cuh>
+#include <tileweld/tile/fetched.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/gradient.cuh>
+#include <tileweld/training/kernels/warp_product.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode::backward {
+
+/// Padded matrices. Those of the chunk are dense, with a row for each sample of each evaluation.
+template <class G>
+struct walked_layer {
+  int input_width;
+  int width;
+  training::weight_chunk* weight;
+  training::weight_chunk* transposed;
+  sum_t<G>* bias;
+  G* inputs;
+  G* gradients;  // before the activation
+  layer_parts parts = {};
+  G* sums = nullptr;  // with any of those: the time biases, and later the gradients before the norm
+  // With a norm:
+  sum_t<G>* norm = nullptr;                // its weights, and then its biases
+  G* standard = nullptr;                   // the rows before those, and later times the gradients after it
+  G* d_normed = nullptr;                   // those gradients
+  sum_t<G>* inverse_deviations = nullptr;  // of each row
+};
+
+template <class Real>
+struct walked_step {
+  Real begin;
+  Real length;
+  int slot;  // of the state after it in the trajectory, or -1
+};
+
+template <class G>
+struct walk {
+  using real = sum_t<G>;
+
+  int layers;
+  walked_layer<G> layer[max_layers];
+  activation function;
+  real epsilon;
+  int widths[max_layers];  // without padding
+  input_form inputs;
+  ode_columns columns;
+  int batch;
+  walk_shape shape;
+  char* scratch;  // unless it is shared memory
+  int steps;
+  walked_step<real> step[max_chunk_steps];
+  packed_tableau<real> method;
+
+  view<const real, 3> states;         // [steps, batch, state]: before each
+  view<const real, 1> times;          // [batch]; optional, in the place of a single evaluation's
+  view<const real, 3> time_features;  // [evaluations, batch, columns]; optional
+  view<const real, 2> conditioning;   // [batch, columns]
+  view<real, 3> outputs;              // [evaluations, batch, outputs]
+  int output_stages;                  // the first stages, whose outputs are needed
+
+  TILEWELD_DEVICE real time_of(int index, int stage, int sample) const {
+    return times.data() == nullptr ? step[index].begin + method.offsets[stage] * step[index].length : times(sample);
+  }
+
+  template <bool IsPlain = false>
+  TILEWELD_DEVICE real time_feature(int index, int stage, int sample, int feature) const {
+    if (time_features.data() != nullptr) return time_features(index * method.stages + stage, sample, feature);
+    return IsPlain ? time_of(index, stage, sample) : inputs.time_feature<real>(time_of(index, stage, sample), feature);
+  }
+};
+
+/// What only `retrace` takes.
+template <class Real>
+struct adjoint {
+  view<const Real, 2> d_outputs;  // of a single evaluation, which is no step
+  view<const Real, 3> d_trajectory;
+  view<Real, 2> d_state;  // from after the chunk to before it
+  view<Real, 2> d_conditioning;
+};
+
+/// Samples count from the block's first.
+template <class G, gemm::math Math>
+class block_walker {
+  using real = sum_t<G>;
+  using product = training::warp_product<G, Math, warp_groups>;
+
+ public:
+  static constexpr int run = product::lane_outputs;
+  static constexpr int across = walk_threads / warp_samples;  // the lanes of a row
+
+  TILEWELD_DEVICE explicit block_walker(const walk<G>& all)
+      : first(static_cast<int>(blockIdx.x) * all.shape.samples),
+        all_(all),
+        count_(least(all.shape.samples, all.batch - first)),
+        scratch_(all.shape.is_shared
+                     ? arch::dynamic_shared<G>()
+                     : reinterpret_cast<G*>(all.scratch +
+                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {}
+
+  TILEWELD_DEVICE real* floats_of(int sample) const {
+    return reinterpret_cast<real*>(operand(2).data) + sample * all_.shape.floats;
+  }
+
+  /// Calls `body(sample, first column)` for runs of columns. A thread gets the same ones for the same width.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_run(int width, const Body& body) const {
+    for (int sample = static_cast<int>(threadIdx.x) / across; sample < count_; sample += warp_samples) {
+      for (int column = static_cast<int>(threadIdx.x) % across * run; column < width; column += across * run)
+        body(sample, column);
+    }
+  }
+
+  /// Calls `body(sample, for_runs)` in whole warps, so that the lanes of a row can add up. `for_runs(f)` calls
+  /// `f(first column)` for the lane's runs, of which a sample past the last has none.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_row(int width, const Body& body) const {
+    __syncthreads();
+    for (int sample = static_cast<int>(threadIdx.x) / across; sample < round_up(count_, warp_samples);
+         sample += warp_samples) {
+      body(least(sample, count_ - 1), [&](const auto& each) {
+        for (int column = static_cast<int>(threadIdx.x) % across * run; sample < count_ && column < width;
+             column += across * run)
+          each(column);
+      });
+    }
+  }
+
+  TILEWELD_DEVICE static real row_total(real own) { return tile::sum_over_lanes<across>(own); }
+
+  /// An evaluation's rows of one of the chunk's matrices, from the block's first on.
+  struct rows {
+    G* data;
+    int width;
+
+    TILEWELD_DEVICE G* at(int sample, int column) const { return data + (sample * width + column); }
+  };
+
+  TILEWELD_DEVICE rows rows_of(G* matrix, int evaluation, int width) const {
+    return {matrix + (index_t{evaluation} * all_.batch + first) * width, width};
+  }
+
+  /// Writes part of the next product's operand, and of its copy in memory.
+  TILEWELD_DEVICE void pass_on(const rows& copy, int sample, int column, const real (&values)[run]) const {
+    tile::store_vector(operand(turn_).at(sample, column), values);
+    tile::store_vector(copy.at(sample, column), values);
+  }
+
+  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums,
+  /// fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
+  template <class Fetch, class Finish>
+  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, int width, int depth, const Fetch& fetch,
+                                const Finish& finish) {
+    constexpr int chunks_in_flight = is_16_bit<G> ? 4 : 2;
+    const int chunks = depth / training::chunk_depth<G>;
+    const training::chunked_rows<G> inputs = operand(turn_);
+    const int down = all_.shape.samples / warp_samples;  // a power of two, like the warps
+    const int sample = (warp_ & (down - 1)) * warp_samples;
+    const int shift = down / 2;  // its logarithm
+    turn_ ^= 1;
+    __syncthreads();
+    for (int part = warp_ >> shift; part * warp_outputs < width && sample < count_;
+         part += walk_threads / warp_size >> shift) {
+      const int column = part * warp_outputs + product::first_output();
+      decltype(fetch(0, 0)) fetched[product::lane_samples];
+#pragma unroll
+      for (int i = 0; i < product::lane_samples; ++i)
+        fetched[i] = fetch(sample + product::sample(i) < count_ ? sample + product::sample(i) : sample, column);
+      product sums;
+      sums.template add<chunks_in_flight>(matrix + part * chunks, chunks, inputs, sample);
+#pragma unroll
+      for (int i = 0; i < product::lane_samples; ++i) {
+        real own[] = {sums.at(i, 0), sums.at(i, 1), sums.at(i, 2), sums.at(i, 3)};
+        if (sample + product::sample(i) < count_) finish(sample + product::sample(i), column, own, fetched[i]);
+      }
+    }
+  }
+
+  int first;
+
+ private:
+  TILEWELD_DEVICE training::chunked_rows<G> operand(int which) const {
+    return {scratch_ + which * all_.shape.samples * all_.shape.widest, all_.shape.samples};
+  }
+
+  const walk<G>& all_;
+  int count_;
+  G* scratch_;
+  int warp_ = arch::warp_index();
+  int turn_ = 0;
+};
+
+}  // namespace detail::ode::backward
+TILEWELD_END_NAMESPACE

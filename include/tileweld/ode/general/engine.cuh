@@ -1,0 +1,155 @@
+// The general kernel's packed weights and its launch.
+#pragma once
+
+#include <tileweld/ode/general/kernels/solve.cuh>
+#include <tileweld/ode/kernels/solve.cuh>
+#include <tileweld/ode/launchers/inputs.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::ode::general {
+
+template <class T>
+class engine {
+  using real = sum_t<T>;
+
+ public:
+  engine(const network_shape& shape, const device_facts& device) : shape_(shape), device_(device) {}
+
+  /// It stays unused if the network is too wide.
+  status load(const ode_options& options) {
+    network_.function = options.activation;
+    fitting_rows_ = fitting_rows(shape_, sizeof(real), device_);
+    if constexpr (!std::is_same_v<T, double>) peaks_ = {find_column_peaks<real>, {pack_threads}};
+    return holds_network() ? load_kernels(device_, solve_, peaks_, pack_, marks_, inputs_) : status();
+  }
+
+  bool holds_network() const { return fitting_rows_ > 0; }
+
+  void carve(arena& places) {
+    if (!holds_network()) return;
+    const auto take = [&](int outputs, index_t inputs) {
+      packed_matrix<real> made{nullptr, nullptr, outputs, static_cast<int>(ceil_div(inputs, 4 * run_of<real>))};
+      made.operands = places.take<uint4>(index_t{made.tiles()} * made.chunks * 2 * warp_size);
+      made.constants = places.take<real>(static_cast<int>(output_constant::count) * made.pitch());
+      return made;
+    };
+    network_.layers = shape_.layers;
+    network_.epsilon = static_cast<real>(shape_.epsilon);
+    for (int i = 0; i < shape_.layers; ++i) {
+      network_.layer[i] = {take(shape_.widths[i + 1], i == 0 ? shape_.all_columns() : shape_.widths[i]),
+                           take(shape_.parts[i].time_bias ? shape_.widths[i + 1] : 0, shape_.time_features),
+                           shape_.parts[i]};
+    }
+    if constexpr (!std::is_same_v<T, double>) carve_factors(places);
+    inputs_.carve(places, shape_);
+  }
+
+  status pack(const ode_weights& weights, cudaStream_t stream) const {
+    if (!holds_network()) return {};
+    packings<real> all{};
+    int count = 0;
+    for (int i = 0; i < shape_.layers; ++i) {
+      const ode_layer& given = weights.layers[i];
+      all.items[count++] = {given.linear, given.norm.value_or(layer_norm_weights{}), network_.layer[i].linear};
+      if (shape_.parts[i].time_bias) all.items[count++] = {given.time_bias, {}, network_.layer[i].time_bias};
+    }
+    TILEWELD_TRY(inputs_.pack(weights, stream));
+    const int tiles = ceil_div(greatest(shape_.widest_hidden(), shape_.outputs()), tile_outputs);
+    if (peak_bytes_ > 0) {
+      TILEWELD_TRY(
+          from_cuda(cudaMemsetAsync(network_.layer[0].linear.column_peaks, 0, peak_bytes_, stream), "cudaMemsetAsync"));
+      TILEWELD_TRY(peaks_.launch({tiles, count}, stream, all));
+    }
+    return pack_.launch({tiles, count}, stream, all);
+  }
+
+  std::size_t workspace_bytes(const call<T>& args) const {
+    arena counter;
+    carve_call(counter, args);
+    return counter.bytes();
+  }
+
+  status run(const call<T>& args, void* workspace, cudaStream_t stream) const {
+    arena places(workspace);
+    const auto [scratch, marks] = carve_call(places, args);
+    const auto mark_at = [&](index_t step) { return mark{time_after(args, step), trajectory_slot(args, step)}; };
+    TILEWELD_TRY(marks_.run(marks, marks == nullptr ? 0 : step_count(args) + 1, mark_at, stream));
+    const index_t batch = args.x.extent(0);
+    const ode_adaptive limits = args.adaptive.value_or(ode_adaptive{});
+    const solve_call<real> job{network_,
+                               inputs_.form(),
+                               shape_.columns,
+                               static_cast<int>(shape_.all_columns()),
+                               shape_.has_time_biases() ? shape_.time_features : 0,
+                               shape_.outputs(),
+                               layout(shape_, rows(args), sizeof(real)),
+                               packed_tableau<real>(method_of(args)),
+                               args.wanted,
+                               args.adaptive.has_value(),
+                               static_cast<real>(limits.rtol),
+                               static_cast<real>(limits.atol),
+                               static_cast<int>(limits.max_steps),
+                               static_cast<int>(step_count(args)),
+                               args.t0,
+                               args.t1,
+                               marks,
+                               static_cast<real>(args.clamp_low),
+                               static_cast<real>(args.clamp_high),
+                               args.x,
+                               args.sample_times,
+                               args.time_features,
+                               conditioning_of_each(args),
+                               args.noise,
+                               args.y,
+                               args.trajectory,
+                               args.divergence,
+                               args.step_counts,
+                               args.arrived,
+                               scratch,
+                               pitch()};
+    return solve_.reshaped({threads, job.memory.bytes})
+        .launch(least<index_t>(ceil_div(batch, samples(args)), most_blocks()), stream, job);
+  }
+
+  /// Of a block.
+  int samples(const call<T>& args) const { return rows(args) / sample_rows(args); }
+
+ private:
+  void carve_factors(arena& places) {
+    const std::size_t before = places.bytes();
+    const auto take = [&](int layer) {
+      return places.take<float>(4 * run_of<real> * network_.layer[layer].linear.chunks);
+    };
+    for (int i = 0; i < shape_.layers; ++i) network_.layer[i].linear.column_peaks = take(i);
+    peak_bytes_ = places.bytes() - before;
+    for (int i = 0; i < shape_.layers; ++i) network_.layer[i].linear.factors = take(i);
+  }
+
+  static int sample_rows(const call<T>& args) { return args.divergence.present() ? 2 : 1; }
+  int rows(const call<T>& args) const { return rows_for(args.x.extent(0) * sample_rows(args), fitting_rows_, device_); }
+  index_t most_blocks() const { return index_t{resident_blocks} * device_.multiprocessors; }
+  int pitch() const { return greatest(shape_.state(), shape_.outputs()) + 1; }
+  const ode_tableau& method_of(const call<T>& args) const { return args.adaptive ? adaptive_ : args.method; }
+
+  std::pair<real*, mark*> carve_call(arena& places, const call<T>& args) const {
+    const index_t in_flight = least(args.x.extent(0) + fitting_rows_, most_blocks() * fitting_rows_);
+    const bool is_listed = !args.times.empty() || args.keeps_every_step || !args.trajectory_steps.empty();
+    return {places.take<real>(in_flight * (1 + method_of(args).stages()) * pitch()),
+            is_listed ? places.take<mark>(step_count(args) + 1) : nullptr};
+  }
+
+  const network_shape& shape_;
+  const device_facts& device_;
+  ode_tableau adaptive_ = dopri5::tableau();
+  int fitting_rows_ = 0;
+  std::size_t peak_bytes_ = 0;
+  packed_network<real> network_;
+  stored_inputs<> inputs_;
+  step_lister<mark> marks_;
+  kernel<decltype(&general_kernel<real>)> solve_{general_kernel<real>};
+  kernel<void (*)(packings<real>)> peaks_;
+  kernel<decltype(&pack_matrices<real>)> pack_{pack_matrices<real>, {pack_threads}};
+};
+
+}  // namespace detail::ode::general
+TILEWELD_END_NAMESPACE
