@@ -108,6 +108,34 @@ def test_odeint_is_torchdiffeqs(method, options, times, device):
     assert error(tileweld.odeint(net, x, t, method=method, options=options), want) <= 1e-5
 
 
+@torch.no_grad()
+def test_odeint_takes_adaptive_steps_by_default(device):
+    net = stock.mlp(3, 16, 2).to(device)
+    x, t = torch.randn(5, 2, device=device), torch.tensor([1.0, 0.6, -2.0], device=device)
+    assert error(tileweld.odeint(net, x, t), torchdiffeq.odeint(stock.field_of(net), x, t)) <= 1e-5
+    assert tileweld.odeint(net, x, t, options={"max_num_steps": 1})[-1].isnan().all()
+
+
+@pytest.mark.parametrize("filters", [{"taps": 7}, {"taps": 128}, {"modes": 4}])
+@pytest.mark.parametrize("is_frozen", [False, True])
+@torch.no_grad()
+def test_a_mixer_decodes_what_one_call_gives(filters, is_frozen, device):
+    original = stock.Evo2Filters(8, 4, **filters).to(device)
+    mixer = tileweld.nn.HyenaMixer.from_torch(original, stateful=is_frozen)
+    u, state = torch.randn(2, 150, 24, device=device), tileweld.functional.HyenaState()
+    if is_frozen:
+        tileweld.freeze(mixer)
+    parts = [mixer(part, state) for part in u.split([100, 48, 1, 1], 1)]
+    assert error(torch.cat(parts, 1), original(u)) <= 1e-5
+
+
+def test_a_reset_starts_a_gru_anew(device):
+    original = nn.GRU(3, 20, 2, batch_first=True).to(device)
+    x, resets = torch.randn(4, 9, 3, device=device), (torch.arange(9) == 5).expand(4, 9)
+    want = torch.cat([original(part)[0] for part in x.split(5, 1)], 1)
+    assert error(tileweld.nn.GRU.from_torch(original)(x, resets=resets)[0], want) <= 1e-5
+
+
 def test_a_flow_is_a_function_for_any_solver(device):
     net = stock.mlp(3, 16, 2).to(device)
     x, t = torch.randn(5, 2, device=device), torch.tensor([0.0, 1.0], device=device)

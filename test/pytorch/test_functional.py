@@ -30,6 +30,11 @@ class Draw:
         (w_ih, b_ih), (w_hh, b_hh) = self.linear(3 * hidden, inputs), self.linear(3 * hidden, hidden)
         return w_ih, w_hh, b_ih, b_hh
 
+    def flow(self):
+        hidden = [F.FlowLayer(self.linear(8, n), self.linear(8, 4), n == 8, (self(8), self(8))) for n in (7, 8)]
+        inputs = F.FlowInputs(self.fixed(2), self.fixed(2, 3), self.fixed(3, 3) / 20 + 1)
+        return {"layers": [*hidden, self.linear(3, 8)], "inputs": inputs, "epsilon": 0.01}
+
     def triangle(self):
         layers = {name: self.linear(8, 8) for name in ("proj_a", "gate_a", "proj_b", "gate_b", "proj_out", "gate_out")}
         return layers | {"norm_in": (self(8), None), "norm_out": None}
@@ -123,6 +128,8 @@ CALLS = {
         method=F.Tableau([[], [0.5]], [0.3, 0.7], [0, 0.5]),
         columns=["state"],
     )[0],
+    "flow_parts": lambda d: F.ode(d(5, 3), times=2, method="midpoint", **d.flow())[0],
+    "flow_times": lambda d: F.ode_field(d(5, 3), t=d.fixed(5), **d.flow()),
     "ode_field": lambda d: F.ode_field(d(5, 3), [d.linear(8, 6), d.linear(7, 8)], 0.3, conditioning=d(5, 2)),
     "gru": lambda d: F.gru(
         d(6, 3, 4),
@@ -130,6 +137,7 @@ CALLS = {
         d(3, 3, 20),
         lengths=LENGTHS,
         dropout=[d.fixed(6, 3, 20)],
+        resets=d.fixed(6, 3) > 0.5,
         gate_order="zrn",
         reset_before=True,
     ),
@@ -149,6 +157,59 @@ def test_options(call, device):
     assert errors[0] <= 1e-5 and errors[1] <= 1e-5 and errors[2] <= 3e-5
 
 
+def in_two_calls(d, taps):
+    state = F.HyenaState()
+    weights = {"long_filters": [(taps, d(4))], "gate_filters": [d.linear(4, 3), None], "form": "causal", "state": state}
+    prompt = F.hyena_mixer(d(3, 4, 50), [d(3, 4, 50), d(3, 4, 50)], lengths=LENGTHS, **weights)
+    return prompt, F.hyena(d(3, 1, 5), in_proj=d.linear(12, 5), out_proj=d.linear(2, 4), **weights), state.tensor
+
+
+# By what the refusal of their gradients names.
+WITHOUT_GRADIENTS = {
+    "upsample": lambda d: F.dilated_conv(
+        d(3, 5, 9), F.Block(d(5, 6, 7), upsample=3, padding="causal"), lengths=LENGTHS
+    ),
+    "gate": lambda d: F.dilated_conv(d(3, 5, 9), F.Block(d(6, 5, 3), gate=True), sample_bias=d.fixed(3, 6)),
+    "stride": lambda d: F.dilated_conv_stack(
+        d(3, 5, 21),
+        [
+            F.Stage(F.Block(d(4, 5, 3), stride=2), sample_bias=0),
+            F.Stage(F.Block(d(4, 4, 4), upsample=2), scale=0.5),
+            F.Stage(F.Block(d(4, 4, 3)), addend="previous", output=0),
+        ],
+        lengths=LENGTHS,
+        sample_biases=[d.fixed(3, 4)],
+    ),
+    "stateful": lambda d: in_two_calls(d, d(2, 9)),
+    "stateful|modal": lambda d: in_two_calls(d, F.Modes(-d(2, 3).abs(), d(2, 3))),
+    "divergence": lambda d: F.ode(d(5, 3), times=2, divergence=True, **d.flow())[::2],
+    "divergence is": lambda d: F.ode_field(d(5, 3), t=d.fixed(5), divergence=True, noise=d.fixed(5, 3), **d.flow()),
+    "adaptive": lambda d: F.ode(d(5, 3), times=2, t1=0.3, method=F.Adaptive(1e-6), trajectory_steps=[1], **d.flow())[
+        :2
+    ],
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_GRADIENTS)
+def test_options_without_gradients(name, device):
+    call = WITHOUT_GRADIENTS[name]
+    with torch.no_grad():
+        assert error(call(Draw(device, torch.float32)), call(Draw("cpu", torch.float64))) <= 1e-5
+    if device == "cuda":
+        with pytest.raises(NotImplementedError, match=name):
+            call(Draw(device, torch.float32))
+
+
+@torch.no_grad()
+def test_adaptive_steps_are_counted_alike(device):
+    def solve(d):
+        return F.ode(d(9, 3), method=F.Adaptive(max_steps=6), divergence=True, **d.flow())
+
+    (y, _, _, steps, arrived), want = solve(Draw(device, torch.float64)), solve(Draw("cpu", torch.float64))
+    assert steps.tolist() == want[3].tolist() and arrived.tolist() == want[4].tolist()
+    assert 0 < arrived.sum() < 9 and torch.equal(y.isnan().all(1), ~arrived)
+
+
 def test_bad_arguments_are_named(device):
     d = Draw(device, torch.float32)
     with pytest.raises(TypeError, match="has no option dilation"):
@@ -157,7 +218,7 @@ def test_bad_arguments_are_named(device):
         F.fft_conv(d(2, 8), d(2, 8))
     with pytest.raises(ValueError, match="there is no activation mish"):
         F.dilated_conv(d(1, 2, 8), F.Block(d(2, 2, 1), before="mish"))
-    with pytest.raises(ValueError, match="stage 0 reads 1"):
+    with pytest.raises(ValueError, match="stage 0 reads 1 as its input"):
         F.dilated_conv_stack(d(1, 2, 8), [F.Stage(F.Block(d(2, 2, 1)), input=1, output=0)])
     with pytest.raises(ValueError, match=r"the initial state is \[1, 2, 4\]; expected \[1, 1, 4\]"):
         F.gru(d(3, 1, 4), [(d.cell(4, 4), None)], d(1, 2, 4))

@@ -27,7 +27,7 @@ constexpr auto names_of(tw::triangle_direction /*any*/) { return in_order("outgo
 constexpr auto names_of(tw::conv_padding /*any*/) { return in_order("same", "causal", "valid", "custom"); }
 constexpr auto names_of(tw::gru_gate_order /*any*/) { return in_order("rzn", "zrn"); }
 constexpr auto names_of(tw::ode_kernel /*any*/) {
-  return in_order("automatic", "throughput", "block", "cluster", "wide", "streaming", "spread");
+  return in_order("automatic", "throughput", "block", "cluster", "wide", "streaming", "spread", "general");
 }
 constexpr auto names_of(tw::activation_kind /*any*/) {
   return in_order("none", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "softplus", "elu",
@@ -55,7 +55,9 @@ void for_each_field(Struct& fields, const Visit& visit) {
   FIELD(u), FIELD(pre_gate), FIELD(post_gate), FIELD(d_u), FIELD(d_pre_gate), FIELD(d_post_gate);
   // Hyena
   FIELD(in_proj), FIELD(mixer), FIELD(out_proj), FIELD(value_filter), FIELD(gate_filters), FIELD(long_filters);
-  FIELD(taps), FIELD(form), FIELD(value), FIELD(gates), FIELD(d_value), FIELD(d_gates);
+  FIELD(taps), FIELD(form), FIELD(value), FIELD(gates), FIELD(d_value), FIELD(d_gates), FIELD(log_poles),
+      FIELD(residues);
+  FIELD(stateful);
   // Triangle
   FIELD(norm_in), FIELD(proj_a), FIELD(gate_a), FIELD(proj_b), FIELD(gate_b), FIELD(norm_out), FIELD(proj_out);
   FIELD(gate_out), FIELD(direction), FIELD(gate_reads_raw), FIELD(z), FIELD(mask), FIELD(out), FIELD(workspace_limit);
@@ -64,15 +66,18 @@ void for_each_field(Struct& fields, const Visit& visit) {
   FIELD(norm), FIELD(norm_after), FIELD(mean), FIELD(variance), FIELD(dilation), FIELD(padding), FIELD(pad_left);
   FIELD(pad_right), FIELD(before), FIELD(after), FIELD(last), FIELD(batch_statistics), FIELD(d_residual);
   FIELD(weights), FIELD(input), FIELD(output), FIELD(output_scale), FIELD(accumulate), FIELD(outputs), FIELD(running);
-  FIELD(momentum), FIELD(d_outputs);
+  FIELD(momentum), FIELD(d_outputs), FIELD(stride), FIELD(upsample), FIELD(gate), FIELD(sample_bias);
+  FIELD(sample_biases), FIELD(scale), FIELD(addend);
   // ODE
   FIELD(layers), FIELD(linear), FIELD(activation), FIELD(columns), FIELD(state), FIELD(time), FIELD(conditioning);
   FIELD(first), FIELD(count), FIELD(kernel), FIELD(method), FIELD(a), FIELD(b), FIELD(c), FIELD(steps), FIELD(t0);
   FIELD(t1), FIELD(t), FIELD(times), FIELD(time_features), FIELD(clamp_low), FIELD(clamp_high), FIELD(trajectory_steps);
-  FIELD(trajectory), FIELD(d_trajectory), FIELD(d_conditioning);
+  FIELD(trajectory), FIELD(d_trajectory), FIELD(d_conditioning), FIELD(time_bias), FIELD(time_frequencies);
+  FIELD(input_shift), FIELD(input_variance), FIELD(adaptive), FIELD(rtol), FIELD(atol), FIELD(max_steps);
+  FIELD(step_counts), FIELD(arrived), FIELD(divergence), FIELD(noise);
   // GRU
   FIELD(reverse), FIELD(w_ih), FIELD(w_hh), FIELD(b_ih), FIELD(b_hh), FIELD(gate_order), FIELD(reset_before);
-  FIELD(initial_state), FIELD(final_state), FIELD(d_initial_state), FIELD(d_final_state);
+  FIELD(initial_state), FIELD(final_state), FIELD(d_initial_state), FIELD(d_final_state), FIELD(resets);
 #undef FIELD
   // Gradients are nested as their weights are, and a stage holds its weights one level down.
   if constexpr (std::is_same_v<Struct, tw::dilated_conv_gradients>) visit("weights", fields);

@@ -1,5 +1,5 @@
-// Fills the library's structs from Python: dicts become structs, lists vectors, tensors views and strings enumerators.
-// None leaves a default.
+// Fills the library's structs from Python: dicts become structs, sequences vectors, tensors views and strings
+// enumerators. None leaves a default.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,10 @@ void read_given(PyObject* from, tw::gru_output<T>& to) {
   to = view_of<T, 3>(from);
 }
 
-inline void read_given(PyObject* from, decltype(tw::hyena_filter::taps)& to) { to = view_of<const void, 2>(from); }
+inline void read_given(PyObject* from, decltype(tw::hyena_filter::taps)& to) {
+  if (PyDict_Check(from) != 0) return read(from, to.emplace<tw::hyena_modal_filter>());
+  to = view_of<const void, 2>(from);
+}
 
 template <class Value>
 void read_given(PyObject* from, std::optional<Value>& to) {
@@ -31,9 +34,9 @@ void read_given(PyObject* from, std::optional<Value>& to) {
 
 template <class Value>
 void read_given(PyObject* from, std::vector<Value>& to) {
-  to.assign(static_cast<std::size_t>(checked(PyList_Size(from))), {});
+  to.assign(static_cast<std::size_t>(checked(PySequence_Size(from))), {});
   Py_ssize_t index = 0;
-  for (Value& each : to) read(PyList_GetItem(from, index++), each);
+  for (Value& each : to) read(owned(PySequence_GetItem(from, index++)).get(), each);
 }
 
 template <class Enumeration>

@@ -1,5 +1,6 @@
 """An operator with its weights and options: what `create` makes in C++."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -36,6 +37,22 @@ def _lowered(tree: Tree, dtype: torch.dtype) -> Tree:
     return tree.to(dtype) if isinstance(tree, Tensor) and tree.is_floating_point() else tree
 
 
+def _is_plain_inference(values: Iterable[Tree]) -> bool:
+    """Whether nothing traces, transforms or differentiates such a call: it can then skip the dispatcher."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for value in values:
+        for each in value if type(value) is list else (value,):
+            if isinstance(each, Tensor) and (type(each) is not Tensor or each.requires_grad or each.is_neg()):
+                return False
+    return True
+
+
 class Layer:
     """`sizes` holds what the operator needs of the weights' shapes, to shape its outputs."""
 
@@ -62,9 +79,17 @@ class Layer:
         if dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")
             args = {name: _lowered(x, dtype) if name in operator.activations else x for name, x in args.items()}
+        mode = self._mode(dtype)
+        if (
+            self.packed
+            and _is_plain_inference(args.values())
+            and not operator.needs_training_class(self.sizes, args)
+            and (frozen := self._frozen(mode))
+        ):
+            given = {name: value for name, value in args.items() if value is not None}
+            return operator.run_frozen(frozen[0], frozen[1], self.sizes, given)
         inputs: list[Tensor] = []
         call = encode(split(args, inputs))
-        mode = self._mode(dtype)
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in inputs + self.weights)
         if trains or operator.needs_training_class(self.sizes, args):
             outputs = operator.forward(self._text(mode), call, inputs, self.weights)[0]

@@ -95,16 +95,26 @@ class Operator:
         torch.library.register_autograd(self.backward, self._second_derivative, lib=_library)
         registry[self.name] = self
 
-    def _begin(self, layer: str, call: str, inputs: list[Tensor]) -> tuple[Fields, list[Tensor]]:
+    def _with_outputs(self, sizes: Tree, args: Fields) -> tuple[Fields, list[Tensor]]:
         """A call's arguments, its outputs among them, and those as a list."""
-        args = join(decode(call), iter(inputs))
         outputs: list[Tensor] = []
 
         def allocate(*shape: Any, **how: Any) -> Tensor:
             outputs.append(_allocate(*shape, **how))
             return outputs[-1]
 
-        return args | self.outputs(decode(layer)["sizes"], args, allocate), outputs
+        return args | self.outputs(sizes, args, allocate), outputs
+
+    def _begin(self, layer: str, call: str, inputs: list[Tensor]) -> tuple[Fields, list[Tensor]]:
+        return self._with_outputs(decode(layer)["sizes"], join(decode(call), iter(inputs)))
+
+    def run_frozen(self, layer: str, packed: Tensor, sizes: Tree, args: Fields) -> list[Tensor]:
+        index = self._device_of(next(iter(args.values())))
+        if (engine := _engines.pinned.get((self.name, layer, index))) is None:
+            raise RuntimeError(f"the {self.name} layer was frozen for another GPU or in another process")
+        args, outputs = self._with_outputs(sizes, args)
+        _engines.call(_native.run, index, engine, packed, self.prepare(args))
+        return outputs
 
     def _engine(self, layer: str, args: Fields, weights: list[Tensor], index: int, trains: bool) -> object:
         settings = decode(layer)
@@ -119,13 +129,12 @@ class Operator:
     def _run(
         self, layer: str, call: str, inputs: list[Tensor], weights: list[Tensor], packed: Tensor | None
     ) -> list[Tensor]:
+        if packed is not None:
+            return self.run_frozen(layer, packed, decode(layer)["sizes"], join(decode(call), iter(inputs)))
         args, outputs = self._begin(layer, call, inputs)
         index = self._device_of(inputs[0])
-        if packed is None:
-            engine = self._engine(layer, args, weights, index, trains=False)
-            packed = _engines.call(_native.pack, index, engine, join(decode(layer)["weights"], iter(weights)), None)
-        elif (engine := _engines.pinned.get((self.name, layer, index))) is None:
-            raise RuntimeError(f"the {self.name} layer was frozen for another GPU or in another process")
+        engine = self._engine(layer, args, weights, index, trains=False)
+        packed = _engines.call(_native.pack, index, engine, join(decode(layer)["weights"], iter(weights)), None)
         _engines.call(_native.run, index, engine, packed, self.prepare(args))
         return outputs
 

@@ -4,12 +4,17 @@ from tileweld._layer import Options
 from tileweld.operators.dilated_conv import Block, Norm, Stage, dilated_conv, dilated_conv_stack
 from tileweld.operators.fft_conv import fft_conv
 from tileweld.operators.gru import gru
-from tileweld.operators.hyena import hyena, hyena_mixer
-from tileweld.operators.ode import Tableau, ode, ode_field
+from tileweld.operators.hyena import HyenaState, Modes, hyena, hyena_mixer
+from tileweld.operators.ode import Adaptive, FlowInputs, FlowLayer, Tableau, ode, ode_field
 from tileweld.operators.triangle import triangle, triangle_multiplicative_update
 
 __all__ = [
+    "Adaptive",
     "Block",
+    "FlowInputs",
+    "FlowLayer",
+    "HyenaState",
+    "Modes",
     "Norm",
     "Options",
     "Stage",

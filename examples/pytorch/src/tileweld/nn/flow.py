@@ -11,8 +11,9 @@ from tileweld._layer import Layer, Options
 from tileweld._operator import Operator
 from tileweld.nn.activations import activation_of
 from tileweld.nn.base import Fused, is_plainly, pair_of
-from tileweld.operators.ode import FIELD, METHODS, SOLVE, Column, Tableau, network_layer, run_field, run_solve
+from tileweld.operators.ode import FIELD, METHODS, SOLVE, Adaptive, Column, Tableau, network_layer, run_field, run_solve
 
+_MOST_STEPS = 100_000
 # By torchdiffeq's names.
 _METHODS = {
     "euler": METHODS["euler"],
@@ -65,9 +66,9 @@ class Flow(Fused):
         """`x` is [..., state], `t` one time or one for each sample, and `conditioning` [batch or 1, width]."""
         layer = self._frozen_field if self._frozen and self._frozen_field else self._layer_of(FIELD)
         if x.dim() == 2:
-            return run_field(layer, x, t, conditioning)
+            return run_field(layer, x, t, conditioning)[0]
         times = t.flatten() if isinstance(t, Tensor) else t
-        return run_field(layer, x.reshape(-1, x.shape[-1]), times, conditioning).view(x.shape)
+        return run_field(layer, x.reshape(-1, x.shape[-1]), times, conditioning)[0].view(x.shape)
 
     def _layer(self) -> Layer:
         return self._layer_of(SOLVE)
@@ -88,30 +89,36 @@ def odeint(
     y0: Tensor,
     t: Tensor | Sequence[float],
     *,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: float = 1e-7,
+    atol: float = 1e-9,
     method: str | Tableau | None = None,
     options: Mapping[str, Any] | None = None,
     conditioning: Tensor | None = None,
 ) -> Tensor:
-    """torchdiffeq's `odeint` under its fixed-grid methods, for a `Flow` or its Sequential: the state at each of `t`.
+    """torchdiffeq's `odeint` for a `Flow` or its Sequential: the state at each of `t`.
 
-    As there, those methods have no use for `rtol` and `atol`, and `options` may give a `step_size`.
+    The default, `dopri5`, sizes each sample's steps by itself and has no backward pass. A sample that needs more than
+    `options["max_num_steps"]` gives NaN. The fixed-grid methods have no use for `rtol` and `atol`, and `options` may
+    give them a `step_size`.
     """
-    if not isinstance(method, Tableau) and method not in _METHODS:
-        raise ValueError(f"method is {method}; expected a Tableau or one of {', '.join(_METHODS)}")
-    if options and any(name != "step_size" for name in options):
-        raise ValueError(f"options has {', '.join(options)}; expected at most step_size")
+    solver: Tableau | Adaptive
+    if method is None or method == "dopri5":
+        solver, known = Adaptive(rtol, atol, (options or {}).get("max_num_steps", _MOST_STEPS)), "max_num_steps"
+    elif isinstance(method, Tableau) or method in _METHODS:
+        solver, known = method if isinstance(method, Tableau) else _METHODS[method], "step_size"
+    else:
+        raise ValueError(f"method is {method}; expected a Tableau or one of dopri5, {', '.join(_METHODS)}")
+    if options and any(name != known for name in options):
+        raise ValueError(f"options has {', '.join(options)}; expected at most {known}")
     flow = func if isinstance(func, Flow) else Flow.from_torch(func)
-    tableau = method if isinstance(method, Tableau) else _METHODS[method]
 
     def states(times: Tensor | Sequence[float], steps: list[int]) -> Tensor:
         x = y0 if y0.dim() == 2 else y0.reshape(-1, y0.shape[-1])
         grid = {"times": times, "trajectory_steps": steps}
-        trajectory = run_solve(flow._frozen or flow._layer(), x, tableau, grid, None, conditioning)[1]
+        trajectory = run_solve(flow._frozen or flow._layer(), x, solver, grid, conditioning=conditioning)[1]
         return trajectory if y0.dim() == 2 else trajectory.view(len(steps), *y0.shape)
 
-    if not options or options["step_size"] is None:
+    if not options or options.get("step_size") is None:
         return states(t, list(range(len(t))))
     if isinstance(t, Tensor) and t.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("ode has no gradient for times; detach it")

@@ -61,23 +61,31 @@ class GRU(Fused):
     def extra_repr(self) -> str:
         return nn.RNNBase.extra_repr(self)  # type: ignore[arg-type]
 
-    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Tensor | None = None, resets: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        """`resets` has the input's shape without its features. Where it is true, that step starts from zeros."""
         if isinstance(input, PackedSequence):
+            if resets is not None:
+                raise ValueError("resets is given; expected none with a PackedSequence")
             return self._run_packed(input, hx)
         if input.dim() == 2:
-            y, state = self._run(input[:, None], None if hx is None else hx[:, None], None)
+            state, resets = (None if each is None else each[:, None] for each in (hx, resets))
+            y, state = self._run(input[:, None], state, None, resets)
             return y[:, 0], state[:, 0]
         if not self.batch_first:
-            return self._run(input, hx, None)
-        y, state = self._run(input.transpose(0, 1), hx, None)
+            return self._run(input, hx, None, resets)
+        y, state = self._run(input.transpose(0, 1), hx, None, None if resets is None else resets.t())
         return y.transpose(0, 1), state
 
-    def _run(self, x: Tensor, hx: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, x: Tensor, hx: Tensor | None, lengths: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         masks = None
         if self.training and self.dropout > 0:
             shape = *x.shape[:2], self.hidden_size * (2 if self.bidirectional else 1)
             masks = [F.dropout(x.new_ones(shape), self.dropout) for _ in range(self.num_layers - 1)]
-        return run_gru(self._frozen or self._layer(), x, hx, lengths, masks)
+        return run_gru(self._frozen or self._layer(), x, hx, lengths, masks, resets)
 
     def _run_packed(self, x: PackedSequence, hx: Tensor | None) -> tuple[PackedSequence, Tensor]:
         padded, lengths = pad_packed_sequence(PackedSequence(x.data, x.batch_sizes))
@@ -85,7 +93,7 @@ class GRU(Fused):
             if hx.dim() != 3 or hx.shape[1] != len(lengths):
                 raise ValueError(f"the initial state is {list(hx.shape)}; expected [cells, {len(lengths)}, hidden]")
             hx = hx.index_select(1, x.sorted_indices)
-        y, state = self._run(padded, hx, lengths)
+        y, state = self._run(padded, hx, lengths, None)
         if x.unsorted_indices is not None:
             state = state.index_select(1, x.unsorted_indices)
         return PackedSequence(pack_padded_sequence(y, lengths).data, *x[1:]), state

@@ -27,10 +27,11 @@ def _sweep(x: Tensor, h: Tensor, cell: Fields, reverse: bool, options: Fields, a
     x_r, x_z, x_n = (each.unbind() for each in gates(x, "ih"))
     outputs = []
     for t in reversed(steps) if reverse else steps:
-        h_r, h_z, h_n = gates(h, "hh")
+        start = torch.where(args["resets"][t, :, None], 0, h) if "resets" in args else h
+        h_r, h_z, h_n = gates(start, "hh")
         r, z = (x_r[t] + h_r).sigmoid(), (x_z[t] + h_z).sigmoid()
-        n = (x_n[t] + (gates(r * h, "hh")[2] if options.get("reset_before") else r * h_n)).tanh()
-        h = torch.where(lives[t], n + z * (h - n), h) if "lengths" in args else n + z * (h - n)
+        n = (x_n[t] + (gates(r * start, "hh")[2] if options.get("reset_before") else r * h_n)).tanh()
+        h = torch.where(lives[t], n + z * (start - n), h) if "lengths" in args else n + z * (start - n)
         outputs.append(h)
     y = torch.stack(outputs[::-1] if reverse else outputs) if outputs else h.new_empty(0, *h.shape)
     return torch.where(lives, y, 0) if "lengths" in args else y, h
@@ -92,14 +93,24 @@ def gru_layer(layers: Sequence[tuple[Cell | None, Cell | None]], options: Fields
 
 
 def run_gru(
-    layer: Layer, x: Tensor, initial_state: Tensor | None, lengths: Tensor | None, dropout: Sequence[Tensor] | None
+    layer: Layer,
+    x: Tensor,
+    initial_state: Tensor | None,
+    lengths: Tensor | None,
+    dropout: Sequence[Tensor] | None,
+    resets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     check_axes("x", x, "steps, batch, inputs")
     if initial_state is not None and initial_state.shape != (layer.sizes[0], x.shape[1], layer.sizes[2]):
         expected = [layer.sizes[0], x.shape[1], layer.sizes[2]]
         raise ValueError(f"the initial state is {list(initial_state.shape)}; expected {expected}")
-    masks = list(dropout) if dropout else None
-    y, state = layer({"x": x, "initial_state": initial_state, "lengths": as_lengths(lengths, x), "dropout": masks})
+    if resets is not None and resets.shape != x.shape[:2]:
+        raise ValueError(f"resets is {list(resets.shape)}; expected {list(x.shape[:2])}")
+    masks = {
+        "dropout": list(dropout) if dropout else None,
+        "resets": None if resets is None else resets.to(x.device, torch.bool),
+    }
+    y, state = layer({"x": x, "initial_state": initial_state, "lengths": as_lengths(lengths, x), **masks})
     return y, state
 
 
@@ -110,6 +121,7 @@ def gru(
     *,
     lengths: Tensor | None = None,
     dropout: Sequence[Tensor] | None = None,
+    resets: Tensor | None = None,
     gate_order: Literal["rzn", "zrn"] = "rzn",
     reset_before: bool = False,
     **options: Unpack[Options],
@@ -118,9 +130,9 @@ def gru(
 
     Each layer is its forward and its reverse cell, of which one may be None. A state is [cells, batch, hidden]. Past a
     sample's entry in `lengths`, its outputs are 0 and its state stands still. `dropout` has a mask for the outputs of
-    each layer but the last.
+    each layer but the last. Where `resets`, [steps, batch], is true, that step starts from a state of zeros.
     """
     if gate_order not in ("rzn", "zrn"):
         raise ValueError(f"gate_order is {gate_order}; expected rzn or zrn")
     layer = gru_layer(layers, {"gate_order": gate_order, "reset_before": reset_before, **options})
-    return run_gru(layer, x, initial_state, lengths, dropout)
+    return run_gru(layer, x, initial_state, lengths, dropout, resets)

@@ -1,67 +1,72 @@
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from tileweld._layer import Layer, Options
 from tileweld._operator import Allocate, Operator
 from tileweld._trees import Fields, Tree
-from tileweld.operators.common import Affine, affine, check_axes, is_channels_last, linear
-from tileweld.operators.fft_conv import convolve, own_length
+from tileweld.operators.common import Affine, affine, as_lengths, check_axes, is_channels_last, linear
+from tileweld.operators.fft_conv import own_length
+from tileweld.plain.hyena import mix
 
 Form = Literal["base", "causal"]
-LongFilter = tuple[Tensor, Tensor | None]
-"""Taps, [groups, any count], and a skip, [channels]."""
 
 
-def _short_filter(x: Tensor, weights: Fields, form: Form) -> Tensor:
-    if "weight" not in weights:
-        return x
-    groups, taps = weights["weight"].shape
-    y = convolve(x, weights["weight"].flip(1), None, 0 if form == "causal" else taps - 1 - taps // 2)
-    return y + weights["bias"].repeat_interleave(x.shape[1] // groups)[:, None].to(x.dtype) if "bias" in weights else y
+class Modes(NamedTuple):
+    """Evo 2's long filter: tap t is the sum over the modes of residue exp(log_pole t). Both are [groups, modes]."""
+
+    log_poles: Tensor
+    residues: Tensor
 
 
-def _mix(value: Tensor, gates: Sequence[Tensor], weights: Fields, form: Form) -> Tensor:
-    v = _short_filter(value, weights["value_filter"], form)
-    gates = [_short_filter(x, own, form) for x, own in zip(gates, weights["gate_filters"], strict=True)]
-    if form == "causal":
-        for gate, own in zip(gates[:0:-1], weights["long_filters"], strict=True):
-            v = convolve(v * gate, own["taps"], own.get("skip"))
-        return v * gates[0]
-    (own,) = weights["long_filters"]
-    v = convolve(v, own["taps"], own.get("skip"))
-    for gate in gates:
-        v = v * gate
-    return v
+LongFilter = tuple[Tensor | Modes, Tensor | None]
+"""Taps, [groups, any count], or their modes; and a skip, [channels]."""
+
+
+@dataclass
+class HyenaState:
+    """What one call leaves for the next. Each updates `tensor` in place, so a CUDA graph can replay a step."""
+
+    tensor: Tensor | None = None
+    """[batch, channels, entries]; None, like zeros, stands for no past."""
+
+
+def _final_state(args: Fields, allocate: Allocate) -> Fields:
+    if "initial_state" not in args:
+        return {}
+    return {"final_state": allocate(args["initial_state"], args["initial_state"].shape)}
 
 
 class _Mixer(Operator):
     name = "hyena_mixer"
     activations = ("value", "gates")
     differentiable = (*activations, "y")
-    options = ("form", "use_cufft", "max_length", "channels")
+    options = ("form", "use_cufft", "max_length", "stateful", "channels")
 
     def outputs(self, sizes: Tree, args: Fields, allocate: Allocate) -> Fields:
-        return {"y": allocate(args["value"], args["value"].shape, channels_last=is_channels_last(args["value"]))}
+        y = allocate(args["value"], args["value"].shape, channels_last=is_channels_last(args["value"]))
+        return {"y": y} | _final_state(args, allocate)
 
     def options_for(self, args: Fields) -> Fields:
         return own_length(args["value"].shape[2]) | {"channels": args["value"].shape[1]}
 
     def plain(self, weights: Tree, options: Fields, args: Fields) -> list[Tensor]:
-        return [_mix(args["value"], args["gates"], weights, options["form"])]
+        return mix(args["value"], args["gates"], weights, options["form"], args)
 
 
 class _Hyena(Operator):
     name = "hyena"
     activations = ("x",)
     differentiable = ("x", "y")
-    options = ("form", "use_cufft", "max_length")
+    options = ("form", "use_cufft", "max_length", "stateful")
     tf32_switch = "matmul"
 
     def outputs(self, sizes: Tree, args: Fields, allocate: Allocate) -> Fields:
-        return {"y": allocate(args["x"], (*args["x"].shape[:2], sizes[0]))}
+        return {"y": allocate(args["x"], (*args["x"].shape[:2], sizes[1]))} | _final_state(args, allocate)
 
     def options_for(self, args: Fields) -> Fields:
         return own_length(args["x"].shape[1])
@@ -70,7 +75,8 @@ class _Hyena(Operator):
         mixer = weights["mixer"]
         streams = linear(args["x"], weights["in_proj"]).mT.chunk(len(mixer["gate_filters"]) + 1, 1)
         value, gates = (streams[-1], streams[:-1]) if options["form"] == "causal" else (streams[0], streams[1:])
-        return [linear(_mix(value, gates, mixer, options["form"]).mT, weights["out_proj"])]
+        y, *state = mix(value, gates, mixer, options["form"], args)
+        return [linear(y.mT, weights["out_proj"]), *state]
 
 
 _MIXER = _Mixer()
@@ -79,12 +85,21 @@ _HYENA = _Hyena()
 
 def _mixer_weights(
     value_filter: Affine | None, gate_filters: Sequence[Affine | None], long_filters: Sequence[LongFilter]
-) -> Fields:
-    return {
-        "value_filter": affine(value_filter),
-        "gate_filters": [affine(each) for each in gate_filters],
-        "long_filters": [{"taps": taps, "skip": skip} for taps, skip in long_filters],
-    }
+) -> tuple[Fields, int]:
+    """Also returns the entries of a state."""
+    short = [affine(each) for each in (value_filter, *gate_filters)]
+    long = [
+        {
+            "taps": {"log_poles": taps.log_poles, "residues": taps.residues} if isinstance(taps, Modes) else taps,
+            "skip": skip,
+        }
+        for taps, skip in long_filters
+    ]
+    entries = sum(each["weight"].shape[-1] - 1 for each in short if each.get("weight") is not None)
+    entries += sum(
+        taps.residues.shape[-1] if isinstance(taps, Modes) else taps.shape[-1] - 1 for taps, _ in long_filters
+    )
+    return {"value_filter": short[0], "gate_filters": short[1:], "long_filters": long}, entries
 
 
 def _checked(options: Fields) -> Fields:
@@ -99,7 +114,8 @@ def mixer_layer(
     long_filters: Sequence[LongFilter],
     options: Fields,
 ) -> Layer:
-    return Layer(_MIXER, _mixer_weights(value_filter, gate_filters, long_filters), _checked(options))
+    weights, entries = _mixer_weights(value_filter, gate_filters, long_filters)
+    return Layer(_MIXER, weights, _checked(options), [entries if options.get("stateful") else 0])
 
 
 def hyena_layer(
@@ -110,9 +126,33 @@ def hyena_layer(
     out_proj: Affine,
     options: Fields,
 ) -> Layer:
-    mixer = _mixer_weights(value_filter, gate_filters, long_filters)
+    mixer, entries = _mixer_weights(value_filter, gate_filters, long_filters)
     weights = {"in_proj": affine(in_proj), "mixer": mixer, "out_proj": affine(out_proj)}
-    return Layer(_HYENA, weights, _checked(options), [weights["out_proj"]["weight"].shape[0]])
+    return Layer(
+        _HYENA,
+        weights,
+        _checked(options),
+        [entries if options.get("stateful") else 0, *weights["out_proj"]["weight"].shape],
+    )
+
+
+def run_hyena(layer: Layer, args: Fields, channels: int, state: HyenaState | None, lengths: Tensor | None) -> Tensor:
+    if state is None:
+        if lengths is not None:
+            raise ValueError("lengths is given; expected it only with a state")
+        return layer(args)[0]
+    if not layer.options.get("stateful"):
+        raise ValueError("a state is given; expected a module that was frozen with stateful")
+    x = next(iter(args.values()))
+    shape = x.shape[0], channels, layer.sizes[0]
+    before = (
+        x.new_zeros(shape, dtype=torch.promote_types(x.dtype, torch.float32)) if state.tensor is None else state.tensor
+    )
+    if before.shape != shape:
+        raise ValueError(f"the state is {list(before.shape)}; expected {list(shape)}")
+    y, after = layer({**args, "initial_state": before, "lengths": as_lengths(lengths, x)})
+    state.tensor = after if state.tensor is None else state.tensor.copy_(after)
+    return y
 
 
 def hyena_mixer(
@@ -124,17 +164,22 @@ def hyena_mixer(
     gate_filters: Sequence[Affine | None] | None = None,
     form: Form = "base",
     use_cufft: bool = True,
+    state: HyenaState | None = None,
+    lengths: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """Hyena between its projections, on streams of [batch, channels, length]. A short filter is [groups, taps].
 
     In the base form, y = conv(v) g[0] g[1] ..., with one long filter and centred short ones. In the causal form,
     v = conv(v g) for each gate from the last to the second, each with its own long filter, and then y = v g[0].
+
+    With a `state`, the call goes on from the last one. Each sample then takes as many steps as `lengths` says.
     """
     check_axes("value", value, "batch, channels, length")
     gate_filters = [None] * len(gates) if gate_filters is None else gate_filters
-    layer = mixer_layer(value_filter, gate_filters, long_filters, {"form": form, "use_cufft": use_cufft, **options})
-    return layer({"value": value, "gates": list(gates)})[0]
+    settings = {"form": form, "use_cufft": use_cufft, "stateful": state is not None, **options}
+    layer = mixer_layer(value_filter, gate_filters, long_filters, settings)
+    return run_hyena(layer, {"value": value, "gates": list(gates)}, value.shape[1], state, lengths)
 
 
 def hyena(
@@ -147,6 +192,8 @@ def hyena(
     value_filter: Affine | None = None,
     form: Form = "base",
     use_cufft: bool = True,
+    state: HyenaState | None = None,
+    lengths: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """`hyena_mixer` between two linear layers, on [batch, length, inputs].
@@ -154,5 +201,6 @@ def hyena(
     `in_proj` gives the value first in the base form, and last in the causal form.
     """
     check_axes("x", x, "batch, length, inputs")
-    settings = {"form": form, "use_cufft": use_cufft, **options}
-    return hyena_layer(in_proj, value_filter, gate_filters, long_filters, out_proj, settings)({"x": x})[0]
+    settings = {"form": form, "use_cufft": use_cufft, "stateful": state is not None, **options}
+    layer = hyena_layer(in_proj, value_filter, gate_filters, long_filters, out_proj, settings)
+    return run_hyena(layer, {"x": x}, layer.sizes[2], state, lengths)

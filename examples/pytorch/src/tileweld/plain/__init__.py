@@ -1,0 +1,1 @@
+"""What the longer operators compute, in PyTorch's own, for tensors that are not on a GPU."""
