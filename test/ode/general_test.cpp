@@ -137,17 +137,17 @@ TEST_CASE("ode: the general kernel holds the widths that its error names", "[gpu
     test.options.shared_memory_limit = tw::detail::portable_shared_bytes;
     test.options.columns = tw::ode_columns{{0, 2}, {}, {}};
     test.draw_weights({2, widest, 2});
-    add_parts<float>(test.gpu, test.weights, {widest / 4, false, true, true});
+    add_parts<float>(test.gpu, test.weights, {widest / 2, false, true, true});
     test.draw_state(3, 2);
     test.args.steps = 1;
     test.check();
     test.weights = {};
     test.draw_weights({2, 4 * widest, 2});
     add_parts<float>(test.gpu, test.weights, {0, false, true});
-    REQUIRE_ERROR(tw::ode<typename decltype(format)::type>::create(test.weights, test.options), "within 1024");
+    REQUIRE_ERROR(tw::ode<typename decltype(format)::type>::create(test.weights, test.options), "within 512");
   };
-  check_limit(fp32{}, 1024);
-  check_limit(fp64{}, 512);
+  check_limit(fp32{}, 512);
+  check_limit(fp64{}, 256);
 }
 
 TEST_CASE("ode: sbi's trained posterior", "[gpu]") {

@@ -163,8 +163,8 @@ class engine : public engine_base<problem> {
     return {
         errc::unsupported,
         "norms, skips, time biases, sinusoids, a standardised input, times, divergences and adaptive steps need the "
-        "general kernel: leave kernel and Tiles automatic, and keep layers within 1024 inputs and outputs, "
-        "time biases within 256, and half those for double"};
+        "general kernel: leave kernel and Tiles automatic, and keep layers within 512 inputs and outputs, time "
+        "biases within 256, and half those for double"};
   }
 
   std::vector<compiled_kernel> compiled() const {

@@ -112,7 +112,9 @@ class engine {
   }
 
   /// Of a block.
-  int samples(const call<T>& args) const { return rows(args) / sample_rows(args); }
+  int samples(const call<T>& args) const {
+    return samples_for(args.x.extent(0), fitting_rows_ / sample_rows(args), device_);
+  }
 
  private:
   void carve_factors(arena& places) {
@@ -126,7 +128,7 @@ class engine {
   }
 
   static int sample_rows(const call<T>& args) { return args.divergence.present() ? 2 : 1; }
-  int rows(const call<T>& args) const { return rows_for(args.x.extent(0) * sample_rows(args), fitting_rows_, device_); }
+  int rows(const call<T>& args) const { return samples(args) * sample_rows(args); }
   index_t most_blocks() const { return index_t{resident_blocks} * device_.multiprocessors; }
   int pitch() const { return greatest(shape_.state(), shape_.outputs()) + 1; }
   const ode_tableau& method_of(const call<T>& args) const { return args.adaptive ? adaptive_ : args.method; }

@@ -12,6 +12,7 @@ inline constexpr int threads = 256;
 inline constexpr int resident_blocks = 2;  // on a multiprocessor, so that one works while the other is at a barrier
 inline constexpr int tile_outputs = 16;
 inline constexpr int row_lanes = 4;  // that share a row between products, and a sample in the solver
+inline constexpr int warp_samples = warp_size / row_lanes;
 inline constexpr int most_rows = threads / row_lanes;
 
 /// A lane's 16 bytes of a chunk hold this many neighbouring numbers: doubles, or floats as two planes of fp16.
@@ -60,20 +61,20 @@ struct layout {
   int bytes = 0;
 };
 
-/// Within a block's share of a multiprocessor, or else one group within all of it, or else 0.
+/// Within a block's share of a multiprocessor, or else one warp's samples and tangents within all of it, or else 0.
 inline int fitting_rows(const network_shape& shape, int real_bytes, const device_facts& device) {
-  const auto room_for = [&](int rows) {
-    return device.shared_bytes / (rows > tile::group_samples ? resident_blocks : 1);
-  };
+  constexpr int fewest = 2 * warp_samples;
   int rows = most_rows;
-  while (rows > 0 && layout(shape, rows, real_bytes).bytes > room_for(rows)) rows -= tile::group_samples;
-  return rows;
+  while (rows > fewest && layout(shape, rows, real_bytes).bytes > device.shared_bytes / resident_blocks)
+    rows -= warp_samples;
+  return layout(shape, rows, real_bytes).bytes <= device.shared_bytes ? rows : 0;
 }
 
-/// The fewest rows of a block that take no more waves than `fitting` would.
-inline int rows_for(index_t all_rows, int fitting, const device_facts& device) {
-  const index_t blocks = round_up(ceil_div(all_rows, fitting), resident_blocks * device.multiprocessors);
-  return static_cast<int>(round_up(ceil_div(all_rows, blocks), tile::group_samples));
+/// The fewest samples of a block, in whole warps', that take no more waves than `fitting` would.
+inline int samples_for(index_t batch, int fitting, const device_facts& device) {
+  const index_t blocks =
+      round_up(ceil_div(batch, fitting / warp_samples * warp_samples), resident_blocks * device.multiprocessors);
+  return static_cast<int>(round_up(ceil_div(batch, blocks), warp_samples));
 }
 
 }  // namespace detail::ode::general

@@ -52,7 +52,7 @@ class block_network {
   /// Calls `body(slot)` in whole warps, with four lanes to a slot. So it may pass `live`, but never the rows' end.
   template <class Body>
   TILEWELD_DEVICE static void for_each_slot(int live, const Body& body) {
-    if (arch::warp_index() * (warp_size / row_lanes) < live) body(static_cast<int>(threadIdx.x / row_lanes));
+    if (arch::warp_index() * warp_samples < live) body(static_cast<int>(threadIdx.x / row_lanes));
   }
 
   /// Makes a row's `width` values the input of the first layer, or of the time biases.
@@ -160,6 +160,10 @@ class block_network {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sums[group][i] = ::fma(sums[group][i] * of_rows[i % 2], of_outputs[i / 2], row_biases[i]);
+    }
+    if (is_time && has_tangents_) {  // the time has no tangent, and its operand no such rows
+#pragma unroll
+      for (int i = 1; i < 4 * warp_groups; i += 2) sums[i / 4][i % 4] = 0;
     }
     if (activates) {
       activate<0, 1>(sums);
