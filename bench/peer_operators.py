@@ -123,6 +123,42 @@ def splice_tower(dtype: torch.dtype, B: int, C: int, L: int) -> Iterator[Candida
         )
 
 
+def vocoder(dtype: torch.dtype, B: int, L: int, channels_first: int) -> Iterator[Candidate]:
+    """Piper's decoder. Its input is channels first, but it may go on in either layout."""
+
+    def decoder(layout: torch.memory_format) -> Callable[[], Tensor]:
+        def layer(rows: int, columns: int, taps: int, outputs: int) -> tuple[Tensor, Tensor]:
+            weight = normal(dtype, rows, columns, 1, taps, scale=(rows * columns * taps / outputs) ** -0.5)
+            return weight.contiguous(memory_format=layout), normal(dtype, outputs, scale=0.02)
+
+        def convolve(x: Tensor, weights: tuple[Tensor, Tensor], dilation: int = 1) -> Tensor:
+            return F.conv2d(x, *weights, 1, (0, dilation * (weights[0].shape[3] // 2)), (1, dilation))
+
+        z, first, last = normal(dtype, B, 192, 1, L), layer(256, 192, 7, 256), layer(1, 32, 7, 1)
+        branches = ((3, (1, 2)), (5, (2, 6)), (7, (3, 12)))
+        levels = [
+            (up, layer(2 * c, c, 2 * up, c), [[(layer(c, c, taps, c), d) for d in pair] for taps, pair in branches])
+            for c, up in ((128, 8), (64, 8), (32, 4))
+        ]
+
+        def run() -> Tensor:
+            x = convolve(z.contiguous(memory_format=layout), first)
+            for factor, up, blocks in levels:
+                x = F.conv_transpose2d(F.leaky_relu(x, 0.1), *up, (1, factor), (0, factor // 2))
+                ends = []
+                for block in blocks:
+                    ends.append(x)
+                    for weights, dilation in block:
+                        ends[-1] = ends[-1] + convolve(F.leaky_relu(ends[-1], 0.1), weights, dilation)
+                x = (ends[0] + ends[1] + ends[2]) / 3
+            return convolve(F.leaky_relu(x), last).tanh()
+
+        return run
+
+    yield compilable("cuDNN, channels first", decoder(torch.contiguous_format))
+    yield compilable("cuDNN, channels last", decoder(torch.channels_last))
+
+
 def ode(dtype: torch.dtype, B: int, dim: int, hidden: int, layers: int, steps: int) -> Iterator[Candidate]:
     """The time column is folded into one bias for each step, so that every product stays aligned."""
     start, first, last = normal(torch.float32, B, dim), dense(dtype, hidden, dim)[0], dense(dtype, dim, hidden)
@@ -151,5 +187,5 @@ def gru(dtype: torch.dtype, T: int, B: int, I: int, H: int, layers: int, directi
 
 
 OPERATORS: dict[str, Callable[..., Iterator[Candidate]]] = {
-    make.__name__: make for make in (fft_conv, hyena, triangle, dilated_conv, splice_tower, ode, gru)
+    make.__name__: make for make in (fft_conv, hyena, triangle, dilated_conv, splice_tower, vocoder, ode, gru)
 }

@@ -15,6 +15,7 @@ TITLES = {
     "triangle": "Triangle update",
     "dilated_conv": "Dilated convolution",
     "splice_tower": "Dilated convolution",
+    "vocoder": "Dilated convolution",
     "ode": "ODE sampler",
     "gru": "GRU",
 }

@@ -3,7 +3,8 @@
 import csv
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from runs import Report, read_report
@@ -26,9 +27,9 @@ def left_out(report: Report) -> Iterator[str]:
         yield f"\nWithout a checked time on an {report.card}: {', '.join(f'`{key}`' for key in report.unchecked)}."
 
 
-def layouts(folder: Path) -> Iterator[str]:
-    report = read_report(folder / "layouts.json")
-    yield f"The rows of `bench/workloads/layouts.csv`, on an {report.card}. Held memory is in MiB too.\n"
+def rows_of(name: str, folder: Path) -> Iterator[str]:
+    report = read_report(folder / f"{name}.json")
+    yield f"The rows of `bench/workloads/{name}.csv`, on an {report.card}. Held memory is in MiB too.\n"
     yield "| Row | Shape | Time | Error | Workspace | Held |\n|---|---|--:|--:|--:|--:|"
     for row in report.rows:
         if run := row.run:
@@ -37,6 +38,19 @@ def layouts(folder: Path) -> Iterator[str]:
                 f"`{row.key}`", row.workload["shape"], f"{run['real_time']:.1f}", f"{run['rel_error']:.1e}", *memory
             )
     yield from left_out(report)
+
+
+def whole_models(folder: Path) -> Iterator[str]:
+    timings = records(folder / "models.csv")
+    yield f"From `bench/models.py`, on an {timings[0]['gpu']}: Piper's decoder on 800 frames, and 10,000 samples of a"
+    yield "posterior that sbi trained. RK4 takes 50 steps. All but torchdiffeq are replayed from a graph.\n"
+    yield "| Row | By | Time | Over the first of its row |\n|---|---|--:|--:|"
+    first: dict[str, float] = {}
+    for each in timings:
+        time = float(each["us"])
+        yield line(f"`{each['row']}`", each["by"], f"{time:.0f}", f"{time / first.setdefault(each['row'], time):.2f}")
+    yield ""
+    yield from rows_of("models", folder)
 
 
 def portable(folder: Path) -> Iterator[str]:
@@ -90,8 +104,9 @@ def through_pytorch(folder: Path) -> Iterator[str]:
 
 
 def studies(folder: Path) -> str:
-    sections = {
-        "Layouts and widths": layouts,
+    sections: dict[str, Callable[[Path], Iterator[str]]] = {
+        "Whole models and their parts": whole_models,
+        "Layouts and widths": partial(rows_of, "layouts"),
         "The portable kernels": portable,
         "Jumps between kernels": jumps,
         "Through PyTorch": through_pytorch,
