@@ -32,6 +32,7 @@ template <class Rule>
 std::vector<index_t> sample_lengths(const view<const double, 3>& x, const view<const int, 1>& given,
                                     const Rule& length_after) {
   std::vector<index_t> lengths;
+  lengths.reserve(static_cast<std::size_t>(x.extent(0)));
   for (index_t sample = 0; sample < x.extent(0); ++sample)
     lengths.push_back(length_after(given.present() ? std::clamp<index_t>(given(sample), 0, x.extent(2)) : x.extent(2)));
   return lengths;

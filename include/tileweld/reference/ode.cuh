@@ -196,6 +196,7 @@ void solve_sample(const Field& field, const detail::ode::call<double>& args, ind
       if (!is_on_course) x.assign(x.size(), std::nan(""));
     } else {
       std::vector<numbers> slopes;
+      slopes.reserve(args.method.c.size());
       for (const double offset : args.method.c)
         slopes.push_back(slope_at(advanced(x, args.method, slopes.size(), slopes, end - t), t + offset * (end - t)));
       x = advanced(x, args.method, slopes.size(), slopes, end - t);

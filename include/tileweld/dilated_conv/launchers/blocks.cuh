@@ -255,7 +255,7 @@ class block_launcher {
   layer_launcher<T, Tiles> layers_;
   kernel<decltype(&pack_norm<T>)> pack_norm_{pack_norm<T>, {pack_threads}};
   kernel<decltype(&finish_sums<T>)> finish_{finish_sums<T>, tile::run_launch};
-  kernel<decltype(&resample_lengths<resampling>)> resample_{resample_lengths<resampling>};
+  kernel<void (*)(sample_lengths, resampling, view<int, 1>)> resample_{resample_lengths<resampling>};
 };
 
 }  // namespace detail::dilated_conv

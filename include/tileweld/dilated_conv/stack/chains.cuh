@@ -109,7 +109,8 @@ class chain_finder {
       const auto holds = [&](const held& each) { return each.stage == source; };
       buffer = static_cast<int>(std::find_if(held_, held_ + chain_buffers, holds) - held_);
       if (buffer == chain_buffers) {
-        if (added.loads != none || (buffer = free_buffer(index)) == none) return false;
+        buffer = free_buffer(index);
+        if (added.loads != none || buffer == none) return false;
         added.loads = source, added.buffers.loaded = buffer;
         held_[buffer] = {source};
       }
@@ -119,10 +120,11 @@ class chain_finder {
     };
     link_buffers& buffers = added.buffers;
     if (!place(stage.input, buffers.input, stage.shape.left, stage.shape.right) ||
-        !place(stage.residual, buffers.residual, 0, 0) || !place(stage.addend, buffers.addend, 0, 0) ||
-        (buffers.result = free_buffer(index + 1)) == none) {
+        !place(stage.residual, buffers.residual, 0, 0) || !place(stage.addend, buffers.addend, 0, 0)) {
       return false;
     }
+    buffers.result = free_buffer(index + 1);
+    if (buffers.result == none) return false;
     held_[buffers.result] = result;
     growing_.links.push_back(added);
     growing_.left = result.left, growing_.right = result.right;

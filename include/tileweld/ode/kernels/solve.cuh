@@ -220,7 +220,7 @@ class step_lister {
   }
 
  private:
-  kernel<decltype(&store_steps<Step>)> store_{store_steps<Step>};
+  kernel<void (*)(step_batch<Step>, Step*)> store_{store_steps<Step>};
 };
 
 }  // namespace detail::ode

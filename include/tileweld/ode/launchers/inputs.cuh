@@ -31,7 +31,7 @@ class stored_inputs {
 
  private:
   input_form form_;
-  kernel<decltype(&copy_padded<Constant>)> copy_{copy_padded<Constant>};
+  kernel<void (*)(any_view<2>, view<Constant, 2>)> copy_{copy_padded<Constant>};
 };
 
 }  // namespace detail::ode

@@ -110,7 +110,8 @@ class _Field(Operator):
         return args["time_features"] is not None and bool(args["time_features"].shape[0] != 1)
 
     def plain(self, weights: Tree, options: Fields, args: Fields) -> list[Tensor]:
-        y = plain.field(args["x"], args.get("times", args["t"]), args.get("time_features"), weights, options, args)
+        t = args["times" if "times" in args else "t"]
+        y = plain.field(args["x"], t, args.get("time_features"), weights, options, args)
         return [y[:, :-1], y[:, -1]] if "divergence" in args else [y]
 
 

@@ -227,7 +227,7 @@ class block_network {
 #pragma unroll 1
     for (int left = matrix.chunks; left > 0; left -= chunks_ahead) {
 #pragma unroll
-      for (int place = 0; place < chunks_ahead; ++place, inputs += memory_.chunk_pitch() / sizeof(uint4)) {
+      for (int place = 0; place < chunks_ahead; ++place, inputs += memory_.rows * row_lanes) {
         if (place >= left) break;
         uint4 runs[Groups];
 #pragma unroll
