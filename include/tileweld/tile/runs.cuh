@@ -8,6 +8,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/index.cuh>
 #include <tileweld/core/kernel.cuh>
+#include <tileweld/core/view.cuh>
 #include <tileweld/tile/fetched.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
