@@ -10,8 +10,8 @@ namespace {
 
 using picture::side;
 
-constexpr tw::index_t samples = 400'000;
-constexpr float reach = 0.5;  // of a frame, from its centre
+constexpr tw::index_t samples = 100'000;
+constexpr float reach = 1;  // of a frame, from its centre
 constexpr float pixel_width = 2 * reach / side;
 
 /// Carries points between the noise and the posterior, each by steps of its own.
