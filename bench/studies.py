@@ -104,11 +104,16 @@ def through_pytorch(folder: Path) -> Iterator[str]:
 
 
 def studies(folder: Path) -> str:
-    sections: dict[str, Callable[[Path], Iterator[str]]] = {
-        "Whole models and their parts": whole_models,
-        "Layouts and widths": partial(rows_of, "layouts"),
-        "The portable kernels": portable,
-        "Jumps between kernels": jumps,
-        "Through PyTorch": through_pytorch,
-    }
-    return "".join("\n".join(["", f"### {title}", "", *write(folder), ""]) for title, write in sections.items())
+    """One section for each study whose file is in `folder`."""
+    sections: list[tuple[str, str, Callable[[Path], Iterator[str]]]] = [
+        ("Whole models and their parts", "models.csv", whole_models),
+        ("Layouts and widths", "layouts.json", partial(rows_of, "layouts")),
+        ("The portable kernels", "portable.json", portable),
+        ("Jumps between kernels", "sweep.csv", jumps),
+        ("Through PyTorch", "modules.csv", through_pytorch),
+    ]
+    return "".join(
+        "\n".join(["", f"### {title}", "", *write(folder), ""])
+        for title, name, write in sections
+        if (folder / name).exists()
+    )
