@@ -52,6 +52,28 @@ struct packed_linear {
   view<sum_t<G>, 1> bias;
 };
 
+/// `products::gradient` through any GEMM: `multiply(arguments)` launches it.
+template <class G, class Multiply>
+result<view<sum_t<G>, 3>> multiply_slices(sum_t<G>* room, const view<const G, 2>& a, const view<const G, 2>& b,
+                                          int multiprocessors, const Multiply& multiply) {
+  using real = sum_t<G>;
+  const index_t m = a.extent(0);
+  const index_t n = b.extent(0);
+  const index_t step = a.stride(1) == 1 || b.stride(1) == 1 ? tile::vector_length<G> : 1;
+  const k_slices cut = slice_k(a.extent(1), most_slices(m, n, a.extent(1), multiprocessors), step);
+  const view<real, 3> partials = view(room, cut.count(), m, round_up(n, tile::vector_length<real>)).slice(2, 0, n);
+  const auto run = [&](index_t first, index_t count, index_t depth) -> status {
+    if (count * depth == 0) return {};
+    const auto slices_of = [&](const view<const G, 2>& whole) {
+      return split_axis(whole.slice(1, first * cut.depth, count * depth), 1, count).transposed(0, 1);
+    };
+    return multiply(gemm::arguments<G, real>{slices_of(a), slices_of(b), partials.slice(0, first, count)});
+  };
+  TILEWELD_TRY(run(0, cut.slices, cut.depth));
+  TILEWELD_TRY(run(cut.slices, 1, cut.rest));
+  return partials;
+}
+
 template <class G>
 class products {
   using real = sum_t<G>;
@@ -83,26 +105,13 @@ class products {
   /// axis beside so few tiles would leave most of the card idle, so its slices are the batch of one GEMM.
   result<view<real, 3>> gradient(real* room, const view<const G, 2>& a, const view<const G, 2>& b,
                                  cudaStream_t stream) const {
-    const index_t m = a.extent(0);
-    const index_t n = b.extent(0);
-    const index_t step = a.stride(1) == 1 || b.stride(1) == 1 ? tile::vector_length<G> : 1;
-    const k_slices cut = slice_k(a.extent(1), most_slices(m, n, a.extent(1), multiprocessors_), step);
-    const view<real, 3> partials = view(room, cut.count(), m, round_up(n, tile::vector_length<real>)).slice(2, 0, n);
-    const auto run = [&](index_t first, index_t count, index_t depth) -> status {
-      if (count * depth == 0) return {};
-      const auto slices_of = [&](const view<const G, 2>& whole) {
-        return split_axis(whole.slice(1, first * cut.depth, count * depth), 1, count).transposed(0, 1);
-      };
-      const gemm::arguments<G, real> args{slices_of(a), slices_of(b), partials.slice(0, first, count)};
+    return multiply_slices(room, a, b, multiprocessors_, [&](const gemm::arguments<G, real>& args) {
       if constexpr (std::is_same_v<G, real>) {
         return multiply(args, {}, stream);
       } else {
         return b.stride(1) == 1 ? widening_.first.run(args, {}, stream) : widening_.both.run(args, {}, stream);
       }
-    };
-    TILEWELD_TRY(run(0, cut.slices, cut.depth));
-    TILEWELD_TRY(run(cut.slices, 1, cut.rest));
-    return partials;
+    });
   }
 
  private:
