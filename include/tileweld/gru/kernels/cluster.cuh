@@ -120,8 +120,9 @@ struct cluster_block {
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, job.count > half_group, copy);
       arch::sync_threads(first_tile_barrier + me.tile, Splits * warp_size);
-      // The release's fence holds up the send. But it starts the feeding warps, whose split products need the time.
-      if constexpr (Parts == 2) header.steps.release(slot_of(step));
+      // The feeding warps hold up the gates, so they start after the send. But their split products need the time.
+      arch::mbarrier& multiplied = header.multiplied[position_of<cluster_state_buffers>(step).stage];
+      if constexpr (Parts == 2) multiplied.arrive();
       if (samples_left > 0) {
         float totals[gates][units];
 #pragma unroll
@@ -129,7 +130,8 @@ struct cluster_block {
         state.advance(resets, time, [&](int u) { return constants.terms(input, totals, u); });
         sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage], team.blocks);
       }
-      if constexpr (Parts == 1) header.steps.release(slot_of(step));
+      if constexpr (Parts == 1) multiplied.arrive();
+      header.steps.release(slot_of(step));  // its fence would hold up the send
       if (samples_left > 0 && !feeds()) state.write_output(time);
     }
 
@@ -140,7 +142,7 @@ struct cluster_block {
     if (last.sample < done.count) state.finish(work, done.cell, done.first_sample + last.sample, last.unit);
     // The block must outlive the last stores into it.
     header.steps.wait(slot_of(work.steps));
-    header.steps.release(slot_of(work.steps));
+    header.multiplied[work.steps % cluster_state_buffers].arrive();
   }
 
   /// Multiplies each new state by the next layer's W_ih. It waits for the recurrent product to end, which leaves the
@@ -161,7 +163,8 @@ struct cluster_block {
 #pragma unroll 1
     for (int step = 1; step <= work.steps; ++step, at.advance(drain_warps)) {
       header.drains.wait_until_free(at);
-      header.steps.wait_until_free(slot_of(step + cluster_ring_steps));
+      const tile::ring_position buffer = position_of<cluster_state_buffers>(step);
+      header.multiplied[buffer.stage].wait(buffer.parity);
       const tile_sums<Parts> sums = weights.template multiply<layout>(rows.address(buffer_start(step)));
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) {

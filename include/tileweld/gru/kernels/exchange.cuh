@@ -21,6 +21,8 @@ struct cluster_header {
   tile::ring<cluster_ring_steps> steps;
   /// The products for the next layer, a stage for each warp that hands them on.
   tile::ring<drain_warps> drains;
+  /// The stepping warps have ended a step's product, and leave the tensor cores to those that feed.
+  arch::mbarrier multiplied[cluster_state_buffers];
   arch::mbarrier has_ticket;
   unsigned ticket;
   unsigned resets[cluster_ring_steps];  // of each step, a bit for each sample
@@ -29,6 +31,7 @@ struct cluster_header {
   TILEWELD_DEVICE void init(int stepping_threads) {
     has_ticket.init(1);
     has_ticket.arrive_expecting(sizeof ticket);
+    for (arch::mbarrier& each : multiplied) each.init(stepping_threads);
     steps.init(2, stepping_threads);
     drains.init(stepping_threads, warp_size);
   }
