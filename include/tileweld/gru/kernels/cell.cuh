@@ -33,6 +33,34 @@ TILEWELD_DEVICE std::uint32_t operand_pair(float even, float odd, int part) {
   return part == 0 ? both.high : both.low;
 }
 
+/// Two neighbouring units' rows of a tile of packed weights, from an even place `k` of each fragment on.
+class unit_pair {
+ public:
+  TILEWELD_DEVICE unit_pair(const uint4* fragments, int parts, int even_unit, int k)
+      : words_(reinterpret_cast<const uint2*>(fragments + even_unit / 2 * 4 + k % 8 / 2) + k / 8), parts_(parts) {}
+
+  /// Both units at place k + 2 `pair` of fragment `depth`, and then at the next place, at their rows' scales. The
+  /// places stay within k's half of the fragment.
+  TILEWELD_DEVICE float4 unpack(int depth, int gate, int pair = 0) const {
+    float4 sum{};
+#pragma unroll
+    for (int part = 0; part < 2 && part < parts_; ++part) {
+      const uint2 words = words_[2 * (fragment_index(parts_, depth, part, gate) + pair)];
+      const float2 even = arch::unpack<__half>(words.x);
+      const float2 odd = arch::unpack<__half>(words.y);
+      const auto with = [&](float high, float value) {
+        return part == 0 ? value : fmaf(value, 1 / low_part_scale, high);
+      };
+      sum = {with(sum.x, even.x), with(sum.y, odd.x), with(sum.z, even.y), with(sum.w, odd.y)};
+    }
+    return sum;
+  }
+
+ private:
+  const uint2* words_;
+  int parts_;
+};
+
 /// Writes neighbouring units of a state as operands. The parts lie `part_bytes` apart.
 template <int Parts, int Units>
 TILEWELD_DEVICE void store_operands(unsigned char* to, int part_bytes, const float (&h)[Units], float scale) {
@@ -102,11 +130,11 @@ struct unit_terms {
   }
 };
 
-/// A tile's three 16 x 8 sums. The cross terms of split operands are summed apart, at their own scale.
-template <int Parts>
+/// Some 16 x 8 sums: by default a tile's three. The cross terms of split operands are summed apart, at their own scale.
+template <int Parts, int Count = gates>
 struct tile_sums {
-  float main[gates][4] = {};
-  float cross[gates][4] = {};
+  float main[Count][4] = {};
+  float cross[Count][4] = {};
 
   /// `state` holds each part's two words of the B operand.
   TILEWELD_DEVICE void add(int gate, const uint4 (&weights)[Parts], const uint2 (&state)[Parts]) {
@@ -162,59 +190,66 @@ struct state_tile {
   }
 };
 
-/// A warp's share of a matrix: one tile, `Depth` fragments deep. `Held` of them stay in registers. The others are
-/// parked in shared memory, each lane's where only it reads them, and spread evenly so that their loads hide behind
-/// products.
-template <int Parts, int Depth, int Held>
+/// A warp's share of a matrix: `Count` times 16 rows, `Depth` fragments deep. `Held` depths stay in registers. The
+/// others are parked in shared memory, each lane's where only it reads them, and spread evenly so that their loads hide
+/// behind products.
+template <int Parts, int Depth, int Held, int Count = gates>
 class warp_weights {
   static_assert(Depth % 2 == 0 && Held >= 1 && Held <= Depth);
 
  public:
-  static constexpr int parked_fragments = fragment_index(Parts, Depth - Held, 0, 0);
+  static constexpr int parked_fragments = (Depth - Held) * Parts * Count * warp_size;
 
-  /// `fetch(k, part, gate)` returns this lane's uint4 of a fragment.
+  /// `fetch(k, part, row)` returns this lane's uint4 of a fragment.
   template <class Fetch>
   TILEWELD_DEVICE void load(uint4* parking, const Fetch& fetch) {
     parked_ = parking + arch::lane_index();
     // The parked ones go first, while there are registers to pass through.
 #pragma unroll
-    for (int i = 0; i < 2 * Depth * Parts * gates; ++i) {
-      const bool parks = i < Depth * Parts * gates;
-      const int k = i / (Parts * gates) % Depth;
-      const int part = i / gates % Parts;
-      const int gate = i % gates;
-      if (parks && is_parked(k)) parked_[fragment_index(Parts, parked_before(k), part, gate)] = fetch(k, part, gate);
-      if (!parks && !is_parked(k)) held_[k - parked_before(k)][gate][part] = fetch(k, part, gate);
+    for (int i = 0; i < 2 * Depth * Parts * Count; ++i) {
+      const bool parks = i < Depth * Parts * Count;
+      const int k = i / (Parts * Count) % Depth;
+      const int part = i / Count % Parts;
+      const int row = i % Count;
+      if (parks && is_parked(k)) parked_[index_of(parked_before(k), part, row)] = fetch(k, part, row);
+      if (!parks && !is_parked(k)) held_[k - parked_before(k)][row][part] = fetch(k, part, row);
+    }
+  }
+
+  TILEWELD_DEVICE void add_product(tile_sums<Parts, Count>& sums, int k, const uint2 (&operand)[Parts]) const {
+#pragma unroll
+    for (int row = 0; row < Count; ++row) {
+      uint4 weights[Parts];
+#pragma unroll
+      for (int part = 0; part < Parts; ++part) {
+        weights[part] =
+            is_parked(k) ? parked_[index_of(parked_before(k), part, row)] : held_[k - parked_before(k)][row][part];
+      }
+      sums.add(row, weights, operand);
     }
   }
 
   /// `rows` is the shared address of this lane's `matrix_row` in a state tile.
   template <class StateTile>
-  TILEWELD_DEVICE tile_sums<Parts> multiply(std::uint32_t rows) const {
-    tile_sums<Parts> sums;
+  TILEWELD_DEVICE tile_sums<Parts, Count> multiply(std::uint32_t rows) const {
+    tile_sums<Parts, Count> sums;
     uint2 state[2][Parts];
 #pragma unroll
     for (int k = 0; k < Depth; ++k) {
       if (k % 2 == 0) StateTile::load(state[0], state[1], rows, k);
-#pragma unroll
-      for (int gate = 0; gate < gates; ++gate) {
-        uint4 weights[Parts];
-#pragma unroll
-        for (int part = 0; part < Parts; ++part) {
-          weights[part] = is_parked(k) ? parked_[fragment_index(Parts, parked_before(k), part, gate)]
-                                       : held_[k - parked_before(k)][gate][part];
-        }
-        sums.add(gate, weights, state[k % 2]);
-      }
+      add_product(sums, k, state[k % 2]);
     }
     return sums;
   }
 
  private:
+  TILEWELD_DEVICE static constexpr int index_of(int k, int part, int row) {
+    return ((k * Parts + part) * Count + row) * warp_size;
+  }
   TILEWELD_DEVICE static constexpr int parked_before(int k) { return k * (Depth - Held) / Depth; }
   TILEWELD_DEVICE static constexpr bool is_parked(int k) { return parked_before(k + 1) > parked_before(k); }
 
-  uint4 held_[Held][gates][Parts];
+  uint4 held_[Held][Count][Parts];
   uint4* parked_;
 };
 

@@ -6,50 +6,25 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-/// The two units' rows, spread over the lanes by depth.
+/// Adds this lane's share of the rows of `unit` and the next one times h, at the weights' scale. Eight lanes share a
+/// fragment.
 template <int Parts>
-class fragment_pair {
-  static constexpr int quad = 4;  // the lanes of a fragment that hold these units
-
- public:
-  TILEWELD_DEVICE fragment_pair(const uint4* matrix, int hidden, int unit)
-      : fragments_(matrix + unit / tile_units * tile_fragments(Parts, hidden) + unit % tile_units / 2 * quad +
-                   arch::lane_index() % quad),
-        depths_(tile_count(hidden)) {}
-
-  /// Adds this lane's share of the matrix times h, at the weights' scale.
-  TILEWELD_DEVICE void add(unit_terms<Parts> (&terms)[2], const float* h) const {
-    for_each_fragment([&](int k, int part, int gate) {
-      const uint4 loaded = *fragment(k, part, gate);
-      const std::uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+TILEWELD_DEVICE void multiply_pair(unit_terms<Parts> (&terms)[2], const uint4* matrix, int hidden, int unit,
+                                   const float* h) {
+  const unit_pair rows(matrix + unit / tile_units * tile_fragments(Parts, hidden), Parts, unit % tile_units,
+                       2 * arch::lane_index() % fragment_depth);
+#pragma unroll 4
+  for (int k = 2 * arch::lane_index(); k < padded_hidden(hidden); k += 2 * warp_size) {
+    float state[2];
+    tile::load_vector(state, h + k);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const float2 weights = arch::unpack<__half>(words[word]);
-        float state[2];
-        tile::load_vector(state, h + k * fragment_depth + fragment_k(arch::lane_index(), word));
-        terms[word % 2].sum[gate] +=
-            (weights.x * state[0] + weights.y * state[1]) * (part == 0 ? 1 : 1 / low_part_scale);
-      }
-    });
-  }
-
- private:
-  TILEWELD_DEVICE const uint4* fragment(int k, int part, int gate) const {
-    return fragments_ + fragment_index(Parts, k, part, gate);
-  }
-
-  template <class Body>
-  TILEWELD_DEVICE void for_each_fragment(const Body& body) const {
-#pragma unroll 2
-    for (int k = arch::lane_index() / quad; k < depths_; k += warp_size / quad) {
-#pragma unroll
-      for (int i = 0; i < Parts * gates; ++i) body(k, i / gates, i % gates);
+    for (int gate = 0; gate < gates; ++gate) {
+      const float4 weights = rows.unpack(k / fragment_depth, gate);
+      terms[0].sum[gate] += weights.x * state[0] + weights.z * state[1];
+      terms[1].sum[gate] += weights.y * state[0] + weights.w * state[1];
     }
   }
-
-  const uint4* fragments_;
-  int depths_;
-};
+}
 
 /// Adds up the lanes' shares: even lanes get the first unit's total, and odd lanes the second's.
 TILEWELD_DEVICE float total_of_pair(float first, float second) {

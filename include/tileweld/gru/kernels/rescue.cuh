@@ -61,7 +61,7 @@ class float_cell {
   TILEWELD_DEVICE void multiply(const uint4* matrix, const float* x, const Body& body) const {
     for (int first = static_cast<int>(threadIdx.x) / warp_size * 2; first < packed_.padded; first += tile_units) {
       unit_terms<Parts> shares[2] = {};
-      fragment_pair<Parts>(matrix, work_.hidden, first).add(shares, x);
+      multiply_pair(shares, matrix, work_.hidden, first, x);
       unit_terms<Parts> terms{};
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate)

@@ -81,6 +81,8 @@ TILEWELD_DEVICE void load_share(warp_weights<Parts, Depth, Held>& weights, const
 template <int Parts, int Units>
 class held_constants {
  public:
+  held_constants() = default;
+
   TILEWELD_DEVICE held_constants(const packed_cells<float>& packed, int unit) {
 #pragma unroll
     for (int kind = 0; kind < step_constants; ++kind) tile::load_vector(values_[kind], &packed.constant(kind, unit));

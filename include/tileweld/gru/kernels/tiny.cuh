@@ -1,6 +1,7 @@
 // The GRU kernel for H up to 16: a lane for each unit, in plain float, with no launch before or after it.
 #pragma once
 
+#include <tileweld/arch/wgmma.cuh>
 #include <tileweld/gru/kernels/cell.cuh>
 #include <tileweld/gru/kernels/geometry.cuh>
 
@@ -31,14 +32,9 @@ class unit_rows {
       const float unscale = packed.constant(recurrent_unscales + gate, unit);
 #pragma unroll
       for (int k = 0; k < Lanes; k += 2) {
-        const auto part = [&](int which) {
-          const uint4* fragment = packed.recurrent + fragment_index(parts, 0, which, gate) + unit / 2 * 4 + k % 8 / 2;
-          return arch::unpack<__half>(reinterpret_cast<const std::uint32_t*>(fragment)[k / 8 * 2 + unit % 2]);
-        };
-        const float2 high = part(0);
-        const float2 low = parts == 2 ? part(1) : float2{};
-        of_state_[gate][k] = fmaf(low.x, 1 / low_part_scale, high.x) * unscale;
-        of_state_[gate][k + 1] = fmaf(low.y, 1 / low_part_scale, high.y) * unscale;
+        const float4 both = unit_pair(packed.recurrent, parts, unit / 2 * 2, k).unpack(0, gate);
+        of_state_[gate][k] = (unit % 2 == 0 ? both.x : both.y) * unscale;
+        of_state_[gate][k + 1] = (unit % 2 == 0 ? both.z : both.w) * unscale;
       }
     }
   }
@@ -93,17 +89,29 @@ __global__ void __launch_bounds__(tiny_threads)
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
 
-    T coming[run_steps][lane_inputs];
+    // The compiler would look these up again in every step.
+    int walk[] = {work.steps, work.sweeps[cell].reverse ? -1 : 1, owned && y.data() != nullptr ? 1 : 0};
+    arch::pin(walk);
+    const int steps = walk[0];
+    const int direction = walk[1];
+    const int writes = walk[2];
+    int time = work.time_of(cell, 0);
+    const T* input = x.data() + x.offset(time, least(sample, work.batch - 1), unit);
+    T* output = writes != 0 ? y.data() + y.offset(time, sample, unit) : nullptr;
+    const index_t input_stride = x.stride(0) * direction;
+    const index_t output_stride = y.stride(0) * direction * writes;
+
+    T coming[run_steps][lane_inputs] = {};
     unsigned coming_reset = 0;  // of the run's `unit`-th step; a bool would wait for its load
     const auto fetch = [&](int first) {
-      if (work.resets.data() != nullptr && first + unit < work.steps && sample < work.batch)
+      if (work.resets.data() != nullptr && first + unit < steps && sample < work.batch)
         coming_reset = reinterpret_cast<const std::uint8_t&>(work.reset_of(cell, first + unit, sample));
 #pragma unroll
-      for (int i = 0; i < run_steps * lane_inputs; ++i) {
-        const int step = first + i / lane_inputs;
-        const int k = unit + i % lane_inputs * Lanes;
-        const bool exists = step < work.steps && sample < work.batch && k < x.extent(2);
-        coming[i / lane_inputs][i % lane_inputs] = exists ? x(work.time_of(cell, step), sample, k) : T{};
+      for (int step = 0; step < run_steps; ++step, input += input_stride) {
+#pragma unroll
+        for (int i = 0; i < lane_inputs; ++i) {
+          if (first + step < steps && unit + i * Lanes < x.extent(2)) coming[step][i] = input[i * Lanes * x.stride(2)];
+        }
       }
     };
     fetch(0);
@@ -117,7 +125,7 @@ __global__ void __launch_bounds__(tiny_threads)
     float h = owned && from.initial_state.present() ? from.initial_state.template load<float>(cell, sample, unit) : 0;
 
 #pragma unroll 1
-    for (int first = 0; first < work.steps; first += run_steps) {
+    for (int first = 0; first < steps; first += run_steps) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < run_steps * lane_inputs; ++i)
@@ -127,7 +135,7 @@ __global__ void __launch_bounds__(tiny_threads)
       fetch(first + run_steps);
       rows.multiply_input(terms.input, run[0]);
 #pragma unroll 1
-      for (int step = 0; step < least(run_steps, work.steps - first); ++step) {
+      for (int step = 0; step < least(run_steps, steps - first); ++step, time += direction) {
         const float start = (resets >> step) % 2 != 0 ? 0 : h;
         rows.multiply_state(terms.sum, start);
         float reset = terms.reset();
@@ -139,9 +147,9 @@ __global__ void __launch_bounds__(tiny_threads)
         const unit_terms<2> now = terms;
         rows.multiply_input(terms.input, run[least(step + 1, run_steps - 1)]);  // in the gates' shadow
         const float next = now.next_state(start, reset, update_logit);
-        const int time = work.time_of(cell, first + step);
         h = time < end ? next : h;
-        if (owned && y.data() != nullptr) y(time, sample, unit) = convert<T>(time < end ? h : 0);
+        if (writes != 0) *output = convert<T>(time < end ? h : 0);
+        output += output_stride;
       }
     }
     work.finish(h, cell, sample, unit);
