@@ -43,6 +43,24 @@ TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]
   check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));
 }
 
+TEST_CASE("gru takes a single step of a large batch by two GEMMs", "[gru][gpu][shapes]") {
+  REQUIRE_GPU();
+  check_shape<float>({1, 800, 9, 490, "f"});
+  const shape sizes{1, 450, 30, 449, "bf"};
+  support::device_pool gpu;
+  std::mt19937 random(3);
+  const auto layers = random_layers<float>(gpu, sizes);
+  tw::gru_args<float> args = random_args<float>(gpu, sizes);
+  args.lengths = gpu.upload(random_lengths(random, sizes));
+  args.resets = random_resets(gpu, sizes, 3);
+  tw::gru_options options;
+  options.gate_order = tw::gru_gate_order::zrn;
+  CHECK(run(layers, options, args).find("step") != std::string::npos);
+  check_call(gpu, layers, options, args);
+  args.initial_state = {};
+  check_call(gpu, layers, options, args);
+}
+
 TEST_CASE("gru runs in double", "[gru][gpu][sanitize]") {
   REQUIRE_GPU();
   check_shape<double>({12, 19, 11, 70, "bfr"});

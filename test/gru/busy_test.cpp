@@ -59,6 +59,11 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
   require_steady<TestType>("step", {1, 150, 8, 200, "b"});
 }
 
+TEST_CASE("gru's step by two GEMMs is steady on a busy card", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<float>("GEMMs", {1, 380, 8, 490, "f"});
+}
+
 TEST_CASE("gru's kernels read new weights straight after the packers, on a busy card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
   require_steady<float>("step", {1, 2, 8, 40, "ff"}, {}, true);

@@ -31,10 +31,23 @@ inline std::string text_of(const segment& part) {
          counted(choice.samples, " sample");
 }
 
+/// What a segment leaves for a backward pass, beside its last layer's outputs.
+template <class T>
+struct kept_layers {
+  index_t layer_stride = 0;  // from one layer's outputs to the next one's; 0 keeps only the last
+  T* projections = nullptr;  // [cells][steps][batch][3 padded H], of the whole stack; null keeps none
+};
+
 template <class T, class Tiles>
 class engine : public engine_base<problem> {
  public:
   using engine_base::engine_base;
+
+  struct call {
+    const gru_args<T>& args;
+    scratch<T> memory;
+    cudaStream_t stream;
+  };
 
   status load(const gru_options& options, cudaStream_t /*stream*/) {
     TILEWELD_TRY(projection_.load(options.precision, device));
@@ -46,37 +59,52 @@ class engine : public engine_base<problem> {
     return load_for<1>();
   }
 
-  void carve(arena& places) {
+  /// A backward pass asks for `plain` matrices.
+  void carve(arena& places, bool plain = false) {
     const kernel_menu& menu = recurrent_.menu();
     const bool can_chain = (menu.grid_chains && 2 * tile_count(problem.hidden) <= device.multiprocessors) ||
                            std::any_of(menu.teams.begin(), menu.teams.end(),
                                        [&](const team_shape& team) { return team.can_chain(device); });
-    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain);
+    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain, plain || limits().by_gemm > 0);
   }
 
   status pack(const std::vector<gru_layer>& layers, cudaStream_t stream) {
     return packed_.pack(layers, problem, stream);
   }
 
-  /// It also covers the grid kernel, for a stream that may use only part of the card.
   result<std::size_t> workspace_bytes(const gru_args<T>& args) const {
-    const index_t step_samples = least(args.x.extent(1), most_step_samples(problem, menu()));
-    return (std::max)({bytes_for(args, menu(), device), bytes_for(args, menu().for_any_share(), device),
-                       step_scratch<T>(nullptr, problem, step_samples).bytes});
+    const index_t batch = args.x.extent(1);
+    const step_limits most = limits();
+    const bool by_gemm = batch > most.in_kernel && most.by_gemm > 0;
+    const index_t step_samples = least(batch, greatest(most.in_kernel, most.by_gemm));
+    return greatest(bytes_in_any_share(args, menu()), step_scratch<T>(nullptr, problem, step_samples, by_gemm).bytes);
+  }
+
+  /// It also covers the grid kernel, for a stream that may use only part of the card.
+  std::size_t bytes_in_any_share(const gru_args<T>& args, const kernel_menu& offered) const {
+    return greatest(bytes_for(args, offered, device), bytes_for(args, offered.for_any_share(), device));
   }
 
   status run(const gru_args<T>& args, void* workspace, cudaStream_t stream) const {
     if constexpr (has_small_kernels) {
-      if (takes_step_kernel(args)) return step_.run(problem, packed_, copier_, args, workspace, device, stream);
+      if (is_single_step(args))
+        return step_.run(problem, packed_, copier_, takes_step_kernel(args) ? nullptr : &projection_, args, workspace,
+                         device, stream);
     }
+    return with_plan(args, menu(), stream, [&](const plan<T>& chosen) { return run(args, chosen, workspace, stream); });
+  }
+
+  /// Returns `body(plan)`, for the part of the card that `stream` may use.
+  template <class Body>
+  status with_plan(const gru_args<T>& args, const kernel_menu& offered, cudaStream_t stream, const Body& body) const {
     const result<std::optional<device_facts>> partition = partition_of(stream, device);
     TILEWELD_TRY(partition);
     const std::optional<device_facts>& share = *partition;
-    if (!share) return run(args, plan_for(args, recurrent_.menu(), device), workspace, stream);
-    kernel_menu menu = recurrent_.menu();
-    TILEWELD_TRY(recurrent_.count_teams(menu, *share, stream));
-    if (bytes_for(args, menu, *share) > *workspace_bytes(args)) menu = menu.for_any_share();
-    return run(args, plan_for(args, menu, *share), workspace, stream);
+    if (!share) return body(plan_for(args, offered, device));
+    kernel_menu fitting = offered;
+    TILEWELD_TRY(recurrent_.count_teams(fitting, *share, stream));
+    if (bytes_for(args, fitting, *share) > bytes_in_any_share(args, offered)) fitting = fitting.for_any_share();
+    return body(plan_for(args, fitting, *share));
   }
 
   status run(const gru_args<T>& args, const plan<T>& chosen, void* workspace, cudaStream_t stream) const {
@@ -92,7 +120,53 @@ class engine : public engine_base<problem> {
     });
   }
 
+  /// Takes each chunk of steps through all of a segment's layers before the next.
+  status run_segment(const call& job, const segment& part, const view<const T, 3>& x, const view<T, 4>& y,
+                     const kept_layers<T>& kept = {}) const {
+    const index_t steps = x.extent(0);
+    const int batch = static_cast<int>(job.args.x.extent(1));
+    const view<sum_t<T>, 3> carried(job.memory.carried, problem.cells, batch, problem.hidden);
+    const index_t chunks = greatest<index_t>(ceil_div(steps, part.chunk_steps), 1);
+    for (index_t chunk = 0, done = 0; chunk < chunks; ++chunk) {
+      const index_t count = ceil_div(steps - done, chunks - chunk);
+      const view<T, 3> between = rows_in(job.memory.inputs, count, batch, problem.hidden, row_pitch<T>(problem.hidden));
+      view<const T, 3> below;
+      for (int first = 0; first < part.layers; first += part.pass_layers()) {
+        const layer_shape& layer = problem.layers[static_cast<std::size_t>(part.first_layer + first)];
+        const int above = part.layers - first - part.pass_layers();
+        const auto rows_of = [&](const auto& state) {
+          return state.present() ? state.slice(0, layer.first_cell, part.pass_cells()) : state;
+        };
+        pass<T> work = make_pass(job, part, layer, steps, done, static_cast<int>(count), kept);
+        work.final_state = rows_of(chunk + 1 == chunks ? job.args.final_state : any_mutable_view<3>(carried));
+        const any_view<3> initial_state = rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried));
+        tiny_sources<T> sources{{}, {}, initial_state, menu().parts, problem.reset_before};
+        for (int direction = 0; direction < part.directions; ++direction) {
+          sources.projections[direction] = packed_.projection(layer.first_cell + direction);
+          if (count == 0) continue;
+          sweep<T>& walk = work.sweeps[direction];
+          if (above > 0 && kept.layer_stride == 0) {
+            walk.y = between;
+          } else if (y.present()) {
+            walk.y = moved(y.select(2, direction).slice(0, walk.begin, count), -above * kept.layer_stride);
+          }
+          sources.x[direction] = first == 0 ? x.slice(0, walk.begin, count) : below;
+          if (part.is_tiny()) continue;
+          TILEWELD_TRY(
+              project(job, sources.x[direction], sources.projections[direction], work.projection(direction, 0, 0)));
+        }
+        TILEWELD_TRY(part.is_tiny() ? tiny_.run(work, sources, job.stream)
+                                    : recurrent_.run(work, part, initial_state, job.memory.rescue, job.stream));
+        below = work.sweeps[0].y;
+      }
+      done += count;
+    }
+    return {};
+  }
+
   const kernel_menu& menu() const { return recurrent_.menu(); }
+  const packed_stack<T>& packed() const { return packed_; }
+  const gemm::by_precision<T>& projection() const { return projection_; }
 
   result<description> describe(const gru_args<T>& args) const {
     description account{path::portable, "", device.why_portable};
@@ -101,6 +175,7 @@ class engine : public engine_base<problem> {
       if (account.note.empty()) account.note = "a single step is fastest on the portable step kernel";
       return account;
     }
+    if (is_single_step(args)) return description{path::hopper, "a step by two GEMMs", ""};
     TILEWELD_TRY(plan_for(args, recurrent_.menu(), device).for_each_segment([&](const segment& part) {
       mention(account, text_of(part));
       if (part.is_tiny()) {
@@ -120,12 +195,6 @@ class engine : public engine_base<problem> {
  private:
   static constexpr bool has_small_kernels = std::is_same_v<Tiles, automatic_tiles> && !std::is_same_v<T, double>;
 
-  struct call {
-    const gru_args<T>& args;
-    scratch<T> memory;
-    cudaStream_t stream;
-  };
-
   template <int Parts>
   status load_for() {
     if constexpr (has_small_kernels) {
@@ -143,61 +212,39 @@ class engine : public engine_base<problem> {
     return scratch<T>(nullptr, plan_for(args, menu, share), args.x.extent(0)).bytes;
   }
 
+  step_limits limits() const { return {problem, menu(), std::is_same_v<T, float>, device}; }
+
+  bool is_single_step(const gru_args<T>& args) const {
+    return takes_step_kernel(args) || (args.x.extent(0) == 1 && args.x.extent(1) <= limits().by_gemm);
+  }
+
   bool takes_step_kernel(const gru_args<T>& args) const {
-    return args.x.extent(0) == 1 && args.x.extent(1) <= most_step_samples(problem, menu());
+    return args.x.extent(0) == 1 && args.x.extent(1) <= limits().in_kernel;
   }
 
-  /// Takes each chunk of steps through all of a segment's layers before the next.
-  status run_segment(const call& job, const segment& part, const view<const T, 3>& x, const view<T, 4>& y) const {
-    const index_t steps = x.extent(0);
-    const int batch = static_cast<int>(job.args.x.extent(1));
-    const view<sum_t<T>, 3> carried(job.memory.carried, problem.cells, batch, problem.hidden);
-    const index_t chunks = greatest<index_t>(ceil_div(steps, part.chunk_steps), 1);
-    for (index_t chunk = 0, done = 0; chunk < chunks; ++chunk) {
-      const index_t count = ceil_div(steps - done, chunks - chunk);
-      const view<T, 3> between = rows_in(job.memory.inputs, count, batch, problem.hidden, row_pitch<T>(problem.hidden));
-      for (int first = 0; first < part.layers; first += part.pass_layers()) {
-        const layer_shape& layer = problem.layers[static_cast<std::size_t>(part.first_layer + first)];
-        const auto rows_of = [&](const auto& state) {
-          return state.present() ? state.slice(0, layer.first_cell, part.pass_cells()) : state;
-        };
-        pass<T> work = make_pass(job, part, layer, static_cast<int>(count));
-        work.final_state = rows_of(chunk + 1 == chunks ? job.args.final_state : any_mutable_view<3>(carried));
-        const any_view<3> initial_state = rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried));
-        tiny_sources<T> sources{{}, {}, initial_state, menu().parts, problem.reset_before};
-        for (int direction = 0; direction < part.directions; ++direction) {
-          sources.projections[direction] = packed_.projection(layer.first_cell + direction);
-          if (count == 0) continue;
-          sweep<T>& walk = work.sweeps[direction];
-          walk.reverse = layer.reverse || direction == 1;
-          walk.begin = walk.reverse ? steps - done - count : done;
-          if (first + part.pass_layers() < part.layers) {
-            walk.y = between;
-          } else if (y.present()) {
-            walk.y = y.select(2, direction).slice(0, walk.begin, count);
-          }
-          sources.x[direction] = first == 0 ? x.slice(0, walk.begin, count) : view<const T, 3>(between);
-          if (part.is_tiny()) continue;
-          TILEWELD_TRY(
-              project(job, sources.x[direction], sources.projections[direction], work.projection(direction, 0, 0)));
-        }
-        TILEWELD_TRY(part.is_tiny() ? tiny_.run(work, sources, job.stream)
-                                    : recurrent_.run(work, part, initial_state, job.memory.rescue, job.stream));
-      }
-      done += count;
-    }
-    return {};
-  }
-
-  pass<T> make_pass(const call& job, const segment& part, const layer_shape& layer, int steps) const {
+  /// For `count` of the sequence's steps, after each direction has `done` some.
+  pass<T> make_pass(const call& job, const segment& part, const layer_shape& layer, index_t steps, index_t done,
+                    int count, const kept_layers<T>& kept) const {
     pass<T> work;
     work.weights = packed_.cells(layer.first_cell);
     work.cells = part.pass_cells();
     work.chained = part.choice.chained;
     work.hidden = problem.hidden;
     work.batch = static_cast<int>(job.args.x.extent(1));
-    work.steps = steps;
+    work.steps = count;
+    for (int direction = 0; direction < part.directions; ++direction) {
+      sweep<T>& walk = work.sweeps[direction];
+      walk.reverse = layer.reverse || direction == 1;
+      walk.begin = walk.reverse ? steps - done - count : done;
+    }
+    work.layer_stride = work.chained ? kept.layer_stride : 0;
+    work.cell_steps = count;
     work.projections = job.memory.projections;
+    if (kept.projections != nullptr) {
+      const index_t begin = work.sweeps[0].begin;
+      work.cell_steps = static_cast<int>(steps + work.sweeps[part.directions - 1].begin - begin);
+      work.projections = kept.projections + (layer.first_cell * steps + begin) * work.batch * work.projection_width();
+    }
     work.states = job.memory.states;
     work.state_scales = job.memory.state_scales;
     work.operands = job.memory.operands;

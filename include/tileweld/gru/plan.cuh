@@ -40,6 +40,7 @@ struct kernel_menu {
   bool reset_before = false;
   bool fixed = false;  // take the kernel wherever it can run, fastest or not
   int parts = 1;
+  bool single_layers = false;  // a segment is one layer, so that the caller can step in between
 
   /// Adds the teams of a kernel that can hold H units without multiplying mostly zeros, where the kernels come
   /// narrowest first. `at_once` is left for the occupancy API.
@@ -55,7 +56,9 @@ struct kernel_menu {
   }
 
   /// The kernels that run in any share of the card, and need the same workspace in each.
-  kernel_menu for_any_share() const { return {{}, false, step, tiny, false, reset_before, false, parts}; }
+  kernel_menu for_any_share() const {
+    return {{}, false, step, tiny, false, reset_before, false, parts, single_layers};
+  }
 };
 
 /// What a choice is made for: `layers` layers of `directions` cells each.
@@ -175,7 +178,7 @@ struct plan {
   segment segment_from(int first_layer) const {
     const auto first = stack.layers.begin() + first_layer;
     const auto differs = [&](const layer_shape& layer) {
-      return first->directions == 2 || layer.directions == 2 || layer.reverse != first->reverse;
+      return menu.single_layers || first->directions == 2 || layer.directions == 2 || layer.reverse != first->reverse;
     };
     const auto layers = static_cast<int>(std::find_if(first + 1, stack.layers.end(), differs) - first);
     segment part{first_layer, layers, first->directions, {kernel_kind::tiny}};
@@ -199,27 +202,41 @@ struct plan {
   }
 };
 
-/// The most samples that the step kernel takes. Past 2^30 products in a layer, a GEMM is worth its launches.
-inline index_t most_step_samples(const stack_shape& stack, const kernel_menu& menu) {
-  if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return 0;
-  constexpr index_t most_products = index_t{1} << 30;
-  const index_t padded = padded_hidden(stack.hidden);
-  return most_products / menu.parts / (gates * padded * (padded + greatest<index_t>(stack.inputs(), padded)));
-}
+/// The most samples with which a call of one step skips the recurrent kernels: as the step kernel, or by two GEMMs.
+struct step_limits {
+  index_t in_kernel = 0;
+  index_t by_gemm = 0;
+
+  /// Past 2^30 products in a layer, Hopper's GEMM is worth its launches. It takes no state of 16 bits, which would have
+  /// to be rounded without a scale.
+  step_limits(const stack_shape& stack, const kernel_menu& menu, bool is_float, const device_facts& device) {
+    if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return;
+    constexpr index_t most_products = index_t{1} << 30;
+    const index_t padded = padded_hidden(stack.hidden);
+    const index_t indexed = (index_t{1} << 31) / padded;
+    const index_t products = menu.parts * gates * padded * (padded + greatest<index_t>(stack.inputs(), padded));
+    in_kernel = device.hopper ? most_products / products : indexed;
+    by_gemm = device.hopper && is_float ? indexed : 0;
+  }
+};
 
 template <class T>
 struct step_scratch {
   view<float, 3> state;
   T* inputs;
-  T* outputs[2];  // of the layers, in turn
+  T* outputs[2];        // of the layers, in turn
+  view<T, 4> products;  // [input or state, directions, batch, 3 padded H], from the GEMMs
   std::size_t bytes;
 
-  step_scratch(void* base, const stack_shape& stack, index_t batch) {
+  step_scratch(void* base, const stack_shape& stack, index_t batch, bool by_gemm) {
     arena memory(base);
     const index_t pitch = row_pitch<float>(stack.hidden);
     state = {memory.take<float>(stack.cells * batch * pitch), stack.cells, batch, pitch};
     inputs = memory.take<T>(batch * row_pitch<T>(greatest(stack.inputs(), 2 * stack.hidden)));
     for (T*& each : outputs) each = memory.take<T>(batch * 2 * stack.hidden);
+    const index_t directions = !by_gemm ? 0 : stack.cells > static_cast<int>(stack.layers.size()) ? 2 : 1;
+    const index_t width = gates * padded_hidden(stack.hidden);
+    products = {memory.take<T>(2 * directions * batch * width), 2, directions, batch, width};
     bytes = memory.bytes();
   }
 };

@@ -38,6 +38,7 @@ struct stack_shape {
   int cells = 0;
   std::vector<layer_shape> layers;
 
+  const layer_shape& layer(int index) const { return layers[static_cast<std::size_t>(index)]; }
   int inputs() const { return layers.front().inputs; }
   int output_directions() const { return layers.back().directions; }
 };

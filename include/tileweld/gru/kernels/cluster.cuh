@@ -85,7 +85,8 @@ struct cluster_block {
     const int samples_left = job.count - me.split * warp_samples;
     const packed_cells<float> packed = work.weights.from(job.cell);
     const held_constants<Parts, units> constants(packed, me.unit);
-    owned_state<T, Parts, units> state(work, job.cell, job.sample(me.sample), me.unit, me.sample < job.count);
+    owned_state<T, Parts, units> state(work, job.cell, job.sample(me.sample), me.unit, me.sample < job.count,
+                                       work.cells_above(job.cell));
     state.listen_to(me.sample);
     weights_type weights;
     load_share(weights, team, warp, packed.recurrent, work.hidden, first_tile + me.tile, me.split * Depth);
@@ -132,7 +133,7 @@ struct cluster_block {
       }
       if constexpr (Parts == 1) multiplied.arrive();
       header.steps.release(slot_of(step));  // its fence would hold up the send
-      if (samples_left > 0 && !feeds()) state.write_output(time);
+      if (samples_left > 0 && work.has_outputs(job.cell)) state.write_output(time);
     }
 
     // Found again, so that the loop need not hold them.

@@ -85,11 +85,18 @@ class grid_task {
  private:
   using fragments = uint4[gates][Parts];
 
+  struct gate_constants {
+    held_constants<Parts, 2> of_cell;
+    float of_input[gates][2];  // the inverse scales of W_ih's rows, where the cell is fed
+  };
+
   /// What a thread's gates need from global memory. Nothing waits for it until they do.
   struct unit_inputs {
     tile::fetched_vector<T, 2> projections[gates];
     float h[2];
-    int end;
+    step_word word;
+    float scales[2];           // of the state, and of the layer below's
+    gate_constants constants;  // split operands leave no registers for these: they are read when they are needed
   };
 
   TILEWELD_DEVICE int tiles() const { return tile_count(work_.hidden); }
@@ -166,9 +173,23 @@ class grid_task {
     return sums;
   }
 
+  TILEWELD_DEVICE gate_constants fetch_constants() const {
+    const packed_cells<float> packed = work_.weights.from(cell_);
+    gate_constants all{{packed, unit()}, {}};
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate)
+      tile::load_vector(all.of_input[gate], &packed.constant(input_unscales + gate, unit()));
+    return all;
+  }
+
   TILEWELD_DEVICE unit_inputs fetch(int turn, int sample) const {
-    unit_inputs own{{}, {}, work_.end_of(cell_, sample)};
+    unit_inputs own{};
+    own.scales[0] = scale_of(cell_, sample);
+    own.scales[1] = scale_of(cell_ - (is_fed() ? 1 : 0), sample);
+    if constexpr (Parts == 1) own.constants = fetch_constants();
     if (sample >= work_.batch) return own;
+    own.word = work_.words != nullptr ? work_.word_of(work_.row_of(cell_, sample), step_of(turn))
+                                      : step_word::ending_at(work_.end_of(cell_, sample));
     tile::load_vector(own.h, state_of(sample));
     if (is_fed()) return own;
     constexpr int ahead = 2;
@@ -184,11 +205,9 @@ class grid_task {
 
   /// With the reset gate before the product, a step's first turn posts r h, and keeps z's logit in a second state.
   TILEWELD_DEVICE void advance(int turn, int group, const unit_inputs& own) const {
-    const held_constants<Parts, 2> constants(work_.weights.from(cell_), unit());
+    const gate_constants constants = Parts == 1 ? own.constants : fetch_constants();
     const int sample = sample_in(group);
-    const float scale = scale_of(cell_, sample);
-    const bool is_reset = work_.words != nullptr && sample < work_.batch &&
-                          work_.word_of(work_.row_of(cell_, sample), step_of(turn)).is_reset(step_of(turn));
+    const float scale = own.scales[0];
     const group_sums all(warp_ / 2);
     float sums[gates][2] = {};
     float inputs[gates][2] = {};
@@ -196,13 +215,12 @@ class grid_task {
     all.add(inputs, warp_ % 2, operand_warps);
 #pragma unroll
     for (int gate = 0; gate < gates; ++gate) {
-      float terms[2];
       if (is_fed()) {
-        tile::load_vector(terms, &work_.weights.from(cell_).constant(input_unscales + gate, unit()));
 #pragma unroll
         for (int u = 0; u < 2; ++u)
-          inputs[gate][u] = inputs[gate][u] * exact_inverse(scale_of(cell_ - 1, sample)) * terms[u];
+          inputs[gate][u] = inputs[gate][u] * exact_inverse(own.scales[1]) * constants.of_input[gate][u];
       } else {
+        float terms[2];
         own.projections[gate].widen(terms);
 #pragma unroll
         for (int u = 0; u < 2; ++u) sums[gate][u] += inputs[gate][u], inputs[gate][u] = terms[u];
@@ -210,13 +228,13 @@ class grid_task {
     }
 
     const bool is_first_half = grid_.reset_before && turn % 2 == 0;
-    const bool live = time_of(turn) < own.end;
+    const bool live = own.word.is_live(time_of(turn));
     float next[2];
 #pragma unroll
     for (int u = 0; u < 2; ++u) {
-      unit_terms<Parts> terms = constants.terms(inputs, sums, u);
+      unit_terms<Parts> terms = constants.of_cell.terms(inputs, sums, u);
       terms.unscale = exact_inverse(scale);
-      const float h = terms.start_from(own.h[u], is_reset);
+      const float h = terms.start_from(own.h[u], own.word.is_reset(step_of(turn)));
       if (!grid_.reset_before) {
         next[u] = terms.next_state(h);
       } else if (live && is_first_half) {
@@ -231,11 +249,11 @@ class grid_task {
 
     if (is_first_half || sample >= work_.batch) return;
     tile::store_vector(state_of(sample), next);
-    if (work_.chained && cell_ + 1 < work_.cells) return;
-    const view<T, 3>& y = work_.sweep_of(cell_).y;
+    if (!work_.has_outputs(cell_)) return;
 #pragma unroll
     for (int u = 0; u < 2; ++u) {
-      if (unit() + u < y.extent(2)) y(time_of(turn), sample, unit() + u) = convert<T>(live ? next[u] : 0);
+      if (unit() + u < work_.sweep_of(cell_).y.extent(2))
+        *work_.output(cell_, time_of(turn), sample, unit() + u) = convert<T>(live ? next[u] : 0);
     }
   }
 

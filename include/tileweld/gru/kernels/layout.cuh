@@ -25,6 +25,7 @@ struct step_word {
 
   unsigned bits;
 
+  TILEWELD_HOST_DEVICE static step_word ending_at(int end) { return {static_cast<unsigned>(end) << steps}; }
   TILEWELD_HOST_DEVICE bool is_live(int time) const { return static_cast<unsigned>(time + 1) << steps <= bits; }
   TILEWELD_HOST_DEVICE bool is_reset(int step) const { return (bits & bit_of(step)) != 0; }
   TILEWELD_HOST_DEVICE static unsigned bit_of(int step) { return 1U << step % steps; }
@@ -99,12 +100,14 @@ template <class T>
 struct pass {
   packed_cells<sum_t<T>> weights;
   int cells = 1;
-  bool chained = false;  // each cell feeds the next, and only the last one writes y
+  bool chained = false;  // each cell feeds the next, and y is the last one's
   int hidden = 0;
   int batch = 0;
   int steps = 0;
   sweep<T> sweeps[2];
-  T* projections = nullptr;       // [cells][steps][batch][3 padded H], in order of time and without biases
+  index_t layer_stride = 0;       // in a chain, from one cell's outputs to the next one's; 0 if only the last has any
+  int cell_steps = 0;             // from one cell's projections to the next one's
+  T* projections = nullptr;       // [cells][cell_steps][batch][3 padded H], in order of time and without biases
   sum_t<T>* states = nullptr;     // [cells][batch][padded H] at the start, and room for the grid kernels' two copies
   float* state_scales = nullptr;  // [cells][batch]
   unsigned char* operands = nullptr;  // through which the wide and grid kernels' blocks exchange the state
@@ -140,10 +143,18 @@ struct pass {
     return words[row * words_for(steps) + step / step_word::steps];
   }
 
+  TILEWELD_HOST_DEVICE int cells_above(int cell) const { return chained ? cells - 1 - cell : 0; }
+  TILEWELD_HOST_DEVICE bool has_outputs(int cell) const { return cells_above(cell) == 0 || layer_stride != 0; }
+
+  TILEWELD_HOST_DEVICE T* output(int cell, int time, int sample, int unit) const {
+    const view<T, 3>& y = sweep_of(cell).y;
+    return y.data() + (y.offset(time, sample, unit) - cells_above(cell) * layer_stride);
+  }
+
   TILEWELD_HOST_DEVICE int projection_width() const { return gates * weights.padded; }
 
   TILEWELD_HOST_DEVICE T* projection(int cell, int time, int sample) const {
-    return projections + ((index_t{cell} * steps + time) * batch + sample) * projection_width();
+    return projections + ((index_t{cell} * cell_steps + time) * batch + sample) * projection_width();
   }
 
   TILEWELD_HOST_DEVICE index_t row_of(int cell, int sample) const { return index_t{cell} * batch + sample; }

@@ -12,15 +12,16 @@ class owned_state {
  public:
   owned_state() = default;
 
-  /// Where `owned` is false the thread shadows the sample: it never advances and writes nothing.
-  TILEWELD_DEVICE owned_state(const pass<T>& work, int cell, int sample, int unit, bool owned)
+  /// Where `owned` is false the thread shadows the sample: it never advances and writes nothing. In a chain, the cell
+  /// has some `above` it.
+  TILEWELD_DEVICE owned_state(const pass<T>& work, int cell, int sample, int unit, bool owned, int above = 0)
       : scale_(work.state_scales[work.row_of(cell, sample)]),
         unscale_(exact_inverse(scale_)),
-        word_{owned ? static_cast<unsigned>(work.end_of(cell, sample)) << step_word::steps : 0} {
+        word_(step_word::ending_at(owned ? work.end_of(cell, sample) : 0)) {
     tile::load_vector(h_, work.state(cell, sample) + unit);
     const sweep<T>& walk = work.sweep_of(cell);
-    const bool writes = owned && (!work.chained || cell + 1 == work.cells);
-    output_ = walk.y.data() + walk.y.offset(work.time_of(cell, 0), sample, unit);
+    const bool writes = owned && (above == 0 || work.layer_stride != 0);
+    output_ = walk.y.data() + (walk.y.offset(work.time_of(cell, 0), sample, unit) - above * work.layer_stride);
     step_stride_ = walk.reverse ? -walk.y.stride(0) : walk.y.stride(0);
     unit_stride_ = walk.y.stride(2);
     singles_ = writes ? clamped(static_cast<int>(walk.y.extent(2)) - unit, 0, Units) : 0;

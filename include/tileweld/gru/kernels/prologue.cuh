@@ -42,11 +42,11 @@ TILEWELD_DEVICE bool starts_faint(const pass<T>& work, int cell, int sample, flo
 template <class T>
 TILEWELD_DEVICE void pack_resets(const pass<T>& work, int cell, int sample) {
   const int lane = arch::lane_index();
-  const auto end = static_cast<unsigned>(work.end_of(cell, sample));
+  const step_word end = step_word::ending_at(work.end_of(cell, sample));
   for (auto step = static_cast<int>(threadIdx.x); step - lane <= work.steps; step += begin_threads) {
     const unsigned resets = __ballot_sync(all_lanes, step < work.steps && work.is_reset(cell, step, sample)) >> lane;
     if (step % step_word::steps == 0 && step <= work.steps)
-      work.word_of(work.row_of(cell, sample), step) = {end << step_word::steps | resets % (1U << step_word::steps)};
+      work.word_of(work.row_of(cell, sample), step) = {end.bits | resets % (1U << step_word::steps)};
   }
 }
 

@@ -24,7 +24,7 @@ class float_cell {
     float* next = h + packed_.padded;
     float* gated = next + packed_.padded;
     const bool feeds = work_.chained && cell_ + 1 < work_.cells;
-    const view<T, 3>& y = work_.sweep_of(cell_).y;
+    const index_t outputs = work_.has_outputs(cell_) ? work_.sweep_of(cell_).y.extent(2) : 0;
     for_each_unit([&](int unit) { h[unit] = initial_state[unit]; });
     for (int step = 0; step < work_.steps; ++step) {
       const int time = work_.time_of(cell_, step);
@@ -41,7 +41,7 @@ class float_cell {
       });
       for_each_unit([&](int unit) {
         h[unit] = next[unit];
-        if (!feeds && unit < y.extent(2)) y(time, sample_, unit) = convert<T>(h[unit]);
+        if (unit < outputs) *work_.output(cell_, time, sample_, unit) = convert<T>(h[unit]);
       });
       if (feeds) project_for_next_cell(time, h);
     }

@@ -46,26 +46,15 @@ class step_product {
   }
 
   TILEWELD_DEVICE void add_state() {
-    // A lane's four depths lie in two other lanes' places of a fragment.
     const int lane = arch::lane_index();
-    const uint4* fragments = work_.weights.from(static_cast<int>(blockIdx.z)).recurrent +
-                             tile_ * tile_fragments(Parts, work_.hidden) + lane / 4 * 4 + lane % 2 * 2;
+    const unit_pair rows(
+        work_.weights.from(static_cast<int>(blockIdx.z)).recurrent + tile_ * tile_fragments(Parts, work_.hidden), Parts,
+        fragment_unit(lane, 0), lane % 4 * 4);
     add(work_.initial_state.select(0, blockIdx.z), [&](uint4(&to)[2], int gate, int k) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float4 sum{};
-#pragma unroll
-        for (int part = 0; part < Parts; ++part) {
-          const uint4* fragment = fragments + fragment_index(Parts, k / fragment_depth, part, gate) + half;
-          const uint2 words = reinterpret_cast<const uint2*>(fragment)[lane % 4 / 2];
-          const float2 even = arch::unpack<__half>(words.x);
-          const float2 odd = arch::unpack<__half>(words.y);
-          const auto with = [&](float high, float value) {
-            return part == 0 ? value : fmaf(value, 1 / low_part_scale, high);
-          };
-          sum = {with(sum.x, even.x), with(sum.y, odd.x), with(sum.z, even.y), with(sum.w, odd.y)};
-        }
-        memcpy(&to[half], &sum, sizeof sum);
+        const float4 weights = rows.unpack(k / fragment_depth, gate, half);
+        memcpy(&to[half], &weights, sizeof weights);
       }
     });
   }
@@ -114,9 +103,9 @@ template <int Parts, class T>
 TILEWELD_DEVICE void prefetch_tiles(const single_step<T>& work, int first, int count) {
   constexpr int fetched_bytes = 64;
   const auto prefetch = [](const void* from, index_t bytes) {
-    for_each_index(bytes / fetched_bytes, [&](index_t i) {
+    const index_t own = index_t{blockIdx.x} * block_threads + arch::fresh_thread_index();
+    for (index_t i = own; i < bytes / fetched_bytes; i += index_t{gridDim.x} * block_threads)
       arch::prefetch_to_l2(static_cast<const unsigned char*>(from) + i * fetched_bytes);
-    });
   };
   const packed_cells<float> packed = work.weights.from(static_cast<int>(blockIdx.z));
   const view<const T, 2>& input = work.projections[blockIdx.z];
@@ -124,6 +113,31 @@ TILEWELD_DEVICE void prefetch_tiles(const single_step<T>& work, int first, int c
   prefetch(packed.recurrent + first * fragments, count * fragments * sizeof(uint4));
   prefetch(&input(first * tile_rows, 0), count * tile_rows * input.stride(0) * sizeof(T));
   prefetch(packed.constants, step_constants * packed.padded * sizeof(float));
+}
+
+/// The gates and the outputs of two neighbouring units. `IsScaled` sums are at the scales of W_hh's packed rows.
+/// `add_sums(sums)` gives those of the state, unless it is reset.
+template <int Parts, bool IsScaled, class T, class AddSums>
+TILEWELD_DEVICE void advance_pair(const single_step<T>& work, int direction, int sample, int unit,
+                                  const float (&inputs)[gates][2], const AddSums& add_sums) {
+  const held_constants<Parts, 2> constants(work.weights.from(direction), unit);
+  const bool live = !work.lengths.present() || work.lengths(sample) > 0;
+  const bool is_reset = live && work.resets.data() != nullptr && work.resets(0, sample);
+  float h[2] = {};
+  float sums[gates][2] = {};
+  if (work.initial_state.present() && !is_reset) {
+    tile::load_vector(h, &work.initial_state(direction, sample, unit));
+    add_sums(sums);
+  }
+#pragma unroll
+  for (int u = 0; u < 2 && unit + u < work.hidden; ++u) {
+    unit_terms<Parts> terms = constants.terms(inputs, sums, u);
+#pragma unroll
+    for (int gate = 0; !IsScaled && gate < gates; ++gate) terms.constants[recurrent_unscales + gate] = 1;
+    const float next = live ? terms.next_state(h[u]) : h[u];
+    if (work.y.present()) work.y(sample, direction, unit + u) = convert<T>(live ? next : 0);
+    if (work.final_state.present()) work.final_state.store(next, direction, sample, unit + u);
+  }
 }
 
 // Block (x, y, z) takes some groups of samples, a few tiles, and one direction. Its first four warps multiply the state
@@ -153,29 +167,46 @@ __global__ void __launch_bounds__(block_threads, 1) step_kernel(const __grid_con
     __syncthreads();
 
 #pragma unroll(Parts == 1 ? 2 : 1)
-    for (int item = warp; item < tiles * 2 * Groups; item += block_warps) {
+    for (int item = warp; item < work.shape.tiles() * 2 * Groups; item += block_warps) {
       const int tile = item / (2 * Groups);
       const int half = item % (2 * Groups);
       const int sample =
           (static_cast<int>(blockIdx.x) * 2 * Groups + half) * half_group + arch::lane_index() % half_group;
       const int unit = (first_tile + tile) * tile_units + fragment_unit(arch::lane_index(), 0);
       if (sample >= work.x.extent(0) || unit >= work.hidden) continue;
-      const held_constants<Parts, 2> constants(work.weights.from(direction), unit);
-      const bool live = !work.lengths.present() || work.lengths(sample) > 0;
-      const bool is_reset = live && work.resets.data() != nullptr && work.resets(0, sample);
-      float h[2] = {};
-      if (work.initial_state.present() && !is_reset) tile::load_vector(h, &work.initial_state(direction, sample, unit));
-      float sums[gates][2] = {};
       float inputs[gates][2] = {};
-      if (!is_reset) group_sums(half / 2).add(sums, half % 2, tile * splits, splits);
       group_sums(half / 2).add(inputs, half % 2, operand_warps + tile * splits, splits);
-#pragma unroll
-      for (int u = 0; u < 2 && unit + u < work.hidden; ++u) {
-        const float next = live ? constants.terms(inputs, sums, u).next_state(h[u]) : h[u];
-        if (work.y.present()) work.y(sample, direction, unit + u) = convert<T>(live ? next : 0);
-        if (work.final_state.present()) work.final_state.store(next, direction, sample, unit + u);
-      }
+      advance_pair<Parts, true>(work, direction, sample, unit, inputs, [&](float (&sums)[gates][2]) {
+        group_sums(half / 2).add(sums, half % 2, tile * splits, splits);
+      });
     }
+  }
+}
+
+/// The gates of a step whose products GEMMs have left, as in `step_scratch`. Block (x, y) takes direction y.
+template <class T, int Parts>
+__global__ void __launch_bounds__(block_threads)
+    gate_products(const __grid_constant__ single_step<T> work, const __grid_constant__ view<const T, 4> products,
+                  gru_gate_order order) {
+  if constexpr (arch::has_sm80) {
+    const int pairs = ceil_div(work.hidden, 2);
+    const index_t first = index_t{blockIdx.x} * block_threads;
+    const int own = static_cast<int>(first % pairs + threadIdx.x);
+    const int sample = static_cast<int>(first / pairs) + own / pairs;
+    const int unit = own % pairs * 2;
+    arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+    if (sample >= work.x.extent(0)) return;
+    float inputs[gates][2];
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate)
+      tile::load_vector(inputs[gate], &products(0, blockIdx.y, sample, projection_column(gate, unit)));
+    advance_pair<Parts, false>(work, static_cast<int>(blockIdx.y), sample, unit, inputs, [&](float (&sums)[gates][2]) {
+#pragma unroll
+      for (int gate = 0; gate < gates; ++gate)
+        tile::load_vector(sums[gate],
+                          &products(1, blockIdx.y, sample, stored_gate(order, gate) * work.weights.padded + unit));
+    });
   }
 }
 

@@ -13,6 +13,13 @@ view<T, 3> rows_in(T* data, index_t steps, index_t batch, index_t width, index_t
   return {data, {steps, batch, width}, {batch * pitch, pitch, 1}};
 }
 
+template <class T>
+view<T, 3> moved(const view<T, 3>& rows, index_t elements) {
+  return {rows.data() + elements,
+          {rows.extent(0), rows.extent(1), rows.extent(2)},
+          {rows.stride(0), rows.stride(1), rows.stride(2)}};
+}
+
 /// `x` becomes the copy, whose rows end in zeros.
 template <class T>
 status align_rows(const copier<T>& copy, view<const T, 3>& x, T* room, cudaStream_t stream) {

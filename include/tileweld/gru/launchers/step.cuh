@@ -1,6 +1,7 @@
 // The launches of a call that is a single step.
 #pragma once
 
+#include <tileweld/gemm/engine.cuh>
 #include <tileweld/gru/kernels/step.cuh>
 #include <tileweld/gru/launchers/rows.cuh>
 #include <tileweld/gru/pack.cuh>
@@ -16,15 +17,19 @@ class step_launcher {
     few_ = instance<Parts, step_shape::few_groups>();
     many_ = instance<Parts, step_shape::many_groups>();
     copy_ = {copy_state<T>, {block_threads, 0, launch_mode::overlapped}};
-    return load_kernels(device, few_, many_, copy_);
+    if constexpr (std::is_same_v<T, float>)
+      gates_ = {gate_products<T, Parts>, {block_threads, 0, launch_mode::overlapped}};
+    return load_kernels(device, few_, many_, copy_, gates_);
   }
 
-  /// One launch for each layer, after any that put operands into whole vectors.
-  status run(const stack_shape& stack, const packed_stack<T>& packed, const copier<T>& copy, const gru_args<T>& args,
-             void* workspace, const device_facts& device, cudaStream_t stream) const {
+  /// One launch for each layer, after any that put operands into whole vectors. With `multiplier`, its GEMMs come
+  /// first.
+  status run(const problem& stack, const packed_stack<T>& packed, const copier<T>& copy,
+             const gemm::by_precision<T>* multiplier, const gru_args<T>& args, void* workspace,
+             const device_facts& device, cudaStream_t stream) const {
     const index_t batch = args.x.extent(1);
     const int hidden = stack.hidden;
-    const step_scratch<T> memory(workspace, stack, batch);
+    const step_scratch<T> memory(workspace, stack, batch, multiplier != nullptr);
     const result<view<const float, 3>> state = initial_state(args, memory.state, stream);
     TILEWELD_TRY(state);
 
@@ -50,9 +55,17 @@ class step_launcher {
           args.resets,
           hidden,
           shape};
+      x = outputs;
+      if constexpr (std::is_same_v<T, float>) {
+        if (multiplier != nullptr) {
+          TILEWELD_TRY(multiply(*multiplier, work, packed, layer, memory.products, stream));
+          const index_t blocks = ceil_div(batch * ceil_div(hidden, 2), block_threads);
+          TILEWELD_TRY(gates_.launch({blocks, layer.directions}, stream, work, memory.products, stack.gate_order));
+          continue;
+        }
+      }
       TILEWELD_TRY((shape.groups == step_shape::few_groups ? few_ : many_)
                        .launch({shape.across(batch), shape.down(hidden), layer.directions}, stream, work));
-      x = outputs;
     }
     return {};
   }
@@ -63,6 +76,23 @@ class step_launcher {
   template <int Parts, int Groups>
   static step instance() {
     return {step_kernel<T, Parts, Groups>, {block_threads, Groups * group_sum_bytes, launch_mode::overlapped}};
+  }
+
+  static status multiply(const gemm::by_precision<T>& multiplier, const single_step<T>& work,
+                         const packed_stack<T>& packed, const layer_shape& layer, const view<T, 4>& products,
+                         cudaStream_t stream) {
+    for (int direction = 0; direction < layer.directions; ++direction) {
+      const auto run = [&](int which, const view<const T, 2>& rows, const view<const T, 2>& weights) {
+        return multiplier.run({rows.slice(1, 0, weights.extent(1)).broadcast(0), weights.broadcast(0),
+                               products.select(0, which).slice(0, direction, 1)},
+                              {}, stream);
+      };
+      TILEWELD_TRY(run(0, work.x, work.projections[direction]));
+      if (work.initial_state.present())
+        TILEWELD_TRY(
+            run(1, work.initial_state.select(0, direction), packed.plain().select(0, layer.first_cell + direction)));
+    }
+    return {};
   }
 
   result<view<const float, 3>> initial_state(const gru_args<T>& args, const view<float, 3>& room,
@@ -80,6 +110,7 @@ class step_launcher {
 
   step few_;
   step many_;
+  kernel<void (*)(single_step<T>, view<const T, 4>, gru_gate_order)> gates_;
   kernel<void (*)(any_view<3>, view<float, 3>)> copy_;
 };
 
