@@ -1,4 +1,5 @@
 // The GRU against PyTorch's results and a trained model, and all of it that runs without a GPU.
+#include <tileweld/gru/backward/plan.cuh>
 #include <tileweld/gru/plan.cuh>
 
 #include <set>
@@ -219,4 +220,22 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
     CHECK(bytes(index_t{1} << 21) == bytes(index_t{1} << 30));
     CHECK(bytes(index_t{1} << 30) <= std::size_t{256} << 20);
   }
+}
+
+TEST_CASE("gru goes backwards as a wavefront where the batch leaves room for one", "[gru]") {
+  namespace backward = inner::backward;
+  const tw::detail::device_facts device = card(true);
+  backward::team_kind cluster({1, 1, 4, true, true}, 256);
+  cluster.at_once = 15;
+  backward::team_menu menu;
+  menu.push_back(cluster);
+  const inner::stack_shape stack{
+      256, 5, {{0, 2, false, 8}, {2, 1, false, 512}, {3, 1, false, 256}, {4, 1, false, 256}}};
+
+  const backward::front few = backward::choose_front(stack, 4, 600, 10, menu, device);
+  CHECK((few.first_layer == 1 && few.layers == 3));
+  CHECK((few.chunk_steps < 600 && 600 % few.chunk_steps == 0));
+  CHECK(backward::choose_front(stack, 4, 600, 120, menu, device).layers == 1);
+  CHECK(backward::choose_front(stack, 1, 600, 10, menu, device).layers == 1);
+  CHECK(backward::choose_front(stack, 4, 0, 10, {}, device).chunk_steps == 1);
 }
