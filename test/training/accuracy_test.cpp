@@ -117,6 +117,15 @@ TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]
   check_step(gru_model{0, 2, 3, 8, "b"}, how);
 }
 
+TEST_CASE("gru: layers in one direction, as a wavefront", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(gru_model{71, 2, 5, 20, "fff"}, how);
+  check_step(gru_model{64, 3, 4, 9, "brrr", true, {64, 5, 40}, false, tw::gru_gate_order::zrn, true}, how);
+  check_step(gru_model{70, 2, 4, 18, "ff", false, {33, 70}, true, {}, true}, how);
+  check_step(gru_model{65, 2, 4, 130, "rr"}, how);
+}
+
 TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize]") {
   REQUIRE_GPU();
   const setting how{tw::element_type::bfloat16};
@@ -125,6 +134,7 @@ TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize
   check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
+  check_step(gru_model{4, 5, 4, 130, "f"}, how);
 }
 
 TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][large]") {
@@ -149,6 +159,7 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
     check(gru_model{40, 700, 64, 128, "b"});
     check(gru_model{30, 75, 32, 500, "f"});
     check(gru_model{12, 20, 32, 1100, "b"});
+    check(gru_model{301, 11, 32, 280, "ffff", false, {}, false, {}, true});
   }
 }
 
