@@ -25,7 +25,7 @@ pinned: dict[Hashable, Any] = {}
 
 @functools.cache
 def _allocator(index: int) -> Callable[[int], Tensor]:
-    return functools.partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", index))
+    return torch.empty(0, dtype=torch.uint8, device=torch.device("cuda", index)).new_empty
 
 
 def call(function: Callable[..., _Result], index: int, *arguments: object) -> _Result:

@@ -25,10 +25,16 @@ class Options(TypedDict, total=False):
 _COMMON_OPTIONS = tuple(Options.__annotations__)
 
 
+_TF32_SWITCHES: dict[str, Any] = {
+    "matmul": torch.backends.cuda.matmul,
+    "conv": torch.backends.cudnn.conv,
+    "rnn": torch.backends.cudnn.rnn,
+}
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _allows_tf32(switch: str) -> bool:
-    backend = torch.backends.cuda if switch == "matmul" else torch.backends.cudnn
-    return bool(getattr(backend, switch).fp32_precision == "tf32")
+    return bool(_TF32_SWITCHES[switch].fp32_precision == "tf32")
 
 
 def _lowered(tree: Tree, dtype: torch.dtype) -> Tree:
@@ -39,17 +45,22 @@ def _lowered(tree: Tree, dtype: torch.dtype) -> Tree:
 
 def _is_plain_inference(values: Iterable[Tree]) -> bool:
     """Whether nothing traces, transforms or differentiates such a call: it can then skip the dispatcher."""
-    if (
+    return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    ):
-        return False
+    ) and _are_plain(values)
+
+
+def _are_plain(values: Iterable[Tree]) -> bool:
     for value in values:
-        for each in value if type(value) is list else (value,):
-            if isinstance(each, Tensor) and (type(each) is not Tensor or each.requires_grad or each.is_neg()):
+        kind = type(value)
+        if kind is Tensor:
+            if value.requires_grad or value.is_neg():
                 return False
+        elif issubclass(kind, Tensor) or (kind is list and not _are_plain(value)):
+            return False
     return True
 
 
@@ -80,14 +91,10 @@ class Layer:
             dtype = torch.get_autocast_dtype("cuda")
             args = {name: _lowered(x, dtype) if name in operator.activations else x for name, x in args.items()}
         mode = self._mode(dtype)
-        if (
-            self.packed
-            and _is_plain_inference(args.values())
-            and not operator.needs_training_class(self.sizes, args)
-            and (frozen := self._frozen(mode))
-        ):
+        if self.packed and not operator.needs_training_class(self.sizes, args):
             given = {name: value for name, value in args.items() if value is not None}
-            return operator.run_frozen(frozen[0], frozen[1], self.sizes, given)
+            if _is_plain_inference(given.values()) and (frozen := self._frozen(mode)):
+                return operator.run_frozen(frozen[0], frozen[1], self.sizes, given)
         inputs: list[Tensor] = []
         call = encode(split(args, inputs))
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in inputs + self.weights)

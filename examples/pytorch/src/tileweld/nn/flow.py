@@ -112,23 +112,34 @@ def odeint(
         raise ValueError(f"options has {', '.join(options)}; expected at most {known}")
     flow = func if isinstance(func, Flow) else Flow.from_torch(func)
 
+    layer = flow._frozen or flow._layer()
+    x = y0 if y0.dim() == 2 else y0.reshape(-1, y0.shape[-1])
+
     def states(times: Tensor | Sequence[float], steps: list[int]) -> Tensor:
-        x = y0 if y0.dim() == 2 else y0.reshape(-1, y0.shape[-1])
-        grid = {"times": times, "trajectory_steps": steps}
-        trajectory = run_solve(flow._frozen or flow._layer(), x, solver, grid, conditioning=conditioning)[1]
+        trajectory = run_solve(layer, x, solver, {"times": times, "trajectory_steps": steps}, conditioning=conditioning)[1]
         return trajectory if y0.dim() == 2 else trajectory.view(len(steps), *y0.shape)
 
     if not options or options.get("step_size") is None:
         return states(t, list(range(len(t))))
     if isinstance(t, Tensor) and t.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("ode has no gradient for times; detach it")
-    grid, places = _steps_for(t.tolist() if isinstance(t, Tensor) else list(t), options["step_size"])
+    times, size = t.tolist() if isinstance(t, Tensor) else list(t), options["step_size"]
+    if count := _equal_steps(times, size):  # which the kernels take without a list, and faster
+        end = run_solve(layer, x, solver, {"steps": count, "t0": times[0], "t1": times[1]}, conditioning=conditioning)[0]
+        return torch.stack((y0, end if y0.dim() == 2 else end.view(y0.shape)))
+    grid, places = _steps_for(times, size)
     steps = sorted({step + i for step, part in places for i in range(2 if part else 1)})
     found = states(grid, steps)
     if len(steps) == len(places) and not any(part for _, part in places):
         return found
     at = dict(zip(steps, found.unbind(), strict=True))
     return torch.stack([at[step].lerp(at[step + 1], part) if part else at[step] for step, part in places])
+
+
+def _equal_steps(times: list[float], size: float) -> int:
+    """How many steps of `size` lead from the first of two times to the second, or 0 if no whole number does."""
+    count = abs(times[1] - times[0]) / size if len(times) == 2 and size > 0 else 0.0
+    return round(count) if abs(count - round(count)) <= 1e-9 * count else 0
 
 
 def _steps_for(times: list[float], size: float) -> tuple[list[float], list[tuple[int, float]]]:

@@ -73,12 +73,15 @@ def run_triangle(
     dropout: Tensor | None = None,
     workspace_limit: int | None = None,
 ) -> Tensor:
-    if z.dim() < 3:
-        raise ValueError(f"z has {z.dim()} axes; expected [..., N, N, C]")
+    whole = z.shape
+    if len(whole) < 3:
+        raise ValueError(f"z has {len(whole)} axes; expected [..., N, N, C]")
 
     def batched(tensor: Tensor | None, axes: int) -> Tensor | None:
-        shape = z.shape[: z.dim() - 3 + axes]
-        if tensor is None or (z.dim() == 4 and tensor.shape == shape):
+        if tensor is None or (tensor is z and len(whole) == 4):
+            return tensor
+        shape = whole if axes == 3 else whole[:-1]
+        if len(whole) == 4 and tensor.shape == shape:
             return tensor
         return tensor.expand(shape)[None].flatten(0, -axes - 1)
 
@@ -87,7 +90,7 @@ def run_triangle(
     added = True if residual is z else None if adds_later else batched(residual, 3)
     args = {"z": batched(z, 3), "mask": batched(mask, 2), "residual": added, "dropout": batched(dropout, 3)}
     out = layer({**args, "workspace_limit": workspace_limit})[0]
-    out = out if z.dim() == 4 else out.view(z.shape)
+    out = out if len(whole) == 4 else out.view(whole)
     return out + residual.to(out.dtype) if adds_later and residual is not None else out
 
 
