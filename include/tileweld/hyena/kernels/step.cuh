@@ -72,21 +72,19 @@ class step_row {
   TILEWELD_DEVICE share fetch(const step_filter<real>& filter, int end) const {
     const real* constants = filter.constants + filter.group_channels.quotient(row.channel) * filter.group_pitch;
     const bool is_modal = filter.plane != 0;
+    const int last = end - 1 - rank;
+    const index_t stride = call_.initial_state.stride(2);
     share own{};
-#pragma unroll
-    for (int i = 0; i < step_entries; ++i) {
-      const int entry = entry_of(end, i);
-      if (entry < 0) continue;
-      own.values[i] = load(filter.first_entry + entry);
-      own.weights[i] = constants[is_modal ? entry : entry + 1];
-      if (is_modal) own.poles_less_one[i] = constants[filter.plane + entry];
-    }
+    load_every(own.values, from_ + (filter.first_entry + last) * stride, stride, from_ == nullptr ? -1 : last);
+    load_every(own.weights, constants + (is_modal ? last : last + 1), 1, last);
+    if (is_modal) load_every(own.poles_less_one, constants + filter.plane + last, 1, last);
     if (rank == 0 && end == filter.entries) own.direct = filter.skip[row.channel] + (is_modal ? 0 : constants[0]);
     return own;
   }
 
   /// By one thread, a few taps at a time, so that their loads are in flight together.
   TILEWELD_DEVICE real filter_stream(int which) const {
+    constexpr int batch = 4;
     const fft_conv::short_filter<real>& filter = call_.streams[which].filter;
     const T x = call_.streams[which].data(row.sample, row.channel, 0);
     if (filter.taps == nullptr) return convert<real>(x);
@@ -94,16 +92,16 @@ class step_row {
     const int first = call_.first_entries[which];
     real sum = filter.bias[row.channel];
 #pragma unroll 1
-    for (int oldest = filter.size - 1; oldest >= 0; oldest -= step_entries) {
-      real taps[step_entries] = {};
-      real inputs[step_entries] = {};
+    for (int oldest = filter.size - 1; oldest >= 0; oldest -= batch) {
+      real taps[batch] = {};
+      real inputs[batch] = {};
 #pragma unroll
-      for (int i = 0, age = oldest; i < step_entries; ++i, --age) {
+      for (int i = 0, age = oldest; i < batch; ++i, --age) {
         if (age >= 0) taps[i] = last_tap[-age];
         if (age > 0) inputs[i] = load(first + age - 1);
       }
 #pragma unroll
-      for (int i = 0, age = oldest; i < step_entries; ++i, --age) {
+      for (int i = 0, age = oldest; i < batch; ++i, --age) {
         const real input = age == 0 ? convert<real>(x) : inputs[i];
         sum = ::fma(taps[i], input, sum);
         if (is_inside(age, filter.size - 1)) store(first + age, input);
@@ -118,14 +116,17 @@ class step_row {
     real sum = own.direct * w;
 #pragma unroll 1
     for (int end = filter.entries;;) {
+      const int last = end - 1 - rank;
+      const int place = is_modal ? last : last + 1;
+      const index_t stride = call_.final_state.stride(2);
+      real* to = to_ + (filter.first_entry + place) * stride;
       synchronise();
 #pragma unroll
-      for (int i = 0; i < step_entries; ++i) {
-        if (entry_of(end, i) < 0) continue;
+      for (int i = 0; i < step_entries; ++i, to -= call_.team * stride) {
+        const bool is_entry = i * call_.team <= last;
         const real value = is_modal ? own.values[i] + ::fma(own.poles_less_one[i], own.values[i], w) : own.values[i];
-        const int place = entry_of(end, i) + (is_modal ? 0 : 1);
-        sum = ::fma(own.weights[i], value, sum);
-        if (place < filter.entries) store(filter.first_entry + place, value);
+        sum = is_entry ? ::fma(own.weights[i], value, sum) : sum;
+        if (is_entry & (to_ != nullptr) & (i > 0 || place < filter.entries)) *to = value;
       }
       end -= step_entries * call_.team;
       if (end <= 0) break;
@@ -142,7 +143,11 @@ class step_row {
   bool exists;
 
  private:
-  TILEWELD_DEVICE int entry_of(int end, int i) const { return end - 1 - rank - i * call_.team; }
+  /// Entry `last`, which is at `from`, and every `team`-th before it.
+  TILEWELD_DEVICE void load_every(real (&to)[step_entries], const real* from, index_t stride, int last) const {
+#pragma unroll
+    for (int i = 0; i < step_entries; ++i, from -= call_.team * stride) to[i] = i * call_.team <= last ? *from : 0;
+  }
 
   TILEWELD_DEVICE real load(int entry) const {
     return from_ == nullptr ? 0 : from_[entry * call_.initial_state.stride(2)];
@@ -172,8 +177,7 @@ class step_row {
 };
 
 template <class T>
-__global__ void __launch_bounds__(step_threads, std::is_same_v<T, double> ? 2 : 4)
-    mix_step(const __grid_constant__ step_call<T> call) {
+__global__ void __launch_bounds__(step_threads, 2) mix_step(const __grid_constant__ step_call<T> call) {
   if constexpr (arch::has_sm80) {
     __shared__ sum_t<T> all_streams[step_threads / least_team][max_step_order + 1];
     auto& streams = all_streams[threadIdx.x >> call.team_bits()];
