@@ -17,7 +17,8 @@ struct transfer {
   any_mutable_view<3> to;
   float start;
   bool accumulates;
-  int lanes;  // threads that share an element's terms
+  int rows;   // values of j that a thread takes: 1 or `transfer_rows`
+  int lanes;  // threads that share those elements' terms
 };
 
 struct transfer_batch {
@@ -26,85 +27,101 @@ struct transfer_batch {
   transfer items[capacity];
 };
 
-// What a thread has in flight:
-inline constexpr int copied_elements = 4;
-inline constexpr int summed_terms = 16;
+inline constexpr int transfer_rows = 4;
+inline constexpr int loaded_terms = 16;  // floats that a thread has in flight
 
-class transfer_element {
+/// Calls `f` with a zero of the type.
+template <class F>
+TILEWELD_DEVICE void with_floating_type(element_type type, const F& f) {
+  if (type == element_type::float32) return f(0.0F);
+  if (type == element_type::float16) return f(__half{});
+  return type == element_type::bfloat16 ? f(__nv_bfloat16{}) : f(0.0);
+}
+
+/// One column of `Rows` neighbouring rows. They share the arithmetic that finds them, which outweighs a copy's own.
+template <int Rows>
+class transfer_run {
  public:
-  transfer_element() = default;
-
-  TILEWELD_DEVICE transfer_element(const transfer& job, index_t element) {
-    const index_t row = element / job.to.extent(2);
-    const index_t i = row / job.to.extent(1);
-    const index_t j = row - i * job.to.extent(1);
-    const index_t k = element - row * job.to.extent(2);
+  TILEWELD_DEVICE transfer_run(const transfer& job, index_t run) : job_(job) {
+    const index_t bands = ceil_div(job.to.extent(1), Rows);
+    const index_t band = run / job.to.extent(2);
+    const index_t i = band / bands;
+    const index_t j = (band - i * bands) * Rows;
+    const index_t k = run - band * job.to.extent(2);
     from_ = job.from.offset(0, i, j, k);
     to_ = job.to.offset(i, j, k);
+    rows_ = static_cast<int>(least<index_t>(job.to.extent(1) - j, Rows));
   }
 
+  /// Adds `Count` terms, from `first` on and `step` apart, as far as there are any.
+  template <class T, int Count>
+  TILEWELD_DEVICE void add_terms(double (&sums)[Rows], index_t first, int step) const {
+    const auto left = static_cast<int>(least<index_t>(job_.from.extent(0) - first, Count * warp_size));
+    T terms[Count][Rows] = {};
+    const T* term = static_cast<const T*>(job_.from.data()) + from_ + first * job_.from.stride(0);
+#pragma unroll
+    for (int n = 0; n < Count; ++n, term += step * job_.from.stride(0)) {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        if (n * step < left && row < rows_) terms[n][row] = term[row * job_.from.stride(2)];
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < Count; ++n) {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) sums[row] += convert<double>(terms[n][row]);
+    }
+  }
+
+  /// Those from `first` on, `step` apart.
   template <class T>
-  TILEWELD_DEVICE T term(const transfer& job, index_t which) const {
-    return static_cast<const T*>(job.from.data())[from_ + which * job.from.stride(0)];
+  TILEWELD_DEVICE void add_all_terms(double (&sums)[Rows], int first, int step) const {
+    constexpr int batch = loaded_terms * sizeof(float) / sizeof(T) / Rows;
+#pragma unroll 1
+    for (index_t next = first; next < job_.from.extent(0); next += index_t{batch} * step)
+      add_terms<T, batch>(sums, next, step);
   }
 
-  TILEWELD_DEVICE void store(const transfer& job, double sum) const {
-    const double start = job.accumulates ? load_element<double>(job.to.data(), job.to.type(), to_) : job.start;
-    store_element(job.to.data(), job.to.type(), to_, start + sum);
+  TILEWELD_DEVICE void store(const double (&sums)[Rows]) const {
+    with_floating_type(job_.to.type(), [&](auto zero) {
+      auto* element = static_cast<decltype(zero)*>(job_.to.data()) + to_;
+#pragma unroll
+      for (int row = 0; row < Rows; ++row, element += job_.to.stride(1)) {
+        if (row < rows_)
+          *element = convert<decltype(zero)>((job_.accumulates ? convert<double>(*element) : job_.start) + sums[row]);
+      }
+    });
   }
 
  private:
+  const transfer& job_;
   index_t from_;
   index_t to_;
+  int rows_;
 };
 
-/// A block takes the pieces from `piece` on, `pieces` apart.
-template <class T>
-TILEWELD_DEVICE void copy_elements(const transfer& job, index_t piece, int pieces) {
-  constexpr int piece_elements = copied_elements * transfer_threads;
-  const index_t count = job.to.size();
-  for (; piece * piece_elements < count; piece += pieces) {
-    const auto index = [&](int i) { return piece * piece_elements + i * transfer_threads + threadIdx.x; };
-    transfer_element places[copied_elements];
-    T values[copied_elements] = {};
-#pragma unroll
-    for (int i = 0; i < copied_elements; ++i) {
-      places[i] = {job, least(index(i), count - 1)};
-      if (job.from.extent(0) > 0) values[i] = places[i].template term<T>(job, 0);
-    }
-#pragma unroll
-    for (int i = 0; i < copied_elements; ++i) {
-      if (index(i) < count) places[i].store(job, convert<double>(values[i]));
-    }
-  }
-}
-
-template <class Real>
-TILEWELD_DEVICE void sum_elements(const transfer& job, index_t piece, int pieces, double (&sums)[transfer_threads]) {
+/// By a block.
+template <int Rows>
+TILEWELD_DEVICE void transfer_piece(const transfer& job, index_t piece, double (&shared)[transfer_threads]) {
   const int width = transfer_threads / job.lanes;
   const int lane = static_cast<int>(threadIdx.x) / width;
-  for (; piece * width < job.to.size(); piece += pieces) {
-    const index_t element = piece * width + threadIdx.x % width;
-    const transfer_element place(job, least(element, job.to.size() - 1));
-    double sum = 0;
-    for (index_t first = lane; first < job.from.extent(0); first += index_t{summed_terms} * job.lanes) {
-      Real terms[summed_terms];
-#pragma unroll
-      for (int i = 0; i < summed_terms; ++i) {
-        const index_t which = first + i * job.lanes;
-        terms[i] = which < job.from.extent(0) ? place.term<Real>(job, which) : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < summed_terms; ++i) sum += terms[i];
-    }
-    if (job.lanes > 1) {
-      __syncthreads();
-      sums[threadIdx.x] = sum;
-      __syncthreads();
-      for (int other = 1; lane == 0 && other < job.lanes; ++other) sum += sums[other * width + threadIdx.x];
-    }
-    if (lane == 0 && element < job.to.size()) place.store(job, sum);
+  const index_t runs = job.to.extent(0) * ceil_div(job.to.extent(1), Rows) * job.to.extent(2);
+  const index_t number = piece * width + threadIdx.x % width;
+  const transfer_run<Rows> run(job, least(number, runs - 1));
+  double sums[Rows] = {};
+  if (job.from.extent(0) <= 1) {
+    with_floating_type(job.from.type(), [&](auto zero) { run.template add_terms<decltype(zero), 1>(sums, 0, 1); });
+  } else if (job.from.type() == element_type::float32) {
+    run.template add_all_terms<float>(sums, lane, job.lanes);
+  } else {
+    run.template add_all_terms<double>(sums, lane, job.lanes);
   }
+  if (Rows == 1 && job.lanes > 1) {
+    shared[threadIdx.x] = sums[0];
+    __syncthreads();
+    for (int other = 1; lane == 0 && other < job.lanes; ++other) sums[0] += shared[other * width + threadIdx.x];
+  }
+  if (lane == 0 && number < runs) run.store(sums);
 }
 
 template <class Batch>
@@ -114,18 +131,9 @@ __global__ void __launch_bounds__(transfer_threads, 3) run_transfers(const __gri
   while (static_cast<int>(blockIdx.x) >= batch.first_blocks[which + 1]) ++which;
   const transfer& job = batch.items[which];
   const int piece = static_cast<int>(blockIdx.x) - batch.first_blocks[which];
-  const int pieces = batch.first_blocks[which + 1] - batch.first_blocks[which];
-  const element_type type = job.from.type();
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
-  if (job.from.extent(0) > 1) {
-    return type == element_type::float32 ? sum_elements<float>(job, piece, pieces, sums)
-                                         : sum_elements<double>(job, piece, pieces, sums);
-  }
-  if (type == element_type::float16) return copy_elements<__half>(job, piece, pieces);
-  if (type == element_type::bfloat16) return copy_elements<__nv_bfloat16>(job, piece, pieces);
-  return type == element_type::float32 ? copy_elements<float>(job, piece, pieces)
-                                       : copy_elements<double>(job, piece, pieces);
+  job.rows == 1 ? transfer_piece<1>(job, piece, sums) : transfer_piece<transfer_rows>(job, piece, sums);
 }
 
 using transfer_kernel = kernel<void (*)(transfer_batch)>;
@@ -183,16 +191,16 @@ class transfers {
   }
 
   void add(const any_mutable_view<3>& to, const any_view<4>& from, float start, bool accumulates) {
-    constexpr index_t most_blocks = 2048;
     if (to.data() == nullptr || to.size() <= 0) return;
     if (count_ == transfer_batch::capacity) static_cast<void>(launch());
     constexpr index_t enough_threads = 1 << 15;
+    const int rows = to.extent(1) > 1 && to.size() >= transfer_rows * enough_threads ? transfer_rows : 1;
+    const index_t runs = to.extent(0) * ceil_div(to.extent(1), rows) * to.extent(2);
     int lanes = 1;
-    while (lanes < warp_size && lanes * summed_terms < from.extent(0) && to.size() * lanes < enough_threads) lanes *= 2;
-    const index_t threads = from.extent(0) > 1 ? to.size() * lanes : ceil_div(to.size(), copied_elements);
+    while (lanes < warp_size && lanes * loaded_terms < from.extent(0) && runs * lanes < enough_threads) lanes *= 2;
     batch_.first_blocks[count_ + 1] =
-        batch_.first_blocks[count_] + static_cast<int>(least(ceil_div(threads, transfer_threads), most_blocks));
-    batch_.items[count_++] = {from, to, start, accumulates, lanes};
+        batch_.first_blocks[count_] + static_cast<int>(ceil_div(runs * lanes, transfer_threads));
+    batch_.items[count_++] = {from, to, start, accumulates, rows, lanes};
   }
 
   const transfer_kernel& kernel_;
