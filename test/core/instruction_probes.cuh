@@ -219,6 +219,16 @@ TILEWELD_DEVICE void moves(const bench& at, recorder& out) {
   arch::store_once<1>(at.scratch + 2560 + mine, {loaded.z});
   out.row_of(at.scratch);
 
+  const auto with_number = [&](u32 bits) { return isfinite(__uint_as_float(bits)) ? __uint_as_float(bits) : 1.5F; };
+  const auto numbers = [&](const u32(&bits)[4]) {
+    return float4{with_number(bits[0]), with_number(bits[1]), with_number(bits[2]), with_number(bits[3])};
+  };
+  __syncthreads();
+  *reinterpret_cast<float4*>(at.scratch + mine) = numbers(vectors[0]);
+  arch::add_to_global(at.scratch + mine, numbers(vectors[1]));
+  out.row(*reinterpret_cast<const uint4*>(at.scratch + mine));
+  __syncthreads();
+
   if (threadIdx.x == 0) arch::store_release(at.scratch, 7);
   __syncthreads();
   arch::add_release(at.scratch, threadIdx.x);

@@ -46,6 +46,7 @@ TEST_CASE("hyena: both forms, with short and long filters", "[gpu]") {
   check_step(hyena_model{{3, 12, 45, hyena_form::causal, 2, 7, 4, 3}, 9, 7}, how);
   check_step(mixer_model{2, 4, 1100, hyena_form::causal, 4, 1100, 70, 2}, how);
   check_step(mixer_model{1, 15, 2100, hyena_form::base, 4, 128, 1}, how);
+  check_step(mixer_model{3, 6, 272, hyena_form::base, 2, 272, 21, 3}, how);
 }
 
 TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gpu]") {
@@ -144,7 +145,11 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
       if (how.type != tw::element_type::float64) check_step(model, how, against::double_on_device);
     }
   };
-  SECTION("fft_conv") { check(fft_conv_model{2100, 132, 131, 131, 66}); }
+  SECTION("fft_conv") {
+    check(fft_conv_model{2100, 132, 131, 131, 66});
+    check(fft_conv_model{6, 500, 4096});
+    check(fft_conv_model{4, 24, 40'000});
+  }
   SECTION("hyena") { check(hyena_model{{3, 264, 3001, hyena_form::base}}); }
   SECTION("triangle") {
     check(triangle_model{1, 250, 128, 128, tw::triangle_direction::incoming});

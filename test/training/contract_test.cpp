@@ -201,6 +201,7 @@ TEST_CASE("a training step gives the same bits on a busy card", "[gpu][busy]") {
                                         true};
   SECTION("fft_conv") { check_steady(fft_conv_model{3, 2, 2000, 2000, 2, 9}); }
   SECTION("hyena") { check_steady(hyena_model{{2, 16, 136, tw::hyena_form::base, 2, 7}}); }
+  SECTION("fft_conv, with rows that add up their gradients") { check_steady(fft_conv_model{4, 264, 2056}); }
   SECTION("triangle") {
     check_steady(triangle_model{1, 24, 32, 16, tw::triangle_direction::outgoing, false, false, {}, 1});
   }

@@ -1,4 +1,5 @@
 // What needs no GPU: the references against finite differences, the inference references and PyTorch; and the plans.
+#include <tileweld/fft_conv/backward/plan.cuh>
 #include <tileweld/reference/dilated_conv.cuh>
 #include <tileweld/reference/gru.cuh>
 #include <tileweld/reference/hyena.cuh>
@@ -168,6 +169,19 @@ TEST_CASE("split-K covers k, fills the card, and stays within its room") {
     CHECK((k < 65'000 || 4 * cut.slices >= 132 * 7 / 8));
     CHECK(cut.depth <= 75'000);
   }
+}
+
+TEST_CASE("rows add up their filter's gradient only with their own filter's, and where the card stays full") {
+  using tw::detail::fft_conv::backward::choose_summed_rows;
+  constexpr int resident = 528;
+  for (index_t filter_rows = 1; filter_rows < 40; ++filter_rows) {
+    for (const index_t filters : {1, 13, 768}) {
+      const int summed = choose_summed_rows(filters * filter_rows, filter_rows, resident);
+      CHECK(filter_rows % summed == 0);
+      CHECK((summed == 1 || filters * filter_rows > resident));
+    }
+  }
+  CHECK(choose_summed_rows(12'288, 16, resident) == 4);
 }
 
 TEST_CASE("a convolution's steps each have one row, and an output's taps read neighbouring rows") {

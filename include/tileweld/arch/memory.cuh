@@ -46,6 +46,20 @@ TILEWELD_DEVICE void store_global(void* to, uint4 x) {
   }
 }
 
+/// Adds to four aligned floats of global memory, in L2 and without waiting. Subnormals count as zeros.
+TILEWELD_DEVICE void add_to_global(void* to, float4 x) {
+  if constexpr (has_sm90) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+                 : "memory");
+  } else {
+    asm volatile(
+        "red.global.add.f32 [%0], %1; red.global.add.f32 [%0+4], %2;"
+        " red.global.add.f32 [%0+8], %3; red.global.add.f32 [%0+12], %4;" ::"l"(to),
+        "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+        : "memory");
+  }
+}
+
 /// A global address `count` times `bytes` further on, in one instruction.
 template <class T>
 TILEWELD_DEVICE T* add_product(T* start, std::uint32_t bytes, std::uint32_t count) {

@@ -1,4 +1,4 @@
-// The gradients of short filters, skips and biases.
+// The gradients of short filters and skips.
 #pragma once
 
 #include <tileweld/fft_conv/backward/kernels/correlate.cuh>
@@ -8,11 +8,10 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv::backward {
 
-/// Where a correlation goes. Each row sums as many neighbouring channels, and either may be absent.
+/// Where a correlation goes. Each row sums as many neighbouring channels.
 struct correlation {
   any_mutable_view<2> taps;  // [groups, taps]
   index_t lead = 0;
-  any_mutable_view<1> sums;  // [groups]; of d alone
   bool accumulate = false;
 };
 
@@ -27,25 +26,22 @@ class correlator {
   }
 
   real* take_room(arena& memory, index_t channels, index_t taps) const {
-    return memory.take<real>(greatest<index_t>(channels, blocks_) * (taps + 1));
+    return memory.take<real>(greatest<index_t>(channels, blocks_) * taps);
   }
 
   status run(const call<T>& of_d, const call<T>& of_w, const correlation& to, real* room,
              const training::transfer_kernel& transfer, cudaStream_t stream) const {
-    if (!to.taps.present() && !to.sums.present()) return {};
     const index_t channels = of_d.y.extent(1);
     const index_t tiles = of_d.y.extent(0) * ceil_div(of_d.length(), correlate_tile);
     const auto slices = static_cast<int>(clamped<index_t>(blocks_ / channels, 1, tiles));
     const auto taps = static_cast<int>(to.taps.extent(1));
-    correlate_work<real> work{taps, static_cast<int>(to.lead), slices, 1, view(room, channels * slices, taps + 1)};
+    correlate_work<real> work{taps, static_cast<int>(to.lead), slices, 1, view(room, channels * slices, taps)};
     while (work.runs * tap_run < least(taps, block_taps)) work.runs *= 2;
-    TILEWELD_TRY(kernel_.launch({channels * slices, greatest(ceil_div(taps, block_taps), 1)}, stream, launched(of_d),
-                                launched(of_w), work));
+    TILEWELD_TRY(
+        kernel_.launch({channels * slices, ceil_div(taps, block_taps)}, stream, launched(of_d), launched(of_w), work));
 
-    const auto terms = [&](index_t groups) { return training::split_axis(work.sums, 0, groups).transposed(0, 1); };
     training::transfers totals(transfer, stream);
-    totals.sum(to.taps, terms(to.taps.extent(0)).slice(2, 0, taps), to.accumulate);
-    totals.sum(to.sums, terms(to.sums.extent(0)).select(2, taps), to.accumulate);
+    totals.sum(to.taps, training::split_axis(work.sums, 0, to.taps.extent(0)).transposed(0, 1), to.accumulate);
     return totals.launch();
   }
 

@@ -109,13 +109,15 @@ class engine : public training::engine_base<problem> {
     arena places(workspace);
     real* sums = take_sums(places);
     const auto correlate = [&](const any_mutable_view<2>& taps, index_t lead) {
-      return correlator_.run(back.of_d_v(), back.of_w(), {taps, lead, {}, back.accumulate}, sums, transfer, stream);
+      return correlator_.run(back.of_d_v(), back.of_w(), {taps, lead, back.accumulate}, sums, transfer, stream);
     };
-    if (back.d_weights.skip.present()) TILEWELD_TRY(correlate(back.d_weights.skip.broadcast(1), 0));
-    if (saved.ungated.present()) {
-      TILEWELD_TRY(multiplier_.run(
-          {{back.d_y, {}}, {saved.ungated, {}}, {}, {}, std::exchange(back.d_post_gate, {}), back.forward.lengths},
-          stream));
+    // A channel with a long filter of its own gets its skip's gradient as that of the present tap.
+    if (back.d_weights.skip.present() && (direct_ || !d_filter.present() || problem.groups < problem.channels))
+      TILEWELD_TRY(correlate(std::exchange(back.d_weights.skip, {}).broadcast(1), 0));
+    back.ungated = saved.ungated;
+    if (saved.ungated.present() && !spectral_filter<T>::multiplies_on_the_way(back)) {
+      TILEWELD_TRY(multiplier_.run(back.from_ungated(), stream));
+      back.d_post_gate = {};
     }
     if (!direct_ || !reversed_)
       return spectral_for(length).backward(back, state_.skip, saved.spectra, workspace, transfer, stream);

@@ -47,6 +47,7 @@ struct gradient_call {
   view<T, 3> d_post_gate;
   fft_conv_gradients d_weights;
   bool accumulate = false;
+  view<const T, 3> ungated = {};  // v, where it was saved
 
   call<T> of_w() const {
     return shaped({forward.value, forward.pre_gate, {d_y, {}}, {}, d_post_gate, forward.lengths});
@@ -54,6 +55,7 @@ struct gradient_call {
   call<T> of_d_v(const operand<T>& gate = {}, const view<T, 3>& to = {}) const {
     return shaped({{d_y, {}}, forward.post_gate, gate, {}, to, forward.lengths});
   }
+  call<T> from_ungated() const { return {{d_y, {}}, {ungated, {}}, {}, {}, d_post_gate, forward.lengths}; }
   call<T> to_d_value() const { return of_d_v(forward.pre_gate, d_value); }
   call<T> to_d_pre_gate() const { return of_d_v(forward.value, d_pre_gate); }
 
@@ -68,7 +70,8 @@ struct gradient_call {
       if (each->filter.taps != nullptr) each->filter.taps += first * each->filter.size;
       if (each->filter.bias != nullptr) each->filter.bias += first;
     }
-    cut(part.d_y), cut(part.d_value), cut(part.d_pre_gate), cut(part.d_post_gate);
+    cut(part.d_y), cut(part.d_value), cut(part.d_pre_gate), cut(part.d_post_gate), cut(part.ungated);
+    if (d_weights.skip.present()) part.d_weights.skip = d_weights.skip.slice(0, first, count);
     return part;
   }
 

@@ -4,9 +4,9 @@
 //
 //     w     --> spectrum W, kept  --times H-->           d_post_gate
 //     d_v   --> spectrum D        --times H reversed-->  d_value and d_pre_gate;  kept = D times W reversed
-//     the kept spectra of a filter, added up         --> d_filter
+//     the kept spectra of a filter, added up         --> d_filter, whose present tap's is also d_skip
 //
-// The first falls away where `forward` has saved W and v.
+// The first falls away where `forward` has saved W and v. The second then also multiplies v by d_y, for d_post_gate.
 #pragma once
 
 #include <tileweld/fft_conv/backward/problem.cuh>
@@ -68,9 +68,17 @@ class spectral_filter {
     return rows_.run(x, work, workspace, stream);
   }
 
+  /// Whether `backward` can make d_post_gate from a saved v as it loads d_y.
+  static bool multiplies_on_the_way(const gradient_call<T>& back) {
+    const bool transforms = back.d_value.present() || back.d_pre_gate.present() || back.d_weights.filter.present();
+    return !std::is_same_v<T, double> && transforms && back.d_post_gate.present() && !back.forward.lengths.present() &&
+           moves_as_vectors(back.from_ungated()) && back.d_y.extent(2) % tile::vector_length<T> == 0;
+  }
+
   status backward(const gradient_call<T>& back, const real* skip, const point* saved, void* workspace,
                   const training::transfer_kernel& transfer, cudaStream_t stream) const {
     const index_t batch = back.d_y.extent(0);
+    const index_t filter_rows = batch * group_channels();
     arena memory(workspace);
     const scratch room = carve_scratch(memory, batch);
     const any_mutable_view<2>& d_filter = back.d_weights.filter;
@@ -82,8 +90,10 @@ class spectral_filter {
       pass<T> work = filtering(first, skip == nullptr ? nullptr : skip + channel, room.kept, batch);
       work.partners = saved == nullptr ? room.kept : saved + channel * batch * points();
       if (saved == nullptr) TILEWELD_TRY(through_w(part, work, room, stream));
+      if (d_filter.present()) work.summed_rows = rows_.summed_rows(count * filter_rows, filter_rows);
       TILEWELD_TRY(through_d_v(part, work, room, stream));
-      if (d_filter.present()) TILEWELD_TRY(to_d_filter(part, d_filter.slice(0, first, count), room, transfer, stream));
+      if (d_filter.present())
+        TILEWELD_TRY(to_d_filter(part, d_filter.slice(0, first, count), work.summed_rows, room, transfer, stream));
     }
     return {};
   }
@@ -168,6 +178,7 @@ class spectral_filter {
     work.what = part.d_weights.filter.present() ? exchange::correlate : exchange::none;
     work.filter_sign = -1;
     work.has_output = part.d_value.present() || part.d_pre_gate.present();
+    if (part.ungated.present() && part.d_post_gate.present()) work.product = launched(part.from_ungated());
     if (part.d_value.present() && part.d_pre_gate.present()) work.second = launched(part.to_d_pre_gate());
     return run_if_needed(part.d_value.present() ? part.to_d_value() : part.to_d_pre_gate(), work, room, stream);
   }
@@ -177,12 +188,12 @@ class spectral_filter {
     return work.has_output || work.what != exchange::none ? rows_.run(x, work, room.transforms, stream) : status();
   }
 
-  status to_d_filter(const gradient_call<T>& part, const any_mutable_view<2>& to, const scratch& room,
+  /// Every `step`-th kept spectrum holds the sum of that many.
+  status to_d_filter(const gradient_call<T>& part, const any_mutable_view<2>& to, index_t step, const scratch& room,
                      const training::transfer_kernel& transfer, cudaStream_t stream) const {
     const index_t filters = to.extent(0);
     const index_t rows = part.d_y.extent(0) * group_channels();
     constexpr index_t loaded_terms = 16;  // that the transform adds up itself, one after another
-    index_t step = 1;
     for (; step * loaded_terms < rows; step *= summed_spectra) {
       TILEWELD_TRY(sum_.for_each(filters * ceil_div(rows, step * summed_spectra) * points(), stream, room.kept, filters,
                                  rows, step, points()));
@@ -201,6 +212,7 @@ class spectral_filter {
       TILEWELD_TRY(taps_.run(x, work, room.transforms, stream));
       training::transfers finish(transfer, stream);
       if (!is_ready) finish.copy_or_add(taps, lags.slice(1, start, taps.extent(1)), part.accumulate);
+      if (start == 0) finish.copy_or_add(part.d_weights.skip, lags.select(1, 0), part.accumulate);
       return finish.launch();
     };
     const used_taps used(size_, static_cast<int>(part.d_y.extent(2)));

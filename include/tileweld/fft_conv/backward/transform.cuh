@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/fft_conv/backward/kernels/pass.cuh>
+#include <tileweld/fft_conv/backward/plan.cuh>
 #include <tileweld/fft_conv/launchers/fused.cuh>
 #include <tileweld/fft_conv/launchers/plain_transform.cuh>
 
@@ -14,6 +15,11 @@ class row_transform {
   status load(const transform_shape& shape, const device_facts& device) {
     is_long_ = shape.is_long();
     return is_long_ ? long_.load(shape, device) : block_.load(shape, device);
+  }
+
+  /// For a `pass` over `rows`, of which each `filter_rows` share a filter.
+  int summed_rows(index_t rows, index_t filter_rows) const {
+    return is_long_ ? 1 : choose_summed_rows(rows, filter_rows, block_.resident_rows());
   }
 
   std::size_t workspace_bytes(index_t rows) const { return is_long_ ? long_.workspace_bytes(rows) : 0; }
@@ -36,6 +42,8 @@ class plain_row_transform {
     TILEWELD_TRY(transform_.load(shape.list(), max_rows, false, device));
     return load_kernels(device, ends_, exchange_);
   }
+
+  static int summed_rows(index_t /*rows*/, index_t /*filter_rows*/) { return 1; }
 
   std::size_t workspace_bytes(index_t rows) const {
     arena workspace;

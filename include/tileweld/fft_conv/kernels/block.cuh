@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
     const int local_row = row_per_warp           ? arch::warp_index()
                           : Lines == line_points ? 0
                                                  : static_cast<int>(work.team.quotient(threadIdx.x));
-    const auto row = [&] { return arch::fresh_block_index() * work.rows + local_row; };
     const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
     using runs = in_flight<line_points / tile::vector_length<T>, 2>;  // all of a thread's points
     const auto mover_of = [&](const launched_call<T>& tensors, unsigned which) {
@@ -45,23 +44,32 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
                              rank(), team);
     };
 
-    const row_place place(x, row());
-    block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
-    const auto step = filters.template step_of<false>(place);
-    filters.for_each_new_spectrum(place, [&](const complex* spectrum) {
-      prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
-    });
-    if (filters.splits()) mover_of(x, row()).load();
-    if (work.is_alone) mover_of(x, row()).prefetch_post_gates();
-    if (work.rows_ahead > 0) mover_of(x, row() + work.rows_ahead).prefetch_inputs();
-    block.convolve(step);
-    if (!filters.merges()) return;
-    if (filters.late_skips != nullptr) {
-      const float late_skip = filters.late_skips[row_place(x, row()).channel];
-      if (late_skip != 0) mover_of(x, row()).add_inputs(late_skip);
-      block.synchronize();
+#pragma unroll 1
+    for (int turn = 0; turn < filters.turns(); ++turn) {
+      const auto row = [&] { return (arch::fresh_block_index() * work.rows + local_row) * filters.turns() + turn; };
+      const row_place place(x, row());
+      block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
+      const auto step = filters.template step_of<false>(place, turn);
+      filters.for_new_spectrum(place, [&](const complex* spectrum) {
+        prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
+      });
+      if (turn > 0) block.synchronize();
+      filters.for_each_product([&](const auto& tensors) { mover_of(tensors, row()).multiply(); });
+      if (filters.splits()) mover_of(x, row()).load();
+      if (work.is_alone) mover_of(x, row()).prefetch_post_gates();
+      // Prefetched rows would push the sums of several turns out of L2.
+      if (work.rows_ahead > 0 && filters.turns() == 1) mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+      block.convolve(step);
+      if (!filters.merges()) continue;
+      if (filters.late_skips != nullptr) {
+        const float late_skip = filters.late_skips[row_place(x, row()).channel];
+        if (late_skip != 0) mover_of(x, row()).add_inputs(late_skip);
+        block.synchronize();
+      }
+      filters.for_each_output(x, [&](const launched_call<T>& tensors) {
+        mover_of(tensors, row()).template store<Filters::streams_results>();
+      });
     }
-    filters.for_each_output(x, [&](const launched_call<T>& tensors) { mover_of(tensors, row()).store(); });
   }
 }
 

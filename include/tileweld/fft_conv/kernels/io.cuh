@@ -71,17 +71,23 @@ class row_mover {
 
   /// Adds `weight` times what `load` brings.
   TILEWELD_DEVICE void add_inputs(float weight) const {
-    for_each_run<true, true, 1>(x_.value, x_.pre_gate, 0, [&](const auto& runs, int index, int t, const auto& raw) {
+    const auto add_run = [&](const auto& runs, int index, int t, const auto& raw, int shift) {
       constexpr int width = std::decay_t<decltype(runs)>::width;
       if (!runs.is_whole(t)) return;
       float w[width];
       float y[width];
       runs.evaluate_product(w, raw, t);
-      read_shifted(y, shared_, index, shift_);
+      read_shifted(y, shared_, index, shift);
 #pragma unroll
       for (int i = 0; i < width; ++i) y[i] = fmaf(weight, w[i], y[i]);
-      write_shifted(shared_, index, shift_, y);
-    });
+      write_shifted(shared_, index, shift, y);
+    };
+    if (x_.plain_inputs && is_even(0)) {
+      for_each_vector<InFlight::plain, false, true, false>(x_.value, x_.pre_gate,
+                                                           [&](const auto&... run) { add_run(run..., 0); });
+    } else {
+      for_each_run<true, true, 1>(x_.value, x_.pre_gate, 0, [&](const auto&... run) { add_run(run..., shift_); });
+    }
   }
 
   /// Writes the tile to y, times the post gates. The tile holds no position before the row.
@@ -113,6 +119,17 @@ class row_mover {
     } else {
       for_each_run<false, false>(x_.post_gate, x_.second_post_gate, row_.extent, store_run);
     }
+  }
+
+  /// Writes value times pre_gate to y, past the tile. It takes whole rows of vectors, without filters.
+  TILEWELD_DEVICE void multiply() const {
+    T* start = row_.start(x_.y);
+    for_each_vector<InFlight::plain, false, true, false>(x_.value, x_.pre_gate,
+                                                         [&](const auto& runs, int /*index*/, int t, const auto& raw) {
+                                                           float y[vector];
+                                                           runs.evaluate_product(y, raw, t);
+                                                           if (t < row_.extent) write<true>(start, t, y);
+                                                         });
   }
 
   TILEWELD_DEVICE void prefetch_inputs() const {

@@ -74,6 +74,7 @@ class long_tiles {
 
   TILEWELD_DEVICE void split(const long_task& task) const {
     if (!filters_.splits()) return task.sync_and_claim_slot();
+    filters_.for_each_product([&](const auto& tensors) { mover(tensors, task).multiply(); });
     mover(x_, task).load();
     __syncthreads();
     first_pass<forward>();

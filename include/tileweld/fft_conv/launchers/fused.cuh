@@ -24,20 +24,23 @@ class block_launcher {
     TILEWELD_TRY(kernel_.load(device));
     const result<int> resident = kernel_.resident_blocks(device);
     TILEWELD_TRY(resident);
-    work_ = {shape.first, divisor(shape.points() / line_points), rows, *resident * rows / 4,
+    resident_rows_ = *resident * rows;
+    work_ = {shape.first, divisor(shape.points() / line_points), rows, resident_rows_ / 4,
              *resident <= device.multiprocessors};
     return {};
   }
 
+  int resident_rows() const { return resident_rows_; }
   static std::size_t workspace_bytes(index_t /*rows*/) { return 0; }
 
   status run(const call<T>& x, const Filters& filters, void* /*workspace*/, cudaStream_t stream) const {
-    return kernel_.launch(ceil_div(x.rows(), work_.rows), stream, launched(x), filters, work_);
+    return kernel_.launch(ceil_div(x.rows() / filters.turns(), work_.rows), stream, launched(x), filters, work_);
   }
 
  private:
   kernel<void (*)(launched_call<T>, Filters, block_work)> kernel_;
   block_work work_{};
+  int resident_rows_ = 1;
 };
 
 template <class T, class Filters>

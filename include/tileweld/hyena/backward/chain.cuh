@@ -11,6 +11,7 @@
 #include <tileweld/core/bounded_vector.cuh>
 #include <tileweld/fft_conv/backward/engine.cuh>
 #include <tileweld/hyena/backward/problem.cuh>
+#include <tileweld/hyena/backward/stream.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyena::backward {
@@ -31,7 +32,7 @@ class chain {
   using convolution = fft_conv::backward::engine<G>;
 
  public:
-  chain(const sizes& size, const training::transfer_kernel& transfer) : size_(size), transfer_(transfer) {}
+  explicit chain(const sizes& size) : size_(size) {}
 
   status load(const hyena_options& options, const device_facts& device, cudaStream_t stream) {
     const fft_conv_options settings{options, size_.max_length, size_.channels, 0, options.lengths};
@@ -42,14 +43,14 @@ class chain {
       TILEWELD_TRY(made);
       convolutions_.push_back(*std::move(made));
     }
-    return load_kernels(device, multiplier_, correlator_);
+    return load_kernels(device, multiplier_, streams_);
   }
 
   void carve(arena& places) {
     filters_.clear();
     for (std::size_t stream = 0; stream <= value(); ++stream) {
       const index_t count = size_.channels * size_of(stream).taps;
-      filters_.push_back({places.take<real>(count), places.take<real>(count), places.take<real>(size_.channels)});
+      filters_.push_back({places.take<real>(count), places.take<real>(size_.channels)});
     }
     for (const owner<convolution>& each : convolutions_) each->carve(places);
   }
@@ -63,7 +64,6 @@ class chain {
       if (taps == 0) continue;
       const index_t sharing = size_.channels / groups;
       copies.copy(view(filters_[i].taps, groups, sharing, taps), given.weight.broadcast(1, sharing));
-      copies.copy(view(filters_[i].reversed, groups, sharing, taps), given.weight.flipped(1).broadcast(1, sharing));
       copies.copy(view(filters_[i].bias, groups, sharing), given.bias.broadcast(1, sharing));
     }
     for (std::size_t i = 0; i < convolutions_.size(); ++i) {
@@ -88,23 +88,26 @@ class chain {
 
   struct scratch {
     void* convolution;
-    view<G, 3> d_results[2];   // in turn
-    view<G, 3> d_filtered[3];  // of a link's operands, on their way through the short filters
-    real* sums;
+    view<G, 3> d_results[2];                            // in turn
+    view<G, 3> d_filtered[3];                           // of a link's operands, on their way through the short filters
+    bounded_vector<view<real, 3>, max_order + 1> sums;  // by stream
   };
 
   scratch take_scratch(arena& memory, index_t batch, index_t length) const {
     std::size_t bytes = 0;
     for (const owner<convolution>& each : convolutions_) bytes = greatest(bytes, each->workspace_bytes(batch, length));
-    index_t taps = 0;
-    for (std::size_t stream = 0; stream <= value(); ++stream) taps = greatest(taps, size_of(stream).taps);
     const auto stream = [&](bool needed) {
       return take_streams<G>(memory, batch, needed ? size_.channels : 0, length);
     };
-    return {memory.take<char>(static_cast<index_t>(bytes)),
-            {stream(links() > 1), stream(links() > 2)},
-            {stream(size_.value_filter.taps > 0), stream(taps > 0), stream(taps > 0)},
-            correlator_.take_room(memory, size_.channels, taps)};
+    const bool has_filters = std::any_of(size_.gate_filters.begin(), size_.gate_filters.end(),
+                                         [](const filter_size& each) { return each.taps > 0; });
+    scratch room{memory.take<char>(static_cast<index_t>(bytes)),
+                 {stream(links() > 1), stream(links() > 2)},
+                 {stream(size_.value_filter.taps > 0), stream(has_filters && !is_base()), stream(has_filters)},
+                 {}};
+    for (std::size_t i = 0; i <= value(); ++i)
+      room.sums.push_back(streams_.take_sums(memory, batch, size_.channels, length, size_of(i).taps));
+    return room;
   }
 
   /// Without y, it stops before the last link.
@@ -120,45 +123,52 @@ class chain {
     return {};
   }
 
-  /// Any of `d_streams` may be absent.
-  status backward(const stream_list<const G>& streams, const kept& results, view<const G, 3> d_y,
-                  const stream_list<G>& d_streams, const hyena_mixer_gradients& d_weights, bool accumulate,
-                  const scratch& room, cudaStream_t stream) const {
+  /// Any of these may be absent.
+  struct gradients {
+    stream_list<G> streams;
+    bounded_vector<any_mutable_view<1>, max_order + 1> biases;  // of a projection before the mixer, by stream
+    const hyena_mixer_gradients& weights;
+    bool accumulate;
+  };
+
+  /// The last sums of the short filters and the biases join the caller's `totals`.
+  status backward(const stream_list<const G>& streams, const kept& results, view<const G, 3> d_y, const gradients& to,
+                  const scratch& room, training::transfers& totals, cudaStream_t stream) const {
+    // From the gradient of a stream's filtered values, which is `d` times any `factor`.
+    const auto finish = [&](std::size_t which, const view<const G, 3>& d, const view<const G, 3>& factor) -> status {
+      if (which == none || !d.present()) return {};
+      const bool is_in_place = d.data() == to.streams[which].data();
+      const stream_gradients<G> wanted{
+          is_in_place ? view<G, 3>() : to.streams[which],
+          which == value() ? to.weights.value_filter : training::entry_or_empty(to.weights.gate_filters, which),
+          to.biases.size() == 0 ? any_mutable_view<1>() : to.biases[which], to.accumulate};
+      return streams_.run(operand_of(which, streams), d, factor, wanted, room.sums[which], totals, stream);
+    };
+    const auto place_of = [&](std::size_t which, int k) -> view<G, 3> {
+      if (which == none) return {};
+      return size_of(which).taps > 0 ? room.d_filtered[k] : to.streams[which];
+    };
     for (std::size_t i = links(); i-- > 0;) {
-      const std::size_t operands[] = {i == 0 ? value() : none, pre_gate(i), post_gate(i)};
-      view<G, 3> d_operands[3];
-      for (int k = 0; k < 3; ++k) {
-        if (operands[k] != none)
-          d_operands[k] = size_of(operands[k]).taps > 0 ? room.d_filtered[k] : d_streams[operands[k]];
-      }
-      if (i > 0) d_operands[0] = room.d_results[(links() - 1 - i) % 2];
-      fft_conv::backward::gradient_call<G> back{
-          call_of(i, streams, results), d_y, d_operands[0], d_operands[1], d_operands[2], {}, accumulate};
+      const fft_conv::call<G> link = call_of(i, streams, results);
+      const view<G, 3> d_value = i == 0 ? place_of(value(), 0) : room.d_results[(links() - 1 - i) % 2];
       if (i < convolutions_.size()) {
-        const hyena_filter_gradients wanted = training::entry_or_empty(d_weights.long_filters, i);
-        back.d_weights = {wanted.taps, wanted.skip};
-        TILEWELD_TRY(convolutions_[i]->backward(back, results.convolutions[i], room.convolution, stream));
+        const view<G, 3>& ungated = results.convolutions[i].ungated;
+        const view<G, 3> d_pre_gate = place_of(pre_gate(i), 1);
+        const view<G, 3> d_post_gate = ungated.present() ? view<G, 3>() : place_of(post_gate(i), 2);
+        const hyena_filter_gradients wanted = training::entry_or_empty(to.weights.long_filters, i);
+        TILEWELD_TRY(convolutions_[i]->backward(
+            {link, d_y, d_value, d_pre_gate, d_post_gate, {wanted.taps, wanted.skip}, to.accumulate},
+            results.convolutions[i], room.convolution, stream));
+        TILEWELD_TRY(finish(i == 0 ? value() : none, d_value, {}));
+        TILEWELD_TRY(finish(pre_gate(i), d_pre_gate, {}));
+        TILEWELD_TRY(ungated.present() ? finish(post_gate(i), d_y, ungated) : finish(post_gate(i), d_post_gate, {}));
       } else {
-        TILEWELD_TRY(multiplier_.run({{d_y, {}}, back.forward.pre_gate, {}, {}, back.d_value, {}}, stream));
-        TILEWELD_TRY(multiplier_.run({{d_y, {}}, back.forward.value, {}, {}, back.d_pre_gate, {}}, stream));
+        TILEWELD_TRY(finish(pre_gate(i), d_y, link.value.data));
+        TILEWELD_TRY(multiplier_.run({{d_y, {}}, link.pre_gate, {}, {}, d_value, {}}, stream));
       }
-      for (int k = 0; k < 3; ++k) {
-        const std::size_t which = operands[k];
-        if (which == none || size_of(which).taps == 0) continue;
-        const linear_gradients wanted =
-            which == value() ? d_weights.value_filter : training::entry_or_empty(d_weights.gate_filters, which);
-        TILEWELD_TRY(through_short_filter(which, streams[which], d_operands[k], d_streams[which], wanted, accumulate,
-                                          room, stream));
-      }
-      d_y = d_operands[0];
+      d_y = d_value;
     }
     return {};
-  }
-
-  /// Each channel's sum, for the bias of a projection before the mixer.
-  status sum_channels(const view<G, 3>& d_stream, const any_mutable_view<1>& to, bool accumulate, const scratch& room,
-                      cudaStream_t stream) const {
-    return correlator_.run(plainly(d_stream), plainly(d_stream), {{}, 0, to, accumulate}, room.sums, transfer_, stream);
   }
 
  private:
@@ -166,7 +176,6 @@ class chain {
 
   struct packed_filter {
     real* taps;  // [channels, taps]
-    real* reversed;
     real* bias;
   };
 
@@ -187,40 +196,25 @@ class chain {
     return results.links.slice(1, static_cast<index_t>(link) * size_.channels, size_.channels);
   }
 
-  fft_conv::call<G> call_of(std::size_t link, const stream_list<const G>& streams, const kept& results) const {
-    const auto operand = [&](std::size_t which) -> fft_conv::operand<G> {
-      if (which == none) return {};
-      const auto taps = static_cast<int>(size_of(which).taps);
-      if (taps == 0) return {streams[which], {}};
-      return {streams[which],
-              {filters_[which].taps, filters_[which].bias, taps, static_cast<int>(size_.left_taps(taps))}};
-    };
-    const fft_conv::operand<G> first =
-        link == 0 ? operand(value()) : fft_conv::operand<G>{result_of(link - 1, results), {}};
-    return {first, operand(pre_gate(link)), operand(post_gate(link)), {}, {}, {}};
-  }
-
-  static fft_conv::call<G> plainly(const view<const G, 3>& tensor) {
-    return fft_conv::backward::gradient_call<G>::shaped({{tensor, {}}, {}, {}, {}, {}, {}});
-  }
-
-  status through_short_filter(std::size_t which, const view<const G, 3>& input, const view<G, 3>& d_filtered,
-                              const view<G, 3>& d_input, const linear_gradients& wanted, bool accumulate,
-                              const scratch& room, cudaStream_t stream) const {
+  fft_conv::operand<G> operand_of(std::size_t which, const stream_list<const G>& streams) const {
+    if (which == none) return {};
     const auto taps = static_cast<int>(size_of(which).taps);
-    const int right = taps - 1 - static_cast<int>(size_.left_taps(taps));
-    TILEWELD_TRY(multiplier_.run(
-        {{d_filtered, {filters_[which].reversed, nullptr, taps, right}}, {}, {}, {}, d_input, {}}, stream));
-    return correlator_.run(plainly(d_filtered), plainly(input),
-                           {wanted.weight.flipped(1), right, wanted.bias, accumulate}, room.sums, transfer_, stream);
+    if (taps == 0) return {streams[which], {}};
+    return {streams[which],
+            {filters_[which].taps, filters_[which].bias, taps, static_cast<int>(size_.left_taps(taps))}};
+  }
+
+  fft_conv::call<G> call_of(std::size_t link, const stream_list<const G>& streams, const kept& results) const {
+    const fft_conv::operand<G> first =
+        link == 0 ? operand_of(value(), streams) : fft_conv::operand<G>{result_of(link - 1, results), {}};
+    return {first, operand_of(pre_gate(link), streams), operand_of(post_gate(link), streams), {}, {}, {}};
   }
 
   const sizes& size_;
-  const training::transfer_kernel& transfer_;
   std::vector<owner<convolution>> convolutions_;
   std::vector<packed_filter> filters_;  // by stream
   fft_conv::backward::multiplier<G> multiplier_;
-  fft_conv::backward::correlator<G> correlator_;
+  stream_launcher<G> streams_;
 };
 
 }  // namespace detail::hyena::backward

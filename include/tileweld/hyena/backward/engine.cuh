@@ -108,15 +108,13 @@ class engine : public training::engine_base<problem> {
       copies.sum(d_weights.out_proj.bias, *terms, back.accumulate);
     }
     TILEWELD_TRY(products_.multiply(room.d_mixed, out_proj_.transposed, d_y, stream));
+    typename chain<gradient>::gradients wanted{
+        list_of<gradient>(room.d_streams, room), {}, d_weights.mixer, back.accumulate};
+    for (index_t i = 0; d_weights.in_proj.bias.present() && i < problem.streams(); ++i)
+      wanted.biases.push_back(d_weights.in_proj.bias.chunk(0, place_of(i), problem.streams()));
     TILEWELD_TRY(chain_.backward(list_of<const gradient>(room.streams, room), room.results,
-                                 by_sample(room.d_mixed, room), list_of<gradient>(room.d_streams, room),
-                                 d_weights.mixer, back.accumulate, room.scratch, stream));
+                                 by_sample(room.d_mixed, room), wanted, room.scratch, copies, stream));
     TILEWELD_TRY(sum_weight(d_weights.in_proj.weight.transposed(), room.in_partials, x, room.d_streams));
-    for (index_t i = 0; d_weights.in_proj.bias.present() && i < problem.streams(); ++i) {
-      TILEWELD_TRY(chain_.sum_channels(by_sample(room.d_streams.chunk(0, i, problem.streams()), room),
-                                       d_weights.in_proj.bias.chunk(0, i, problem.streams()), back.accumulate,
-                                       room.scratch, stream));
-    }
     TILEWELD_TRY(copies.launch());
     return back.d_x.present() ? write_tokens(back.d_x, room.inputs, room.d_streams, in_proj_.transposed, {}, stream)
                               : status();
@@ -127,13 +125,14 @@ class engine : public training::engine_base<problem> {
     return training::split_axis(streams, 1, room.batch).transposed(0, 1);
   }
 
+  /// In the in-projection, of a stream by the chain's numbers.
+  index_t place_of(index_t i) const { return i == problem.order() ? problem.value_stream() : problem.gate_stream(i); }
+
   template <class Element>
   stream_list<Element> list_of(const matrix& streams, const call_room& room) const {
     stream_list<Element> list;
-    for (index_t i = 0; i < problem.streams(); ++i) {
-      const index_t place = i == problem.order() ? problem.value_stream() : problem.gate_stream(i);
-      list.push_back(by_sample(streams.chunk(0, place, problem.streams()), room));
-    }
+    for (index_t i = 0; i < problem.streams(); ++i)
+      list.push_back(by_sample(streams.chunk(0, place_of(i), problem.streams()), room));
     return list;
   }
 
@@ -175,7 +174,7 @@ class engine : public training::engine_base<problem> {
   training::column_summer<gradient> summer_;
   training::packed_linear<gradient> in_proj_;
   training::packed_linear<gradient> out_proj_;
-  chain<gradient> chain_{problem, transfer};
+  chain<gradient> chain_{problem};
   bool keeps_ = true;
 };
 

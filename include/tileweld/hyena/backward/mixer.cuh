@@ -71,8 +71,8 @@ class mixer_engine : public training::engine_base<mixer_problem> {
     };
     stream_list<gradient> d_streams;
     for (index_t i = 0; i < problem.streams(); ++i) d_streams.push_back(in_place_of(wanted(i), room.d_copies, i));
-    TILEWELD_TRY(
-        chain_.backward(streams, room.results, d_y, d_streams, back.d_weights, back.accumulate, room.scratch, stream));
+    TILEWELD_TRY(chain_.backward(streams, room.results, d_y, {d_streams, {}, back.d_weights, back.accumulate},
+                                 room.scratch, copies, stream));
     for (index_t i = 0; copies_streams && i < problem.streams(); ++i)
       copies.copy(wanted(i), d_streams[static_cast<std::size_t>(i)]);
     return copies.launch();
@@ -106,7 +106,7 @@ class mixer_engine : public training::engine_base<mixer_problem> {
     return streams;
   }
 
-  chain<gradient> chain_{problem, transfer};
+  chain<gradient> chain_{problem};
   bool keeps_ = true;
 };
 

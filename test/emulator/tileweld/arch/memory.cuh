@@ -26,6 +26,13 @@ void store_global(void* to, uint4 x) {
   *static_cast<uint4*>(to) = x;
 }
 
+inline void add_to_global(void* to, float4 x) {
+  const auto flushed = [](float value) { return std::isnormal(value) || !std::isfinite(value) ? value : value * 0; };
+  const auto add = [&](float a, float b) { return flushed(flushed(a) + flushed(b)); };
+  float4& sum = *static_cast<float4*>(to);
+  sum = {add(sum.x, x.x), add(sum.y, x.y), add(sum.z, x.z), add(sum.w, x.w)};
+}
+
 template <class T>
 T* add_product(T* start, std::uint32_t bytes, std::uint32_t count) {
   const auto* first = reinterpret_cast<const char*>(start);

@@ -1,4 +1,4 @@
-// The gradient of a short filter, tap by tap: the sum over t of d[t] w[t + lead - k], and that of d alone.
+// The gradient of a short filter, tap by tap: the sum over t of d[t] w[t + lead - k].
 //
 // A block takes some of one channel's tiles, with d and w in shared memory. A thread has 8 taps in registers, and takes
 // them over runs of 8 positions.
@@ -22,7 +22,7 @@ struct correlate_work {
   int lead;
   int slices;          // blocks for each channel
   int runs;            // of taps in a block: a power of two
-  view<Real, 2> sums;  // [channels * slices, taps + 1]
+  view<Real, 2> sums;  // [channels * slices, taps]
 };
 
 /// By the whole block: `count` inputs from position `first` on. It may write a run's length before and after them.
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(correlate_threads, 2)
     __shared__ tile::vector<real, 2 * correlate_tile + block_taps + 4 * tap_run> tiles_with_margins;
     real* const d = tiles_with_margins.items + tap_run;
     real* const w = d + correlate_tile + 2 * tap_run;
-    __shared__ real totals[warps][tap_run + 1];
+    __shared__ real totals[warps][tap_run];
     const auto thread = static_cast<int>(threadIdx.x);
     const int team = correlate_threads / work.runs;  // the threads of one run of taps
     const int reach = work.runs * tap_run;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(correlate_threads, 2)
     const int tiles = ceil_div(of_d.length(), correlate_tile);
     const unsigned batch = of_d.batch.value();
 
-    real sums[tap_run + 1] = {};
+    real sums[tap_run] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     for (index_t unit = blockIdx.x % work.slices; unit < index_t{batch} * tiles; unit += work.slices) {
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(correlate_threads, 2)
       }
       __syncthreads();
       fill_tile(d, of_d, row, start, count);
-      if (work.taps > 0) fill_tile(w, of_w, row, start + work.lead - first_tap - (reach - 1), count + reach - 1);
+      fill_tile(w, of_w, row, start + work.lead - first_tap - (reach - 1), count + reach - 1);
       __syncthreads();
       for (int at = thread % team * tap_run; at < count; at += team * tap_run) {
         real own[tap_run];
@@ -86,7 +86,6 @@ __global__ void __launch_bounds__(correlate_threads, 2)
         tile::load_vector(window, w + at + reach - (thread / team + 1) * tap_run);
 #pragma unroll
         for (int i = 0; i < tap_run; ++i) {
-          sums[tap_run] += own[i];
 #pragma unroll
           for (int k = 0; k < tap_run; ++k) sums[k] += own[i] * window[i + tap_run - 1 - k];
         }
@@ -94,19 +93,16 @@ __global__ void __launch_bounds__(correlate_threads, 2)
     }
 
 #pragma unroll
-    for (int k = 0; k <= tap_run; ++k) {
+    for (int k = 0; k < tap_run; ++k) {
       const real total = tile::sum_over_lanes(sums[k]);
       if (arch::lane_index() == 0) totals[thread / warp_size][k] = total;
     }
     __syncthreads();
-    const bool is_plain_sum = thread == reach && first_tap == 0;
-    if (!is_plain_sum && (thread >= reach || first_tap + thread >= work.taps)) return;
+    if (thread >= reach || first_tap + thread >= work.taps) return;
     real total = 0;
-    for (int warp = 0; warp < team / warp_size; ++warp) {
-      total +=
-          is_plain_sum ? totals[warp][tap_run] : totals[thread / tap_run * (team / warp_size) + warp][thread % tap_run];
-    }
-    work.sums(blockIdx.x, is_plain_sum ? work.taps : first_tap + thread) = total;
+    for (int warp = 0; warp < team / warp_size; ++warp)
+      total += totals[thread / tap_run * (team / warp_size) + warp][thread % tap_run];
+    work.sums(blockIdx.x, first_tap + thread) = total;
   }
 }
 

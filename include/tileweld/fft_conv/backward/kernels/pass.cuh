@@ -4,6 +4,7 @@
 // convolution into a correlation, whose lags from 0 on come back as the real parts.
 #pragma once
 
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/fft_conv/kernels/plain.cuh>
 #include <tileweld/fft_conv/kernels/warp_transform.cuh>
 
@@ -20,6 +21,14 @@ enum class exchange {
   load_reversed,
 };
 
+template <class To, class From>
+TILEWELD_DEVICE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 /// The `Filters` of the fused kernels, as `float_filters` is: the exchange, and then a filter if there is one.
 template <class T>
 struct pass {
@@ -27,12 +36,14 @@ struct pass {
   using point = basic_complex<real>;
 
   static constexpr int short_segment_threads = 512;
+  static constexpr bool streams_results = true;
 
   exchange what = exchange::none;
   real scale = 1;
   point* kept = nullptr;
   index_t kept_pitch = 0;           // from one row's spectrum to the next
   const point* partners = nullptr;  // of `correlate`, laid out as the kept spectra
+  int summed_rows = 1;              // of `correlate`: so many neighbours add their products into the first one's place
   int terms = 1;                    // of `load`
   index_t term_pitch = 0;
   int batch = 1;
@@ -40,15 +51,21 @@ struct pass {
   real filter_sign = 1;                // of its imaginary parts: -1 reverses it
   const real* late_skips = nullptr;
   bool has_output = false;
-  launched_call<T> second{};  // takes the result too, if it has rows
+  launched_call<T> second{};   // takes the result too, if it has rows
+  launched_call<T> product{};  // is written on the way, if it has rows
 
   TILEWELD_HOST_DEVICE bool splits() const { return what < exchange::load; }
   TILEWELD_HOST_DEVICE bool merges() const { return has_output; }
 
+  TILEWELD_HOST_DEVICE int turns() const { return summed_rows; }
+
   /// It finds its spectra only when it needs them, which keeps their addresses out of the transforms' registers.
+  /// Kept spectra are streams, which displace neither sums nor scratch from L2. So is a `Streaming` filter.
+  template <bool Streaming>
   struct step {
     const pass& all;
     row_place row;
+    int turn;
 
     TILEWELD_DEVICE bool splits() const { return all.splits(); }
     TILEWELD_DEVICE bool merges() const { return all.merges(); }
@@ -57,10 +74,20 @@ struct pass {
     template <int Lines, int Width = 2, int Count>
     TILEWELD_DEVICE void apply(point (&v)[Count], int first) const {
       using run = tile::vector<point, Width>;
-      const auto for_each = [&](const point* spectrum, const auto& update) {
+      // In batches whose loads come first: an update may store where a later load reads, for all the compiler knows.
+      const auto for_each = [&](const point* spectrum, bool is_stream, const auto& update) {
+        constexpr int batch_points = least(Count, line_points / 2);
 #pragma unroll
-        for (int k = 0; k < Count; k += Width)
-          update(*reinterpret_cast<run*>(const_cast<point*>(spectrum) + first + k * Lines), v + k);
+        for (int start = 0; start < Count; start += batch_points) {
+          run others[batch_points / Width];
+#pragma unroll
+          for (int k = 0; k < batch_points; k += Width) {
+            const auto* from = reinterpret_cast<const uint4*>(spectrum + first + (start + k) * Lines);
+            others[k / Width] = same_bits<run>(is_stream ? __ldcs(from) : *from);
+          }
+#pragma unroll
+          for (int k = 0; k < batch_points; k += Width) update(others[k / Width], start + k);
+        }
       };
       const auto times = [](point z, real re, real im) { return point{z.re * re, z.im * im}; };
       if (!splits()) {
@@ -69,39 +96,49 @@ struct pass {
         for (int k = 0; k < Count; ++k) v[k] = {};
 #pragma unroll 1
         for (int term = 0; term < all.terms; ++term) {
-          for_each(all.kept_of(row) + term * all.term_pitch, [&](const run other, point* own) {
+          for_each(all.kept_of(row) + term * all.term_pitch, true, [&](const run& other, int k) {
 #pragma unroll
-            for (int i = 0; i < Width; ++i) own[i] = own[i] + times(other.items[i], all.scale, im);
+            for (int i = 0; i < Width; ++i) v[k + i] = v[k + i] + times(other.items[i], all.scale, im);
           });
         }
         return;
       }
       // Past the last row there is nothing to keep.
       if (all.what != exchange::none && row.extent > 0) {
-        const real im = all.what == exchange::store ? all.scale : -all.scale;
-        const point* partners = all.what == exchange::correlate ? all.partners : all.kept;
-        for_each(all.kept_of(row), [&](run& place, const point* own) {
-          run other =
-              all.what == exchange::store ? run{} : *reinterpret_cast<const run*>(partners + (place.items - all.kept));
+        point* const to = all.kept_of(row) - turn * all.kept_pitch + first;
+        if (all.what == exchange::store) {
 #pragma unroll
-          for (int i = 0; i < Width; ++i) {
-            other.items[i] = all.what == exchange::correlate ? own[i] * times(other.items[i], 1, -1)
-                                                             : other.items[i] + times(own[i], all.scale, im);
+          for (int k = 0; k < Count; k += Width) {
+            run own;
+#pragma unroll
+            for (int i = 0; i < Width; ++i) own.items[i] = v[k + i] * all.scale;
+            arch::store_global<true>(to + k * Lines, same_bits<uint4>(own));
           }
-          place = other;
-        });
+        } else {
+          const bool correlates = all.what == exchange::correlate;
+          for_each((correlates ? all.partners : all.kept) + (all.kept_of(row) - all.kept), true, [&](run other, int k) {
+#pragma unroll
+            for (int i = 0; i < Width; ++i) {
+              other.items[i] = correlates ? v[k + i] * times(other.items[i], 1, -1)
+                                          : other.items[i] + times(v[k + i], all.scale, -all.scale);
+            }
+            // One thread makes all of a sum's additions, in order, so its bits are the same on every run.
+            turn > 0 ? arch::add_to_global(to + k * Lines, same_bits<float4>(other))
+                     : arch::store_global<Streaming>(to + k * Lines, same_bits<uint4>(other));
+          });
+        }
       }
       if (all.spectra.items == nullptr) return;
-      for_each(all.spectra.of(row), [&](const run other, point* own) {
+      for_each(all.spectra.of(row), Streaming, [&](const run& other, int k) {
 #pragma unroll
-        for (int i = 0; i < Width; ++i) own[i] = own[i] * times(other.items[i], 1, all.filter_sign);
+        for (int i = 0; i < Width; ++i) v[k + i] = v[k + i] * times(other.items[i], 1, all.filter_sign);
       });
     }
   };
 
   template <bool Streaming>
-  TILEWELD_DEVICE step step_of(const row_place& row) const {
-    return {*this, row};
+  TILEWELD_DEVICE step<Streaming> step_of(const row_place& row, int turn = 0) const {
+    return {*this, row, turn};
   }
 
   TILEWELD_DEVICE point* kept_of(const row_place& row) const {
@@ -109,9 +146,13 @@ struct pass {
   }
 
   template <class Prefetch>
-  TILEWELD_DEVICE void for_each_new_spectrum(const row_place& row, const Prefetch& prefetch) const {
+  TILEWELD_DEVICE void for_new_spectrum(const row_place& row, const Prefetch& prefetch) const {
     if (spectra.items != nullptr && row.sample == 0) prefetch(spectra.of(row));
-    if (what == exchange::correlate) prefetch(partners + (kept_of(row) - kept));
+  }
+
+  template <class Multiply>
+  TILEWELD_DEVICE void for_each_product(const Multiply& multiply) const {
+    if (product.row_count > 0) multiply(product);
   }
 
   template <class Store>

@@ -1,0 +1,185 @@
+// The way back through a stream's short filter, in one pass over memory.
+//
+// With d the gradient of the filter's output, tap k meets d at the offset left - k:
+//
+//     d_input[t] = the sum over k of taps[k] d[t + left - k]
+//     d_taps[k]  = the sum over t of input[t] d[t + left - k]
+//
+// So a thread needs one window of d around its run of the input. A warp keeps to one channel, and to one band of
+// offsets, whose sums it holds in registers. The first band's warps also walk the other bands, for d_input.
+#pragma once
+
+#include <tileweld/fft_conv/problem.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/runs.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyena::backward {
+
+inline constexpr int band_offsets = 8;
+
+template <class G>
+struct stream_pass {
+  using real = sum_t<G>;
+  static constexpr int run = tile::vector_length<G>;
+  static constexpr int piece = least(run, 4);  // a window is loaded in such pieces
+
+  view<const G, 3> d;
+  view<const G, 3> factor;  // of d. It and the next two are optional
+  view<const G, 3> input;
+  view<G, 3> d_input;
+  fft_conv::short_filter<real> filter;  // without taps, a single one of 1
+  view<real, 3> sums;                   // [channels, slices, the taps' gradients and the sums of d and of d_input]
+
+  TILEWELD_HOST_DEVICE int first_offset() const { return (filter.left - filter.size + 1) & -piece; }
+  TILEWELD_HOST_DEVICE int bands() const { return (filter.left - first_offset()) / band_offsets + 1; }
+  TILEWELD_HOST_DEVICE int length() const { return static_cast<int>(d.extent(2)); }
+};
+
+/// A thread's run of a row of a pass. With `Even`, every row is whole, aligned vectors.
+template <class G, bool Even>
+struct stream_run {
+  using real = sum_t<G>;
+  static constexpr int run = stream_pass<G>::run;
+  static constexpr int piece = stream_pass<G>::piece;
+
+  const stream_pass<G>& pass;
+  int sample;
+  int channel;
+  int t;
+
+  /// The positions from `offset` on, with zeros outside the row.
+  template <int Count>
+  TILEWELD_DEVICE tile::fetched_vector<G, Count> fetch(const view<const G, 3>& tensor, int offset, bool wanted) const {
+    const G* start = tensor.data() + tensor.offset(sample, channel, 0);
+    const auto is_read = [&](int at) { return wanted && tensor.data() != nullptr && is_inside(at, pass.length()); };
+    tile::fetched_vector<G, Count> raw{};
+    if constexpr (Even) {
+      if (is_read(t + offset)) raw = raw.from(start + t + offset);
+    } else {
+      G items[Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i)
+        items[i] = is_read(t + offset + i) ? start[(t + offset + i) * tensor.stride(2)] : G{};
+      memcpy(&raw, items, sizeof raw);
+    }
+    return raw;
+  }
+
+  /// What the run meets at the band from `offset` on.
+  TILEWELD_DEVICE void load_window(real (&window)[run + band_offsets], int offset) const {
+    constexpr int pieces = (run + band_offsets) / piece;
+    tile::fetched_vector<G, piece> raw[2][pieces];
+#pragma unroll
+    for (int i = 0; i < pieces; ++i) {
+      const int at = offset + i * piece;
+      raw[0][i] = fetch<piece>(pass.d, at, at < run + pass.filter.left);
+      raw[1][i] = fetch<piece>(pass.factor, at, at < run + pass.filter.left);
+    }
+#pragma unroll
+    for (int i = 0; i < pieces; ++i) {
+      real values[2][piece];
+      raw[0][i].widen(values[0]);
+      raw[1][i].widen(values[1]);
+#pragma unroll
+      for (int k = 0; k < piece; ++k) window[i * piece + k] = values[0][k];
+      if (pass.factor.data() == nullptr) continue;
+#pragma unroll
+      for (int k = 0; k < piece; ++k) window[i * piece + k] *= values[1][k];
+    }
+  }
+
+  TILEWELD_DEVICE void prefetch() const {
+    for (const view<const G, 3>* each : {&pass.d, &pass.factor, &pass.input}) {
+      if (each->data() != nullptr) arch::prefetch_to_l2(each->data() + each->offset(sample, channel, 0) + t);
+    }
+  }
+
+  /// Returns their sum.
+  TILEWELD_DEVICE real store(const real (&d_input)[run]) const {
+    const bool is_wanted = pass.d_input.data() != nullptr;
+    G* start = pass.d_input.data() + pass.d_input.offset(sample, channel, 0);
+    if (Even && is_wanted) tile::store_vector(start + t, d_input);
+    real sum = 0;
+#pragma unroll
+    for (int i = 0; i < run; ++i) {
+      if (!Even && t + i >= pass.length()) break;
+      if (!Even && is_wanted) start[(t + i) * pass.d_input.stride(2)] = convert<G>(d_input[i]);
+      sum += d_input[i];
+    }
+    return sum;
+  }
+};
+
+template <class G, bool Even>
+__global__ void __launch_bounds__(tile::run_threads, Even && !std::is_same_v<G, double> ? 3 : 2)
+    stream_kernel(const __grid_constant__ stream_pass<G> pass) {
+  if constexpr (arch::has_sm80) {
+    using real = sum_t<G>;
+    constexpr int run = stream_pass<G>::run;
+    const fft_conv::short_filter<real>& filter = pass.filter;
+    const auto slices = static_cast<int>(pass.sums.extent(1));
+    const unsigned warp = blockIdx.x * (tile::run_threads / warp_size) + arch::warp_index();
+    const auto channel = static_cast<int>(warp / slices);
+    const auto slice = static_cast<int>(warp % slices);
+    const int own_offset = pass.first_offset() + static_cast<int>(blockIdx.y) * band_offsets;
+    const int last_offset = blockIdx.y == 0 ? filter.left : own_offset;
+    arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
+    if (channel >= pass.sums.extent(0)) return;
+
+    real d_taps[band_offsets] = {};
+    real sum_of_d = 0;
+    real sum_of_d_input = 0;
+    const int runs = ceil_div(pass.length(), run);
+    const int first = slice * warp_size + arch::lane_index();
+    const int sample_step = slices * warp_size / runs;
+    const int run_step = slices * warp_size % runs;
+    for (int sample = first / runs, place = first % runs; sample < pass.d.extent(0);) {
+      const stream_run<G, Even> own{pass, sample, channel, place * run};
+      const auto raw_input = own.template fetch<run>(pass.input, 0, true);
+      sample += sample_step;
+      place += run_step;
+      if (place >= runs) place -= runs, ++sample;
+      if (Even && sample < pass.d.extent(0)) stream_run<G, Even>{pass, sample, channel, place * run}.prefetch();
+      real d_input[run] = {};
+#pragma unroll 1
+      for (int offset = own_offset; offset <= last_offset; offset += band_offsets) {
+        real window[run + band_offsets];
+        real input[run];
+        own.load_window(window, offset);
+        raw_input.widen(input);
+#pragma unroll
+        for (int j = 0; j < band_offsets; ++j) {
+          const int k = filter.left - offset - j;
+          if (!is_inside(k, filter.size)) continue;  // a zero in its place would carry a NaN past the filter's reach
+          const real tap = filter.taps == nullptr ? 1 : filter.taps[index_t{channel} * filter.size + k];
+          real sum = 0;
+#pragma unroll
+          for (int i = 0; i < run; ++i) {
+            d_input[i] += tap * window[j + i];
+            sum += input[i] * window[j + i];
+            if (j % stream_pass<G>::piece == 0 && k == filter.left) sum_of_d += window[j + i];
+          }
+          if (offset == own_offset) d_taps[j] += sum;
+        }
+      }
+      if (blockIdx.y == 0) sum_of_d_input += own.store(d_input);
+    }
+
+    const auto store_total = [&](int column, real own) {
+      const real total = tile::sum_over_lanes(own);
+      if (arch::lane_index() == 0) pass.sums(channel, slice, column) = total;
+    };
+#pragma unroll
+    for (int j = 0; j < band_offsets; ++j) {
+      if (const int k = filter.left - own_offset - j; is_inside(k, filter.size)) store_total(k, d_taps[j]);
+    }
+    if (blockIdx.y > 0) return;
+    store_total(filter.size, sum_of_d);
+    store_total(filter.size + 1, sum_of_d_input);
+  }
+}
+
+}  // namespace detail::hyena::backward
+TILEWELD_END_NAMESPACE

@@ -1,0 +1,75 @@
+// The gradients of one stream: of its inputs, of its short filter, and of the bias of a projection before it.
+#pragma once
+
+#include <tileweld/hyena/backward/kernels/stream.cuh>
+#include <tileweld/training/plan.cuh>
+#include <tileweld/training/transfers.cuh>
+#include <tileweld/training/types.cuh>
+
+TILEWELD_BEGIN_NAMESPACE
+namespace detail::hyena::backward {
+
+/// Any of them may be absent.
+template <class G>
+struct stream_gradients {
+  view<G, 3> input;
+  linear_gradients filter;
+  any_mutable_view<1> input_bias;
+  bool accumulate;
+};
+
+template <class G>
+class stream_launcher {
+  using real = sum_t<G>;
+
+ public:
+  status load(const device_facts& device) {
+    constexpr int warps_per_multiprocessor = 48;  // two waves
+    warps_ = warps_per_multiprocessor * device.multiprocessors;
+    return load_kernels(device, even_, any_);
+  }
+
+  /// For the partial sums of a filter of `taps`, which are 0 without one.
+  view<real, 3> take_sums(arena& memory, index_t batch, index_t channels, index_t length, index_t taps) const {
+    const index_t most = ceil_div(batch * ceil_div(length, stream_pass<G>::run), warp_size);
+    const index_t slices = greatest<index_t>(least(warps_ / (channels * (taps / band_offsets + 1)), most), 1);
+    const index_t columns = greatest<index_t>(taps, 1) + 2;
+    return {memory.take<real>(slices * channels * columns), channels, slices, columns};
+  }
+
+  /// The gradient of the filter's output is `d`, times `factor` if that is present. The last sums join `totals`.
+  status run(const fft_conv::operand<G>& source, const view<const G, 3>& d, const view<const G, 3>& factor,
+             const stream_gradients<G>& to, const view<real, 3>& sums, training::transfers& totals,
+             cudaStream_t stream) const {
+    if (!to.input.present() && !to.filter.weight.present() && !to.filter.bias.present() && !to.input_bias.present())
+      return {};
+    stream_pass<G> pass{d,        factor,        to.filter.weight.present() ? source.data : view<const G, 3>(),
+                        to.input, source.filter, sums};
+    pass.filter.size = greatest(pass.filter.size, 1);
+    const index_t blocks = ceil_div(sums.extent(0) * sums.extent(1), tile::run_threads / warp_size);
+    const bool is_even =
+        has_even_rows(pass.d) && has_even_rows(pass.factor) && has_even_rows(pass.input) && has_even_rows(pass.d_input);
+    TILEWELD_TRY((is_even ? even_ : any_).launch({blocks, pass.bands()}, stream, pass));
+
+    const view<real, 2> terms(sums.data(), sums.extent(0) * sums.extent(1), sums.extent(2));
+    const auto by_group = [&](index_t groups) { return training::split_axis(terms, 0, groups).transposed(0, 1); };
+    totals.sum(to.filter.weight, by_group(to.filter.weight.extent(0)).slice(2, 0, pass.filter.size), to.accumulate);
+    totals.sum(to.filter.bias, by_group(to.filter.bias.extent(0)).select(2, pass.filter.size), to.accumulate);
+    totals.sum(to.input_bias, by_group(sums.extent(0)).select(2, pass.filter.size + 1), to.accumulate);
+    return {};
+  }
+
+ private:
+  static bool has_even_rows(const view<const G, 3>& tensor) {
+    return !tensor.present() ||
+           (tensor.stride(2) == 1 && is_aligned(tensor.data(), tile::vector_bytes) &&
+            (tensor.stride(0) | tensor.stride(1) | tensor.extent(2)) % tile::vector_length<G> == 0);
+  }
+
+  kernel<void (*)(stream_pass<G>)> even_{stream_kernel<G, true>, tile::run_launch};
+  kernel<void (*)(stream_pass<G>)> any_{stream_kernel<G, false>, tile::run_launch};
+  index_t warps_ = 1;
+};
+
+}  // namespace detail::hyena::backward
+TILEWELD_END_NAMESPACE
