@@ -38,6 +38,21 @@ def hyena(dtype: torch.dtype, fast: bool, B: int, D: int, L: int) -> Made:
     return module, module, [torch.randn(B, L, D, dtype=dtype)]
 
 
+def train_hyena(dtype: torch.dtype, fast: bool, B: int, D: int, L: int) -> Made:
+    """The row's own work, through the function: the module has the other form, and a network that makes its taps."""
+    layers = [nn.Linear(D, 3 * D), nn.Linear(D, D), nn.Linear(3, D), nn.Linear(3, D)]
+    module = nn.ModuleList(layers).to(dtype)
+    taps = module.taps = nn.Parameter(torch.randn(D, L) / L**0.5)
+    in_proj, out_proj, *gates = ((each.weight, each.bias) for each in layers)
+
+    def run(x: Tensor) -> Tensor:
+        return tileweld.functional.hyena(
+            x, in_proj=in_proj, gate_filters=gates, long_filters=[(taps, None)], out_proj=out_proj
+        )
+
+    return module, run, [torch.randn(B, L, D, dtype=dtype)]
+
+
 def triangle(dtype: torch.dtype, fast: bool, B: int, N: int, C: int, H: int, incoming: int = 0) -> Made:
     module = tileweld.nn.TriangleMultiplication(C, H, not incoming).to(dtype)
     for each in module.parameters():
@@ -90,9 +105,8 @@ OPERATORS: dict[str, Callable[..., Made]] = {
 def call_of(row: dict[str, str], sizes: dict[str, int]) -> Callable[[], object]:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = row["precision"] == "tf32"
     with torch.device("cuda"):
-        module, run, inputs = OPERATORS[row["operator"]](
-            DTYPES[row["precision"]], row["name"].endswith("_fast"), **sizes
-        )
+        make = train_hyena if row["name"].startswith("train_hyena") else OPERATORS[row["operator"]]
+        module, run, inputs = make(DTYPES[row["precision"]], row["name"].endswith("_fast"), **sizes)
     if not row["name"].startswith("train_"):
         tileweld.freeze(module)
         return lambda: run(*inputs)

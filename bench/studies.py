@@ -83,7 +83,7 @@ def jumps(folder: Path) -> Iterator[str]:
 def through_pytorch(folder: Path) -> Iterator[str]:
     rows = records(folder / "modules.csv")
     yield f"The modules' time over that from C++, on rows of {LONG_ROW_US} us and more. Inference is frozen."
-    yield "Hyena's module has the causal form, and in training also generates its filters.\n"
+    yield "Hyena's module has the causal form and a skip, so its training rows go through `functional.hyena`.\n"
     yield "| Work | Rows | Within 10% | Geometric mean | Worst |\n|---|--:|--:|--:|---|"
     for work, trains in (("Inference", False), ("A training step", True)):
         ratios = [

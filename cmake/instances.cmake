@@ -14,6 +14,11 @@ const ${engine}::problem_type&, const tileweld::detail::device_facts&, const til
       PARENT_SCOPE)
 endfunction()
 
+# Ninja starts on targets in the order in which they are added, and this one has the longest files.
+if(TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
+  add_library(tileweld_training_instances STATIC EXCLUDE_FROM_ALL)
+endif()
+
 foreach(operator IN LISTS TILEWELD_OPERATORS)
   add_library(tileweld_${operator}_instances STATIC EXCLUDE_FROM_ALL)
   target_link_libraries(tileweld_${operator}_instances PUBLIC tileweld_development)
@@ -37,11 +42,10 @@ foreach(operator IN LISTS TILEWELD_OPERATORS)
 endforeach()
 
 # The training classes go into tileweld_training_instances. They link the forward kernels, and share their GEMMs.
-if(NOT TILEWELD_OPERATORS STREQUAL tileweld_all_operators)
+if(NOT TARGET tileweld_training_instances)
   return()
 endif()
 set(tileweld_training training) # beside the operators, where a list of them also takes it
-add_library(tileweld_training_instances STATIC EXCLUDE_FROM_ALL)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   # nvcc takes a kernel that an extern engine's members start with for one that this file launches.
   target_compile_options(tileweld_training_instances PRIVATE -diag-suppress=20280)

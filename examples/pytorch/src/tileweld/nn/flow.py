@@ -116,7 +116,9 @@ def odeint(
     x = y0 if y0.dim() == 2 else y0.reshape(-1, y0.shape[-1])
 
     def states(times: Tensor | Sequence[float], steps: list[int]) -> Tensor:
-        trajectory = run_solve(layer, x, solver, {"times": times, "trajectory_steps": steps}, conditioning=conditioning)[1]
+        trajectory = run_solve(
+            layer, x, solver, {"times": times, "trajectory_steps": steps}, conditioning=conditioning
+        )[1]
         return trajectory if y0.dim() == 2 else trajectory.view(len(steps), *y0.shape)
 
     if not options or options.get("step_size") is None:
@@ -125,7 +127,9 @@ def odeint(
         raise NotImplementedError("ode has no gradient for times; detach it")
     times, size = t.tolist() if isinstance(t, Tensor) else list(t), options["step_size"]
     if count := _equal_steps(times, size):  # which the kernels take without a list, and faster
-        end = run_solve(layer, x, solver, {"steps": count, "t0": times[0], "t1": times[1]}, conditioning=conditioning)[0]
+        end = run_solve(layer, x, solver, {"steps": count, "t0": times[0], "t1": times[1]}, conditioning=conditioning)[
+            0
+        ]
         return torch.stack((y0, end if y0.dim() == 2 else end.view(y0.shape)))
     grid, places = _steps_for(times, size)
     steps = sorted({step + i for step, part in places for i in range(2 if part else 1)})
