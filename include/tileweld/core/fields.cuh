@@ -157,6 +157,13 @@ class field_list {
     require(given == expected || (sizing_ && given == 0), "%s has %zu entries; expected %zu", name, given, expected);
   }
 
+  /// A vector of outputs, which a walk of the inputs passes over. Returns how many entries there are to list.
+  std::size_t output_entries(const char* name, std::size_t given, std::size_t expected) {
+    if (skips_outputs_) return 0;
+    entries(name, given, expected);
+    return given;
+  }
+
   void function(const char* name, const activation& chosen) {
     require(chosen.kind >= activation_kind::none && chosen.kind <= last_activation_kind,
             "%s is %d; expected an activation_kind", name, static_cast<int>(chosen.kind));
