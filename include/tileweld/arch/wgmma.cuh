@@ -1,7 +1,8 @@
 // A warpgroup's asynchronous tensor-core product: 64 rows by N columns, 32 bytes deep.
 //
 // Warp w holds rows 16w to 16w + 15. sum[4j] to sum[4j + 3] are mma.cuh's 16 x 8 sum for columns 8j to 8j + 7, and an A
-// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 96, 112, 128, 136, 192 or 256.
+// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 96, 112, 128, 136, 192 or
+// 256.
 //
 //     wgmma_fence(sum);
 //     for (k...) wgmma<__half>(sum, a_descriptor, b_descriptor, k > 0);

@@ -177,7 +177,8 @@ class step_row {
 };
 
 template <class T>
-__global__ void __launch_bounds__(step_threads, 2) mix_step(const __grid_constant__ step_call<T> call) {
+__global__ void __launch_bounds__(step_threads, std::is_same_v<T, double> ? 1 : 2)
+    mix_step(const __grid_constant__ step_call<T> call) {
   if constexpr (arch::has_sm80) {
     __shared__ sum_t<T> all_streams[step_threads / least_team][max_step_order + 1];
     auto& streams = all_streams[threadIdx.x >> call.team_bits()];
