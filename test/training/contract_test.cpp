@@ -112,6 +112,16 @@ TEST_CASE("forward keeps its inputs, and settings that training cannot honour ar
   REQUIRE_ERROR(conv.step.backward(), "d_pre_gate is given, but forward has no such input");
 }
 
+TEST_CASE("a stack sizes its buffers before its outputs exist", "[gpu][contract]") {
+  REQUIRE_GPU();
+  const subject<stack_model> stack;
+  auto args = stack.step.call.back.forward;
+  args.outputs.clear();
+  CHECK(stack.step.layer.saved_bytes(args) == stack.step.saved.bytes);
+  CHECK(stack.step.layer.workspace_bytes(args) == stack.step.workspace.bytes);
+  REQUIRE_ERROR(stack.step.layer.forward(args, stack.step.saved, stack.step.workspace), "outputs has 0 entries");
+}
+
 TEST_CASE("an empty batch has zeros for its weights' gradients", "[gpu][contract]") {
   REQUIRE_GPU();
   const auto check = [](const auto& model) {

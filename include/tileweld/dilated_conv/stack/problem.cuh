@@ -130,8 +130,8 @@ class problem {
                     "with lengths, a residual must have gone through the result's strides and upsampling");
     }
     list.leave();
-    list.entries("outputs", args.outputs.size(), first_writers_.size());
-    for (std::size_t i = 0; i < args.outputs.size() && !list.failed(); ++i) {
+    const std::size_t outputs = list.output_entries("outputs", args.outputs.size(), first_writers_.size());
+    for (std::size_t i = 0; i < outputs && !list.failed(); ++i) {
       const int writer = first_writers_[i];
       list.output({"outputs", static_cast<index_t>(i)}, args.outputs[i], {batch, channels(writer), length_of(writer)});
     }
