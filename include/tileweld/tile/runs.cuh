@@ -95,18 +95,30 @@ class run_access {
 /// The most blocks down a grid, and so the most partial sums of a column.
 inline int most_bands(const device_facts& device) { return 4 * device.multiprocessors; }
 
-template <int Length>
+/// Which of a kernel's tensors have rows that are closer than their columns. Stores that leave part of a sector cost
+/// far more than such loads, so a warp's shape follows what is written.
+enum class close_rows {
+  none,
+  read,     // a warp takes 16 rows of two runs
+  written,  // or 32 rows of one
+};
+
+/// A thread takes `Depth` rows of each band. With one, threads keep their own order, and all close rows count as read.
+template <int Length, int Depth = 1>
 class run_grid {
  public:
-  /// Each extent is at most 2^30. Where some tensor's rows are closer than its columns, a warp takes 16 rows of two
-  /// runs: whole sectors either way.
-  run_grid(index_t outer, index_t rows, index_t columns, const device_facts& device, bool rows_are_closer = false)
+  /// Each extent is at most 2^30.
+  run_grid(index_t outer, index_t rows, index_t columns, const device_facts& device,
+           close_rows close = close_rows::none)
       : outer_(static_cast<int>(outer)),
         rows_(static_cast<int>(rows)),
         columns_(static_cast<int>(columns)),
-        rows_are_closer_(rows_are_closer) {
-    while (across_ < (rows_are_closer ? 2 : warp_size) && across_ * Length < columns) across_ *= 2;
-    bands_of_outer_ = greatest(ceil_div(rows_, run_threads / across_), 1);
+        rows_are_closer_(close != close_rows::none) {
+    constexpr int line_runs = Depth == 1 ? 2 : 8;
+    while (across_ < (rows_are_closer_ ? line_runs : warp_size) && across_ * Length < columns)
+      across_ *= 2, ++across_bits_;
+    warp_bits_ = rows_are_closer_ ? least(across_bits_, close == close_rows::read ? 1 : 0) : across_bits_;
+    bands_of_outer_ = greatest(ceil_div(rows_, Depth * run_threads / across_), 1);
     const int blocks_across = ceil_div(columns_, across_ * Length);
     blocks_down_ = static_cast<int>(
         clamped<index_t>(most_bands(device) / blocks_across, 1, greatest<index_t>(outer * bands_of_outer_, 1)));
@@ -120,7 +132,15 @@ class run_grid {
     return sums.slice(0, 0, blocks_down_);
   }
 
-  TILEWELD_DEVICE int column() const { return static_cast<int>(blockIdx.x * across_ + threadIdx.x % across_) * Length; }
+  /// The threads of a block along the columns, a power of two.
+  TILEWELD_DEVICE int across() const { return across_; }
+
+  /// The thread's row in its block times `across()`, plus its run.
+  TILEWELD_DEVICE int position() const {
+    return Depth == 1 ? static_cast<int>(threadIdx.x) : (own_row() << across_bits_) + own_run();
+  }
+
+  TILEWELD_DEVICE int column() const { return (static_cast<int>(blockIdx.x) * across_ + own_run()) * Length; }
 
   /// `from[column]` for the thread's columns, and 0 past the last.
   template <class Real>
@@ -139,22 +159,30 @@ class run_grid {
   /// rows are closer, it costs more than it saves.
   template <class Prefetch, class Body>
   TILEWELD_DEVICE void for_each_row(const Prefetch& prefetch, const Body& body) const {
-    if (column() >= columns_) return;
-    const int own_row = static_cast<int>(threadIdx.x) / across_;
-    const int band_rows = run_threads / across_;
-    const int outer_step = static_cast<int>(gridDim.y) / bands_of_outer_;
-    const int band_step = static_cast<int>(gridDim.y) % bands_of_outer_;
-    int band = static_cast<int>(blockIdx.y) % bands_of_outer_;
-    for (int next = static_cast<int>(blockIdx.y) / bands_of_outer_; next < outer_;) {
-      const int outer = next;
-      const int row = band * band_rows + own_row;
-      next += outer_step;
-      band += band_step;
-      if (band >= bands_of_outer_) band -= bands_of_outer_, ++next;
-      if (Length > vector_length<float> && !rows_are_closer_ && next < outer_)
-        prefetch(next, band * band_rows + own_row);
+    static_assert(Depth == 1);
+    for_each_band([&](int outer, int row, int next, int next_row) {
+      if (Length > vector_length<float> && !rows_are_closer_ && next < outer_) prefetch(next, next_row);
       if (row < rows_) body(outer, row);
-    }
+    });
+  }
+
+  /// Calls `fetch(outer, row)` for `Batch` of the thread's rows, and then `body(outer, row, what that gave)` for each.
+  template <int Batch, class Fetch, class Body>
+  TILEWELD_DEVICE void for_each_batch(const Fetch& fetch, const Body& body) const {
+    static_assert(Depth % Batch == 0);
+    const int step = run_threads >> across_bits_;
+    for_each_band([&](int outer, int row, int /*next*/, int /*next_row*/) {
+#pragma unroll 1
+      for (int done = 0; done < Depth && row < rows_; done += Batch, row += Batch * step) {
+        decltype(fetch(outer, row)) fetched[Batch];
+#pragma unroll
+        for (int i = 0; i < Batch; ++i) fetched[i] = fetch(outer, least(row + i * step, rows_ - 1));
+#pragma unroll
+        for (int i = 0; i < Batch; ++i) {
+          if (row + i * step < rows_) body(outer, row + i * step, fetched[i]);
+        }
+      }
+    });
   }
 
   /// By the whole block: adds up its threads' sums in a fixed order, into `to(blockIdx.y, which, column)`.
@@ -163,7 +191,7 @@ class run_grid {
     __shared__ Real all[Length][run_threads + 1];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < Length; ++i) all[i][threadIdx.x] = own[i];
+    for (int i = 0; i < Length; ++i) all[i][position()] = own[i];
     __syncthreads();
     const int thread = static_cast<int>(threadIdx.x);
     const int at = static_cast<int>(blockIdx.x) * across_ * Length + thread;
@@ -174,11 +202,46 @@ class run_grid {
   }
 
  private:
+  // A thread's number has these bits, from the lowest: its run in the warp, its row there, the warp's runs, its rows.
+  TILEWELD_DEVICE int own_run() const {
+    const auto thread = static_cast<int>(threadIdx.x);
+    return Depth == 1 ? static_cast<int>(threadIdx.x % across_)
+                      : ((thread & ((1 << warp_bits_) - 1)) + (thread / warp_size << warp_bits_)) & (across_ - 1);
+  }
+
+  TILEWELD_DEVICE int own_row() const {
+    const auto thread = static_cast<int>(threadIdx.x);
+    return Depth == 1
+               ? thread / across_
+               : ((thread / warp_size >> (across_bits_ - warp_bits_)) * warp_size + thread % warp_size) >> warp_bits_;
+  }
+
+  /// Calls `body` with the thread's first row in each of its bands, and in the one after.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_band(const Body& body) const {
+    if (column() >= columns_) return;
+    const int first_row = own_row();
+    const int band_rows = Depth * run_threads / across_;
+    const int outer_step = static_cast<int>(gridDim.y) / bands_of_outer_;
+    const int band_step = static_cast<int>(gridDim.y) % bands_of_outer_;
+    int band = static_cast<int>(blockIdx.y) % bands_of_outer_;
+    for (int next = static_cast<int>(blockIdx.y) / bands_of_outer_; next < outer_;) {
+      const int outer = next;
+      const int row = band * band_rows + first_row;
+      next += outer_step;
+      band += band_step;
+      if (band >= bands_of_outer_) band -= bands_of_outer_, ++next;
+      body(outer, row, next, band * band_rows + first_row);
+    }
+  }
+
   int outer_;
   int rows_;
   int columns_;
   bool rows_are_closer_;
   int across_ = 1;  // threads of a block along the columns
+  int across_bits_ = 0;
+  int warp_bits_;  // of a warp's
   int bands_of_outer_;
   int blocks_down_;
 };
