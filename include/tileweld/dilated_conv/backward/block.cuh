@@ -48,7 +48,7 @@ template <class T, class D>
 class block {
   using gradient = tile::gradient_t<T>;
   using real = sum_t<T>;
-  using grid = tile::run_grid<run_length<T>>;
+  using grid = pass_grid<T>;
 
  public:
   block(const dilated_conv::problem& sizes, const device_facts& device, const training::transfer_kernel& transfer)
@@ -156,6 +156,7 @@ class block {
     launch_context context{stream, room.statistics};
     context.mean = view(saved.mean, shape_.inputs);
     context.variance = view(saved.variance, shape_.inputs);
+    context.copy_room = copy_room(call, room);
     TILEWELD_TRY(enqueue(*forward_, call, context));
     report.is_measured = layer_.batch_statistics;
     report.epsilon = layer_.epsilon;
@@ -166,7 +167,9 @@ class block {
 
   /// A call again, or a part of it.
   status recompute(const layer_call<T>& call, const scratch& room, cudaStream_t stream) const {
-    return enqueue(*forward_, call, {stream, room.statistics});
+    launch_context context{stream, room.statistics};
+    context.copy_room = copy_room(call, room);
+    return enqueue(*forward_, call, context);
   }
 
   status backward(const block_inputs<T>& in, block_gradients<T, D> out, const saved_norm<real>& saved,
@@ -174,7 +177,6 @@ class block {
     const layer_call<T> call = call_on(in);
     const phase_order order(shape_, call.output_length);
     const index_t batch = in.x.extent(0);
-    const bool rows_are_closer = form_of(in.x).time_major;
     shortcut<T> residual;
     if (out.d_x.present() && out.d_x.data() == out.d_residual.data()) {
       const bool is_unchanged = !room.summed.present() && !out.d_result.present() && out.output_scale == 1;
@@ -200,10 +202,10 @@ class block {
       pass.d_activated = by_sample(room.d_activated, batch);
     }
 
-    const grid over_rows(batch, order.sample_rows(), shape_.inputs, device_, rows_are_closer);
+    const grid over_rows(batch, order.sample_rows(), shape_.inputs, device_, close_rows_of(in.x, {}));
     TILEWELD_TRY(activate_.launch(over_rows.size(), stream, pass,
                                   needs_products ? by_sample(room.activated, batch) : view<gradient, 3>(),
-                                  room.input_partials, over_rows));
+                                  room.input_partials, have_whole_runs(pass.x), over_rows));
     sums.sum(room.sums.of_input, over_rows.used(room.input_partials));
     gradient_report<real> report{held_, saved, room.sums, wanted, out.accumulate, needs_input};
     if (needs_products) {
@@ -215,9 +217,10 @@ class block {
     TILEWELD_TRY(report_.launch(greatest(shape_.inputs, shape_.outputs), stream, report));
 
     if (!out.d_x.present()) return {};
-    const grid over_steps(batch, in.x.extent(2), shape_.inputs, device_, rows_are_closer);
+    const grid over_steps(batch, in.x.extent(2), shape_.inputs, device_, close_rows_of(in.x, out.d_x));
     return through_input_.launch(over_steps.size(), stream, pass, room.sums, residual,
-                                 {out.d_x.transposed(), out.adds_to_d_x}, over_steps);
+                                 {out.d_x.transposed(), out.adds_to_d_x},
+                                 have_whole_runs(pass.x, residual.d_y, out.d_x.transposed()), over_steps);
   }
 
  private:
@@ -227,6 +230,22 @@ class block {
   index_t window() const { return (shape_.taps + fold() - 1) * input_pitch(); }
   index_t folded_outputs() const { return (fold() - 1) * output_pitch() + shape_.outputs; }
 
+  /// The forward kernel's activated copy borrows the backward pass's, which has its size unless steps go unread.
+  void* copy_room(const layer_call<T>& call, const scratch& room) const {
+    const auto bytes = static_cast<std::size_t>(room.activated.size()) * sizeof(gradient);
+    return forward_->launcher().copy_bytes(call) <= round_up(bytes, memory_alignment) ? room.activated.data() : nullptr;
+  }
+
+  static tile::close_rows close_rows_of(const view<const T, 3>& read, const view<D, 3>& written) {
+    if (form_of(written).time_major) return tile::close_rows::written;
+    return form_of(read).time_major ? tile::close_rows::read : tile::close_rows::none;
+  }
+
+  template <class... Tensors>
+  static bool have_whole_runs(const Tensors&... tensors) {
+    return (tile::has_whole_runs<run_length<T>>(tensors) && ...);
+  }
+
   static view<gradient, 3> by_sample(const view<gradient, 2>& rows, index_t batch) {
     return training::split_axis(rows, 0, batch);
   }
@@ -234,7 +253,8 @@ class block {
   template <class Element>
   static status enqueue(const dilated_conv::engine<Element, automatic_tiles>& with, const layer_call<Element>& call,
                         const launch_context& context) {
-    const result<plan> chosen = with.launcher().plan_for(call);
+    planner plans;
+    const result<plan> chosen = with.launcher().plan_for(call, context.copy_room, plans);
     return chosen ? with.launcher().enqueue(0, call, *chosen, context) : chosen.error();
   }
 
@@ -282,23 +302,24 @@ class block {
       TILEWELD_TRY(zeros.launch());
     }
     const index_t batch = call.x.extent(0);
-    const grid over_rows(batch, order.sample_rows(), shape_.outputs, device_, form_of(out.d_output).time_major);
+    const grid over_rows(batch, order.sample_rows(), shape_.outputs, device_, close_rows_of(out.d_output, {}));
     sums.sum(room.sums.of_output, over_rows.used(room.output_partials).select(1, 0));
-    return through_output_.launch(over_rows.size(), stream,
-                                  {order,
-                                   call.output_lengths,
-                                   steps,
-                                   out.d_output.transposed(),
-                                   static_cast<real>(out.output_scale),
-                                   out.d_result.transposed(),
-                                   room.summed.transposed(),
-                                   layer_.last,
-                                   room.normed.transposed(),
-                                   layer_.after,
-                                   {cropped(out.d_residual, steps).transposed(), out.adds_to_d_residual},
-                                   by_sample(room.d_normed, batch),
-                                   room.output_partials},
-                                  over_rows);
+    return through_output_.launch(
+        over_rows.size(), stream,
+        {order,
+         call.output_lengths,
+         steps,
+         out.d_output.transposed(),
+         static_cast<real>(out.output_scale),
+         out.d_result.transposed(),
+         room.summed.transposed(),
+         layer_.last,
+         room.normed.transposed(),
+         layer_.after,
+         {cropped(out.d_residual, steps).transposed(), out.adds_to_d_residual},
+         by_sample(room.d_normed, batch),
+         room.output_partials},
+        have_whole_runs(out.d_output.transposed(), cropped(out.d_residual, steps).transposed()), over_rows);
   }
 
   dilated_conv_layer layer_;

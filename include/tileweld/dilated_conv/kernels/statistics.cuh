@@ -7,12 +7,13 @@
 #include <tileweld/dilated_conv/kernels/schedule.cuh>
 #include <tileweld/dilated_conv/pack.cuh>
 #include <tileweld/tile/reduce.cuh>
+#include <tileweld/tile/run_column.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
 
-inline constexpr int statistics_threads = 256;
-inline constexpr int statistics_loads = 16;  // of a thread, in flight together
+inline constexpr int statistics_channels = 4;  // of a thread
+using statistics_grid = tile::run_grid<statistics_channels, 16>;
 
 struct moments {
   double count;
@@ -27,52 +28,57 @@ TILEWELD_DEVICE moments merged(const moments& a, const moments& b) {
   return {count, a.mean + difference * share, a.squares + b.squares + difference * difference * a.count * share};
 }
 
-/// Block (x, y) sums `width` channels from x * width on, over every gridDim.y-th segment, into partial[channel][y].
-/// Neighbouring threads take neighbouring channels, and then neighbouring steps.
+/// x is [batch, length, channels]. Each block leaves its moments in partial[channel][blockIdx.y].
 template <class T>
-__global__ void __launch_bounds__(statistics_threads, is_16_bit<T> ? 4 : 2)
-    sum_moments(view<const T, 3> x, sample_lengths lengths, int width, moments* partial) {
-  __shared__ moments sums[statistics_threads];
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int channel = static_cast<int>(blockIdx.x) * width + thread % width;
-  const int stride = statistics_threads / width;
-  const int segment = statistics_loads * stride;
-  const index_t segments = ceil_div(x.extent(2), segment);
-
-  double count = 0;
-  double origin = 0;
-  double sum = 0;
-  double squares = 0;
-  for (index_t work = blockIdx.y; channel < x.extent(1) && work < x.extent(0) * segments; work += gridDim.y) {
-    const auto sample = static_cast<int>(work / segments);
-    const int first = static_cast<int>(work - sample * segments) * segment + thread / width;
-    const int remaining = lengths.of(sample) - first;
-    if (remaining <= 0) continue;
-    const T* from = &x(sample, channel, first);
-    T values[statistics_loads];
+__global__ void __launch_bounds__(tile::run_threads, 2)
+    sum_moments(const __grid_constant__ view<const T, 3> x, bool has_whole_runs, const sample_lengths lengths,
+                moments* partial, const statistics_grid grid) {
+  if constexpr (arch::has_sm80) {
+    constexpr int length = statistics_channels;
+    __shared__ moments all[tile::run_threads * length];
+    int count = 0;
+    double origin[length] = {};
+    double sum[length] = {};
+    double squares[length] = {};
+    const auto add = [&](int sample, int t, const auto& run) {
+      if (t >= lengths.of(sample)) return;
+      sum_t<T> values[length];
+      run.widen(values);
+      if (count == 0) {
 #pragma unroll
-    for (int i = 0; i < statistics_loads; ++i) {
-      values[i] = *from;
-      if ((i + 1) * stride < remaining) from += stride * x.stride(2);
-    }
-    if (count == 0) origin = convert<double>(values[0]);
-    count += least(ceil_div(remaining, stride), statistics_loads);
+        for (int i = 0; i < length; ++i) origin[i] = values[i];
+      }
+      ++count;
 #pragma unroll
-    for (int i = 0; i < statistics_loads; ++i) {
-      const double deviation = i * stride < remaining ? convert<double>(values[i]) - origin : 0;
-      sum += deviation;
-      squares += deviation * deviation;
-    }
-  }
+      for (int i = 0; i < length; ++i) {
+        const double deviation = values[i] - origin[i];
+        sum[i] += deviation;
+        squares[i] += deviation * deviation;
+      }
+    };
+    tile::with_runs(has_whole_runs, [&](auto whole) {
+      const tile::run_column<const T, length, decltype(whole)::value> own(x, grid.column());
+      const auto fetch = [&](int sample, int t) { return own.fetch(sample, t, t < lengths.of(sample)); };
+      constexpr int words = decltype(whole)::value ? length * sizeof(T) / 4 : length * greatest<int>(sizeof(T) / 4, 1);
+      grid.for_each_batch<32 / words>(fetch, add);
+    });
 
-  const double offset = count == 0 ? 0 : sum / count;
-  sums[thread] = {count, origin + offset, greatest(squares - sum * offset, 0.0)};
-  // All `width` channels go down this tree at once; a collective would take them one by one.
-  for (int half = statistics_threads / 2; half >= width; half /= 2) {
-    __syncthreads();
-    if (thread < half) sums[thread] = merged(sums[thread], sums[thread + half]);
+#pragma unroll
+    for (int i = 0; i < length; ++i) {
+      const double offset = count == 0 ? 0 : sum[i] / count;
+      all[grid.position() * length + i] = {1.0 * count, origin[i] + offset,
+                                           greatest(squares[i] - sum[i] * offset, 0.0)};
+    }
+    // All of the block's channels go down this tree at once; a collective would take them one by one.
+    const auto thread = static_cast<int>(threadIdx.x);
+    const int width = grid.across() * length;
+    for (int half = tile::run_threads * length / 2; half >= width; half /= 2) {
+      __syncthreads();
+      for (int i = thread; i < half; i += tile::run_threads) all[i] = merged(all[i], all[i + half]);
+    }
+    const index_t channel = index_t{blockIdx.x} * width + thread;
+    if (thread < width && channel < x.extent(2)) partial[channel * gridDim.y + blockIdx.y] = all[thread];
   }
-  if (thread < width && channel < x.extent(1)) partial[index_t{channel} * gridDim.y + blockIdx.y] = sums[thread];
 }
 
 template <class T>
@@ -82,9 +88,9 @@ struct statistics_results {
   any_mutable_view<1> variance;
 };
 
-/// A warp finishes one channel. `affine` is the norm as packed: its scale and shift are the norm's weight and bias.
+/// A block finishes one channel. `affine` is the norm as packed: its scale and shift are the norm's weight and bias.
 template <class T>
-__global__ void __launch_bounds__(warp_size)
+__global__ void __launch_bounds__(tile::run_threads)
     finish_moments(const moments* partial, int slices, int channels, packed_norm<sum_t<T>> affine, double epsilon,
                    statistics_results<T> to) {
   const index_t channel = blockIdx.x;
@@ -93,12 +99,10 @@ __global__ void __launch_bounds__(warp_size)
     return;
   }
   moments total{};
-  for (int slice = arch::lane_index(); slice < slices; slice += warp_size) {
+  for (auto slice = static_cast<int>(threadIdx.x); slice < slices; slice += tile::run_threads)
     total = merged(total, partial[channel * slices + slice]);
-  }
-  using collective = cub::WarpReduce<moments>;
-  __shared__ collective::TempStorage storage;
-  total = collective(storage).Reduce(total, [](const moments& a, const moments& b) { return merged(a, b); });
+  total =
+      tile::reduce_by_block<tile::run_threads>(total, [](const moments& a, const moments& b) { return merged(a, b); });
   if (threadIdx.x != 0) return;
   const double variance = total.count == 0 ? 0 : total.squares / total.count;
   store_norm(to.norm, channel, {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});

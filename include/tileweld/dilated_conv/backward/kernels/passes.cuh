@@ -4,6 +4,7 @@
 
 #include <tileweld/dilated_conv/backward/kernels/norms.cuh>
 #include <tileweld/dilated_conv/backward/plan.cuh>
+#include <tileweld/tile/run_column.cuh>
 #include <tileweld/training/kernels/runs.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -11,24 +12,38 @@ namespace detail::dilated_conv::backward {
 
 using tile::run_threads;
 using training::run_length;
-using training::runs_of;
 
 /// On a multiprocessor at once. It divides `most_bands`.
+inline constexpr int pass_blocks = 2;
+
 template <class T>
-inline constexpr int pass_blocks = std::is_same_v<tile::gradient_t<T>, float> ? 4 : 2;
+using pass_grid = tile::run_grid<run_length<T>, 4>;
+
+/// The rows whose loads a thread has in flight: as many as its registers hold.
+template <class T, bool Whole>
+inline constexpr int pass_batch = Whole || run_length<T> <= 4 ? 4 : 2;
+
+/// For an operator of T, in a tensor of U. The backward pass's own tensors have whole runs.
+template <class T, class U, bool Whole = true>
+using column_of = tile::run_column<U, run_length<T>, Whole>;
 
 /// A tensor that takes a gradient: the caller's, or a stack's between two stages.
 template <class T, class D>
 struct gradient_target {
-  runs_of<T, D> tensor;
+  view<D, 3> tensor;
   bool adds = false;
 
-  TILEWELD_DEVICE void store(int sample, int step, int column, const sum_t<T> (&gradient)[run_length<T>]) const {
-    sum_t<T> total[run_length<T>];
-    tensor.fetch(sample, step, column, adds).widen(total);
+  /// Spoils `gradient`.
+  template <bool Whole>
+  TILEWELD_DEVICE void store(int sample, int step, int column, sum_t<T> (&gradient)[run_length<T>]) const {
+    const column_of<T, D, Whole> own(tensor, column);
+    if (adds) {
+      sum_t<T> earlier[run_length<T>];
+      own.fetch(sample, step).widen(earlier);
 #pragma unroll
-    for (int i = 0; i < run_length<T>; ++i) total[i] += gradient[i];
-    tensor.store(sample, step, column, total);
+      for (int i = 0; i < run_length<T>; ++i) gradient[i] += earlier[i];
+    }
+    own.store(sample, step, gradient);
   }
 };
 
@@ -39,59 +54,79 @@ struct output_pass {
   phase_order order;
   sample_lengths lengths;
   int steps;
-  runs_of<T, const T> d_output;
+  view<const T, 3> d_output;
   sum_t<T> output_scale;
-  runs_of<T, const gradient> d_result;  // from later stages
-  runs_of<T, const T> summed;           // what `last` was applied to, if it is an activation
+  view<const gradient, 3> d_result;  // from later stages
+  view<const T, 3> summed;           // what `last` was applied to, if it is an activation
   activation last;
-  runs_of<T, const T> normed;  // likewise for `after`
+  view<const T, 3> normed;  // likewise for `after`
   activation after;
   gradient_target<T, D> d_residual;
-  runs_of<T, gradient> d_normed;
+  view<gradient, 3> d_normed;
   view<sum_t<T>, 3> sums;
 };
 
-/// Takes y's gradient back through `last`, the residual and `after`.
+template <bool Whole, class T, class D>
+TILEWELD_DEVICE void take_through_output(const output_pass<T, D>& pass, const pass_grid<T>& grid,
+                                         sum_t<T> (&sums)[run_length<T>]) {
+  constexpr int length = run_length<T>;
+  using real = sum_t<T>;
+  using gradient_t = tile::gradient_t<T>;
+  const int column = grid.column();
+  const column_of<T, const T, Whole> d_output(pass.d_output, column);
+  const column_of<T, const gradient_t> d_result(pass.d_result, column);
+  const column_of<T, const T> summed(pass.summed, column);
+  const column_of<T, const T> normed(pass.normed, column);
+  struct fetched {
+    phase_order::place at;
+    typename column_of<T, const T, Whole>::fetched d_output;
+    tile::fetched_vector<gradient_t, length> d_result;
+    tile::fetched_vector<T, length> normed;
+  };
+  const auto fetch = [&](int sample, int index) {
+    const phase_order::place at = pass.order.nth(index);
+    const bool is_live = at.step < pass.lengths.of(sample);
+    return fetched{at, d_output.fetch(sample, at.step, is_live), d_result.fetch(sample, at.step, is_live),
+                   normed.fetch(sample, at.step, is_live)};
+  };
+  grid.template for_each_batch<pass_batch<T, Whole>>(fetch, [&](int sample, int /*index*/, const fetched& own) {
+    const int step = own.at.step;
+    real gradient[length];
+    real other[length];
+    own.d_output.widen(gradient);
+    own.d_result.widen(other);
+#pragma unroll
+    for (int i = 0; i < length; ++i) gradient[i] = pass.output_scale * gradient[i] + other[i];
+    const auto through = [&](const activation& function, const tile::fetched_vector<T, length>& inputs) {
+      real slopes[length];
+      inputs.widen(other);
+      tile::differentiate(function, other, slopes);
+#pragma unroll
+      for (int i = 0; i < length; ++i) gradient[i] *= slopes[i];
+    };
+    if (summed.present()) through(pass.last, summed.fetch(sample, step, step < pass.lengths.of(sample)));
+    if (pass.d_residual.tensor.data() != nullptr && step < pass.steps) {
+#pragma unroll
+      for (int i = 0; i < length; ++i) other[i] = gradient[i];
+      pass.d_residual.template store<Whole>(sample, step, column, other);
+    }
+    if (normed.present()) through(pass.after, own.normed);
+    column_of<T, gradient_t>(pass.d_normed, column).store(sample, own.at.row, gradient);
+#pragma unroll
+    for (int i = 0; i < length; ++i) sums[i] += gradient[i];
+  });
+}
+
+/// Takes y's gradient back through `last`, the residual and `after`. `has_whole_runs` is of the tensors that may be the
+/// caller's, as in the other passes.
 template <class T, class D>
-__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
-    through_output(const __grid_constant__ output_pass<T, D> pass, const tile::run_grid<run_length<T>> grid) {
+__global__ void __launch_bounds__(run_threads, pass_blocks)
+    through_output(const __grid_constant__ output_pass<T, D> pass, bool has_whole_runs, const pass_grid<T> grid) {
   if constexpr (arch::has_sm80) {
-    constexpr int length = run_length<T>;
-    using real = sum_t<T>;
-    const int column = grid.column();
-    real sums[length] = {};
+    sum_t<T> sums[run_length<T>] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    const auto prefetch = [&](int sample, int index) {
-      pass.d_output.prefetch(sample, pass.order.nth(index).step, column);
-    };
-    grid.for_each_row(prefetch, [&](int sample, int index) {
-      const phase_order::place at = pass.order.nth(index);
-      const bool is_live = at.step < pass.lengths.of(sample);
-      const auto own = pass.d_output.fetch(sample, at.step, column, is_live);
-      const auto later = pass.d_result.fetch(sample, at.step, column, is_live);
-      real gradient[length];
-      real other[length];
-      own.widen(gradient);
-      later.widen(other);
-#pragma unroll
-      for (int i = 0; i < length; ++i) gradient[i] = pass.output_scale * gradient[i] + other[i];
-      const auto through = [&](const activation& function, const runs_of<T, const T>& inputs) {
-        if (!inputs.present()) return;
-        real slopes[length];
-        inputs.fetch(sample, at.step, column, is_live).widen(other);
-        tile::differentiate(function, other, slopes);
-#pragma unroll
-        for (int i = 0; i < length; ++i) gradient[i] *= slopes[i];
-      };
-      through(pass.last, pass.summed);
-      if (pass.d_residual.tensor.present() && at.step < pass.steps)
-        pass.d_residual.store(sample, at.step, column, gradient);
-      through(pass.after, pass.normed);
-      pass.d_normed.store(sample, at.row, column, gradient);
-#pragma unroll
-      for (int i = 0; i < length; ++i) sums[i] += gradient[i];
-    });
+    tile::with_runs(has_whole_runs, [&](auto whole) { take_through_output<decltype(whole)::value>(pass, grid, sums); });
     grid.store_sums(pass.sums, 0, sums);
   }
 }
@@ -101,25 +136,31 @@ struct input_pass {
   phase_order order;
   sample_lengths lengths;
   int left;
-  runs_of<T, const T> x;
+  view<const T, 3> x;
   saved_norm<sum_t<T>> norm;
   activation before;
-  runs_of<T, const tile::gradient_t<T>> d_activated;
+  view<const tile::gradient_t<T>, 3> d_activated;
 };
 
 /// One thread's channels of the input norm.
-template <class T>
+template <class T, bool Whole>
 class input_channels {
   using real = sum_t<T>;
   static constexpr int length = run_length<T>;
 
  public:
-  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, const tile::run_grid<length>& grid)
-      : pass_(pass), column_(grid.column()) {
+  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, const pass_grid<T>& grid)
+      : pass_(pass), x_(pass.x, grid.column()), d_activated_(pass.d_activated, grid.column()) {
     grid.load_constants(origin_, pass.norm.origin);
     grid.load_constants(scale_, pass.norm.scale);
     grid.load_constants(shift_, pass.norm.shift);
   }
+
+  struct fetched {
+    typename column_of<T, const T, Whole>::fetched x;
+    tile::fetched_vector<tile::gradient_t<T>, length> d_activated;
+    bool is_live;
+  };
 
   /// All are zero where the step is not live.
   struct values {
@@ -128,19 +169,17 @@ class input_channels {
     real gradient[length];  // after the norm
   };
 
-  TILEWELD_DEVICE void prefetch(int sample, int step, int row) const {
-    pass_.x.prefetch(sample, step, column_);
-    pass_.d_activated.prefetch(sample, row, column_);
+  TILEWELD_DEVICE fetched fetch(int sample, int step, int row) const {
+    const bool is_live = is_inside(step, pass_.lengths.of(sample));
+    return {x_.fetch(sample, step, is_live), d_activated_.fetch(sample, row, is_live && row >= 0), is_live};
   }
 
-  TILEWELD_DEVICE values at(int sample, int step, int row, bool is_live) const {
-    const auto d_activated = pass_.d_activated.fetch(sample, row, column_, is_live && row >= 0);
-    const auto x = pass_.x.fetch(sample, step, column_, is_live);
+  TILEWELD_DEVICE values of(const fetched& given) const {
     values own{};
-    if (!is_live) return own;
+    if (!given.is_live) return own;
     real slopes[length];
-    x.widen(own.deviation);
-    d_activated.widen(own.gradient);
+    given.x.widen(own.deviation);
+    given.d_activated.widen(own.gradient);
 #pragma unroll
     for (int i = 0; i < length; ++i) {
       own.deviation[i] -= origin_[i];
@@ -156,7 +195,8 @@ class input_channels {
 
  private:
   const input_pass<T>& pass_;
-  int column_;
+  column_of<T, const T, Whole> x_;
+  column_of<T, const tile::gradient_t<T>> d_activated_;
   real origin_[length];
   real scale_[length];
   real shift_[length];
@@ -164,28 +204,31 @@ class input_channels {
 
 /// Writes the activated input for the weights' gradient, and gathers `batch_sums::of_input`.
 template <class T>
-__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
-    activate_input(const __grid_constant__ input_pass<T> pass, const runs_of<T, tile::gradient_t<T>> activated,
-                   const view<sum_t<T>, 3> partials, const tile::run_grid<run_length<T>> grid) {
+__global__ void __launch_bounds__(run_threads, pass_blocks)
+    activate_input(const __grid_constant__ input_pass<T> pass,
+                   const __grid_constant__ view<tile::gradient_t<T>, 3> activated, const view<sum_t<T>, 3> partials,
+                   bool has_whole_runs, const pass_grid<T> grid) {
   if constexpr (arch::has_sm80) {
     sum_t<T> sums[2][run_length<T>] = {};
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    const input_channels<T> channels(pass, grid);
-    const auto prefetch = [&](int sample, int index) {
-      const phase_order::place at = pass.order.nth(index);
-      channels.prefetch(sample, at.step - pass.left, at.row);
-    };
-    grid.for_each_row(prefetch, [&](int sample, int index) {
-      const phase_order::place at = pass.order.nth(index);
-      const int step = at.step - pass.left;
-      const auto own = channels.at(sample, step, at.row, is_inside(step, pass.lengths.of(sample)));
-      activated.store(sample, at.row, grid.column(), own.activated);
+    tile::with_runs(has_whole_runs, [&](auto whole) {
+      const input_channels<T, decltype(whole)::value> channels(pass, grid);
+      const column_of<T, tile::gradient_t<T>> to(activated, grid.column());
+      const auto fetch = [&](int sample, int index) {
+        const phase_order::place at = pass.order.nth(index);
+        return channels.fetch(sample, at.step - pass.left, at.row);
+      };
+      grid.template for_each_batch<pass_batch<T, decltype(whole)::value>>(
+          fetch, [&](int sample, int index, const auto& given) {
+            const auto own = channels.of(given);
+            to.store(sample, pass.order.nth(index).row, own.activated);
 #pragma unroll
-      for (int i = 0; i < run_length<T>; ++i) {
-        sums[0][i] += own.gradient[i];
-        sums[1][i] += own.gradient[i] * own.deviation[i];
-      }
+            for (int i = 0; i < run_length<T>; ++i) {
+              sums[0][i] += own.gradient[i];
+              sums[1][i] += own.gradient[i] * own.deviation[i];
+            }
+          });
     });
     grid.store_sums(partials, 0, sums[0]);
     grid.store_sums(partials, 1, sums[1]);
@@ -195,42 +238,59 @@ __global__ void __launch_bounds__(run_threads, pass_blocks<T>)
 /// y's gradient, where it reaches x unchanged through the residual: from step `crop` of x on.
 template <class T>
 struct shortcut {
-  runs_of<T, const T> d_y;
+  view<const T, 3> d_y;
   sample_lengths lengths;
   int crop = 0;
 };
 
 /// Takes the activated input's gradient back through `before` and the norm.
 template <class T, class D>
-__global__ void __launch_bounds__(run_threads, pass_blocks<T>)
+__global__ void __launch_bounds__(run_threads, pass_blocks)
     through_input(const __grid_constant__ input_pass<T> pass, const __grid_constant__ batch_sums<sum_t<T>> sums,
                   const __grid_constant__ shortcut<T> residual, const __grid_constant__ gradient_target<T, D> d_x,
-                  const tile::run_grid<run_length<T>> grid) {
+                  bool has_whole_runs, const pass_grid<T> grid) {
   if constexpr (arch::has_sm80) {
     constexpr int length = run_length<T>;
-    sum_t<T> constant[length];
-    sum_t<T> slope[length];
+    // Registers would not hold these beside the norm and the rows in flight.
+    __shared__ tile::vector<sum_t<T>, length> held[2][warp_size];
+    const int run = grid.position() % grid.across();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    const input_channels<T> channels(pass, grid);
-    grid.load_constants(constant, sums.constant);
-    grid.load_constants(slope, sums.slope);
-    const auto prefetch = [&](int sample, int step) {
-      channels.prefetch(sample, step, pass.order.of_step(step + pass.left).row);
-      residual.d_y.prefetch(sample, step - residual.crop, grid.column());
-    };
-    grid.for_each_row(prefetch, [&](int sample, int step) {
-      const bool is_live = step < pass.lengths.of(sample);
-      const auto d_y = residual.d_y.fetch(sample, step - residual.crop, grid.column(),
-                                          is_inside(step - residual.crop, residual.lengths.of(sample)));
-      const auto own = channels.at(sample, step, pass.order.of_step(step + pass.left).row, is_live);
-      sum_t<T> gradient[length];
-      d_y.widen(gradient);
+    if (grid.position() == run) {
+      grid.load_constants(held[0][run].items, sums.constant);
+      grid.load_constants(held[1][run].items, sums.slope);
+    }
+    __syncthreads();
+    tile::with_runs(has_whole_runs, [&](auto whole) {
+      using channels_t = input_channels<T, decltype(whole)::value>;
+      using d_y_t = column_of<T, const T, decltype(whole)::value>;
+      const channels_t channels(pass, grid);
+      const d_y_t d_y(residual.d_y, grid.column());
+      struct fetched {
+        typename channels_t::fetched input;
+        typename d_y_t::fetched d_y;
+      };
+      const auto fetch = [&](int sample, int step) {
+        const int cropped = step - residual.crop;
+        return fetched{channels.fetch(sample, step, pass.order.of_step(step + pass.left).row),
+                       d_y.fetch(sample, cropped, is_inside(cropped, residual.lengths.of(sample)))};
+      };
+      constexpr int batch = length > 4 ? 2 : 4;  // it has more constants than the others
+      grid.template for_each_batch<batch>(fetch, [&](int sample, int step, const fetched& given) {
+        const auto own = channels.of(given.input);
+        sum_t<T> gradient[length];
+        sum_t<T> constant[length];
+        sum_t<T> slope[length];
+        given.d_y.widen(gradient);
+        tile::load_vector(constant, held[0][run].items);
+        tile::load_vector(slope, held[1][run].items);
 #pragma unroll
-      for (int i = 0; i < length; ++i) {
-        if (is_live) gradient[i] += channels.scale(i) * own.gradient[i] - (constant[i] + slope[i] * own.deviation[i]);
-      }
-      d_x.store(sample, step, grid.column(), gradient);
+        for (int i = 0; i < length; ++i) {
+          if (given.input.is_live)
+            gradient[i] += channels.scale(i) * own.gradient[i] - (constant[i] + slope[i] * own.deviation[i]);
+        }
+        d_x.template store<decltype(whole)::value>(sample, step, grid.column(), gradient);
+      });
     });
   }
 }
