@@ -233,7 +233,7 @@ TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu
                    __nv_bfloat16) {
   REQUIRE_GPU();
   support::device_pool gpu;
-  const index_t channels = GENERATE(24, 64 / sizeof(TestType) * 2);
+  const index_t channels = GENERATE(24, 64);
   const std::vector<stage> stages = branching_stages<TestType>(gpu, channels, 2, 2);
   const std::vector<int> lengths = {1100, 7};
   const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, 1100});
@@ -243,7 +243,8 @@ TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu
   tw::common_options fast;
   fast.precision = tw::precision::tf32;
   const tw::description account = create_stack<TestType>(stages, fast).describe(args);
-  CHECK((account.path != tw::path::hopper || account.kernel.find("chain of 4") != std::string::npos));
+  const char* chain = channels <= 32 ? "chain of 5" : "chain of 4";  // with the head, or without
+  CHECK((account.path != tw::path::hopper || account.kernel.find(chain) != std::string::npos));
 }
 
 TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][property]", float, __half,
@@ -254,7 +255,7 @@ TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][pr
     std::mt19937 random(3 * seed + static_cast<unsigned>(tw::element_type_of<TestType>));
     const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
     support::device_pool gpu(random());
-    const index_t channels = index_t{8} * between(1, 8 * 2 / sizeof(TestType));
+    const index_t channels = index_t{8} * between(1, 8);
     std::vector<stage> stages;
     add_stage<TestType>(stages, gpu, channels, 4, 1, 1);
     const int count = between(2, 10);
@@ -270,12 +271,15 @@ TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][pr
       if (between(0, 2) == 0) added.addend = stage::previous, added.input = between(0, index - 1), added.scale = 0.5;
       if (between(0, 3) == 0) added.weights.norm_after = random_norm(gpu, channels);
     }
-    add_stage<TestType>(stages, gpu, 4, channels, 1, 1).output = 0;
+    const index_t outputs = between(1, 6);
+    add_stage<TestType>(stages, gpu, outputs, channels, between(1, 7), 1).output = 0;
+    stages.back().after = between(0, 1) == 0 ? kind::none : kind::tanh;
     const int length = between(100, 1500);
     const std::vector<int> lengths = {between(0, length), length};
     const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, length});
     poison_tails(x, lengths);
-    check_stack<TestType>(gpu, stages, {x, {gpu.poisoned<TestType>({2, 4, length})}, gpu.upload(lengths)}, count + 2);
+    check_stack<TestType>(gpu, stages, {x, {gpu.poisoned<TestType>({2, outputs, length})}, gpu.upload(lengths)},
+                          count + 2);
   }
 }
 

@@ -21,6 +21,7 @@ struct tile_traits {
   static constexpr int products = tile_at(Index).products;
   static constexpr int pairing = tile_at(Index).pairing;
   static constexpr int teams = tile_at(Index).teams;
+  static constexpr int loaders = tile_at(Index).loaders;
   static constexpr tile_shape shape = tile_at(Index);
   static constexpr int rows = tile_at(Index).rows();
   static constexpr int columns = tile_at(Index).columns();
@@ -86,6 +87,15 @@ struct sum_map {
 
   TILEWELD_DEVICE static void shift(typename Tile::sums& sums, const float* shifts) {
     for_each_sum(sums, shifts, [](float& sum, float shift) { sum += shift; });
+  }
+
+  /// Whether a step does anything. By a whole warp.
+  TILEWELD_DEVICE static bool any_differs(const float* by_channel, float neutral) {
+    bool differs = false;
+#pragma unroll
+    for (int first = 0; first < Tile::channels; first += warp_size)
+      differs |= by_channel[first + arch::lane_index()] != neutral;
+    return __any_sync(all_lanes, differs) != 0;
   }
 
  private:

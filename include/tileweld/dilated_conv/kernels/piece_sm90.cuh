@@ -7,6 +7,32 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
 
+/// A warpgroup's rows, of which product m takes the groups m, m + products, ...
+template <class Tile>
+TILEWELD_DEVICE std::uint64_t input_descriptor(std::uint32_t rows) {
+  return tile::descriptor<row_bytes>(rows, vector_bytes, Tile::products * group_bytes);
+}
+
+TILEWELD_DEVICE std::uint64_t weights_descriptor(std::uint32_t tap) {
+  return tile::descriptor<row_bytes>(tap, vector_bytes, group_bytes);
+}
+
+/// Starts the products of one shift.
+template <class T, int Products, int Count>
+TILEWELD_DEVICE void issue_shift(float (&sums)[Products][Count], std::uint64_t input, std::uint64_t weights,
+                                 bool accumulate = true) {
+  constexpr int depth_bytes = 32;
+  arch::wgmma_fence(sums);
+#pragma unroll
+  for (int k = 0; k < row_bytes; k += depth_bytes) {
+#pragma unroll
+    for (int m = 0; m < Products; ++m)
+      arch::wgmma<T>(sums[m], tile::advance(input, m * group_bytes + k), tile::advance(weights, k),
+                     accumulate || k > 0);
+  }
+  arch::wgmma_commit();
+}
+
 /// A multiplying warpgroup's walk through one slab.
 template <class Tile>
 class slab_multiplier {
@@ -16,11 +42,11 @@ class slab_multiplier {
  public:
   /// `rows` is where the first shift's input starts.
   TILEWELD_DEVICE slab_multiplier(const schedule& order, std::uint32_t rows)
-      : order_(order), input_{tile::descriptor<row_bytes>(rows, vector_bytes, Tile::products * group_bytes), 0} {}
+      : order_(order), input_{input_descriptor<Tile>(rows), 0} {}
 
   /// Adds the slab's next `count` shifts, and waits for them. `first_shift` counts from the chunk's first.
   TILEWELD_DEVICE void add_piece(sums_t& sums, std::uint32_t piece, int first_shift, int count) {
-    std::uint64_t weights = tile::descriptor<row_bytes>(piece, vector_bytes, group_bytes);
+    std::uint64_t weights = weights_descriptor(piece);
     if constexpr (Tile::split) {
       // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
       sums_t partial;
@@ -66,28 +92,11 @@ class slab_multiplier {
     return operand;
   }
 
-  /// Starts the products of one shift.
-  template <int Count>
-  TILEWELD_DEVICE static void issue(float (&sums)[Tile::products][Count], std::uint64_t input, std::uint64_t weights,
-                                    bool accumulate = true) {
-    constexpr int depth_bytes = 32;
-    arch::wgmma_fence(sums);
-#pragma unroll
-    for (int k = 0; k < row_bytes; k += depth_bytes) {
-#pragma unroll
-      for (int m = 0; m < Tile::products; ++m) {
-        arch::wgmma<T>(sums[m], tile::advance(input, m * group_bytes + k), tile::advance(weights, k),
-                       accumulate || k > 0);
-      }
-    }
-    arch::wgmma_commit();
-  }
-
   /// Starts those of `count` shifts, at least one, and moves both operands on.
   TILEWELD_DEVICE void issue_shifts(sums_t& sums, input_cursor& input, std::uint64_t& weights, int count) const {
 #pragma unroll 1
     do {
-      issue(sums, take(input), weights);
+      issue_shift<T>(sums, take(input), weights);
       weights = tile::advance(weights, Tile::tap_bytes);
     } while (--count > 0);
   }
@@ -96,8 +105,8 @@ class slab_multiplier {
   TILEWELD_DEVICE void issue_low_terms(sums_t& sums, input_cursor input, std::uint64_t weights, int count) const {
     const auto issue_both = [&](bool accumulate) {
       const std::uint64_t high = take(input);
-      issue(sums, moved(high, order_.slab_rows), weights, accumulate);
-      issue(sums, high, tile::advance(weights, Tile::part_bytes));
+      issue_shift<T>(sums, moved(high, order_.slab_rows), weights, accumulate);
+      issue_shift<T>(sums, high, tile::advance(weights, Tile::part_bytes));
       weights = tile::advance(weights, Tile::tap_bytes);
     };
     issue_both(false);
@@ -116,7 +125,7 @@ class slab_multiplier {
     for (int i = 0; i < Tile::products * count; ++i) {
       own[i / count][i % count] = FirstColumn == 0 ? sum(i) : sum(i) + 0.0F;
     }
-    issue(own, input, weights);
+    issue_shift<T>(own, input, weights);
     arch::wgmma_wait<0>(own);
 #pragma unroll
     for (int i = 0; i < Tile::products * count; ++i) sum(i) = own[i / count][i % count] + 0.0F;

@@ -9,13 +9,13 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
 
-inline constexpr int chain_threads = 256;
+inline constexpr int chain_threads = 4 * warpgroup_size;
 inline constexpr int chain_buffers = 2;
 inline constexpr int chain_tile_bytes = 64 * 1024;  // of a buffer, and of the operand
 inline constexpr int max_chain_links = 8;
-inline constexpr int max_chain_halo = 256;  // on both sides together
-inline constexpr int chain_margin_bytes = max_chain_halo / 2 * row_bytes;
-inline constexpr int chain_shared_bytes = (chain_buffers + 1) * chain_tile_bytes + 2 * chain_margin_bytes;
+inline constexpr int max_chain_channels = 2 * block_channels;
+inline constexpr int max_head_outputs = 4;
+inline constexpr int max_chain_padding = 64;  // of a stage, on either side
 
 /// A stage's buffers, each of which may be `none`.
 struct link_buffers {
@@ -36,6 +36,7 @@ struct chain {
   std::vector<link> links;
   int left = 0;  // a tile's first and last rows, which only feed the others
   int right = 0;
+  bool has_head = false;  // the last stage writes one of the call's outputs, of a few channels
 
   int last() const { return first + static_cast<int>(links.size()) - 1; }
 };
@@ -54,7 +55,9 @@ class chain_finder {
   /// It has no links unless there are two.
   chain longest() {
     chain best;
-    for (int index = growing_.first; index < stack_.count() && can_join(index) && append(index); ++index) {
+    for (int index = growing_.first; index < stack_.count() && !growing_.has_head; ++index) {
+      growing_.has_head = is_head(index);
+      if (!can_join(index) || !append(index)) break;
       if (index > growing_.first && may_end_at(index)) best = growing_;
     }
     return best;
@@ -67,27 +70,37 @@ class chain_finder {
     int right = 0;
   };
 
-  /// With more taps or wider steps, a stage no longer waits for memory, and `wgmma` is the faster.
+  /// It must be packed as wide as the other stages.
+  bool is_head(int index) const {
+    const wired_stage& stage = stack_.at(index);
+    const dilated_conv_stage& given = stage.given;
+    return stage.shape.outputs <= max_head_outputs && stage.shape.inputs <= block_channels && stage.slot == none &&
+           stage.residual == none && stage.addend == none && given.output_scale == 1 && !given.accumulate &&
+           given.scale == 1;
+  }
+
+  /// With more taps or wider steps, a stage's products take longer than what a launch of its own adds.
   bool can_join(int index) const {
     constexpr int most_taps = 9;
     const wired_stage& stage = stack_.at(index);
     const layer_shape& shape = stage.shape;
     const auto is_alike = [&](int source) {
-      return source == none || (source >= 0 && stack_.are_alike(source, index));
+      return source == none || (source >= 0 && stack_.are_alike(source, growing_.first));
     };
-    return growing_.links.size() < max_chain_links && shape.taps <= most_taps && shape.inputs == shape.outputs &&
-           chain_step_bytes(shape.inputs, element_bytes_) <= 2 * row_bytes &&
+    const bool is_plain =
+        is_alike(index) && stage.layer.after.kind == activation_kind::none && stage.given.output == none;
+    return growing_.links.size() < max_chain_links && shape.taps <= most_taps && shape.inputs <= max_chain_channels &&
            shape.inputs * element_bytes_ % vector_bytes == 0 &&
-           greatest(shape.left, shape.right) <= max_chain_halo / 2 && stack_.are_alike(growing_.first, index) &&
-           is_alike(stage.input) && is_alike(stage.residual) && is_alike(stage.addend) &&
-           !stage.layer.batch_statistics && stage.layer.after.kind == activation_kind::none &&
-           stage.layer.last.kind == activation_kind::none && stage.given.sample_bias == none &&
-           stage.given.output == none;
+           greatest(shape.left, shape.right) <= max_chain_padding && !shape.resamples() && shape.growth() == 0 &&
+           !shape.is_gated && (is_plain || growing_.has_head) && is_alike(stage.input) && is_alike(stage.residual) &&
+           is_alike(stage.addend) && !stage.layer.batch_statistics && stage.layer.last.kind == activation_kind::none &&
+           stage.given.sample_bias == none;
   }
 
   /// One that holds nothing that stage `reader` or a later one needs from it; or `none`.
-  int free_buffer(int reader) const {
-    for (int buffer = 0; buffer < chain_buffers; ++buffer) {
+  int free_buffer(int reader, int first_choice = 0) const {
+    for (int choice = first_choice; choice < first_choice + chain_buffers; ++choice) {
+      const int buffer = choice % chain_buffers;
       const int own = held_[buffer].stage;
       if (own == none || stack_.at(own).last_reader < reader) return buffer;
       if (own < growing_.first && (reader == stack_.count() || !reads(reader, own))) return buffer;
@@ -123,7 +136,9 @@ class chain_finder {
         !place(stage.residual, buffers.residual, 0, 0) || !place(stage.addend, buffers.addend, 0, 0)) {
       return false;
     }
-    buffers.result = free_buffer(index + 1);
+    // Where the next stage starts another branch, its input can arrive in this one's buffer during the products.
+    const bool branches = index + 1 == stack_.count() || stack_.at(index + 1).input != index;
+    buffers.result = free_buffer(index + 1, buffers.input + (branches ? 1 : 0));
     if (buffers.result == none) return false;
     held_[buffers.result] = result;
     growing_.links.push_back(added);

@@ -36,11 +36,10 @@ class engine : public engine_base<problem> {
       statistics_bytes_ = greatest(statistics_bytes_, blocks_.statistics_bytes(index));
     if constexpr (has_chains) {
       const bool is_split = std::is_same_v<T, float> && options.precision == precision::fp32;
-      if (!is_split && device.shared_bytes >= chain_shared_bytes) chains_ = find_chains(problem, sizeof(T));
-      constexpr launch_shape shape{chain_threads, chain_shared_bytes, launch_mode::overlapped};
-      if (!chains_.empty()) wide_chain_ = {convolve_chain<T, 2>, shape};
-      if constexpr (is_16_bit<T>) {
-        if (!chains_.empty()) narrow_chain_ = {convolve_chain<T, 1>, shape};
+      if (!is_split && device.hopper) chains_ = find_chains(problem, sizeof(T));
+      if (!chains_.empty()) {
+        narrow_chain_ = chain_kernel<block_channels>();
+        wide_chain_ = chain_kernel<max_chain_channels>();
       }
     }
     return load_kernels(device, narrow_chain_, wide_chain_, prefetch_);
@@ -82,17 +81,12 @@ class engine : public engine_base<problem> {
                                     resampled(number, args, workspace), stream));
     }
     launch_context context{stream, workspace};
-    constexpr std::size_t most_prefetched = std::size_t{8} << 20;
-    if (!chains_.empty() && memory.bytes() <= most_prefetched) {
-      const auto lines = static_cast<index_t>(memory.bytes() / line_bytes);
-      TILEWELD_TRY(prefetch_.for_each(lines, stream, static_cast<const char*>(memory.data()), lines));
-      context.follows_own_launch = true;
-    }
     context.copy_room = copy_room;
     return for_each_stage(
         args, workspace, copy_room,
         [&](int index, const auto& call, const plans& chosen, void* scratch) {
-          return blocks_.enqueue(index, call, chosen, scratch, context);
+          TILEWELD_TRY(blocks_.enqueue(index, call, chosen, scratch, context));
+          return index == 0 ? prefetch(stream) : status();
         },
         [&](const chain& links) { return run_chain(links, args, workspace, stream); });
   }
@@ -113,6 +107,21 @@ class engine : public engine_base<problem> {
   }
 
  private:
+  template <int Channels>
+  static kernel<void (*)(chain_call<T>)> chain_kernel() {
+    return {convolve_chain<T, Channels>,
+            {chain_threads, sizeof(typename chain_block<T, Channels>::storage), launch_mode::overlapped}};
+  }
+
+  /// It runs beside the first stage, and pays where there are several more.
+  status prefetch(cudaStream_t stream) const {
+    constexpr int fewest_stages = 4;
+    constexpr std::size_t most_bytes = std::size_t{8} << 20;
+    if (problem.count() < fewest_stages || memory.bytes() > most_bytes) return {};
+    const auto lines = static_cast<index_t>(memory.bytes() / line_bytes);
+    return prefetch_.for_each(lines, stream, static_cast<const char*>(memory.data()), lines);
+  }
+
   int slot_count() const { return static_cast<int>(problem.slots.size()); }
 
   /// Then no stage starts until all have a plan. A stage has at most two tiles, or its taps' rows, for each step.
@@ -188,23 +197,35 @@ class engine : public engine_base<problem> {
         const int index = found.first + call.link_count;
         const packed_layer<T>& layer = blocks_.first_layer(index);
         const view<T, 3> loaded = each.loads == none ? view<T, 3>() : kept(each.loads, args, workspace);
-        call.links[call.link_count++] = {layer.filter,
-                                         layer.norm,
-                                         layer.layer.before,
-                                         layer.shape.left,
-                                         static_cast<float>(problem.at(index).given.scale),
-                                         each.buffers,
-                                         loaded.data(),
-                                         loaded.stride(0)};
+        const packed_norm<float>& finish = layer.filter.finish;
+        call.links[call.link_count++] = {
+            layer.filter.weights,
+            static_cast<int>(layer.filter.layout.bytes()),
+            {layer.norm.offset, layer.norm.scale, layer.norm.shift, finish.offset, finish.scale, finish.shift},
+            layer.layer.before,
+            layer.shape.taps,
+            layer.shape.dilation,
+            layer.shape.left,
+            static_cast<float>(problem.at(index).given.scale),
+            each.buffers,
+            loaded.data(),
+            loaded.stride(0)};
       }
-      const int step_bytes = chain_step_bytes(problem.channels(found.first), sizeof(T));
-      call.to = kept(found.last(), args, workspace);
+      call.channels = problem.channels(found.first);
+      call.chunks = blocks_.first_layer(found.first).filter.layout.chunks();
+      const wired_stage& last = problem.at(found.last());
+      call.has_head = found.has_head;
+      call.after_head = last.layer.after;
+      call.to = found.has_head ? args.outputs[static_cast<std::size_t>(last.given.output)]
+                               : kept(found.last(), args, workspace);
       call.lengths = lengths_of(found.last(), args, workspace);
       call.left = found.left;
-      call.tile_steps = chain_tile_bytes / step_bytes - found.left - found.right;
+      call.tile_steps = chain_tile_bytes / chain_step_bytes(call.channels, sizeof(T)) - found.left - found.right;
       const index_t tiles = ceil_div(call.to.extent(2), call.tile_steps);
       call.tiles_per_sample = divisor(static_cast<int>(greatest<index_t>(tiles, 1)));
-      return (step_bytes == row_bytes ? narrow_chain_ : wide_chain_).launch(call.to.extent(0) * tiles, stream, call);
+      call.tiles = static_cast<int>(call.to.extent(0) * tiles);
+      return (call.channels <= block_channels ? narrow_chain_ : wide_chain_)
+          .launch(least(call.tiles, device.multiprocessors), stream, call);
     }
     return {};
   }
@@ -214,6 +235,7 @@ class engine : public engine_base<problem> {
   status for_each_stage(const arguments& args, void* workspace, void* copy_room, const Body& body,
                         const ChainBody& chain_body) const {
     void* scratch = static_cast<char*>(workspace) + bytes_before(slot_count(), args);
+    planner earlier;
     auto next_chain = chains_.begin();
     for (int index = 0; index < problem.count(); ++index) {
       if (next_chain != chains_.end() && next_chain->first == index) {
@@ -222,7 +244,7 @@ class engine : public engine_base<problem> {
         continue;
       }
       const block_call<T> call = call_of(index, args, workspace);
-      const result<plans> chosen = blocks_.plans_for(index, call, scratch, copy_room);
+      const result<plans> chosen = blocks_.plans_for(index, call, scratch, copy_room, earlier);
       TILEWELD_TRY(chosen);
       TILEWELD_TRY(body(index, call, *chosen, scratch));
     }
@@ -234,7 +256,7 @@ class engine : public engine_base<problem> {
   std::vector<chain> chains_;
   kernel<void (*)(chain_call<T>)> narrow_chain_;
   kernel<void (*)(chain_call<T>)> wide_chain_;
-  kernel<void (*)(const char*, index_t)> prefetch_{prefetch_weights<line_bytes>};
+  kernel<void (*)(const char*, index_t)> prefetch_{prefetch_weights<line_bytes>, {256, 0, launch_mode::overlapped}};
 };
 
 }  // namespace detail::dilated_conv::stack
