@@ -22,6 +22,17 @@ TEMPLATE_TEST_CASE("two teams in a block, and streamed weights", "[gpu][sanitize
   check_everywhere<TestType>({1, 288, 128, 100, 3, 64});
 }
 
+TEMPLATE_TEST_CASE("three loaders take a small call's slabs in turn", "[gpu][sanitize]", float, __half) {
+  REQUIRE_GPU();
+  for (const support::placement& where : {channels_last(), support::placement{}, support::placement{{}, 1, 1}}) {
+    for (const index_t inputs : {40, 328}) {
+      scenario small(1, inputs, 64, 136, 3, 2);
+      small.place_all(where);
+      check_everywhere<TestType>(small);
+    }
+  }
+}
+
 TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", float, __half) {
   REQUIRE_GPU();
   check_everywhere<TestType>({7, 8, 8, 20011, 11, 4});

@@ -297,9 +297,21 @@ TEST_CASE("the planned cost hardly depends on the dilation") {
   }
 }
 
+TEST_CASE("a stage shares the plan of the one before only if they are alike") {
+  conv::planner plans;
+  for (const conv::call_shape& call :
+       {call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 5, 2),
+        call_of(4, 64, 9000, 5, 2, true), call_of(4, 64, 900, 5, 2, true)}) {
+    CHECK(plans.choose(call, h100()).cost == conv::choose_plan(call, h100()).cost);
+  }
+}
+
 TEST_CASE("small calls get small tiles, and channels first keeps its wide accesses") {
   CHECK(conv::tile_at(conv::choose_plan(call_of(1, 32, 10000, 21, 10), h100()).tile).teams == 1);
   CHECK(conv::tile_at(conv::choose_plan(call_of(64, 32, 10000, 21, 10), h100()).tile).teams == 2);
+  const conv::plan wide = conv::choose_plan(call_of(1, 256, 900, 5, 1, true), h100());
+  CHECK(conv::tile_at(wide.tile).loaders == 3);
+  CHECK(wide.blocks == wide.order.tiles);
   for (const int dilation : {1, 4, 25, 512}) {
     const conv::schedule order = conv::choose_plan(call_of(16, 256, 16000, 3, dilation, true), h100()).order;
     CHECK(order.load == conv::access::columns);

@@ -30,11 +30,12 @@ class engine : public engine_base<problem> {
 
   std::size_t optional_bytes(const dilated_conv_args<T>& args) const {
     arena places;
-    if (const auto copies = channels_last(places, args)) return places.bytes();
+    if (paying_copies(places, args)) return places.bytes();
     return blocks_.copy_bytes(0, call_for(args), memory.data());
   }
 
   status run(const dilated_conv_args<T>& args, void* workspace, void* room, cudaStream_t stream) const {
+    // Room is for these copies wherever they are possible, so they need not be weighed again.
     arena places(room);
     const auto copies = room == nullptr ? std::nullopt : channels_last(places, args);
     if (!copies) return convolve(args, workspace, room, stream);
@@ -46,9 +47,10 @@ class engine : public engine_base<problem> {
   result<description> describe(const dilated_conv_args<T>& args) const {
     // A plan depends on a workspace's alignment alone, and nothing reads this one.
     arena places(memory.data());
-    const auto copies = channels_last(places, args);
+    const auto copies = paying_copies(places, args);
     const block_call<T> call = call_for(copies ? copies->in(args) : args);
-    const auto chosen = blocks_.plans_for(0, call, memory.data(), memory.data());
+    planner plans;
+    const auto chosen = blocks_.plans_for(0, call, memory.data(), memory.data(), plans);
     TILEWELD_TRY(chosen);
     description account = launcher().blank_description();
     if (copies) mention(account, "channels-last copies");
@@ -90,7 +92,7 @@ class engine : public engine_base<problem> {
     }
   };
 
-  /// Copies of x and y, where the kernel gains more by them than they cost. A residual must be x.
+  /// Copies of x and y, for a call that takes no activated copy. A residual must be x.
   std::optional<tensor_copies> channels_last(arena& places, const dilated_conv_args<T>& args) const {
     const layer_call<T> given = call_for(args);
     if (std::is_same_v<T, double> || form_of(args.x).rows || !args.y.present() || given.output_length == 0 ||
@@ -99,15 +101,18 @@ class engine : public engine_base<problem> {
         (args.residual.present() && !coincide(footprint::of(args.residual), footprint::of(args.x)))) {
       return {};
     }
-    arena tried = places;
     const auto copy_of = [&](const auto& tensor) {
-      return view(tried.take<T>(tensor.size()), tensor.extent(0), tensor.extent(2), tensor.extent(1)).transposed();
+      return view(places.take<T>(tensor.size()), tensor.extent(0), tensor.extent(2), tensor.extent(1)).transposed();
     };
-    const tensor_copies copies{copy_of(args.x), copy_of(args.y)};
-    if (!pays_to_copy(shape_of(given), shape_of(call_for(copies.in(args))), tried.bytes() - places.bytes(), device))
-      return {};
-    places = tried;
-    return copies;
+    return tensor_copies{copy_of(args.x), copy_of(args.y)};
+  }
+
+  /// Those, where the kernel gains more by them than they cost. `places` is new.
+  std::optional<tensor_copies> paying_copies(arena& places, const dilated_conv_args<T>& args) const {
+    const auto copies = channels_last(places, args);
+    const bool pays =
+        copies && pays_to_copy(shape_of(call_for(args)), shape_of(call_for(copies->in(args))), places.bytes(), device);
+    return pays ? copies : std::nullopt;
   }
 
   /// The workspace holds the batch statistics' scratch, these lengths, and then the block's scratch.
@@ -122,7 +127,8 @@ class engine : public engine_base<problem> {
     const view<int, 1> resampled = carve_call(places, args);
     void* scratch = places.take<char>(0);
     const block_call<T> call = call_for(args, resampled);
-    const auto chosen = blocks_.plans_for(0, call, scratch, copy_room);
+    planner plans;
+    const auto chosen = blocks_.plans_for(0, call, scratch, copy_room, plans);
     TILEWELD_TRY(chosen);
     TILEWELD_TRY(blocks_.resample(call.input_lengths, problem.shape.rule(), resampled, stream));
     launch_context context{stream, workspace};

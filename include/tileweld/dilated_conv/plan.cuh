@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <tuple>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
@@ -140,7 +141,8 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   return true;
 }
 
-/// Cycles, as bench/refit fitted them on an H200. A row is 64 bytes that a multiprocessor moves by one kind of access.
+/// Cycles, as bench/refit fitted them on an H200, but for the last two, which come from traces. A row is 64 bytes that
+/// a multiprocessor moves by one kind of access.
 struct costs {
   double whole_row = 2.36;  // of a layer with one chunk, whose rows adjoin
   double row = 2.73;
@@ -152,6 +154,8 @@ struct costs {
   double piece = 46.9;
   double streaming_share = 0.182;  // with one slot: streamed weights tie the teams together
   double lone_team_share = 0.352;  // a team alone has nobody to fill its waits
+  double first_slab = 600;         // each that a loader makes for its first tile, which nothing hides
+  double first_row = 2.2;          // the same for each row, as a multiple of its cost above
 };
 
 inline double row_cost(access mode, const tensor_form& form, int run, const filter_layout& layout, const costs& cost) {
@@ -197,6 +201,8 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
   const int in_flight = slabs_in_flight(tile, order.load, layout.element_bytes);
   if (!tile.hopper) {
     fit(1);
+  } else if (tile.loaders > 1) {
+    if (fit(2 * tile.loaders) < least(order.pieces, ample_piece_slots)) fit(tile.loaders + 1);
   } else if (order.slabs <= 2 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
     fit(in_flight + 1);
   }
@@ -235,14 +241,18 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
   if (!cut_time(order, call, tile, how.run) || !cut_taps(order, call.layout, tile, how)) return made;
   const int multiprocessors = greatest(device.multiprocessors / call.layout.channel_tiles(), 1);
   const int rounds = ceil_div(order.tiles, multiprocessors);
+  if (tile.loaders > 1 && rounds > 1) return made;
   made.shared_bytes = fill_shared_memory(order, call.layout, tile, rounds);
-  // A narrower tile gathers its weights in small copies, which would hold up a stream of them.
-  if (made.shared_bytes == 0 || (order.is_streaming() && tile.channels != packed.layout.tile_channels)) return made;
+  if (made.shared_bytes == 0) return made;
 
   made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
   if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
   made.cost = rounds * tile_cost(order, call, tile, how.run, cost);
   if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1 + cost.lone_team_share;
+  if (tile.hopper) {
+    const double row = cost.first_row * row_cost(order.load, call.input, how.run, call.layout, cost);
+    made.cost += ceil_div(order.slabs, tile.loaders) * (cost.first_slab + row * order.slab_rows * tile.pairing);
+  }
   return made;
 }
 
@@ -270,8 +280,9 @@ void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider
 inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const device_facts& device) {
   const bool may_be_narrower = tile.hopper && !tile.split;
   return tile.hopper == device.hopper && tile.split == (layout.parts == 2) &&
+         (tile.loaders <= 1 || (!layout.is_fixed && layout.chunks() > 1)) &&
          (tile.channels == layout.tile_channels ||
-          (may_be_narrower && !layout.is_fixed && tile.channels < layout.tile_channels));
+          (may_be_narrower && !layout.is_fixed && layout.tile_channels % tile.channels == 0));
 }
 
 /// Calls `consider(tile index, cut)` for each way that is worth an estimate.
@@ -282,7 +293,7 @@ void for_each_candidate(const call_shape& call, const device_facts& device, cons
   const bool is_small = call.batch * call.length * call.layout.channel_tiles() < few_steps * device.multiprocessors;
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
-    if (!is_small && tile.channels != call.layout.tile_channels) continue;
+    if (!is_small && (tile.channels != call.layout.tile_channels || tile.loaders > 1)) continue;
     if (can_serve(tile, call.layout, device) && (tile.pairing == 1 || (call.input.rows && call.output.rows))) {
       for_each_cut(with_tile(call, tile), tile, [&](const cut& how) { consider(index, how); });
     }
@@ -290,14 +301,36 @@ void for_each_candidate(const call_shape& call, const device_facts& device, cons
 }
 
 /// For a call with at least one output. The plan has no blocks if it needs too many tiles.
-inline plan choose_plan(const call_shape& call, const device_facts& device) {
+inline plan choose_plan(const call_shape& call, const device_facts& device, const costs& cost = {}) {
   plan best;
   for_each_candidate(call, device, [&](int tile, const cut& how) {
-    const plan candidate = evaluate(call, device, tile, how);
+    const plan candidate = evaluate(call, device, tile, how, cost);
     if (candidate.cost < best.cost) best = candidate;
   });
   return best;
 }
+
+/// Plans the stages of one call, on one device. Neighbours are often alike, and then share a plan.
+class planner {
+ public:
+  const plan& choose(const call_shape& call, const device_facts& device) {
+    if (key_of(call) != key_of(latest_)) chosen_ = choose_plan(latest_ = call, device);
+    return chosen_;
+  }
+
+ private:
+  /// The rest of the layout follows from these, within one operator.
+  static auto key_of(const call_shape& call) -> std::tuple<int, int, int, int, int, index_t, int, int, int, bool> {
+    const auto bits = [](const tensor_form& form) {
+      return (form.rows ? 1 : 0) + (form.columns ? 2 : 0) + (form.time_major ? 4 : 0) + (form.regular ? 8 : 0);
+    };
+    return {call.layout.inputs, call.layout.outputs, call.layout.taps, call.dilation,     call.left,
+            call.batch,         call.length,         bits(call.input), bits(call.output), call.is_simple};
+  }
+
+  call_shape latest_;
+  plan chosen_;
+};
 
 /// Whether a call is faster between copies of `bytes` in all, with which it has the shape `copied`. The estimates err
 /// towards that, hence the margin.
@@ -307,9 +340,11 @@ inline bool pays_to_copy(const call_shape& given, const call_shape& copied, std:
   constexpr double launches = 5000;
   constexpr double margin = 1.2;
   const double copies = launches + cycles_per_byte * static_cast<double>(bytes) / device.multiprocessors;
-  const double cycles = choose_plan(given, device).cost;
+  costs steady;  // the copies' launches have starts of their own
+  steady.first_slab = steady.first_row = 0;
+  const double cycles = choose_plan(given, device, steady).cost;
   return std::isfinite(cycles) && cycles > margin * copies &&
-         cycles > margin * (copies + choose_plan(copied, device).cost);
+         cycles > margin * (copies + choose_plan(copied, device, steady).cost);
 }
 
 }  // namespace detail::dilated_conv

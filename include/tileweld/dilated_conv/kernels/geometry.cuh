@@ -16,31 +16,33 @@ struct tile_shape {
   int products;  // of 64 rows each
   int pairing;   // 2 where a row holds two time steps; such a kernel takes `access::rows` alone
   int teams;     // in a block
+  int loaders;   // warpgroups that load for each team; with several, a block takes one tile
 
   TILEWELD_HOST_DEVICE constexpr int rows() const { return 64 * products; }
   TILEWELD_HOST_DEVICE constexpr int columns() const { return channels * pairing; }
   TILEWELD_HOST_DEVICE constexpr int parts() const { return split ? 2 : pairing; }
-  /// On Hopper every team has a second warpgroup, which loads for it.
-  TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * warpgroup_size * (hopper ? 2 : 1); }
+  TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * (1 + loaders) * warpgroup_size; }
 };
 
-inline constexpr int tile_count = 12;
+inline constexpr int tile_count = 14;
 
 TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
   constexpr tile_shape tiles[tile_count] = {
-      // hopper, split, channels, products, pairing, teams
-      {true, false, 32, 1, 2, 1},   // for calls too small to fill the card; two launches fit on it at once
-      {true, false, 32, 2, 2, 2},   //
-      {true, false, 32, 4, 1, 2},   //
-      {true, false, 64, 2, 1, 2},   //
-      {true, false, 96, 2, 1, 2},   //
-      {true, false, 128, 2, 1, 2},  //
-      {true, true, 32, 2, 1, 2},    //
-      {true, true, 64, 2, 1, 2},    //
-      {false, false, 32, 2, 1, 1},  //
-      {false, false, 64, 2, 1, 1},  //
-      {false, true, 32, 2, 1, 1},   //
-      {false, true, 64, 2, 1, 1},   //
+      // hopper, split, channels, products, pairing, teams, loaders
+      {true, false, 32, 1, 2, 1, 1},   // for calls too small to fill the card; two launches fit on it at once
+      {true, false, 32, 2, 2, 2, 1},   //
+      {true, false, 32, 4, 1, 2, 1},   //
+      {true, false, 64, 2, 1, 2, 1},   //
+      {true, false, 96, 2, 1, 2, 1},   //
+      {true, false, 128, 2, 1, 2, 1},  //
+      {true, false, 32, 2, 1, 1, 3},   // for small calls with many input channels
+      {true, false, 64, 2, 1, 1, 3},   // likewise
+      {true, true, 32, 2, 1, 2, 1},    //
+      {true, true, 64, 2, 1, 2, 1},    //
+      {false, false, 32, 2, 1, 1, 0},  //
+      {false, false, 64, 2, 1, 1, 0},  //
+      {false, true, 32, 2, 1, 1, 0},   //
+      {false, true, 64, 2, 1, 1, 0},   //
   };
   return tiles[index];
 }
@@ -48,6 +50,7 @@ TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
 /// The slabs that a Hopper loader keeps in flight: about one tile's, for narrow layers. Any further ahead, and x has
 /// left L2 by the time that it is read again as the residual (112 against 105 us for 32 channels and 11 taps in fp16).
 TILEWELD_HOST_DEVICE constexpr int slabs_in_flight(const tile_shape& tile, access load, int element_bytes) {
+  if (tile.loaders > 1) return load == access::elements ? 1 : 2;
   if (load == access::elements || (load == access::rows && tile.channels * element_bytes == row_bytes)) return 1;
   return tile.channels == 64 && !tile.split ? 3 : 2;
 }
@@ -61,7 +64,7 @@ TILEWELD_HOST_DEVICE constexpr int narrow_portable_tile(bool split) {
 inline constexpr index_t max_tiles = index_t{1} << 30;
 inline constexpr int max_piece_bytes = 24 * 1024;  // before a pairing kernel's one extra tap
 inline constexpr int max_piece_slots = 16;
-inline constexpr int max_slab_slots = 5;
+inline constexpr int max_slab_slots = 6;
 inline constexpr int max_slab_rows = 1024;  // a thread keeps one bit for each of its rows
 inline constexpr int header_bytes = 2048;   // the Hopper kernel's barriers, and its channels' `finish`
 

@@ -251,10 +251,11 @@ class slab_loader {
 #pragma unroll
       for (int i = 0; i < vectors_per_row; ++i) *place(8 * i + lane / vectors_per_row, which) = values[i];
     } else if (channels >= Tile::chunk_channels && is_small_stride<T>(stride)) {
-      const T* from = source(lane, 0);
+      const T* from = stepped(source(lane, -first_channel), stride, first_channel);
       vector values[vectors_per_row];
 #pragma unroll
-      for (int c = 0; c < Tile::chunk_channels; ++c) values[c / length].items[c % length] = *stepped(from, stride, c);
+      for (int c = 0; c < Tile::chunk_channels; ++c, from += static_cast<int>(stride))
+        values[c / length].items[c % length] = *from;
 #pragma unroll
       for (int i = 0; i < vectors_per_row; ++i) *place(lane, i) = values[i];
     } else {

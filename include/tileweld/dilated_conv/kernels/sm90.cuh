@@ -9,6 +9,9 @@
 // Each name is a warpgroup. A team, one loader and one multiplier, has its own tiles and its own ring of slabs, so one
 // team's epilogue hides behind the other's products. Weights that fit the slots are loaded once. Otherwise they go
 // round in the same order for every tile, and the last warp to finish with a slot refills it.
+//
+// A block with a single tile would wait for one loader to make slab after slab. There, one team has three loaders,
+// which take the slabs in turn.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -24,6 +27,7 @@ namespace detail::dilated_conv {
 template <class Tile>
 class hopper_block {
   using T = typename Tile::element;
+  using map = sum_map<Tile>;
   using sums_t = typename Tile::sums;
   static constexpr int team_warps = warpgroup_size / warp_size;
   static constexpr int head_start_barrier = 1;
@@ -35,6 +39,9 @@ class hopper_block {
     tile::ring<max_slab_slots> slabs[Tile::teams];
     arch::mbarrier piece_full[max_piece_slots];
     unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
+    const unsigned char* weights;             // the tile's first
+    bool needs_scale;                         // whether any channel's is not 1
+    bool needs_shift;                         // or not 0
     bool has_offsets;                         // whether any in the input's norm may not be 0
   };
   static_assert(sizeof(header) <= header_bytes);
@@ -52,22 +59,31 @@ class hopper_block {
   TILEWELD_DEVICE void start() const {
     const auto thread = static_cast<int>(threadIdx.x);
     const int slot = thread - warpgroup_size - warp_size;
-    const bool has_slot = is_inside(slot, order_.piece_slots);
     if (thread == warpgroup_size) {
       for (auto& ring : shared().slabs) ring.init(team_warps, team_warps);
-    } else if (has_slot) {
+    } else if (is_inside(slot, order_.piece_slots)) {
       shared().piece_readers[slot] = 0;
       shared().piece_full[slot].init(1);
       arch::fence_barrier_init();
-    } else if (thread < Tile::channels) {
+    } else if (thread < warp_size) {
       copy_finish(thread);
     } else if (thread == 2 * warpgroup_size - 1) {
       shared().has_offsets = call_.norm.offset_count == nullptr || *call_.norm.offset_count != 0;
+    } else if (thread == warp_size) {
+      const filter_layout& layout = call_.filter.layout;
+      shared().weights = call_.filter.weights + first_channel() % layout.tile_channels * row_bytes +
+                         layout.offset(first_channel() / layout.tile_channels, 0, order_.chunks, 0);
     }
-    // The hardware initialises a barrier for the warp rather than for a lane.
-    __syncwarp();
-    if (has_slot) load_piece(slot, slot);
+    if (order_.chunks > 1) prefetch_norm(thread);
     __syncthreads();
+    // The multipliers have nothing to do yet. A copy takes a warp some hundred cycles to start, so all of them help.
+    const int warp = arch::warp_index();
+    if (warp >= Tile::teams * team_warps) return;
+#pragma unroll 1
+    for (int piece = warp; piece < order_.piece_slots; piece += Tile::teams * team_warps) {
+      if (arch::elect_one()) load_piece(piece, piece);
+      __syncwarp();
+    }
   }
 
   template <access Mode>
@@ -93,6 +109,15 @@ class hopper_block {
       }
     };
     prefetch();
+    const auto pass_slab = [&] {
+      copying.advance(order_.slab_slots);
+      first_shift += order_.slab_shifts;
+      if (first_shift >= order_.shifts) {
+        first_shift = 0;
+        ++chunk;
+      }
+      --to_copy;
+    };
 
     // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
 #pragma unroll 1
@@ -107,7 +132,8 @@ class hopper_block {
         arch::fence_async_shared();
         __syncwarp();
         if (arch::elect_one()) ring().full[activating.stage].arrive();
-        activating.advance(order_.slab_slots);
+#pragma unroll
+        for (int i = 0; i < Tile::loaders; ++i) activating.advance(order_.slab_slots);
       }
 #pragma unroll
       for (int i = 0; i + 1 < depth; ++i) in_flight[i] = in_flight[i + 1];
@@ -119,19 +145,18 @@ class hopper_block {
         prefetch();
         chunk = 0;
         to_copy = order_.slabs;
+        if constexpr (Tile::loaders > 1) {
+          for (int turn = arch::warpgroup_index() - Tile::teams; turn > 0; --turn) pass_slab();
+          activating = copying;
+        }
       }
       const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
       if (early_norm && order_.chunks > 1 && !call_.is_activated) norm = loader.load_norm(next_chunk);
       if (to_copy > 0) {
         ring().wait_until_free(copying);
         in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
-        copying.advance(order_.slab_slots);
-        first_shift += order_.slab_shifts;
-        if (first_shift >= order_.shifts) {
-          first_shift = 0;
-          ++chunk;
-        }
-        --to_copy;
+#pragma unroll
+        for (int i = 0; i < Tile::loaders; ++i) pass_slab();
         ++queued;
       }
       arch::commit_copies();
@@ -144,8 +169,9 @@ class hopper_block {
     float* scratch =
         arch::shared_pointer<float>(slot(order_.piece_slots)) + (team_ * team_warps + warp) * scratch_floats(Mode);
     positions at;
-    const bool scales = any_differs(shared().scale, 1);
-    const bool shifts = any_differs(shared().shift, 0);
+    // Reading these for each tile waits for the busy port of shared memory, but takes no register.
+    const bool may_finish =
+        !Tile::has_spare_registers || __any_sync(all_lanes, shared().needs_scale || shared().needs_shift) != 0;
     // Teams that start apart stay apart, so their epilogues do not coincide.
     int head_start = team_ == 0 ? order_.head_start : 0;
     if (team_ == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
@@ -153,13 +179,11 @@ class hopper_block {
     for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
       tile_writer<Tile, Mode> writer(call_, order_, order_.place(tile, Tile::rows), first_channel(), warp);
       sums_t sums;
-      sum_map<Tile>::start(sums, shared().offset);
+      map::start(sums, shared().offset);
       accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
       head_start = 0;
-      if (scales || shifts) {
-        if (scales) sum_map<Tile>::scale(sums, shared().scale);
-        sum_map<Tile>::shift(sums, shared().shift);
-      }
+      if (may_finish && shared().needs_scale) map::scale(sums, shared().scale);
+      if (may_finish && shared().needs_shift) map::shift(sums, shared().shift);
       writer.write(sums, scratch);
     }
   }
@@ -179,26 +203,36 @@ class hopper_block {
     return base_ + order_.first_slot_bytes + index * order_.piece_bytes;
   }
 
-  /// The three loads come before the stores, so that they wait for memory together.
-  TILEWELD_DEVICE void copy_finish(int channel) const {
+  /// By one warp. The loads come before the stores, so that they wait for memory together.
+  TILEWELD_DEVICE void copy_finish(int lane) const {
+    constexpr int count = Tile::channels / warp_size;
     const packed_norm<float>& finish = call_.filter.finish;
-    const int from = least(first_channel() + channel, call_.filter.layout.outputs - 1);
-    const float offset = finish.offset[from];
-    const float scale = finish.scale[from];
-    const float shift = finish.shift[from];
-    shared().offset[channel] = offset;
-    shared().scale[channel] = scale;
-    shared().shift[channel] = shift;
+    float offset[count];
+    float scale[count];
+    float shift[count];
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const int from = least(first_channel() + i * warp_size + lane, call_.filter.layout.outputs - 1);
+      offset[i] = finish.offset[from], scale[i] = finish.scale[from], shift[i] = finish.shift[from];
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const int to = i * warp_size + lane;
+      shared().offset[to] = offset[i], shared().scale[to] = scale[i], shared().shift[to] = shift[i];
+    }
+    const bool needs_scale = map::any_differs(shared().scale, 1);
+    const bool needs_shift = map::any_differs(shared().shift, 0);
+    if (lane == 0) shared().needs_scale = needs_scale, shared().needs_shift = needs_shift;
   }
 
-  /// By a whole warp.
-  TILEWELD_DEVICE static bool any_differs(const float (&values)[Tile::channels], float neutral) {
-    bool differs = false;
-#pragma unroll
-    for (int first = 0; first < Tile::channels; first += warp_size) {
-      differs |= values[first + arch::lane_index()] != neutral;
-    }
-    return __any_sync(all_lanes, differs) != 0;
+  /// A loader would otherwise wait for memory once for each chunk.
+  TILEWELD_DEVICE void prefetch_norm(int thread) const {
+    constexpr int sector_floats = 8;
+    const int channel = thread * sector_floats;
+    if (channel >= order_.chunks * Tile::chunk_channels) return;
+    arch::prefetch_to_l2(call_.norm.offset + channel);
+    arch::prefetch_to_l2(call_.norm.scale + channel);
+    arch::prefetch_to_l2(call_.norm.shift + channel);
   }
 
   TILEWELD_DEVICE void load_piece(int index, int piece) const {
@@ -207,28 +241,15 @@ class hopper_block {
     const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
     const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
     const int count = least(shift + order_.piece_shifts, taps) - first_tap;
-    const filter_layout& layout = call_.filter.layout;
+    const int packed_bytes = call_.filter.layout.tile_channels * (Tile::tap_bytes / Tile::channels);  // of a tap
+    const unsigned char* from = shared().weights + (index_t{chunk} * taps + first_tap) * packed_bytes;
     arch::mbarrier& full = shared().piece_full[index];
-    if (Tile::split || layout.tile_channels == Tile::channels) {
-      const index_t tap = index_t{static_cast<int>(blockIdx.y) * order_.chunks + chunk} * taps + first_tap;
-      full.arrive_expecting(count * Tile::tap_bytes);
-      return arch::bulk_load(slot(index), call_.filter.weights + tap * Tile::tap_bytes, count * Tile::tap_bytes, full);
-    }
-    // A narrower tile than the packed ones gathers its blocks of channels. The sums of those past the last are dropped.
-    constexpr int block_bytes = block_channels * row_bytes;
-    const int channels = least(layout.outputs - first_channel(), +Tile::channels);
-    full.arrive_expecting(count * ceil_div(channels, block_channels) * block_bytes);
+    full.arrive_expecting(count * Tile::tap_bytes);
+    if (packed_bytes == Tile::tap_bytes) return arch::bulk_load(slot(index), from, count * Tile::tap_bytes, full);
+    // A narrower tile than the packed ones takes its part of each tap.
 #pragma unroll 1
-    for (int channel = 0; channel < channels; channel += block_channels) {
-      const int packed = first_channel() + channel;
-      const unsigned char* from = call_.filter.weights + packed % layout.tile_channels * row_bytes +
-                                  layout.offset(packed / layout.tile_channels, chunk, order_.chunks, first_tap);
-#pragma unroll 1
-      for (int tap = 0; tap < count; ++tap) {
-        arch::bulk_load(slot(index) + tap * Tile::tap_bytes + channel * row_bytes, from + tap * layout.tap_bytes(),
-                        block_bytes, full);
-      }
-    }
+    for (int tap = 0; tap < count; ++tap, from += packed_bytes)
+      arch::bulk_load(slot(index) + tap * Tile::tap_bytes, from, Tile::tap_bytes, full);
   }
 
   /// By one lane of each warp that has read `piece`. `tiles_left` counts from the first team's tile in this round.
@@ -276,21 +297,22 @@ class hopper_block {
 };
 
 template <class T, int Index>
-__global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 2 / tile_at(Index).teams)
+__global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 4 * warpgroup_size / tile_at(Index).threads())
     convolve_sm90(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
   if constexpr (arch::has_sm90a) {
     using Tile = tile_traits<T, Index>;
+    constexpr bool fills_registers = Tile::shape.threads() == 4 * warpgroup_size;
     constexpr int loader_registers = Tile::has_spare_registers ? 96 : is_16_bit<T> || Tile::split ? 72 : 64;
-    constexpr int multiplier_registers = 256 - loader_registers;
+    constexpr int multiplier_registers = 512 / Tile::teams - Tile::loaders * loader_registers;
     const hopper_block<Tile> block(call, order);
     arch::let_next_grid_start();
     block.start();
     arch::wait_for_previous_grid();
     if (arch::warpgroup_index() >= Tile::teams) {
-      if constexpr (Tile::teams == 2) arch::release_registers<loader_registers>();
+      if constexpr (fills_registers) arch::release_registers<loader_registers>();
       with_access<Tile>(order.load, [&](auto mode) { block.template load<decltype(mode)::value>(); });
     } else {
-      if constexpr (Tile::teams == 2) arch::claim_registers<multiplier_registers>();
+      if constexpr (fills_registers) arch::claim_registers<multiplier_registers>();
       with_access<Tile>(order.store, [&](auto mode) { block.template multiply<decltype(mode)::value>(); });
     }
   }

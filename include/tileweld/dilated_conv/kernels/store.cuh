@@ -34,7 +34,7 @@ class tile_writer {
   // The residual's vectors that are fetched before the products start.
   static constexpr int early = least(count, !Tile::hopper               ? 4
                                             : Tile::has_spare_registers ? (by_rows ? 16 : 12)
-                                            : by_rows                   ? 6
+                                            : by_rows                   ? (is_16_bit<T> ? 6 : 5)
                                                                         : 4);
 
  public:
@@ -169,7 +169,7 @@ class tile_writer {
       map::activate(sums, half % 2 == 0 ? step.first : step.last);
       arch::pin(times_);  // or the loop would keep every address in a register
       if (half % 2 == 0) {
-        fetch(step.addend, 0, early);
+        if (half > 0 || Tile::loaders <= 1) fetch(step.addend, 0, early);
 #pragma unroll
         for (int index = 0; index < count; ++index) {
           float addend[length];

@@ -1,5 +1,5 @@
 // The epilogue for any strides, activations and output steps. A warp moves its sums to its scratch in blocks of 32
-// steps by 32 channels, which it can then walk along either axis, in rolled loops.
+// steps by 32 channels, which it can then walk along either axis.
 #pragma once
 
 #include <tileweld/dilated_conv/kernels/store.cuh>
@@ -15,6 +15,7 @@ class tile_writer<Tile, access::elements> {
   static constexpr int length = Tile::vector_length;
   static constexpr int channel_blocks = Tile::channels / block_channels;
   static constexpr int blocks = map::groups / 4 * channel_blocks;
+  static constexpr bool fetches_early = Tile::hopper && Tile::has_spare_registers;
 
  public:
   TILEWELD_DEVICE tile_writer(const layer_call<T>& call, const schedule& order, const tile_place& place,
@@ -24,15 +25,16 @@ class tile_writer<Tile, access::elements> {
         mark_(order.after(place.first, warp * 8 * map::groups + arch::lane_index())),
         sample_(place.sample),
         first_channel_(first_channel),
-        end_(call.output_lengths.of(place.sample)) {}
+        end_(call.output_lengths.of(place.sample)) {
+    if (fetches_early && has_whole_lines()) fetch_lines(0);
+  }
 
-  TILEWELD_DEVICE void write(sums_t& sums, float* scratch) const {
+  TILEWELD_DEVICE void write(sums_t& sums, float* scratch) {
     if (order_.output_is_regular && call_.steps[0].first.kind == activation_kind::relu) map::rectify(sums);
+    if (has_whole_lines()) return write_lines(sums, scratch);
 #pragma unroll 1
     for (int index = 0; index < blocks; ++index) {
-      const int row = index / channel_blocks * warp_size;
-      const block_in_scratch block{scratch, first_channel_ + index % channel_blocks * block_channels,
-                                   order_.owns(mark_, row) ? order_.time(mark_, row) : -1};
+      const block_in_scratch block{scratch, channel_of(index), time_of(index)};
       if (block.first_channel >= call_.filter.layout.outputs) continue;
       // Registers cannot be indexed at run time.
 #pragma unroll
@@ -64,6 +66,15 @@ class tile_writer<Tile, access::elements> {
     int time;
   };
 
+  TILEWELD_DEVICE int channel_of(int block) const { return first_channel_ + block % channel_blocks * block_channels; }
+
+  TILEWELD_DEVICE int time_of(int block) const {
+    const int row = block / channel_blocks * warp_size;
+    return order_.owns(mark_, row) ? order_.time(mark_, row) : -1;
+  }
+
+  TILEWELD_DEVICE float floor() const { return call_.steps[0].last.kind == activation_kind::relu ? 0 : -INFINITY; }
+
   TILEWELD_DEVICE static void spill_block(sums_t& sums, int block, float* scratch) {
     constexpr int vectors = block_channels / map::span;
     const int lane = arch::lane_index();
@@ -74,6 +85,56 @@ class tile_writer<Tile, access::elements> {
       const int vector = i % 8 / length;
       corner[(vector * map::span + i % length) * element_pitch + group * 8] =
           map::at(sums, block / channel_blocks * 4 + group, block % channel_blocks * vectors + vector, i % length);
+    }
+  }
+
+  /// Whether the output is regular and channels first, and the warp's blocks have all their channels and need no zeros.
+  TILEWELD_DEVICE bool has_whole_lines() const {
+    const int channels = least(call_.filter.layout.outputs - first_channel_, +Tile::channels);
+    const int last = time_of(blocks - 1);
+    const bool needs_zeros = end_ < call_.output_length && __any_sync(all_lanes, last < 0 || last >= end_);
+    return order_.output_is_regular && order_.output_is_time_major && channels % block_channels == 0 && !needs_zeros;
+  }
+
+  /// Calls `body(i, element)` for a step of each channel in a block. The compiler then takes one instruction for each
+  /// address, but only where it cannot see through the first.
+  template <class U, class Body>
+  TILEWELD_DEVICE void for_each_channel(const view<U, 3>& tensor, int block, int time, const Body& body) const {
+    const auto stride = static_cast<int>(tensor.stride(1));
+    U* element = stepped(tensor.data() + tensor.offset(sample_, 0, time), stride, channel_of(block));
+#pragma unroll
+    for (int i = 0; i < block_channels; ++i, element += stride) body(i, *element);
+  }
+
+  /// A lane with nothing to add reads the first step, which spares a branch.
+  TILEWELD_DEVICE void fetch_lines(int block) {
+    T(&to)[block_channels] = residual_[block % 2];
+    if (call_.steps[0].addend.data() != nullptr && channel_of(block) < call_.filter.layout.outputs) {
+      for_each_channel(call_.steps[0].addend, block, is_inside(time_of(block), end_) ? time_of(block) : 0,
+                       [&](int i, const T& element) { to[i] = element; });
+    } else {
+#pragma unroll
+      for (int i = 0; i < block_channels; ++i) to[i] = T{};
+    }
+  }
+
+  /// A block's residual is fetched while the one before it is written, into the registers that the sums have left.
+  TILEWELD_DEVICE void write_lines(sums_t& sums, float* scratch) {
+    const float* values = scratch + arch::lane_index();
+#pragma unroll
+    for (int block = 0; block < blocks; ++block) {
+      if (channel_of(block) >= call_.filter.layout.outputs) return;
+      spill_block(sums, block, scratch);
+      __syncwarp();
+      if (block == 0 && !fetches_early) fetch_lines(0);
+      if (block + 1 < blocks) fetch_lines(block + 1);
+      if (is_inside(time_of(block), end_)) {
+        for_each_channel(call_.steps[0].to, block, time_of(block), [&](int i, T& element) {
+          const float sum = values[i * element_pitch] + convert<float>(residual_[block % 2][i]);
+          element = convert<T>(arch::max_keeping_nan(sum, floor()));
+        });
+      }
+      __syncwarp();
     }
   }
 
@@ -94,12 +155,11 @@ class tile_writer<Tile, access::elements> {
 
   template <bool AlongTime>
   TILEWELD_DEVICE void write_along(const block_in_scratch& block, bool has_channel) const {
-    constexpr int batch = AlongTime && Tile::hopper && Tile::has_spare_registers ? 32 : 16;
+    constexpr int batch = 16;
     constexpr int axis = AlongTime ? 1 : 2;
     const output_step<T>& step = call_.steps[0];
     const int lane = arch::lane_index();
     const int end = has_channel ? end_ : 0;
-    const float floor = step.last.kind == activation_kind::relu ? 0 : -INFINITY;
 #pragma unroll 1
     for (int first = 0; first < warp_size; first += batch) {
       const auto position = [&](int i) { return AlongTime ? i : __shfl_sync(all_lanes, block.time, first + i); };
@@ -124,7 +184,7 @@ class tile_writer<Tile, access::elements> {
       for (int i = 0; i < batch; ++i) {
         const int at = position(i);
         const T value =
-            convert<T>(arch::max_keeping_nan(values[i * (AlongTime ? element_pitch : 1)] + addend[i], floor));
+            convert<T>(arch::max_keeping_nan(values[i * (AlongTime ? element_pitch : 1)] + addend[i], floor()));
         T* element = stepped(to, step.to.stride(axis), at);
         if (AlongTime || is_inside(at, end)) *element = value;
       }
@@ -201,7 +261,8 @@ class tile_writer<Tile, access::elements> {
   row_mark mark_;  // of the lane's first row
   int sample_;
   int first_channel_;
-  int end_;  // the sample's length
+  int end_;                        // the sample's length
+  T residual_[2][block_channels];  // of every other block
 };
 
 }  // namespace detail::dilated_conv

@@ -99,13 +99,15 @@ class block_launcher {
 
   using plans = bounded_vector<plan, 2>;
 
-  result<plans> plans_for(int index, const block_call<T>& call, void* scratch, void* copy_room) const {
+  result<plans> plans_for(int index, const block_call<T>& call, void* scratch, void* copy_room,
+                          planner& earlier) const {
     const passes around = passes_in(index, call, scratch);
     if (around.windows.extent(0) * around.windows.extent(2) > max_tiles)
       return fail(errc::unsupported, "the windows of x have over 2^30 steps in all");
     plans chosen;
     for (int i = 0; i < part_count(at(index).shape); ++i) {
-      const result<plan> each = layers_.plan_for(layer_of(at(index), i, call, around), i == 0 ? copy_room : nullptr);
+      const result<plan> each =
+          layers_.plan_for(layer_of(at(index), i, call, around), i == 0 ? copy_room : nullptr, earlier);
       TILEWELD_TRY(each);
       chosen.push_back(*each);
     }
@@ -245,8 +247,9 @@ class block_launcher {
       const output_step<T>& step = call.steps[i];
       job.steps[i] = {{step.first, step.last}, step.scale, step.addend.transposed(), step.to.transposed()};
     }
-    const tile::run_grid<finishing<T>::length> grid(sums.extent(0), sums.extent(2), shape.result_channels(), device_,
-                                                    form_of(call.steps[call.step_count - 1].to).time_major);
+    const tile::run_grid<finishing<T>::length> grid(
+        sums.extent(0), sums.extent(2), shape.result_channels(), device_,
+        form_of(call.steps[call.step_count - 1].to).time_major ? tile::close_rows::written : tile::close_rows::none);
     return finish_.launch(grid.size(), stream, job, grid);
   }
 

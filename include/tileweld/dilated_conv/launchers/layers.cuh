@@ -61,7 +61,8 @@ inline std::string name_of(const plan& chosen) {
   const tile_shape tile = tile_at(chosen.tile);
   const schedule& order = chosen.order;
   return std::string(tile.hopper ? "wgmma " : "mma ") + std::to_string(tile.rows() * tile.pairing) + 'x' +
-         std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") + ", " +
+         std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") +
+         (tile.loaders > 1 ? " with " + std::to_string(tile.loaders) + " loaders" : "") + ", " +
          accesses[static_cast<int>(order.load)] + " to " + accesses[static_cast<int>(order.store)] + ", shift " +
          std::to_string(order.shift_rows) + (order.is_streaming() ? ", streamed weights" : "");
 }
@@ -132,7 +133,7 @@ class layer_launcher {
   }
 
   /// A plan without blocks where there is no output. `copy_room` is as in the launch's context.
-  result<plan> plan_for(layer_call<T> call, void* copy_room = nullptr) const {
+  result<plan> plan_for(layer_call<T> call, void* copy_room, planner& plans) const {
     read_copy(call, copy_room);
     plan chosen;
     if (call.x.extent(0) == 0 || call.output_length == 0) return chosen;
@@ -140,7 +141,7 @@ class layer_launcher {
       const index_t tiles = call.x.extent(0) * ceil_div(call.output_length, double_tile_steps);
       if (tiles <= max_tiles) chosen.blocks = static_cast<int>(tiles);
     } else {
-      chosen = choose_plan(shape_of(call), device_);
+      chosen = plans.choose(shape_of(call), device_);
     }
     if (chosen.blocks > 0) return chosen;
     return fail(errc::unsupported, "x has a batch of %lld and an output length of %d, which need over 2^30 tiles",
@@ -211,7 +212,8 @@ class layer_launcher {
   void offer_tile() {
     constexpr tile_shape tile = tile_at(Index);
     constexpr bool wanted =
-        fixed_channels() == 0 || tile.channels == least(fixed_channels(), widest_tile(tile.hopper, tile.split));
+        fixed_channels() == 0 ||
+        (tile.loaders <= 1 && tile.channels == least(fixed_channels(), widest_tile(tile.hopper, tile.split)));
     if constexpr (wanted && !(tile.split && is_16_bit<T>)) {
       const auto serves = [&](const packed_layer<T>& each) {
         return can_serve(tile_at(Index), each.filter.layout, device_);
@@ -225,14 +227,11 @@ class layer_launcher {
     }
   }
 
-  int slices_for(int channel_groups) const {
-    constexpr int blocks_per_multiprocessor = 8;
-    return ceil_div(blocks_per_multiprocessor * device_.multiprocessors, channel_groups);
-  }
-
   std::pair<packed_norm<sum_t<T>>, moments*> carve_statistics(arena& memory, const filter_layout& layout) const {
     const packed_norm<sum_t<T>> norm = take_norm<sum_t<T>>(memory, layout.padded_inputs());
-    return {norm, memory.take<moments>(index_t{layout.inputs} * slices_for(ceil_div(layout.inputs, warp_size)))};
+    // The widest blocks leave the most slices.
+    const statistics_grid grid(max_batch, 1, layout.inputs, device_);
+    return {norm, memory.take<moments>(index_t{layout.inputs} * grid.size().blocks.y)};
   }
 
   /// Enqueues the batch's statistics, and points the call at the norm that they give.
@@ -240,11 +239,12 @@ class layer_launcher {
     const filter_layout& layout = call.filter.layout;
     arena memory(context.statistics_workspace);
     const auto [norm, partial] = carve_statistics(memory, layout);
-    int width = 1;
-    while (!form_of(call.x).time_major && width < least(layout.inputs, warp_size)) width *= 2;
-    const int groups = ceil_div(layout.inputs, width);
-    const int slices = slices_for(groups);
-    TILEWELD_TRY(sum_moments_.launch({groups, slices}, context.stream, call.x, call.input_lengths, width, partial));
+    const statistics_grid grid(call.x.extent(0), call.x.extent(2), layout.inputs, device_,
+                               form_of(call.x).time_major ? tile::close_rows::read : tile::close_rows::none);
+    const auto slices = static_cast<int>(grid.size().blocks.y);
+    TILEWELD_TRY(sum_moments_.launch(grid.size(), context.stream, call.x.transposed(),
+                                     tile::has_whole_runs<statistics_channels>(call.x.transposed()), call.input_lengths,
+                                     partial, grid));
     const packed_norm<sum_t<T>> affine = std::exchange(call.norm, input_norm<sum_t<T>>{norm});
     return finish_moments_.launch(layout.padded_inputs(), context.stream, partial, slices, layout.inputs, affine,
                                   epsilon, {norm, context.mean, context.variance});
@@ -256,8 +256,8 @@ class layer_launcher {
   kernel<void (*)(layer_call<T>)> double_;
   kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, {activating_threads}};
   kernel<decltype(&pack_layer<T>)> pack_{pack_layer<T>, {pack_threads}};
-  kernel<decltype(&sum_moments<T>)> sum_moments_{sum_moments<T>, {statistics_threads}};
-  kernel<decltype(&finish_moments<T>)> finish_moments_{finish_moments<T>, {warp_size}};
+  kernel<decltype(&sum_moments<T>)> sum_moments_{sum_moments<T>, {tile::run_threads}};
+  kernel<decltype(&finish_moments<T>)> finish_moments_{finish_moments<T>, {tile::run_threads}};
 };
 
 }  // namespace detail::dilated_conv
