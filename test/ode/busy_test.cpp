@@ -57,6 +57,7 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
 TEMPLATE_TEST_CASE("ode: the general kernel and its packers on a busy card", "[gpu][busy]", fp32, fp16) {
   REQUIRE_GPU();
   fixture<TestType> test;
+  test.options.force_portable = GENERATE(false, true);
   test.draw_weights({6, 20, 20, 2});
   add_parts<float>(test.gpu, test.weights, {4, true, true, true, true});
   test.draw_state(9, 2);

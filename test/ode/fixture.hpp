@@ -48,7 +48,7 @@ std::vector<tw::ode_options> every_kernel() {
     if (std::is_same_v<Format, fp64> && family < tw::ode_kernel::general && family != tw::ode_kernel::wide) continue;
     for (const bool portable : {false, true}) {
       const bool hopper_only = family == tw::ode_kernel::cluster || family == tw::ode_kernel::streaming;
-      if (portable ? hopper_only : family == tw::ode_kernel::block || family == tw::ode_kernel::general) continue;
+      if (portable ? hopper_only : family == tw::ode_kernel::block) continue;
       tw::ode_options& options = all.emplace_back();
       options.kernel = family;
       options.precision = Format::mode;

@@ -35,12 +35,33 @@ TEMPLATE_TEST_CASE("ode: norms, skips, time biases and a standardised input, wit
   using real = tw::ode_state_t<typename TestType::type>;
   const auto [batch, state, hidden] = GENERATE(table<index_t, index_t, index_t>({{21, 3, 40}, {3, 17, 140}}));
   fixture<TestType> test;
+  test.options.force_portable = GENERATE(false, true);
   draw_network(test, batch, state, hidden);
   test.args.method = tw::ode_method::heun;
   test.args.times = {0.9, 0.7, 0.6};
   test.check();
   test.args.divergence = test.gpu.template poisoned<real>({batch});
   if (state > 16) test.args.noise = test.gpu.template normal<real>({batch, state});
+  test.check();
+}
+
+TEST_CASE("ode: narrow networks whose first layer goes in parts, on one warpgroup and on two", "[gpu]") {
+  REQUIRE_GPU();
+  const auto [first, hidden, block_samples] =
+      GENERATE(table<index_t, index_t, index_t>({{300, 100, 1}, {130, 120, 70}}));
+  int multiprocessors = 0;
+  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  const index_t batch = block_samples * multiprocessors + 1;
+  fixture<fp32> test;
+  test.options.activation = first == 300 ? tw::activation_kind::tanh : tw::activation_kind::silu;
+  test.options.columns = tw::ode_columns{{0, 2}, {}, {}};
+  test.draw_weights({2, first, hidden, hidden, 2});
+  add_parts<float>(test.gpu, test.weights, {40, true, true, true}, 1);
+  test.draw_state(batch, 2);
+  test.args.steps = 2;
+  test.check();
+  test.args.steps = 1;
+  test.args.divergence = test.gpu.poisoned<float>({batch});
   test.check();
 }
 

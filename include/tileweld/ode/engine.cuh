@@ -66,6 +66,10 @@ class engine : public engine_base<problem> {
       candidates_.push_back(shape);
       functions_.push_back(function);
     }
+    if (planes_ == 2 && general_.holds_network() && general_.is_narrow()) {
+      candidates_.push_back(general_.as_candidate());
+      functions_.emplace_back();
+    }
     if (functions_.empty()) {
       return fail(errc::unsupported,
                   "no kernel that options.kernel and Tiles allow can run this network, with a state of %d and "
@@ -74,6 +78,12 @@ class engine : public engine_base<problem> {
     }
     TILEWELD_TRY(projector_.load(weights_, device));
     return load_kernels(device, weights_, combine_, lister_);
+  }
+
+  /// Before `carve`, where no call will be adaptive, or have a divergence or `times`. It may spare a form of the
+  /// weights.
+  void keep_to_plain_calls() {
+    if (!is_general_ && candidates_[candidates_.size() - 1].family != ode_kernel::general) general_.give_up();
   }
 
   void carve(arena& places) {
@@ -92,11 +102,11 @@ class engine : public engine_base<problem> {
       TILEWELD_TRY(check_general());
       return general_.workspace_bytes(args);
     }
-    const std::size_t fastest = plan_for(args, candidates_[fastest_on_card(args)]).bytes;
+    const std::size_t fastest = bytes_for(args, candidates_[fastest_on_card(args)]);
     std::optional<std::size_t> fewest;
     for (const candidate& each : candidates_) {
       if (!each.is_loose()) continue;
-      const std::size_t bytes = plan_for(args, each).bytes;
+      const std::size_t bytes = bytes_for(args, each);
       if (bytes <= fastest) return fastest;
       fewest = least(bytes, fewest.value_or(bytes));
     }
@@ -111,6 +121,7 @@ class engine : public engine_base<problem> {
 
   /// On one of `candidates`.
   status run(const call<T>& args, std::size_t index, void* workspace, cudaStream_t stream) const {
+    if (candidates_[index].family == ode_kernel::general) return general_.run(args, workspace, stream);
     const plan<T> chosen = plan_for(args, candidates_[index], workspace);
     if (trajectory_slot(args, 0) == 0) TILEWELD_TRY(combine_.run({args.x, args.trajectory.select(0, 0)}, stream));
     if (step_count(args) == 0) return combine_.run(clamped_copy(args, args.x, args.y), stream);
@@ -131,10 +142,9 @@ class engine : public engine_base<problem> {
   const candidate_list& candidates() const { return candidates_; }
 
   result<description> describe(const call<T>& args) const {
-    if (needs_general(args)) {
+    if (needs_general(args) || candidates_[fastest_on_card(args)].family == ode_kernel::general) {
       TILEWELD_TRY(check_general());
-      return description{path::portable, "general: " + std::to_string(general_.samples(args)) + " samples",
-                         "the general kernel is the same on every card"};
+      return general_.describe(args);
     }
     const candidate& fastest = candidates_[fastest_on_card(args)];
     return description{fastest.path, name_of(fastest), device.why_portable};
@@ -183,6 +193,10 @@ class engine : public engine_base<problem> {
     return {arena(workspace), problem, shape, args, device};
   }
 
+  std::size_t bytes_for(const call<T>& args, const candidate& shape) const {
+    return shape.family == ode_kernel::general ? general_.workspace_bytes(args) : plan_for(args, shape).bytes;
+  }
+
   std::size_t fastest_on_card(const call<T>& args) const {
     return choose(candidates_, problem, planes_, args.x.extent(0), device);
   }
@@ -199,7 +213,7 @@ class engine : public engine_base<problem> {
       const result<int> resident = functions_[possible.size()].resident_blocks(*share, stream);
       TILEWELD_TRY(resident);
       const bool fits = each.division.first[problem.layers] <= share->multiprocessors;
-      each.resident = fits && plan_for(args, each).bytes <= available ? *resident : 0;
+      each.resident = fits && bytes_for(args, each) <= available ? *resident : 0;
       possible.push_back(each);
     }
     const std::size_t index = choose(possible, problem, planes_, args.x.extent(0), *share);

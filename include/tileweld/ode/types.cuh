@@ -54,7 +54,7 @@ enum class ode_kernel {
   wide,        ///< One GEMM for each layer: any network.
   streaming,   ///< A cluster shares 64 samples, and streams the weights from L2. Hopper.
   spread,      ///< The whole card divides the weights, and a few hundred samples pass from layer to layer.
-  general,     ///< A block shares up to 64 samples. It alone has the layers' further parts, divergences and adaptive
+  general,     ///< A block shares up to 128 samples. It alone has the layers' further parts, divergences and adaptive
                ///< steps.
 };
 

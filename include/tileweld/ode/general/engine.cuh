@@ -18,26 +18,43 @@ class engine {
   /// It stays unused if the network is too wide.
   status load(const ode_options& options) {
     network_.function = options.activation;
-    fitting_rows_ = fitting_rows(shape_, sizeof(real), device_);
-    if constexpr (!std::is_same_v<T, double>) peaks_ = {find_column_peaks<real>, {pack_threads}};
-    return holds_network() ? load_kernels(device_, solve_, peaks_, pack_, marks_, inputs_) : status();
+    tiling_ = {shape_, sizeof(real), device_};
+    if (!holds_network()) return {};
+    if constexpr (!std::is_same_v<T, double>) {
+      peaks_ = {find_column_peaks<real>, {pack_threads}};
+      choose_narrow(std::make_index_sequence<std::size(narrow_widths)>());
+    }
+    if (!is_narrow()) solve_ = {general_kernel<real>};
+    return load_kernels(device_, solve_, narrow_[0], narrow_[1], peaks_, pack_, marks_, inputs_);
   }
 
-  bool holds_network() const { return fitting_rows_ > 0; }
+  bool holds_network() const { return tiling_.rows > 0; }
+  /// Before `carve`.
+  void give_up() { tiling_ = {}; }
+  bool is_narrow() const { return tiling_.narrow > 0; }
+
+  /// Of a narrow network.
+  candidate as_candidate() const { return {ode_kernel::general, path::hopper, tiling_.rows, 0, tiling_.narrow}; }
 
   void carve(arena& places) {
     if (!holds_network()) return;
-    const auto take = [&](int outputs, index_t inputs) {
-      packed_matrix<real> made{nullptr, nullptr, outputs, static_cast<int>(ceil_div(inputs, 4 * run_of<real>))};
-      made.operands = places.take<uint4>(index_t{made.tiles()} * made.chunks * 2 * warp_size);
+    const auto take = [&](int outputs, index_t inputs, int slab_outputs) {
+      packed_matrix<real> made{nullptr,
+                               nullptr,
+                               outputs,
+                               static_cast<int>(ceil_div(inputs, 4 * run_of<real>)),
+                               round_up(outputs, greatest(slab_outputs, +tile_outputs)) / tile_outputs,
+                               slab_outputs};
+      made.operands = places.take<uint4>(index_t{made.tiles} * made.chunks * 2 * warp_size);
       made.constants = places.take<real>(static_cast<int>(output_constant::count) * made.pitch());
       return made;
     };
     network_.layers = shape_.layers;
     network_.epsilon = static_cast<real>(shape_.epsilon);
     for (int i = 0; i < shape_.layers; ++i) {
-      network_.layer[i] = {take(shape_.widths[i + 1], i == 0 ? shape_.all_columns() : shape_.widths[i]),
-                           take(shape_.parts[i].time_bias ? shape_.widths[i + 1] : 0, shape_.time_features),
+      const int group = i + 1 < shape_.layers ? tiling_.narrow : least(tiling_.narrow, +tile_outputs);
+      network_.layer[i] = {take(shape_.widths[i + 1], i == 0 ? shape_.all_columns() : shape_.widths[i], group),
+                           take(shape_.parts[i].time_bias ? shape_.widths[i + 1] : 0, shape_.time_features, group),
                            shape_.parts[i]};
     }
     if constexpr (!std::is_same_v<T, double>) carve_factors(places);
@@ -54,7 +71,8 @@ class engine {
       if (shape_.parts[i].time_bias) all.items[count++] = {given.time_bias, {}, network_.layer[i].time_bias};
     }
     TILEWELD_TRY(inputs_.pack(weights, stream));
-    const int tiles = ceil_div(greatest(shape_.widest_hidden(), shape_.outputs()), tile_outputs);
+    int tiles = 0;
+    for (int i = 0; i < shape_.layers; ++i) tiles = greatest(tiles, network_.layer[i].linear.tiles);
     if (peak_bytes_ > 0) {
       TILEWELD_TRY(
           from_cuda(cudaMemsetAsync(network_.layer[0].linear.column_peaks, 0, peak_bytes_, stream), "cudaMemsetAsync"));
@@ -76,13 +94,12 @@ class engine {
     TILEWELD_TRY(marks_.run(marks, marks == nullptr ? 0 : step_count(args) + 1, mark_at, stream));
     const index_t batch = args.x.extent(0);
     const ode_adaptive limits = args.adaptive.value_or(ode_adaptive{});
-    const solve_call<real> job{network_,
-                               inputs_.form(),
+    const solve_call<real> job{inputs_.form(),
                                shape_.columns,
                                static_cast<int>(shape_.all_columns()),
                                shape_.has_time_biases() ? shape_.time_features : 0,
                                shape_.outputs(),
-                               layout(shape_, rows(args), sizeof(real)),
+                               layout(shape_, tiling_.narrow, rows(args), sizeof(real)),
                                packed_tableau<real>(method_of(args)),
                                args.wanted,
                                args.adaptive.has_value(),
@@ -92,6 +109,7 @@ class engine {
                                static_cast<int>(step_count(args)),
                                args.t0,
                                args.t1,
+                               (args.t1 - args.t0) / static_cast<double>(greatest<index_t>(step_count(args), 1)),
                                marks,
                                static_cast<real>(args.clamp_low),
                                static_cast<real>(args.clamp_high),
@@ -107,20 +125,39 @@ class engine {
                                args.arrived,
                                scratch,
                                pitch()};
-    return solve_.reshaped({threads, job.memory.bytes})
-        .launch(least<index_t>(ceil_div(batch, samples(args)), most_blocks()), stream, job);
+    const index_t grid = least<index_t>(ceil_div(batch, samples(args)), tiling_.blocks);
+    const launch_shape block{is_narrow() ? narrow_threads : threads, job.memory.bytes};
+    if constexpr (!std::is_same_v<T, double>) {
+      if (is_narrow())
+        return narrow_[sample_rows(args) - 1].reshaped(block).launch(grid, stream, job, narrow_program(network_));
+    }
+    return solve_.reshaped(block).launch(grid, stream, job, network_);
   }
 
-  /// Of a block.
-  int samples(const call<T>& args) const {
-    return samples_for(args.x.extent(0), fitting_rows_ / sample_rows(args), device_);
+  description describe(const call<T>& args) const {
+    const std::string name = "general: " + std::to_string(samples(args)) + " samples";
+    if (is_narrow()) return {path::hopper, name + ", hidden " + std::to_string(tiling_.narrow) + " in registers", ""};
+    return {path::portable, name,
+            device_.hopper ? "the general kernel takes wgmma only for layers up to 128 wide, and no double"
+                           : device_.why_portable};
   }
 
  private:
+  template <std::size_t... Index>
+  void choose_narrow(std::index_sequence<Index...> /*widths*/) {
+    const auto offer = [&](int width, auto plain, auto with_tangents) {
+      if (width == tiling_.narrow) narrow_[0] = {plain}, narrow_[1] = {with_tangents};
+    };
+    (offer(narrow_widths[Index], narrow_kernel<narrow_widths[Index], false>, narrow_kernel<narrow_widths[Index], true>),
+     ...);
+  }
+
   void carve_factors(arena& places) {
     const std::size_t before = places.bytes();
     const auto take = [&](int layer) {
-      return places.take<float>(4 * run_of<real> * network_.layer[layer].linear.chunks);
+      packed_matrix<real>& matrix = network_.layer[layer].linear;
+      matrix.factor_count = layer == 0 ? matrix.chunks * slab_depth : network_.layer[layer - 1].linear.pitch();
+      return places.take<float>(matrix.factor_count);
     };
     for (int i = 0; i < shape_.layers; ++i) network_.layer[i].linear.column_peaks = take(i);
     peak_bytes_ = places.bytes() - before;
@@ -128,13 +165,13 @@ class engine {
   }
 
   static int sample_rows(const call<T>& args) { return args.divergence.present() ? 2 : 1; }
+  int samples(const call<T>& args) const { return tiling_.samples_for(args.x.extent(0), sample_rows(args)); }
   int rows(const call<T>& args) const { return samples(args) * sample_rows(args); }
-  index_t most_blocks() const { return index_t{resident_blocks} * device_.multiprocessors; }
   int pitch() const { return greatest(shape_.state(), shape_.outputs()) + 1; }
   const ode_tableau& method_of(const call<T>& args) const { return args.adaptive ? adaptive_ : args.method; }
 
   std::pair<real*, mark*> carve_call(arena& places, const call<T>& args) const {
-    const index_t in_flight = least(args.x.extent(0) + fitting_rows_, most_blocks() * fitting_rows_);
+    const index_t in_flight = least(args.x.extent(0) + tiling_.rows, index_t{tiling_.blocks} * tiling_.rows);
     const bool is_listed = !args.times.empty() || args.keeps_every_step || !args.trajectory_steps.empty();
     return {places.take<real>(in_flight * (1 + method_of(args).stages()) * pitch()),
             is_listed ? places.take<mark>(step_count(args) + 1) : nullptr};
@@ -143,12 +180,13 @@ class engine {
   const network_shape& shape_;
   const device_facts& device_;
   ode_tableau adaptive_ = dopri5::tableau();
-  int fitting_rows_ = 0;
+  tiling tiling_;
   std::size_t peak_bytes_ = 0;
   packed_network<real> network_;
   stored_inputs<> inputs_;
   step_lister<mark> marks_;
-  kernel<decltype(&general_kernel<real>)> solve_{general_kernel<real>};
+  kernel<void (*)(solve_call<real>, packed_network<real>)> solve_;
+  kernel<void (*)(solve_call<float>, narrow_program)> narrow_[2];  // without tangents, and with them
   kernel<void (*)(packings<real>)> peaks_;
   kernel<decltype(&pack_matrices<real>)> pack_{pack_matrices<real>, {pack_threads}};
 };

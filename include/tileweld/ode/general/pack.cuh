@@ -4,14 +4,13 @@
 
 #include <tileweld/arch/target.cuh>
 #include <tileweld/ode/general/plan.cuh>
+#include <tileweld/ode/kernels/network.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::general {
-
-inline constexpr float low_scale = 2048;
 
 template <class Real>
 TILEWELD_DEVICE Real scale_for(float amax) {
@@ -31,8 +30,8 @@ TILEWELD_DEVICE uint4 encode(const Real (&x)[run_of<Real>], Real scale) {
   if constexpr (std::is_same_v<Real, double>) {
     memcpy(&words, x, sizeof words);
   } else {
-    const tile::halves first = tile::split_pair(x[0] * scale, x[1] * scale, low_scale);
-    const tile::halves second = tile::split_pair(x[2] * scale, x[3] * scale, low_scale);
+    const tile::halves first = tile::split_pair(x[0] * scale, x[1] * scale, low_plane_scale);
+    const tile::halves second = tile::split_pair(x[2] * scale, x[3] * scale, low_plane_scale);
     words = {first.high, second.high, first.low, second.low};
   }
   return words;
@@ -40,20 +39,61 @@ TILEWELD_DEVICE uint4 encode(const Real (&x)[run_of<Real>], Real scale) {
 
 enum class output_constant { unscale, bias, norm_weight, norm_bias, exists, count };
 
-/// Rows g and g + 8 of a tile's A operands are its outputs 2 g and 2 g + 1. All padding is zeros.
+/// The operands are mma's A, [tiles, chunks, 2, lanes], whose rows g and g + 8 are a tile's outputs 2 g and 2 g + 1. Or
+/// they are wgmma's B, as slabs: [groups of outputs, chunks, planes]. All padding is zeros.
 template <class Real>
 struct packed_matrix {
-  uint4* operands = nullptr;  // [tiles, chunks, 2, lanes]
+  uint4* operands = nullptr;
   Real* constants = nullptr;  // [output_constant, `pitch()`]
   int outputs = 0;
   int chunks = 0;
+  int tiles = 0;
+  int slab_outputs = 0;           // of a group; 0 for mma
   float* column_peaks = nullptr;  // the largest share of a row's amax; null where the columns get no factors
   float* factors = nullptr;
+  int factor_count = 0;
 
-  TILEWELD_HOST_DEVICE int tiles() const { return ceil_div(outputs, tile_outputs); }
-  TILEWELD_HOST_DEVICE int pitch() const { return tiles() * tile_outputs; }
-  TILEWELD_DEVICE Real* constant(output_constant which) const { return constants + static_cast<int>(which) * pitch(); }
+  TILEWELD_HOST_DEVICE int pitch() const { return tiles * tile_outputs; }
+  TILEWELD_HOST_DEVICE Real* constant(output_constant which) const {
+    return constants + static_cast<int>(which) * pitch();
+  }
 };
+
+template <class Real>
+struct packed_layer {
+  packed_matrix<Real> linear;
+  packed_matrix<Real> time_bias;
+  layer_parts parts;
+};
+
+template <class Real>
+struct packed_network {
+  int layers = 0;
+  packed_layer<Real> layer[max_layers];
+  activation function;
+  Real epsilon = 0;
+};
+
+/// In slabs of so many rows, the bytes before word `i` of a row's encoded run.
+TILEWELD_DEVICE int slab_word_offset(int rows, int row, int run, int i) {
+  return (run / 4 * 2 + i / 2) * rows * slab_row_bytes + offset_in_slab(row, i % 2 * 8 + run % 4 * 2);
+}
+
+/// Where word `i` of an output's encoded run lies.
+template <class Real>
+TILEWELD_DEVICE std::uint32_t* word_of(const packed_matrix<Real>& matrix, int output, int run, int i) {
+  const int in_tile = output % tile_outputs;
+  if (matrix.slab_outputs == 0) {
+    const int plane = (output / tile_outputs * matrix.chunks + run / 4) * 2 + i / 2;
+    const int place = std::is_same_v<Real, double> ? in_tile % 2 * 2 + i % 2 : i % 2 * 2 + in_tile % 2;
+    return reinterpret_cast<std::uint32_t*>(matrix.operands + plane * warp_size + in_tile / 2 * 4 + run % 4) + place;
+  }
+  // Along both axes, the two pairs that a lane holds of 16 are four neighbours.
+  const int group = output / matrix.slab_outputs;
+  const int row = output % matrix.slab_outputs - in_tile + in_tile / 2 % 2 * 8 + in_tile / 4 * 2 + in_tile % 2;
+  const int bytes = slab_word_offset(matrix.slab_outputs, row, 4 * group * matrix.chunks + run, i);
+  return reinterpret_cast<std::uint32_t*>(matrix.operands) + bytes / 4;
+}
 
 template <class Real>
 struct packings {
@@ -95,10 +135,9 @@ __global__ void __launch_bounds__(pack_threads) pack_matrices(const __grid_const
   if constexpr (arch::has_sm80) {
     const auto& [from, norm, to] = all.items[blockIdx.y];
     const auto tile = static_cast<int>(blockIdx.x);
-    const int in_tile = arch::warp_index();
-    const int output = tile * tile_outputs + in_tile;
+    const int output = tile * tile_outputs + arch::warp_index();
     const int lane = arch::lane_index();
-    if (tile >= to.tiles()) return;
+    if (tile >= to.tiles) return;
     const int inputs = output < to.outputs ? static_cast<int>(from.weight.extent(1)) : 0;
     const any_view<2>& weight = from.weight;
     const float* peaks = to.column_peaks;
@@ -109,7 +148,7 @@ __global__ void __launch_bounds__(pack_threads) pack_matrices(const __grid_const
     const auto balanced = [&](int k) { return weight.load<Real>(output, k) * gain(k); };
     const Real scale =
         scale_for<Real>(tile::amax_by_warp(inputs, [&](int k) { return static_cast<float>(balanced(k)); }));
-    for (int k = lane; output == 0 && peaks != nullptr && k < 4 * run_of<Real> * to.chunks; k += warp_size)
+    for (int k = lane; output == 0 && k < to.factor_count; k += warp_size)
       to.factors[k] = k < inputs ? tile::exact_inverse(gain(k)) : 0;
 
     for (int run = lane; run < 4 * to.chunks; run += warp_size) {
@@ -118,12 +157,8 @@ __global__ void __launch_bounds__(pack_threads) pack_matrices(const __grid_const
       for (int i = 0, k = run * run_of<Real>; i < run_of<Real>; ++i, ++k) values[i] = k < inputs ? balanced(k) : 0;
       const uint4 encoded = encode(values, scale);
       const std::uint32_t words[] = {encoded.x, encoded.y, encoded.z, encoded.w};
-      uint4* own = to.operands + (tile * to.chunks + run / 4) * 2 * warp_size + in_tile / 2 * 4 + run % 4;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int place = std::is_same_v<Real, double> ? in_tile % 2 * 2 + i % 2 : i % 2 * 2 + in_tile % 2;
-        reinterpret_cast<std::uint32_t*>(own + i / 2 * warp_size)[place] = words[i];
-      }
+      for (int i = 0; i < 4; ++i) *word_of(to, output, run, i) = words[i];
     }
     if (lane != 0) return;
     const auto given = [&](const any_view<1>& values, Real absent) {

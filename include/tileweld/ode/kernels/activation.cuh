@@ -3,7 +3,7 @@
 #pragma once
 
 #include <tileweld/ode/kernels/network.cuh>
-#include <tileweld/tile/activation.cuh>
+#include <tileweld/tile/gradient.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -27,6 +27,14 @@ struct plain_activation : unscaled_input {
       Kind == activation_kind::relu || Level == tile::accuracy::fast ? all_unrolled : few_unrolled<Level>;
 
   TILEWELD_DEVICE float operator()(float x) const { return tile::activate<Kind, Level>(x); }
+
+  TILEWELD_DEVICE float slope(float x) const {
+    if constexpr (Kind == activation_kind::relu) return x <= 0 ? 0 : 1;
+    if constexpr (Kind == activation_kind::tanh) return 4 * tile::sigmoid_and_slope(2 * x).slope;
+    if constexpr (Kind == activation_kind::silu) return tile::gated(x, x, x).slope;
+    constexpr float peak_density = 0.39894228F;
+    return fmaf(peak_density * x, arch::exp2_approx(-tile::log2_e / 2 * x * x), tile::normal_cdf(x));
+  }
 };
 
 template <tile::accuracy Level>
@@ -62,6 +70,10 @@ struct gated_unit : unscaled_input {
       return x * tile::sigmoid<Tail>(2 * x * fmaf(linear * x, x, constant));
     }
   }
+
+  TILEWELD_DEVICE float slope(float x) const {
+    return tile::gated(x, 2 * x * fmaf(linear * x, x, constant), 2 * x * fmaf(3 * linear * x, x, constant)).slope;
+  }
 };
 
 /// ELU and SELU.
@@ -77,6 +89,10 @@ struct exponential_unit : unscaled_input {
     const float series = fast ? x : x * fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.F / 120, 1.F / 24), 1.F / 6), 0.5F), 1);
     const float tail = x > near_zero ? series : arch::exp2_approx(tile::log2_e * x) - 1;
     return x < 0 ? negative * tail : positive * x;
+  }
+
+  TILEWELD_DEVICE float slope(float x) const {
+    return x > 0 ? positive : negative * arch::exp2_approx(tile::log2_e * x);
   }
 };
 

@@ -49,6 +49,11 @@ struct costs {
   double split_spread_kilobyte = 23.6;
   double uncached_kilobyte = 40;
 
+  double general_evaluation = 4600;
+  double general_input = 505;
+  double general_column = 22;
+  double paired_general_column = 6;
+
   double wide_launch = 601;
   double wide_tile = 4710;
   double scaled_wide_tile = 3670;
@@ -69,6 +74,7 @@ class estimate {
     if (kernel_.family == ode_kernel::wide) return wide(batch, device);
     if (kernel_.family == ode_kernel::throughput) return throughput(batch);
     if (kernel_.family == ode_kernel::spread) return spread(batch, device);
+    if (kernel_.family == ode_kernel::general) return general(batch, device);
     const auto waves = static_cast<double>(ceil_div(batch, kernel_.wave()));
     if (kernel_.family == ode_kernel::streaming) return waves * streaming();
     const auto live = static_cast<int>(least<index_t>(batch, kernel_.samples));
@@ -116,6 +122,18 @@ class estimate {
     const double each_tile = cost_.tile_activation_share * functions +
                              (kernel_.path == path::portable ? cost_.portable_tensor_share * products : 0);
     return std::ceil(tiles / kernel_.warpgroups) * cost_.round_share * (products + functions) + tiles * each_tile;
+  }
+
+  /// A first layer that is wider than the kernel takes two passes for each further part.
+  double general(index_t batch, const device_facts& device) const {
+    const index_t samples = ceil_div(batch, device.multiprocessors);
+    const index_t waves = ceil_div(samples, kernel_.samples);
+    const int passes = shape_.layers - 1 + 2 * (ceil_div(shape_.widths[1], kernel_.hidden) - 1);
+    const double column =
+        cost_.general_column + (samples > waves * warpgroup_samples ? cost_.paired_general_column : 0);
+    return static_cast<double>(waves) *
+           (cost_.general_evaluation + cost_.general_input * static_cast<double>(shape_.all_columns()) +
+            column * passes * kernel_.hidden);
   }
 
   double streaming() const {

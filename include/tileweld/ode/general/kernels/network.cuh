@@ -15,21 +15,6 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::general {
 
 template <class Real>
-struct packed_layer {
-  packed_matrix<Real> linear;
-  packed_matrix<Real> time_bias;
-  layer_parts parts;
-};
-
-template <class Real>
-struct packed_network {
-  int layers = 0;
-  packed_layer<Real> layer[max_layers];
-  activation function;
-  Real epsilon = 0;
-};
-
-template <class Real>
 class block_network {
   static constexpr bool is_double = std::is_same_v<Real, double>;
   static constexpr int warp_groups = is_double ? 3 : 5;  // of rows, that a warp multiplies at a time
@@ -38,22 +23,13 @@ class block_network {
   using sums_t = Real[warp_groups][4];
 
  public:
+  using real = Real;
+  static constexpr int sample_lanes = row_lanes;
+
   TILEWELD_DEVICE block_network(const packed_network<Real>& network, const layout& memory, bool has_tangents)
       : network_(network), memory_(memory), has_tangents_(has_tangents) {}
 
-  template <class Item>
-  TILEWELD_DEVICE static Item* shared(int offset) {
-    return reinterpret_cast<Item*>(arch::dynamic_shared() + offset);
-  }
-
-  TILEWELD_DEVICE int row_of(int slot) const { return has_tangents_ ? 2 * slot : slot; }
-  TILEWELD_DEVICE Real* values_of(int row) const { return shared<Real>(0) + row * memory_.pitch; }
-
-  /// Calls `body(slot)` in whole warps, with four lanes to a slot. So it may pass `live`, but never the rows' end.
-  template <class Body>
-  TILEWELD_DEVICE static void for_each_slot(int live, const Body& body) {
-    if (arch::warp_index() * warp_samples < live) body(static_cast<int>(threadIdx.x / row_lanes));
-  }
+  TILEWELD_DEVICE bool has_tangents() const { return has_tangents_; }
 
   /// Makes a row's `width` values the input of the first layer, or of the time biases.
   TILEWELD_DEVICE void enter(int row, int width, bool is_time) const {
@@ -73,8 +49,8 @@ class block_network {
       multiply_layer(layer, is_last, ceil_div(row_of(live), tile::group_samples));
       __syncthreads();
       if (is_last) return;
-      for_each_slot(live, [&](int slot) {
-        if (!is_double && !has_tangents_ && layer.linear.tiles() <= held_chunks) {
+      for_each_slot<row_lanes>(live, [&](int slot) {
+        if (!is_double && !has_tangents_ && layer.linear.tiles <= held_chunks) {
           pass_on<!is_double>(index, slot);
         } else {
           pass_on<false>(index, slot);
@@ -92,9 +68,9 @@ class block_network {
     if (threadIdx.x % row_lanes == 0) unscales(is_time)[row] = unscale;
   }
 
-  TILEWELD_DEVICE Real* unscales(bool is_time) const {
-    return shared<Real>(memory_.unscales) + (is_time ? memory_.rows : 0);
-  }
+  TILEWELD_DEVICE int row_of(int slot) const { return has_tangents_ ? 2 * slot : slot; }
+  TILEWELD_DEVICE Real* values_of(int row) const { return row_values<Real>(memory_, row); }
+  TILEWELD_DEVICE Real* unscales(bool is_time) const { return row_unscales<Real>(memory_, is_time); }
 
   template <bool Held>
   TILEWELD_DEVICE void pass_on(int index, int slot) const {
@@ -119,7 +95,7 @@ class block_network {
   /// Where the tiles are few, each one's groups are cut into as many parts as keep the warps busy.
   TILEWELD_DEVICE void multiply_layer(const packed_layer<Real>& layer, bool is_last, int groups) const {
     static_assert(warps == 8);
-    const int tiles = layer.linear.tiles();
+    const int tiles = layer.linear.tiles;
     const int tile_bits = tiles > 4 ? 3 : tiles > 2 ? 2 : tiles - 1;
     const int share = ceil_div(groups << tile_bits, +warps);
     const int begin = (arch::warp_index() >> tile_bits) * share;
@@ -250,7 +226,7 @@ class block_network {
     if constexpr (!is_double) {
 #pragma unroll
       for (int i = 0; i < 4 * Groups; ++i)
-        sums[i / 4][i % 4] = fmaf(cross[i / 4][i % 4], 1 / low_scale, sums[i / 4][i % 4]);
+        sums[i / 4][i % 4] = fmaf(cross[i / 4][i % 4], 1 / low_plane_scale, sums[i / 4][i % 4]);
     }
   }
 

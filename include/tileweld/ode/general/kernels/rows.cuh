@@ -8,9 +8,25 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::general {
 
+template <class Item>
+TILEWELD_DEVICE Item* shared(int offset) {
+  return reinterpret_cast<Item*>(arch::dynamic_shared() + offset);
+}
+
 template <class Real>
-TILEWELD_DEVICE Real row_total(Real own) {
-  return tile::sum_over_lanes<row_lanes>(own);
+TILEWELD_DEVICE Real* row_values(const layout& memory, int row) {
+  return shared<Real>(memory.values) + row * memory.pitch;
+}
+
+template <class Real>
+TILEWELD_DEVICE Real* row_unscales(const layout& memory, bool is_time) {
+  return shared<Real>(memory.unscales) + (is_time ? memory.rows : 0);
+}
+
+/// Calls `body(slot)` in whole warps, with `Lanes` to a slot. So it may pass `live`, but never the rows' end.
+template <int Lanes, class Body>
+TILEWELD_DEVICE void for_each_slot(int live, const Body& body) {
+  if (arch::warp_index() * (warp_size / Lanes) < live) body(arch::fresh_thread_index() / Lanes);
 }
 
 inline constexpr int held_chunks = 8;
@@ -126,7 +142,7 @@ class shared_row {
     Real sum = x[0];
 #pragma unroll
     for (int i = 1; i < run; ++i) sum += x[i];
-    return row_total(sum);
+    return tile::sum_over_lanes<row_lanes>(sum);
   }
 
   /// Calls `body(values, the first column of their chunk)`.

@@ -1,12 +1,13 @@
 // The general kernel: a block takes a tile of samples through the whole solve, by fixed or by adaptive steps.
 //
 // All samples are at the same stage of a step, but each has its own time and step size. After each step, those that are
-// still on their way move up to the first rows. Four lanes share a sample, each with every fourth element of its state
-// and slopes, which lie in the workspace. The divergence is one more element.
+// still on their way move up to the first rows. A few lanes share the elements of a sample's state and slopes,
+// which lie in the workspace. The divergence is one more element.
 #pragma once
 
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/ode/dopri5.cuh>
+#include <tileweld/ode/general/kernels/narrow_network.cuh>
 #include <tileweld/ode/general/kernels/network.cuh>
 #include <tileweld/ode/kernels/inputs.cuh>
 
@@ -21,7 +22,6 @@ struct mark {
 
 template <class Real>
 struct solve_call {
-  packed_network<Real> network;
   input_form inputs;
   ode_columns columns;
   int all_columns;
@@ -37,6 +37,7 @@ struct solve_call {
   int intervals;
   double t0;
   double t1;
+  double interval;
   const mark* marks;  // in the place of equal steps from t0 to t1
   Real clamp_low;
   Real clamp_high;
@@ -54,9 +55,9 @@ struct solve_call {
   int pitch;
 };
 
-template <class Real>
+template <class Network, class Real = typename Network::real>
 class block_solver {
-  using network_type = block_network<Real>;
+  static constexpr int lanes = Network::sample_lanes;
 
   struct sample {
     index_t number;
@@ -66,18 +67,25 @@ class block_solver {
   };
 
  public:
-  TILEWELD_DEVICE explicit block_solver(const solve_call<Real>& call)
-      : call_(call), network_(call.network, call.memory, has_tangents()) {}
+  TILEWELD_DEVICE block_solver(const solve_call<Real>& call, Network& network) : call_(call), network_(network) {}
 
+  TILEWELD_DEVICE void solve_tiles() {
+    const index_t samples = tile_samples();
+    for (first_ = blockIdx.x * samples; first_ < call_.x.extent(0); first_ += gridDim.x * samples) solve();
+  }
+
+ private:
   TILEWELD_DEVICE int tile_samples() const { return has_tangents() ? call_.memory.rows / 2 : call_.memory.rows; }
 
-  TILEWELD_DEVICE void solve(index_t first) {
-    first_ = first;
-    const auto count = static_cast<int>(least<index_t>(tile_samples(), call_.x.extent(0) - first));
-    for (auto i = static_cast<int>(threadIdx.x); i < count; i += threads) order()[i] = i;
-    __syncthreads();
+  TILEWELD_DEVICE void solve() {
+    const auto count = static_cast<int>(least<index_t>(tile_samples(), call_.x.extent(0) - first_));
+    for (auto i = static_cast<int>(threadIdx.x); i < tile_samples(); i += threads) {
+      order()[i] = i;
+      progress_of(i)->is_live = false;
+    }
+    sync();
     for_each_sample(count, [&](const sample& own, int /*slot*/) { begin(own); });
-    int live = gather_live(count);
+    int live = gather_live();
 #pragma unroll 1
     for (int stage = 0, evaluation = 0; live > 0; ++evaluation) {
 #pragma unroll 1
@@ -91,32 +99,32 @@ class block_solver {
       if (ends) {
         for_each_sample(live,
                         [&](const sample& own, int /*slot*/) { call_.is_adaptive ? adapt(own, stage) : advance(own); });
-        live = gather_live(count);
+        if (call_.is_adaptive || evaluation + 1 == call_.intervals * call_.method.stages) live = gather_live();
       }
       stage = !ends ? stage + 1 : !call_.is_adaptive ? 0 : stage == 0 ? dopri5::probe : 1;
     }
   }
 
- private:
-  TILEWELD_DEVICE bool has_tangents() const { return call_.divergence.data() != nullptr; }
+  TILEWELD_DEVICE static void sync() { arch::sync_threads(solver_barrier, threads); }
+  TILEWELD_DEVICE static Real total(Real own) { return tile::sum_over_lanes<lanes>(own); }
+  TILEWELD_DEVICE bool has_tangents() const { return network_.has_tangents(); }
+  TILEWELD_DEVICE int row_of(int slot) const { return has_tangents() ? 2 * slot : slot; }
   TILEWELD_DEVICE int state() const { return static_cast<int>(call_.columns.state.count); }
-  TILEWELD_DEVICE int* order() const { return network_type::template shared<int>(call_.memory.order) + 1; }
-  TILEWELD_DEVICE progress* progress_of(int i) const {
-    return network_type::template shared<progress>(call_.memory.samples) + i;
-  }
-  TILEWELD_DEVICE static int rank() { return static_cast<int>(threadIdx.x % row_lanes); }
+  TILEWELD_DEVICE int* order() const { return shared<int>(call_.memory.order) + 1; }
+  TILEWELD_DEVICE progress* progress_of(int i) const { return shared<progress>(call_.memory.samples) + i; }
+  TILEWELD_DEVICE static int rank() { return static_cast<int>(threadIdx.x % lanes); }
   TILEWELD_DEVICE Real* slope(const sample& own, int stage) const { return own.x + (1 + stage) * call_.pitch; }
   /// The integrated elements.
   TILEWELD_DEVICE int elements() const { return call_.outputs + (has_tangents() ? 1 : 0); }
 
   TILEWELD_DEVICE mark mark_at(int number) const {
     if (call_.marks != nullptr) return call_.marks[number];
-    return {number == call_.intervals ? call_.t1 : call_.t0 + (call_.t1 - call_.t0) / call_.intervals * number, -1};
+    return {number == call_.intervals ? call_.t1 : call_.t0 + call_.interval * number, -1};
   }
 
   template <class Body>
   TILEWELD_DEVICE void for_each_sample(int live, const Body& body) const {
-    network_type::for_each_slot(live, [&](int slot) {
+    for_each_slot<lanes>(live, [&](int slot) {
       const int i = order()[least(slot, live - 1)];
       const index_t place = (index_t{blockIdx.x} * tile_samples() + i) * (1 + call_.method.stages) * call_.pitch;
       body(sample{first_ + i, progress_of(i), call_.scratch + place, slot < live}, slot);
@@ -124,24 +132,25 @@ class block_solver {
   }
 
   /// Calls `body(i)` for the lane's share of the elements below `count`.
-  template <class Body>
+  template <int Unroll = 1, class Body>
   TILEWELD_DEVICE static void for_each_element(const sample& own, int count, const Body& body) {
-#pragma unroll 1
-    for (int i = rank(); own.exists && i < count; i += row_lanes) body(i);
+#pragma unroll Unroll
+    for (int i = rank(); i < (own.exists ? count : 0); i += lanes) body(i);
   }
 
   /// By the whole block. It keeps the samples' order.
-  TILEWELD_DEVICE int gather_live(int count) const {
-    __syncthreads();
+  TILEWELD_DEVICE int gather_live() const {
+    const int count = tile_samples();
+    sync();
     int live = 0;
     for (int i = arch::lane_index(); threadIdx.x < warp_size && i - arch::lane_index() < count; i += warp_size) {
       const bool is_live = i < count && progress_of(i)->is_live;
-      const unsigned lanes = __ballot_sync(all_lanes, is_live);
-      if (is_live) order()[live + __popc(lanes & ((1U << arch::lane_index()) - 1))] = i;
-      live += __popc(lanes);
+      const unsigned votes = __ballot_sync(all_lanes, is_live);
+      if (is_live) order()[live + __popc(votes & ((1U << arch::lane_index()) - 1))] = i;
+      live += __popc(votes);
     }
     if (threadIdx.x == 0) order()[-1] = live;
-    __syncthreads();
+    sync();
     return order()[-1];
   }
 
@@ -175,6 +184,7 @@ class block_solver {
   TILEWELD_DEVICE static void update(const sample& own, const progress& now) {
     __syncwarp();
     if (own.exists && rank() == 0) *own.own = now;
+    __syncwarp();
   }
 
   /// The sample is at its next mark. Adaptive steps pass at once over those that repeat it.
@@ -213,9 +223,9 @@ class block_solver {
     // The rows share this loop, so that it is compiled once: the time's features, the inputs, and their tangent.
 #pragma unroll 1
     for (int turn = call_.time_features > 0 ? -1 : 0; turn < (has_tangents() ? 2 : 1); ++turn) {
-      const int row = network_.row_of(slot) + greatest(turn, 0);
+      const int row = row_of(slot) + greatest(turn, 0);
       const int width = turn < 0 ? call_.time_features : call_.all_columns;
-      Real* values = network_.values_of(row);
+      Real* values = row_values<Real>(call_.memory, row);
       for_each_element(own, round_up(width, tile_outputs) / run_of<Real>,
                        [&](int i) { reinterpret_cast<uint4*>(values)[i] = {}; });
       __syncwarp();
@@ -233,8 +243,11 @@ class block_solver {
   }
 
   TILEWELD_DEVICE void write_features(const sample& own, Real* to, int count, double t, int evaluation) const {
-    if (call_.inputs.frequencies != nullptr)
-      return for_each_element(own, count / 2, [&](int i) { call_.inputs.sinusoids(t, i, to[2 * i], to[2 * i + 1]); });
+    if (call_.inputs.frequencies != nullptr) {
+      constexpr int unroll = std::is_same_v<Real, double> ? 1 : 4;
+      return for_each_element<unroll>(own, count / 2,
+                                      [&](int i) { call_.inputs.sinusoids(t, i, to[2 * i], to[2 * i + 1]); });
+    }
     for_each_element(own, count, [&](int i) {
       to[i] = call_.given_features.data() == nullptr ? static_cast<Real>(t) : call_.given_features(evaluation, i);
     });
@@ -246,15 +259,15 @@ class block_solver {
   }
 
   TILEWELD_DEVICE void keep_slope(const sample& own, int slot, int stage, int pass) const {
-    const Real* values = network_.values_of(network_.row_of(slot));
+    const Real* values = row_values<Real>(call_.memory, row_of(slot));
     Real* kept = slope(own, stage);
     Real trace = 0;
     for_each_element(own, call_.outputs, [&](int i) {
       kept[i] = values[i];
       if (has_tangents()) trace += direction(own, pass, i) * values[call_.memory.pitch + i];
     });
-    trace = row_total(trace);
-    if (has_tangents() && own.exists && rank() == state() % row_lanes)
+    trace = total(trace);
+    if (has_tangents() && own.exists && rank() == state() % lanes)
       kept[state()] = pass == 0 ? trace : kept[state()] + trace;
   }
 
@@ -278,8 +291,8 @@ class block_solver {
       squares[0] += i < state() ? each * each / static_cast<Real>(state()) : 0;
       squares[1] += i < state() ? 0 : each * each;
     });
-    const Real of_state = row_total(squares[0]);
-    const Real of_divergence = row_total(squares[1]);
+    const Real of_state = total(squares[0]);
+    const Real of_divergence = total(squares[1]);
     return ::sqrt(of_divergence <= of_state || isnan(of_state) ? of_state : of_divergence);
   }
 
@@ -329,18 +342,37 @@ class block_solver {
   }
 
   const solve_call<Real>& call_;
-  network_type network_;
+  Network& network_;
   index_t first_ = 0;
 };
 
 template <class Real>
 __global__ void __launch_bounds__(threads, std::is_same_v<Real, double> ? 1 : resident_blocks)
-    general_kernel(const __grid_constant__ solve_call<Real> call) {
+    general_kernel(const __grid_constant__ solve_call<Real> call,
+                   const __grid_constant__ packed_network<Real> weights) {
   if constexpr (arch::has_sm80) {
-    block_solver<Real> block(call);
-    const index_t samples = block.tile_samples();
-    for (index_t first = blockIdx.x * samples; first < call.x.extent(0); first += gridDim.x * samples)
-      block.solve(first);
+    block_network<Real> network(weights, call.memory, call.divergence.data() != nullptr);
+    block_solver<block_network<Real>>(call, network).solve_tiles();
+  }
+}
+
+/// One thread of a third warpgroup feeds the ring. It is in the last warp, whose scheduler has the fewest rows.
+template <int Width, bool HasTangents>
+__global__ void __launch_bounds__(hopper_bound(narrow_threads), 1)
+    narrow_kernel(const __grid_constant__ solve_call<float> call, const __grid_constant__ narrow_program program) {
+  if constexpr (arch::has_sm90a) {
+    constexpr int feeder_registers = 24;
+    constexpr int solver_registers = 240;
+    slab_ring<Width> ring(call.memory);
+    if (arch::warp_index() >= threads / warp_size) {
+      arch::release_registers<feeder_registers>();
+      if (threadIdx.x == narrow_threads - warp_size) ring.feed(program);
+    } else {
+      arch::claim_registers<solver_registers>();
+      narrow_network<Width, HasTangents> network(program, call.memory, ring);
+      block_solver<narrow_network<Width, HasTangents>>(call, network).solve_tiles();
+      ring.close();
+    }
   }
 }
 
