@@ -132,9 +132,9 @@ struct wide_scratch {
         state(memory.take<real>(chunk * pitch)),
         base(memory.take<real>(stages > 1 ? chunk * pitch : 0)),
         slopes(memory.take<real>((stages - 1) * chunk * pitch)),
-        operand(memory.take<element>(chunk * pitch)),
-        hidden(memory.take<element>(chunk * hidden_pitch)),
-        spare(memory.take<T>(chunk * spare_pitch(shape))),
+        operand(memory.take<element>(round_up(chunk, band_samples) * pitch)),
+        hidden(memory.take<element>(round_up(chunk, band_samples) * hidden_pitch)),
+        spare(memory.take<T>(round_up(chunk, band_samples) * spare_pitch(shape))),
         unscales(memory.take<float>(scales_rows<T> ? chunk : 0)) {}
 
   int spare_pitch(const network_shape& shape) const {

@@ -106,6 +106,10 @@ struct alignas(16) listed_step {
   int slot;  // where the state after it goes in the trajectory, or -1
 };
 
+/// A narrow output layer has few tiles, each bound by what one multiprocessor can load. Bands of this many samples,
+/// half of a tile, spread it over twice as many.
+inline constexpr int band_samples = 64;
+
 /// How the wide kernels store the input of a GEMM. __half has too little range before a row's amax is known.
 template <class T>
 using wide_element_t = std::conditional_t<std::is_same_v<T, __half>, float, T>;

@@ -97,16 +97,24 @@ struct hidden_epilogue : unscaling_epilogue<T> {
   const weight_traits* traits = nullptr;
 };
 
-/// The slope is the sum and its bias; the result is base + weight * slope. All arrays have the same pitch.
+/// The slope is the sum and its bias; the result is base + weight * slope. All arrays have the same pitch. The GEMM may
+/// take the samples as a batch of bands, of which the last can reach past them.
 template <class T, class Real = sum_t<T>>
 struct update_epilogue : unscaling_epilogue<T> {
   TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const { return bias[column]; }
-  TILEWELD_DEVICE Real element_term(int /*batch*/, int row, int column) const { return (base + row * pitch)[column]; }
+  TILEWELD_DEVICE Real row_term(int band, int row) const {
+    return unscaling_epilogue<T>::row_term(0, least(sample_of(band, row), samples - 1));
+  }
+  TILEWELD_DEVICE Real element_term(int band, int row, int column) const {
+    return (base + least(sample_of(band, row), samples - 1) * pitch)[column];
+  }
+  TILEWELD_DEVICE static int sample_of(int band, int row) { return band * band_samples + row; }
 
   TILEWELD_DEVICE Real operator()(Real sum, const gemm::element<Real>& at) const {
     const Real slope = this->biased(sum, at);
     const Real next = at.element_term + weight * slope;
-    if (at.inside) (kept + at.row * pitch)[at.column] = ends_step ? next : slope;
+    const int sample = sample_of(at.batch, at.row);
+    if (at.inside && sample < samples) (kept + sample * pitch)[at.column] = ends_step ? next : slope;
     return next;
   }
 
@@ -114,6 +122,7 @@ struct update_epilogue : unscaling_epilogue<T> {
   const Real* base = nullptr;
   Real* kept = nullptr;  // the state after a step's last stage; the slope after any other
   Real weight = 0;
+  int samples = 0;
   int pitch = 0;
   bool ends_step = false;
 };

@@ -13,11 +13,15 @@ class wide_launcher {
   using real = sum_t<T>;
   using element = wide_element_t<T>;
   using activating = hidden_epilogue<T, Math == gemm::math::split ? tile::accuracy::full : tile::accuracy::fast>;
+  static constexpr int output_tile = 64;
 
  public:
   status load(const network_shape& shape, const stored_weights<T>& weights, const device_facts& device) {
     shape_ = shape;
     weights_ = &weights;
+    most_bands_ = device.hopper && !std::is_same_v<T, double>
+                      ? device.multiprocessors / ceil_div(shape.outputs(), output_tile)
+                      : 0;
     if constexpr (scales_rows<T>) scale_rows_ = {scale_rows<T>};
     TILEWELD_TRY(hidden_.load(device));
     TILEWELD_TRY(output_.load(device));
@@ -67,6 +71,7 @@ class wide_launcher {
     update.unscales = scratch.unscales;
     update.base = scratch.state;
     update.weight = weight(stage);
+    update.samples = static_cast<int>(job.count);
     update.pitch = scratch.pitch;
     update.ends_step = stage == job.args.method.stages() - 1;
     update.kept = update.ends_step ? scratch.state : scratch.slopes + stage * slope_size;
@@ -106,7 +111,14 @@ class wide_launcher {
       const view<T, 2>& dense = weights_->dense[layer];
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
       if (layer == shape_.layers - 1) {
-        return output_.run({inputs, weights, matrix(scratch.operand, count, width, scratch.pitch)}, update, stream);
+        const index_t bands = ceil_div(count, band_samples);
+        const auto in_bands = [&](const auto& rows) {
+          if (bands == 1 || bands > most_bands_) return rows;
+          return view(rows.data(), {bands, index_t{band_samples}, rows.extent(2)},
+                      {band_samples * rows.stride(1), rows.stride(1), index_t{1}});
+        };
+        return output_.run({in_bands(inputs), weights, in_bands(matrix(scratch.operand, count, width, scratch.pitch))},
+                           update, stream);
       }
       activating epilogue;
       epilogue.terms =
@@ -124,10 +136,11 @@ class wide_launcher {
   gemm::engine<T, element, activating, gemm::k_major, Math,
                std::conditional_t<is_16_bit<T>, gemm::all_widths, gemm::widths<128>>>
       hidden_;
-  gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<64>> output_;
+  gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
   kernel<void (*)(view<const float, 3>, view<T, 3>, float*)> scale_rows_;
   combiner<T> combine_;
   network_shape shape_;
+  int most_bands_ = 0;  // whose tiles are one wave
   const stored_weights<T>* weights_ = nullptr;
 };
 
