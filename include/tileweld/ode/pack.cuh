@@ -16,7 +16,27 @@ TILEWELD_DEVICE To element_or_zero(const any_view<2>& matrix, index_t row, index
 }
 
 template <class To>
-__global__ void copy_padded(any_view<2> from, view<To, 2> to) {
+struct padded_copies {
+  static constexpr int capacity = max_layers + 4;
+
+  void add(const any_view<2>& from, const view<To, 2>& to) {
+    items[count++] = {from, to};
+    largest = greatest(largest, to.size());
+  }
+
+  struct item {
+    any_view<2> from;
+    view<To, 2> to;
+  } items[capacity];
+  int count = 0;
+  index_t largest = 0;
+};
+
+/// Block (x, y) takes copy y.
+template <class To>
+__global__ void copy_padded(const __grid_constant__ padded_copies<To> all) {
+  const any_view<2>& from = all.items[blockIdx.y].from;
+  const view<To, 2>& to = all.items[blockIdx.y].to;
   for_each_index(to.size(), [&](index_t i) {
     const index_t row = i / to.extent(1);
     const index_t column = i % to.extent(1);
@@ -24,10 +44,20 @@ __global__ void copy_padded(any_view<2> from, view<To, 2> to) {
   });
 }
 
-/// From a dense matrix of whole units, to both packed forms.
+/// For `jobs` grid-stride loops in one launch, of which the longest has `count` items.
+inline grid_size side_by_side(int jobs, index_t count) {
+  constexpr index_t most_blocks = 512;
+  return {least(ceil_div(count, launch_shape{}.threads), most_blocks), jobs};
+}
+
+/// From dense matrices of whole units, to both packed forms. Block (x, y) takes layer y.
 template <class T>
-__global__ void pack_weights(view<const T, 2> dense, layer_scales scales, std::uint32_t* units, std::uint32_t* slabs) {
+__global__ void pack_weights(const __grid_constant__ dense_layers<T> all) {
   if constexpr (arch::has_sm80) {
+    const view<const T, 2>& dense = all.layer[blockIdx.y].weight;
+    const layer_scales& scales = all.layer[blockIdx.y].scales;
+    std::uint32_t* units = all.layer[blockIdx.y].units;
+    std::uint32_t* slabs = all.layer[blockIdx.y].slabs;
     constexpr int plane_words = unit_width * unit_width / 2;
     const auto across = static_cast<int>(dense.extent(1)) / unit_width;
     const auto slab_words = static_cast<int>(dense.extent(0)) * slab_row_bytes / 4;
@@ -66,11 +96,11 @@ struct stored_weights {
   status load(const device_facts& device) {
     if constexpr (std::is_same_v<T, float>) balance_ = {balance_layer<T>, {balance_threads}};
     if constexpr (packable) {
-      columns_ = {survey_columns<weight_traits>};
-      rows_ = {survey_rows<real>};
+      find_open_ = {find_open_units<real>};
+      find_lonely_ = {find_lonely_rows<real>};
       pack_ = {pack_weights<T>};
     }
-    return load_kernels(device, copy_operands_, copy_reals_, balance_, columns_, rows_, pack_);
+    return load_kernels(device, copy_operands_, copy_reals_, balance_, find_open_, find_lonely_, pack_);
   }
 
   void carve(arena& memory, const network_shape& shape, activation_kind function) {
@@ -87,7 +117,8 @@ struct stored_weights {
     conditioning = matrix(real{}, pitch(), shape.columns.conditioning.count);
     zeros = matrix(real{}, 1, pitch());
     if constexpr (packable) {
-      packed.traits = traits = memory.take<weight_traits>(1);
+      static_assert(sizeof(weight_traits) <= sizeof(real));  // which `pack` clears
+      packed.traits = traits = reinterpret_cast<weight_traits*>(memory.take<real>(1));
       open_units_ = memory.take<bool>(packed.first_bias[shape.layers]);
       if (!has_packed_form(shape)) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
@@ -105,31 +136,29 @@ struct stored_weights {
   int pitch() const { return packed.blocks[1] * unit_width; }
 
   status pack(const ode_weights& weights, const network_shape& shape, cudaStream_t stream) const {
-    const auto copy = [&](const any_view<2>& from, const view<real, 2>& to) {
-      return copy_reals_.for_each(to.size(), stream, from, to);
-    };
     const auto first_layer = [&](column_range range) {
       return weights.layers[0].linear.weight.slice(1, range.first, range.count);
     };
-    TILEWELD_TRY(copy(first_layer(shape.columns.time), time));
-    TILEWELD_TRY(copy(first_layer(shape.columns.conditioning), conditioning));
-    TILEWELD_TRY(copy({}, zeros));
+    padded_copies<T> operands;
+    padded_copies<real> reals;
+    reals.add(first_layer(shape.columns.time), time);
+    reals.add(first_layer(shape.columns.conditioning), conditioning);
+    reals.add({}, zeros);
+    if (packable) reals.add({}, view(reinterpret_cast<real*>(traits), 1, 1));
     if (units != nullptr) {
       uint4* zero_unit = units + static_cast<index_t>(packed.zero_unit()) * unit_vectors<T>;
-      TILEWELD_TRY(
-          from_cuda(cudaMemsetAsync(zero_unit, 0, sizeof(uint4) * unit_vectors<T>, stream), "cudaMemsetAsync"));
+      operands.add({}, view(reinterpret_cast<T*>(zero_unit), unit_vectors<T>, sizeof(uint4) / sizeof(T)));
     }
-    if (packable) TILEWELD_TRY(from_cuda(cudaMemsetAsync(traits, 0, sizeof(weight_traits), stream), "cudaMemsetAsync"));
     for (int i = 0; i < shape.layers; ++i) {
       const linear_weights& layer = weights.layers[i].linear;
-      TILEWELD_TRY(copy_operands_.for_each(dense[i].size(), stream,
-                                           i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]));
-      TILEWELD_TRY(copy(layer.bias.broadcast(0),
-                        view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i])));
-      TILEWELD_TRY(survey_tails(i, i + 1 < shape.layers, layer.weight, stream));
-      if (units != nullptr) TILEWELD_TRY(pack_layer(i, shape.widths[i], stream));
+      operands.add(i == 0 ? first_layer(shape.columns.state) : layer.weight, dense[i]);
+      reals.add(layer.bias.broadcast(0),
+                view(biases + packed.first_bias[i], 1, packed.first_bias[i + 1] - packed.first_bias[i]));
     }
-    return {};
+    TILEWELD_TRY(copy_operands_.launch(side_by_side(operands.count, operands.largest), stream, operands));
+    TILEWELD_TRY(copy_reals_.launch(side_by_side(reals.count, reals.largest), stream, reals));
+    if constexpr (packable) TILEWELD_TRY(survey_tails(weights, shape, stream));
+    return units == nullptr ? status() : pack_layers(shape, operands.largest, stream);
   }
 
   packed_network packed;
@@ -144,33 +173,38 @@ struct stored_weights {
   weight_traits* traits = nullptr;
 
  private:
-  /// `given` is the caller's matrix. The layer's biases have been copied.
-  status survey_tails(int layer, bool is_hidden, const any_view<2>& given, cudaStream_t stream) const {
-    if (!packable) return {};
-    if (is_hidden) TILEWELD_TRY(columns_.for_each(given.extent(1) * warp_size, stream, given, traits));
-    return rows_.for_each(given.extent(0) * warp_size, stream, given, biases + packed.first_bias[layer],
-                          packed.function.shut_input(),
-                          layer == 0 ? nullptr : open_units_ + packed.first_bias[layer - 1],
-                          open_units_ + packed.first_bias[layer], traits);
+  /// Once the biases have been copied.
+  status survey_tails(const ode_weights& weights, const network_shape& shape, cudaStream_t stream) const {
+    surveyed_layers<real> all{{}, packed.function.shut_input(), traits};
+    index_t lines = 0;
+    for (int i = 0; i < shape.layers; ++i) {
+      const any_view<2>& given = weights.layers[i].linear.weight;
+      all.layer[i] = {given, biases + packed.first_bias[i], open_units_ + packed.first_bias[i]};
+      lines = greatest(lines, given.extent(0) + given.extent(1));
+    }
+    TILEWELD_TRY(find_open_.launch(side_by_side(shape.layers - 1, lines * warp_size), stream, all));
+    return find_lonely_.launch(side_by_side(shape.layers - 1, lines * warp_size), stream, all);
   }
 
-  status pack_layer(int layer, int inputs, cudaStream_t stream) const {
-    layer_scales scales{};
-    if (balance_) {
-      scales = {unscales + layer, const_cast<float*>(packed.row_factors(layer)),
-                const_cast<float*>(packed.column_factors(layer))};
-      TILEWELD_TRY(balance_.launch(1, stream, dense[layer], inputs, scales, traits));
+  status pack_layers(const network_shape& shape, index_t largest, cudaStream_t stream) const {
+    dense_layers<T> all{};
+    for (int i = 0; i < shape.layers; ++i) {
+      const index_t first = index_t{packed.first_unit[i]} * unit_vectors<T>;
+      all.layer[i] = {dense[i], shape.widths[i], {}, &units[first].x, &slabs[first].x};
+      if (!balance_) continue;
+      all.layer[i].scales = {unscales + i, const_cast<float*>(packed.row_factors(i)),
+                             const_cast<float*>(packed.column_factors(i))};
     }
-    const index_t first = index_t{packed.first_unit[layer]} * unit_vectors<T>;
-    return pack_.for_each(dense[layer].size() / 2, stream, dense[layer], scales, &units[first].x, &slabs[first].x);
+    if (balance_) TILEWELD_TRY(balance_.launch(shape.layers, stream, all, traits));
+    return pack_.launch(side_by_side(shape.layers, largest / 2), stream, all);
   }
 
   kernel<decltype(&copy_padded<T>)> copy_operands_{copy_padded<T>};
   kernel<decltype(&copy_padded<real>)> copy_reals_{copy_padded<real>};
-  kernel<void (*)(view<const T, 2>, int, layer_scales, weight_traits*)> balance_;
-  kernel<void (*)(any_view<2>, weight_traits*)> columns_;
-  kernel<void (*)(any_view<2>, const real*, float, const bool*, bool*, weight_traits*)> rows_;
-  kernel<void (*)(view<const T, 2>, layer_scales, std::uint32_t*, std::uint32_t*)> pack_;
+  kernel<void (*)(dense_layers<T>, weight_traits*)> balance_;
+  kernel<void (*)(surveyed_layers<real>)> find_open_;
+  kernel<void (*)(surveyed_layers<real>)> find_lonely_;
+  kernel<void (*)(dense_layers<T>)> pack_;
   bool* open_units_ = nullptr;  // laid out as the biases are
 };
 

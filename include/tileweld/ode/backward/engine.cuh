@@ -21,6 +21,7 @@ class engine : public training::engine_base<problem> {
     auto made = load_engine<ode::engine<T, automatic_tiles>>(problem, device, options, stream);
     TILEWELD_TRY(made);
     forward_ = *std::move(made);
+    forward_->keep_to_plain_calls();
     TILEWELD_TRY(load_kernels(device, transfer, through_clamp_));
     return network_.load(training::gradient_precision<T>(options.precision), options.activation);
   }

@@ -17,13 +17,28 @@ struct layer_scales {
   float* columns;
 };
 
+/// The matrices that are packed, and where to.
+template <class T>
+struct dense_layers {
+  struct {
+    view<const T, 2> weight;
+    int inputs;  // the further columns are padding
+    layer_scales scales;
+    std::uint32_t* units;
+    std::uint32_t* slabs;
+  } layer[max_layers];
+};
+
 inline constexpr int balance_threads = 1024;
 
-/// One block scales a layer of floats for __half. A row far below the layer's amax gets a factor of its own, and then
-/// such a column, so that no unit takes the others' bits. All other factors are 1. Columns past `inputs` are padding.
+/// Each block scales a layer of floats for __half. A row far below the layer's amax gets a factor of its own, and then
+/// such a column, so that no unit takes the others' bits. All other factors are 1.
 template <class T>
 __global__ void __launch_bounds__(balance_threads)
-    balance_layer(view<const T, 2> dense, int inputs, layer_scales scales, weight_traits* traits) {
+    balance_layer(const __grid_constant__ dense_layers<T> all, weight_traits* traits) {
+  const view<const T, 2>& dense = all.layer[blockIdx.x].weight;
+  const int inputs = all.layer[blockIdx.x].inputs;
+  const layer_scales& scales = all.layer[blockIdx.x].scales;
   constexpr int weight_exponent = 14;
   constexpr float far_below = 0x1p-12F;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -81,31 +96,49 @@ struct line_sums {
   float amax = 0;
 };
 
-/// An input whose weights are nearly all of one sign can shut a whole hidden layer.
-template <class Traits>
-__global__ void survey_columns(any_view<2> weight, Traits* traits) {
+/// The caller's matrices.
+template <class Real>
+struct surveyed_layers {
+  struct {
+    any_view<2> weight;
+    const Real* biases;
+    bool* is_open;  // of each output
+  } layer[max_layers];
+  float shut_bias;
+  weight_traits* traits;
+};
+
+/// Block (x, y) takes hidden layer y. A unit is open unless its bias shuts it, or its weights lean so far to one side
+/// that inputs of one sign do. An input whose weights are nearly all of one sign can shut the whole layer.
+template <class Real>
+__global__ void find_open_units(const __grid_constant__ surveyed_layers<Real> all) {
   constexpr float one_sided = 0.9F;
-  for_each_index(weight.extent(1) * warp_size, [&](index_t i) {
-    const line_sums column(weight.transposed(), i / warp_size, [](index_t /*row*/) { return true; });
-    if (fabsf(column.sum) > one_sided * column.magnitudes) traits->exposed_tails = true;
+  constexpr float leaning = 2.5F;  // in units of the row's 2-norm, which is what the sum of a random row deviates by
+  const auto& layer = all.layer[blockIdx.y];
+  const index_t units = layer.weight.extent(0);
+  for_each_index((units + layer.weight.extent(1)) * warp_size, [&](index_t i) {
+    const index_t number = i / warp_size;
+    const auto every = [](index_t /*k*/) { return true; };
+    if (number >= units) {
+      const line_sums column(layer.weight.transposed(), number - units, every);
+      if (fabsf(column.sum) > one_sided * column.magnitudes) all.traits->exposed_tails = true;
+      return;
+    }
+    const line_sums row(layer.weight, number, every);
+    // A hidden unit's value is hardly ever below 0.
+    const float lean = blockIdx.y == 0 ? fabsf(row.sum) : -row.sum;
+    layer.is_open[number] = layer.biases[number] > all.shut_bias && lean <= leaning * sqrtf(row.squares);
   });
 }
 
-/// A row may put little weight on the units that `open_inputs` marks; the first layer has no such marks. Its own unit
-/// is open unless its bias shuts it, or its weights lean so far to one side that inputs of one sign do.
+/// A row of layer y + 1 may put little weight on open units.
 template <class Real>
-__global__ void survey_rows(any_view<2> weight, const Real* biases, float shut_bias, const bool* open_inputs,
-                            bool* open_outputs, weight_traits* traits) {
-  constexpr float company = 3;     // in units of the row's largest weight
-  constexpr float leaning = 2.5F;  // in units of the row's 2-norm, which is what the sum of a random row deviates by
+__global__ void find_lonely_rows(const __grid_constant__ surveyed_layers<Real> all) {
+  constexpr float company = 3;  // in units of the row's largest weight
+  const any_view<2>& weight = all.layer[blockIdx.y + 1].weight;
   for_each_index(weight.extent(0) * warp_size, [&](index_t i) {
-    const index_t unit = i / warp_size;
-    const bool is_first = open_inputs == nullptr;
-    const line_sums row(weight, unit, [&](index_t k) { return is_first || open_inputs[k]; });
-    if (!is_first && row.magnitudes < company * row.amax) traits->exposed_tails = true;
-    // A hidden unit's value is hardly ever below 0.
-    const float lean = is_first ? fabsf(row.sum) : -row.sum;
-    open_outputs[unit] = biases[unit] > shut_bias && lean <= leaning * sqrtf(row.squares);
+    const line_sums row(weight, i / warp_size, [&](index_t k) { return all.layer[blockIdx.y].is_open[k]; });
+    if (row.magnitudes < company * row.amax) all.traits->exposed_tails = true;
   });
 }
 

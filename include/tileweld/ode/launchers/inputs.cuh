@@ -19,19 +19,21 @@ class stored_inputs {
   }
 
   status pack(const ode_weights& weights, cudaStream_t stream) const {
-    const auto copy = [&](const any_view<2>& from, double* to) {
-      return copy_.for_each(from.size(), stream, from, view(to, from.extent(0), from.extent(1)));
+    padded_copies<Constant> all;
+    const auto add = [&](const any_view<2>& from, double* to) {
+      all.add(from, view(to, from.extent(0), from.extent(1)));
     };
-    TILEWELD_TRY(copy(weights.time_frequencies.broadcast(0), form_.frequencies));
-    TILEWELD_TRY(copy(weights.input_shift, form_.shift));
-    return copy(weights.input_variance, form_.variance);
+    add(weights.time_frequencies.broadcast(0), form_.frequencies);
+    add(weights.input_shift, form_.shift);
+    add(weights.input_variance, form_.variance);
+    return copy_.launch(side_by_side(all.count, all.largest), stream, all);
   }
 
   const input_form& form() const { return form_; }
 
  private:
   input_form form_;
-  kernel<void (*)(any_view<2>, view<Constant, 2>)> copy_{copy_padded<Constant>};
+  kernel<void (*)(padded_copies<Constant>)> copy_{copy_padded<Constant>};
 };
 
 }  // namespace detail::ode
