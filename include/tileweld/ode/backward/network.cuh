@@ -24,7 +24,15 @@ class network {
     mode == precision::fp32 ? choose_kernels<exact>() : choose_kernels<gemm::math::native>();
     TILEWELD_TRY(packer_.load(mode == precision::fp32, device_));
     TILEWELD_TRY(products_.load(mode, device_));
-    return load_kernels(device_, recompute_, retrace_, summer_, list_features_, inputs_);
+    TILEWELD_TRY(load_kernels(device_, recompute_, retrace_, retrace_in_cluster_, summer_, list_features_, inputs_));
+    for (int bits = 1; retrace_in_cluster_ && bits <= most_cluster_bits; ++bits) {
+      // So much shared memory counts one block on each multiprocessor.
+      const launch_shape block{walk_threads, device_.shared_bytes / 4 * 3, {}, 1 << bits};
+      const result<int> blocks = retrace_in_cluster_.reshaped(block).resident_blocks(device_);
+      TILEWELD_TRY(blocks);
+      resident_[bits] = *blocks;
+    }
+    return {};
   }
 
   void carve(arena& places) {
@@ -39,9 +47,11 @@ class network {
                     shape_.parts[i]};
       if (shape_.parts[i].norm) packed_[i].norm = places.take<real>(2 * width(i + 1));
       if (shape_.parts[i].time_bias)
-        time_biases_[i] = {training::take_matrix<G>(places, width(i + 1), shape_.time_features),
+        time_biases_[i] = {training::take_matrix<G>(places, width(i + 1), time_columns()),
                            training::take_vector<real>(places, width(i + 1))};
     }
+    if (first_inputs(shape_) > inputs(0))
+      first_weight_ = training::take_matrix<G>(places, shape_.widths[1], first_inputs(shape_));
     inputs_.carve(places, shape_);
   }
 
@@ -51,8 +61,14 @@ class network {
     for (int i = 0; i < shape_.layers; ++i) {
       const linear_weights& given = weights.layers[i].linear;
       const index_t outputs = given.weight.extent(0);
-      matrices.items[2 * i] = {given.weight.broadcast(1), packed_[i].weight, width(i)};
-      matrices.items[2 * i + 1] = {given.weight.transposed().broadcast(1), packed_[i].transposed, width(i + 1)};
+      any_view<2> weight = given.weight;
+      if (i == 0 && first_weight_.present()) {
+        copies.copy(first_weight_.slice(1, 0, inputs(0)), weight);
+        copies.copy(first_weight_.select(1, inputs(0)), weight.select(1, shape_.columns.time.first));
+        weight = first_weight_;
+      }
+      matrices.items[2 * i] = {weight.broadcast(1), packed_[i].weight, width(i)};
+      matrices.items[2 * i + 1] = {weight.transposed().broadcast(1), packed_[i].transposed, width(i + 1)};
       const auto copy_padded = [&](const auto& to, const auto& from, float otherwise = 0) {
         copies.copy(to.slice(0, 0, outputs), from, otherwise);
         copies.copy(to.slice(0, outputs, width(i + 1) - outputs), std::decay_t<decltype(from)>());
@@ -63,12 +79,13 @@ class network {
         copy_padded(view(packed_[i].norm + width(i + 1), width(i + 1)), norm->bias);
       }
       if (!shape_.parts[i].time_bias) continue;
-      copy_padded(time_biases_[i].weight, weights.layers[i].time_bias.weight);
+      copy_padded(time_biases_[i].weight,
+                  weights.layers[i].time_bias.weight.slice(1, 0, time_columns(), time_remainders(shape_) > 0 ? 0 : 1));
       copy_padded(time_biases_[i].bias, weights.layers[i].time_bias.bias);
     }
     TILEWELD_TRY(inputs_.pack(weights, stream));
-    TILEWELD_TRY(packer_.pack(matrices, 2 * shape_.layers, stream));
-    return copies.launch();
+    TILEWELD_TRY(copies.launch());
+    return packer_.pack(matrices, 2 * shape_.layers, stream);
   }
 
   /// The room for a chunk's part of a gradient, and the sum of all chunks so far.
@@ -140,7 +157,7 @@ class network {
                       vector(parts.norm),
                       vector(parts.norm)};
     }
-    at.time_features = take_matrix<G>(memory, shape_.has_time_biases() ? rows : 0, shape_.time_features);
+    at.time_features = take_matrix<G>(memory, shape_.has_time_biases() ? rows : 0, time_columns());
     at.outputs =
         training::split_axis(take_matrix<real>(memory, stages > 1 ? rows : 0, shape_.outputs()), 0, rows / batch);
     const walk_shape blocks(shape_, stages, batch, sizeof(G), device_);
@@ -182,13 +199,13 @@ class network {
   status evaluate(const walk<G>& all, const room& at, cudaStream_t stream) const {
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     const view<G, 2> features = at.time_features.slice(0, 0, shape_.has_time_biases() ? rows : 0);
-    TILEWELD_TRY(list_features_.for_each(features.size(), stream, all, features));
+    TILEWELD_TRY(list_features_.for_each(features.size(), stream, all, features, shape_.time_features));
     for (int i = 0; i < shape_.layers && rows > 0; ++i) {
       if (!shape_.parts[i].time_bias) continue;
       TILEWELD_TRY(products_.multiply(at.layers[i].sums.slice(0, 0, rows), features, time_biases_[i].weight, stream,
                                       training::biases<real>::of_columns(time_biases_[i].bias)));
     }
-    return launch(recompute_, all, all.steps, stream);
+    return launch(recompute_, all, tiles_for(all, all.steps), all.steps, stream);
   }
 
   /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
@@ -197,10 +214,15 @@ class network {
     training::transfers sums(transfer_, stream);
     back.d_state = at.d_state;
     if (wants_conditioning) back.d_conditioning = at.d_conditioning;
+    back.inputs = parts_of(shape_.columns, wants_conditioning);
     if (is_first) sums.copy(back.d_conditioning, any_view<2>());
     TILEWELD_TRY(sums.launch());
     TILEWELD_TRY(evaluate(all, at, stream));
-    TILEWELD_TRY(launch(retrace_, all, 1, stream, back));
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    walk_shape tiles = tiles_for(all, 1);
+    if (!*partition) tiles.share_tiles(shape_, all.batch, sizeof(G), resident_);
+    TILEWELD_TRY(launch(tiles.cluster > 1 ? retrace_in_cluster_ : retrace_, all, tiles, 1, stream, back));
 
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
@@ -265,19 +287,30 @@ class network {
   void choose_kernels() {
     recompute_ = {shape_.is_plain() ? recompute<G, Math, true> : recompute<G, Math, false>};
     retrace_ = {shape_.is_plain() ? retrace<G, Math, true> : retrace<G, Math, false>};
+    if constexpr (!std::is_same_v<G, double>) {
+      if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {retrace<G, Math, true, true>};
+    }
   }
 
   int width(int layer) const { return padded_width(shape_, layer); }
   index_t inputs(int layer) const { return layer == 0 ? shape_.all_columns() : shape_.widths[layer]; }
 
+  int time_columns() const { return shape_.time_features + time_remainders(shape_); }
+
+  walk_shape tiles_for(const walk<G>& all, int steps_at_once) const {
+    return {shape_, all.method.stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
+  }
+
   template <class Kernel, class... Others>
-  status launch(const Kernel& which, walk<G> all, int steps_at_once, cudaStream_t stream,
+  status launch(const Kernel& which, walk<G> all, const walk_shape& tiles, int steps_at_once, cudaStream_t stream,
                 const Others&... others) const {
-    all.shape = {shape_, all.method.stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
-    return which
-        .reshaped(
-            {walk_threads, all.shape.is_shared ? static_cast<int>(all.shape.block_bytes) : 0, launch_mode::overlapped})
-        .launch({ceil_div(all.batch, all.shape.samples), steps_at_once}, stream, all, others...);
+    all.shape = tiles;
+    // Beside another kernel, a cluster would get only what that leaves of L1.
+    const launch_mode mode = tiles.cluster > 1 ? launch_mode::plain : launch_mode::overlapped;
+    const launch_shape block{walk_threads, tiles.is_shared ? static_cast<int>(tiles.block_bytes) : 0, mode,
+                             tiles.cluster};
+    return which.reshaped(block).launch({ceil_div(all.batch, tiles.samples) * tiles.cluster, steps_at_once}, stream,
+                                        all, others...);
   }
 
   const network_shape& shape_;
@@ -286,6 +319,7 @@ class network {
   activation function_;
   walked_layer<G> packed_[max_layers] = {};  // without the chunk's matrices
   time_bias time_biases_[max_layers] = {};
+  view<G, 2> first_weight_;  // with a column for the time's remainder, if there is one
   stored_inputs<> inputs_;
   kernel<decltype(&list_time_features<G>)> list_features_{list_time_features<G>};
   training::chunk_packer<G, 2 * max_layers> packer_;
@@ -293,6 +327,8 @@ class network {
   training::column_summer<G> summer_;
   kernel<void (*)(walk<G>)> recompute_;
   kernel<void (*)(walk<G>, adjoint<real>)> retrace_;
+  kernel<void (*)(walk<G>, adjoint<real>)> retrace_in_cluster_;
+  int resident_[most_cluster_bits + 1] = {};  // its blocks, by the logarithm of the cluster
 };
 
 }  // namespace detail::ode::backward

@@ -11,12 +11,40 @@ using training::warp_outputs;
 
 inline constexpr int warp_groups = 2;
 inline constexpr int warp_samples = warp_groups * training::group_samples;
+inline constexpr int most_block_samples = 4 * warp_samples;
 inline constexpr int walk_threads = 256;
 inline constexpr int max_chunk_steps = 64;  // which a kernel's parameters list
 
+inline constexpr int most_cluster_bits = 3;
+inline constexpr int cluster_barrier_bytes = 128;  // before the operands, which stay aligned
+
+/// One time in 16 bits is too coarse. What its rounding leaves is a further input, with the same weights.
+inline int time_remainders(const network_shape& shape) { return shape.time_features == 1 ? 1 : 0; }
+
+/// With the remainder of a time among them.
+inline int first_inputs(const network_shape& shape) {
+  return static_cast<int>(shape.all_columns()) + (shape.columns.time.count > 0 ? time_remainders(shape) : 0);
+}
+
 /// Of a layer's inputs, or for `layers`, of the network's outputs.
 inline int padded_width(const network_shape& shape, int layer) {
-  return round_up(layer == 0 ? static_cast<int>(shape.all_columns()) : shape.widths[layer], warp_outputs);
+  return round_up(layer == 0 ? first_inputs(shape) : shape.widths[layer], warp_outputs);
+}
+
+/// Which of a product's outputs are wanted, in whole `warp_outputs`.
+struct output_parts {
+  int first;
+  int end;
+  bool is_divided;  // among a cluster's blocks, or else each computes all
+};
+
+/// Of the first layer's inputs, those that hold the state, and the conditioning if its gradient is wanted.
+inline output_parts parts_of(const ode_columns& columns, bool with_conditioning) {
+  const column_range& state = columns.state;
+  const column_range& other = with_conditioning ? columns.conditioning : state;
+  return {static_cast<int>(least(state.first, other.first) / warp_outputs),
+          static_cast<int>(ceil_div(greatest(state.first + state.count, other.first + other.count), warp_outputs)),
+          false};
 }
 
 /// Every layer's inputs and gradients are kept for each evaluation of a chunk, until the weights' gradients are summed.
@@ -38,11 +66,10 @@ struct walk_shape {
 
   walk_shape(const network_shape& shape, int stages, index_t all_samples, int element_bytes, const device_facts& device)
       : floats(stages * padded_width(shape, 0) + round_up(static_cast<int>(shape.state()), 4)) {
-    constexpr int most_samples = 4 * warp_samples;
     constexpr index_t most_shared_bytes = index_t{64} << 10;
     for (int layer = 0; layer <= shape.layers; ++layer) widest = greatest(widest, padded_width(shape, layer));
     const index_t sample_bytes = index_t{2} * widest * element_bytes + index_t{floats} * greatest(element_bytes, 4);
-    while (samples < most_samples && 2 * samples * sample_bytes <= most_shared_bytes &&
+    while (samples < most_block_samples && 2 * samples * sample_bytes <= most_shared_bytes &&
            all_samples >= index_t{3} * samples * device.multiprocessors) {
       samples *= 2;
     }
@@ -50,7 +77,19 @@ struct walk_shape {
     is_shared = block_bytes <= most_shared_bytes;
   }
 
-  int samples = warp_samples;  // of a block
+  /// Lets the most blocks share each tile that all have some outputs of every hidden layer, and that the card holds at
+  /// once: `resident[i]` in clusters of 2^i. They then have a third operand, for what is not exchanged.
+  void share_tiles(const network_shape& shape, index_t batch, int element_bytes,
+                   const int (&resident)[most_cluster_bits + 1]) {
+    const int parts = ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), warp_outputs);
+    for (int bits = 1; bits <= most_cluster_bits && is_shared && samples == warp_samples; ++bits) {
+      if (1 << bits <= parts && ceil_div(batch, samples) << bits <= resident[bits]) cluster = 1 << bits;
+    }
+    if (cluster > 1) block_bytes += cluster_barrier_bytes + index_t{samples} * widest * element_bytes;
+  }
+
+  int samples = warp_samples;  // of a block, or of its cluster
+  int cluster = 1;
   int widest = 0;
   int floats = 0;
   index_t block_bytes = 0;

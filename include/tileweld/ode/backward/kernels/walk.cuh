@@ -1,4 +1,5 @@
 // The network in both directions, for a chunk of steps. A block owns a few samples, and its warps share their outputs.
+// Where that would leave most of the card idle, a cluster owns them in `retrace`.
 //
 //     recompute   from each step's saved state, all steps at once: every layer's inputs, and the activations' slopes
 //     retrace     from the last step to the first, and through the tableau backwards: the slopes become the gradients
@@ -15,6 +16,37 @@ namespace detail::ode::backward {
 template <class G, bool IsPlain>
 inline constexpr int walk_blocks = is_16_bit<G> && IsPlain ? 2 : 1;  // on a multiprocessor, at least
 
+/// The first layer's operand, at a stage of step `number`.
+template <bool IsPlain, class Walker, class G>
+TILEWELD_DEVICE void enter_inputs(const Walker& block, const walk<G>& all, int number, int stage) {
+  using real = sum_t<G>;
+  const ode_columns& columns = all.columns;
+  const int first_evaluation = number * all.method.stages;
+  const auto copy = block.rows_of(all.layer[0].inputs, first_evaluation + stage, all.layer[0].input_width);
+  const auto enter = [&](const column_range& range, const auto& value) {
+    block.pass_on_columns(copy, static_cast<int>(range.first), static_cast<int>(range.count), value);
+  };
+  if (IsPlain && stage == 0) {
+    enter(columns.state, [&](int sample, int i) { return all.states(number, sample, i); });
+  } else {
+    enter(columns.state, [&](int sample, int i) {
+      real slope = 0;
+#pragma unroll 1
+      for (int earlier = 0; earlier < stage; ++earlier)
+        slope += all.method.weight(stage, earlier) * all.outputs(first_evaluation + earlier, sample, i);
+      const real x = all.states(number, sample, i) + all.step[number].length * slope;
+      return IsPlain ? x : all.inputs.standardised(x, all.time_of(number, stage, sample), i);
+    });
+  }
+  enter(columns.conditioning, [&](int sample, int i) { return all.conditioning(sample, i); });
+  const auto feature = [&](int sample, int i) { return all.template time_feature<IsPlain>(number, stage, sample, i); };
+  enter(columns.time, feature);
+  index_t given = columns.state.count + columns.time.count + columns.conditioning.count;
+  if (columns.time.count == 1)
+    enter({given++, 1}, [&](int sample, int i) { return remainder_of<G>(feature(sample, i)); });
+  enter({given, copy.width - given}, [](int /*sample*/, int /*i*/) { return real{0}; });
+}
+
 /// Block (x, y) takes step y.
 template <class G, gemm::math Math, bool IsPlain>
 __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
@@ -24,37 +56,12 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
     using walker = block_walker<G, Math>;
     walker block(all);
     const auto number = static_cast<int>(blockIdx.y);
-    const ode_columns& columns = all.columns;
-    const int first_evaluation = number * all.method.stages;
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     for (int stage = 0; stage < all.method.stages; ++stage) {
-      const int evaluation = first_evaluation + stage;
-      const auto input_at = [&](int sample, int column) -> real {
-        if (is_among(columns.conditioning, column))
-          return all.conditioning(sample, column - columns.conditioning.first);
-        if (is_among(columns.time, column))
-          return all.template time_feature<IsPlain>(number, stage, sample,
-                                                    static_cast<int>(column - columns.time.first));
-        if (!is_among(columns.state, column)) return 0;
-        real slope = 0;
-        for (int earlier = 0; earlier < stage; ++earlier) {
-          slope += all.method.weight(stage, earlier) *
-                   all.outputs(first_evaluation + earlier, sample, column - columns.state.first);
-        }
-        const auto element = static_cast<int>(column - columns.state.first);
-        const real x = all.states(number, sample, element) + all.step[number].length * slope;
-        return IsPlain ? x : all.inputs.standardised(x, all.time_of(number, stage, sample), element);
-      };
-      const auto entering = block.rows_of(all.layer[0].inputs, evaluation, all.layer[0].input_width);
+      const int evaluation = number * all.method.stages + stage;
       __syncthreads();
-      block.for_each_run(entering.width, [&](int sample, int column) {
-        real values[walker::run];
-#pragma unroll
-        for (int i = 0; i < walker::run; ++i) values[i] = input_at(block.first + sample, column + i);
-        block.pass_on(entering, sample, column, values);
-      });
-
+      enter_inputs<IsPlain>(block, all, number, stage);
       for (int index = 0; index < all.layers - (stage < all.output_stages ? 0 : 1); ++index) {
         const walked_layer<G> layer = all.layer[index];
         const bool is_last = index + 1 == all.layers;
@@ -80,20 +87,21 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
           block.pass_on(activated, sample, column, values);
           tile::store_vector(slopes.at(sample, column), terms);
         };
-        block.multiply(layer.weight, layer.width, layer.input_width, fetch, finish);
-        if (!IsPlain && layer.parts.any()) apply_parts(block, all, index, evaluation);
+        block.multiply(layer.weight, {0, layer.width / warp_outputs, true}, layer.input_width, false, fetch, finish);
+        if (!IsPlain && layer.parts.any()) part_passes<walker, G>(block, all, index, evaluation).apply();
       }
     }
   }
 }
 
 /// A sample's floats are the gradients of each stage's inputs, and then that of its state.
-template <class G, gemm::math Math, bool IsPlain>
-__global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
+template <class G, gemm::math Math, bool IsPlain, bool InCluster = false>
+__global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : walk_blocks<G, IsPlain>))
     retrace(const __grid_constant__ walk<G> all, const __grid_constant__ adjoint<sum_t<G>> back) {
-  if constexpr (arch::has_sm80) {
+  static_assert(IsPlain || !InCluster, "a norm needs whole rows");
+  if constexpr (InCluster ? arch::has_sm90 : arch::has_sm80) {
     using real = sum_t<G>;
-    using walker = block_walker<G, Math>;
+    using walker = block_walker<G, Math, InCluster>;
     walker block(all);
     const walked_layer<G>& last = all.layer[all.layers - 1];
     const auto state = static_cast<int>(all.columns.state.count);
@@ -174,13 +182,14 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
             fetched.widen(terms);
 #pragma unroll
             for (int i = 0; i < walker::run; ++i) values[i] *= terms[i];
-            block.pass_on(slopes, sample, column, values);
+            block.share(slopes, sample, column, values);
           };
-          block.multiply(layer.transposed, layer.input_width, layer.width, fetch, finish);
-          if (has_parts) retrace_parts(block, all, number - 1, evaluation);
+          block.multiply(layer.transposed, {0, layer.input_width / warp_outputs, true}, layer.width,
+                         number + 1 < all.layers, fetch, finish);
+          if (has_parts) part_passes<walker, G>(block, all, number - 1, evaluation).retrace();
         }
         block.multiply(
-            all.layer[0].transposed, all.layer[0].input_width, all.layer[0].width,
+            all.layer[0].transposed, {back.inputs.first, back.inputs.end, false}, all.layer[0].width, true,
             [](int /*sample*/, int /*column*/) { return 0; },
             [&](int sample, int column, real(&values)[walker::run], int /*nothing*/) {
 #pragma unroll
@@ -194,13 +203,14 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
         __syncthreads();
       }
       add_stages(all.columns.state, [&](int sample, int column) -> real& { return d_state(sample)[column]; });
-      if (back.d_conditioning.data() != nullptr) {
+      if (back.d_conditioning.data() != nullptr && block.leads()) {
         add_stages(all.columns.conditioning,
                    [&](int sample, int column) -> real& { return back.d_conditioning(block.first + sample, column); });
       }
     }
-    for_each_element(
-        state, [&](int sample, int column) { back.d_state(block.first + sample, column) = d_state(sample)[column]; });
+    for_each_element(block.leads() ? state : 0, [&](int sample, int column) {
+      back.d_state(block.first + sample, column) = d_state(sample)[column];
+    });
   }
 }
 
