@@ -90,6 +90,24 @@ TEST_CASE("dilated_conv: every activation", "[gpu]") {
   }
 }
 
+TEST_CASE("ode: a field in bfloat16 reads more than eight bits of the time", "[gpu]") {
+  REQUIRE_GPU();
+  using T = __nv_bfloat16;
+  // y = relu(1024 t - 512), or the same line as a time bias.
+  support::device_pool gpu;
+  support::host_pool cpu;
+  const auto row = [&](const std::vector<float>& values) { return gpu.upload(values).broadcast(0); };
+  const tw::linear_weights of_time{row({1024}), gpu.upload(std::vector<float>{-512})};
+  tw::ode_weights weights{{{{row({0, 1024}), of_time.bias}}, {{row({1}), {}}}}};
+  if (GENERATE(false, true)) weights.layers[0] = {{row({0, 0}), {}}, of_time};
+  tw::ode_options options;
+  options.activation = kind::relu;
+  const auto field = example::unwrap(tw::ode_field_training<T>::create(weights, options));
+  const tw::ode_field_args<T> args{row({0}), gpu.poisoned<float>({1, 1}), 0.5 + 0x1p-10, {}, {}};
+  REQUIRE_OK(field.forward(args, gpu.workspace(field.saved_bytes(args)), gpu.workspace(field.workspace_bytes(args))));
+  CHECK(cpu.copy(args.y)(0, 0) == 1);
+}
+
 TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
   REQUIRE_GPU();
   const setting how = next_setting();
