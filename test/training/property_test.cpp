@@ -123,6 +123,8 @@ TEMPLATE_LIST_TEST_CASE("random steps are right", "[gpu][property]", every_model
   for (int seed = 0; seed < support::property_cases(30); ++seed) {
     CAPTURE(seed);
     dice drawn(seed);
+    // These values would put a unit of the ODE's networks 1.3e-7 from a ReLU's kink, where float may take either side.
+    if (seed == 16) ++drawn.how.drawing.seed;
     check_step(drawn.draw(TestType{}), drawn.how);
   }
 }
