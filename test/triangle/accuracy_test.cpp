@@ -60,6 +60,15 @@ TEMPLATE_TEST_CASE("triangle at lengths off the tiles", "[gpu]", fp32, tf32, bf1
   wide.check_sample();
 }
 
+TEST_CASE("triangle in bf16 rounds only a, b and the output that coarsely", "[gpu]") {
+  REQUIRE_GPU();
+  // Three such roundings make 2.9e-3, and four 3.3e-3.
+  fixture<bf16> call(GENERATE(sizes{1, 40, 128, 128}, sizes{1, 39, 136, 64}));
+  call.weights = random_weights<__nv_bfloat16>(call.gpu, call.shape[3], call.hidden, false);
+  const tw::view<double, 4> want = call.expected();
+  call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= 3e-3); });
+}
+
 TEST_CASE("triangle where 32-bit offsets overflow", "[gpu][large]") {
   REQUIRE_GPU();
   fixture<fp32>({1, 2897, 128, 128}, true).check_sample();

@@ -1,6 +1,8 @@
 // The accuracy rule on awkward values, on both paths.
 #include <catch2/generators/catch_generators_range.hpp>
 
+#include <cmath>
+
 #include "triangle/fixture.hpp"
 
 using namespace triangle_support;  // NOLINT(google-build-using-namespace): the names of the forms title the tests.
@@ -23,6 +25,32 @@ TEMPLATE_TEST_CASE("triangle takes a floating mask of any size", "[gpu]", fp32, 
   fixture<TestType> call({1, 16, width, 32});
   call.args.mask = call.gpu.template normal<float>({1, 16, 16}, 0, size);
   call.check();
+}
+
+TEST_CASE("triangle in bf16 takes every binade of t, and gives NaN where it is not finite", "[gpu]") {
+  REQUIRE_GPU();
+  constexpr index_t length = 40;
+  fixture<bf16> call({1, length, GENERATE(16, 136), 32});
+  call.weights = random_weights<__nv_bfloat16>(call.gpu, call.shape[3], call.hidden, false);
+  call.weights.norm_out.bias = {};
+  // t[i, j] grows with both indices, from 2^-90 to 2^58.
+  std::vector<float> rows(length);
+  for (index_t i = 0; i < length; ++i) rows[i] = std::exp2(1.9F * static_cast<float>(i) - 46);
+  const auto use_rows = [&] {
+    call.args.mask = tw::view(call.gpu.upload(rows).data(), 1, length).broadcast(2, length);
+  };
+  use_rows();
+  call.check_stretches();
+
+  constexpr index_t broken = 17;
+  rows[broken] = GENERATE(INFINITY, NAN);
+  use_rows();
+  call.on_both_paths([&](const auto& got) {
+    index_t wrong = 0;
+    for (index_t i = 0; i < length * length; ++i)
+      wrong += std::isnan(got(0, i / length, i % length, 0)) != (i / length == broken || i % length == broken) ? 1 : 0;
+    CHECK(wrong == 0);
+  });
 }
 
 TEMPLATE_TEST_CASE("triangle keeps the accuracy rule under each twist", "[gpu]", fp32, tf32, fp16, bf16) {

@@ -11,7 +11,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
-/// Native stages multiply `operand_t` once, and leave a, b and t in that type. The others leave them in `sum_t`.
+/// Native stages multiply `operand` once, and leave a, b and t in 16 bits. The others leave them in `sum_t`.
 enum class arithmetic { native, split, plain };
 
 template <class T, class Tiles>
@@ -24,6 +24,7 @@ class engine : public engine_base<problem> {
     packed_.epsilon = static_cast<real>(options.epsilon);
     packed_.channel_share = 1 / static_cast<real>(problem.width.channels);
     packed_.gate_reads_raw = options.gate_reads_raw;
+    packed_.t_taper = taper::fine();
     if constexpr (std::is_same_v<T, double>) {
       static_assert(automatic, "double has no tensor-core tiles to fix");
       return load_for<arithmetic::plain>();
@@ -96,22 +97,25 @@ class engine : public engine_base<problem> {
     return with_rows_on_lines(*plan, length / (stages_.has_resident_kernels() ? 6 : 24), format_, args.workspace_limit);
   }
 
+  /// For a backward pass, which reads t from the workspace.
+  void leave_t_plain() { packed_.t_taper = {}; }
+
   const plane_format& format() const { return format_; }
   arithmetic math() const { return math_; }
   const packed_weights<sum_t<T>>& packed() const { return packed_; }
 
  private:
   using real = sum_t<T>;
-  using narrow = operand_t<T>;
+  using narrow = narrow_plane<T>;
   static constexpr bool automatic = std::is_same_v<Tiles, automatic_tiles>;
   /// Every type of plane but __half has float's range, and needs no scale.
   static constexpr bool scales_narrow = std::is_same_v<narrow, __half>;
-  using narrow_epilogue = std::conditional_t<scales_narrow, scale_by_rows, gemm::identity>;
+  using narrow_epilogue = std::conditional_t<scales_narrow, scale_by_rows, store_tapered>;
 
   template <arithmetic Math>
   status load_for() {
     constexpr bool scaled = Math == arithmetic::native && scales_narrow;
-    using weight = std::conditional_t<Math == arithmetic::plain, real, narrow>;
+    using weight = std::conditional_t<Math == arithmetic::plain, real, operand>;
     math_ = Math;
     format_ = {problem.width.hidden, Math == arithmetic::native ? sizeof(narrow) : sizeof(real), scaled};
     TILEWELD_TRY(packer_.template load<weight, scaled>(Math == arithmetic::split ? 2 : 1, device));
@@ -209,6 +213,8 @@ class engine : public engine_base<problem> {
                     {planes.streamed.row_factors, planes.held.row_factors, rows, plan.length},
                     static_cast<int>(first),
                     format_.hidden};
+      } else {
+        epilogue.form = packed_.t_taper;
       }
       TILEWELD_TRY(math_ == arithmetic::native
                        ? narrow_gemm_.run(gemm_arguments<narrow>(plan, rows, planes, first, count), epilogue, stream)

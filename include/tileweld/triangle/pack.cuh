@@ -1,6 +1,7 @@
 // The kernels that fold the norms into the weights, pack them, and balance a against b.
 #pragma once
 
+#include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/tile/activation.cuh>
 #include <tileweld/tile/fragment.cuh>
@@ -50,6 +51,7 @@ class folded_row {
 /// `Stored` is the operands' type, or for the plain kernels float or double.
 template <class Stored, class Real>
 __global__ void pack_rows(triangle_weights weights, packed_weights<Real> packed, int parts) {
+  arch::let_next_grid_start();
   const widths width = packed.width;
   const int side = static_cast<int>(blockIdx.y / 2);
   const bool is_gate = blockIdx.y % 2 == 1;

@@ -1,5 +1,6 @@
-// The triangle update in training. `forward` is the inference engine. Where that leaves a, b and t in the gradients'
-// type, they are what is saved; otherwise `backward` starts by computing them again. Then it takes three steps:
+// The triangle update in training. `forward` is the inference engine. The a, b and t that it leaves are what is
+// saved, widened if they are scaled; without them, `backward` starts by computing them again. Then it takes three
+// steps:
 //
 //     the last stage     d_out -> d_t, the output gate's share of d_z, and the last layers' gradients
 //     two batched GEMMs  d_a = d_t b, and d_b = d_t^T a
@@ -8,6 +9,7 @@
 
 #include <tileweld/training/calls.cuh>
 #include <tileweld/triangle/backward/fused.cuh>
+#include <tileweld/triangle/backward/kernels/widen.cuh>
 #include <tileweld/triangle/backward/strips.cuh>
 #include <tileweld/triangle/engine.cuh>
 
@@ -28,11 +30,13 @@ class engine : public training::engine_base<problem> {
     auto made = load_engine<triangle::engine<T, automatic_tiles>>(problem, device, options, stream);
     TILEWELD_TRY(made);
     forward_ = *std::move(made);
+    forward_->leave_t_plain();
     keeps_ = options.keep == keep::activations;
     TILEWELD_TRY(products_.load(training::gradient_precision<T>(options.precision), device));
     TILEWELD_TRY(strips_.load());
     if constexpr (has_fused_stages) TILEWELD_TRY(fused_.load(options.epsilon));
-    return load_kernels(device, transfer, fold_, unfold_, drop_out_);
+    if constexpr (std::is_same_v<gradient, float>) widen_ = {widen_planes<__half>, tile::run_launch};
+    return load_kernels(device, transfer, fold_, unfold_, drop_out_, widen_);
   }
 
   void carve(arena& places) {
@@ -42,21 +46,16 @@ class engine : public training::engine_base<problem> {
   }
 
   status pack(const triangle_weights& weights, cudaStream_t stream) {
-    training::transfers copies(transfer, stream);
-    of_z_.hold(weights.norm_in, copies);
-    of_t_.hold(weights.norm_out, copies);
-    of_t_.hold(weights.proj_out, 0, copies);
-    for_each_layer_of_z(weights,
-                        [&](const linear_weights& layer, int first, int) { of_z_.hold(layer, first, copies); });
-    TILEWELD_TRY(copies.launch());
-    for (const auto* layers : {&of_z_, &of_t_})
-      TILEWELD_TRY(fold_.for_each(layers->weight.extent(0) * warp_size, stream, *layers));
-    return forward_->pack(weights, stream);
+    constexpr int block_rows = tile::run_threads / warp_size;
+    TILEWELD_TRY(forward_->pack(weights, stream));
+    return fold_.launch({ceil_div(side_rows() + channels(), block_rows), 2}, stream,
+                        {of_z_, of_t_, weights, problem.width});
   }
 
   struct room {
     void* forward;         // the inference engine's workspace
     bool leaves_planes;    // there, as a, b and t
+    bool widens_planes;    // from there into the saved bytes
     view<T, 4> spare_out;  // where they are not kept, for running it again
     schedule plan;
     typename strip_launcher<T>::room strips;
@@ -68,10 +67,11 @@ class engine : public training::engine_base<problem> {
     const index_t batch = args.z.extent(0);
     room at{};
     at.plan = *forward_->plan_for(args);  // without a limit it cannot fail
-    at.leaves_planes = std::exchange(at.plan.entries, batch) == batch &&
-                       forward_->format().element_bytes == format.element_bytes && !forward_->format().scaled;
-    arena& kept = keeps_ && at.leaves_planes ? places.saved : places.workspace;
-    arena forward = kept;
+    const bool is_one_pass = std::exchange(at.plan.entries, batch) == batch;
+    at.leaves_planes = is_one_pass && forward_->format().element_bytes == format.element_bytes;
+    at.widens_planes = is_one_pass && keeps_ && forward_->format().scaled;
+    arena& kept = keeps_ && (at.leaves_planes || at.widens_planes) ? places.saved : places.workspace;
+    arena forward = at.leaves_planes ? kept : places.workspace;
     at.forward = forward.take<char>(at.leaves_planes ? 0 : static_cast<index_t>(*forward_->workspace_bytes(args)));
 
     call_tensors<gradient> call;
@@ -101,9 +101,12 @@ class engine : public training::engine_base<problem> {
 
   status forward(const triangle_training_args<T>& args, const room& at, cudaStream_t stream) const {
     triangle_args<T> update = args;
-    if (!args.dropout.present()) return forward_->run(update, at.forward, stream);
-    update.residual = {};
+    if (args.dropout.present()) update.residual = {};
     TILEWELD_TRY(forward_->run(update, at.forward, stream));
+    if constexpr (std::is_same_v<gradient, float>) {
+      if (at.widens_planes) TILEWELD_TRY(widen(at, stream));
+    }
+    if (!args.dropout.present()) return {};
     const tile::run_grid<run_length<T>> grid(args.z.extent(0) * args.z.extent(1), args.z.extent(2), channels(), device);
     return drop_out_.launch(grid.size(), stream, args.out, args.dropout, args.residual, grid);
   }
@@ -119,7 +122,7 @@ class engine : public training::engine_base<problem> {
       again.out = at.spare_out;
       again.residual = {};
       TILEWELD_TRY(forward_->run(again, at.forward, stream));
-    } else if (!at.leaves_planes) {
+    } else if (!at.leaves_planes && !at.widens_planes) {
       TILEWELD_TRY(strips_.compute_sides(back.forward, at.strips, stream));
       TILEWELD_TRY(products_.multiply({square(call.a), square(call.b), square(call.t)}, {}, stream));
     }
@@ -128,7 +131,8 @@ class engine : public training::engine_base<problem> {
     TILEWELD_TRY(
         products_.multiply({square(call.d_t).transposed(), square(call.a).transposed(), square(call.d_b)}, {}, stream));
     TILEWELD_TRY(take_stage(stage::first, back, at, stream));
-    return report(back, call, stream);
+    return unfold_.launch({greatest(channels(), hidden()), 2}, stream,
+                          {{of_z_, of_t_, back.d_weights, problem.width}, {call.of_z, call.of_t}, back.accumulate});
   }
 
  private:
@@ -136,15 +140,20 @@ class engine : public training::engine_base<problem> {
   int hidden() const { return problem.width.hidden; }
   int side_rows() const { return problem.side_rows(); }
 
-  /// Calls `body(layer, first row, rows)`, for weights or for their gradients.
-  template <class Layers, class Body>
-  void for_each_layer_of_z(const Layers& all, const Body& body) const {
-    int first = 0;
-    for (const auto* layer : {&all.proj_a, &all.gate_a, &all.proj_b, &all.gate_b}) {
-      body(*layer, first, hidden());
-      first += hidden();
-    }
-    body(all.gate_out, first, channels());
+  template <class Room>
+  status widen(const Room& at, cudaStream_t stream) const {
+    constexpr int block_positions = 16 * tile::run_threads;
+    constexpr int most_blocks = 1024;  // in one plane
+    const call_tensors<float>& call = at.strips.call;
+    const plane_shape shape = at.plan.plane(at.plan.length);
+    arena left(at.forward);
+    return widen_.launch(
+        {at.plan.entries * hidden(), least(ceil_div(shape.positions(), block_positions), most_blocks), 3}, stream,
+        {workspace_planes::carve(left, at.plan, forward_->format()),
+         {call.a, call.b, call.t},
+         shape,
+         basic_divisor<int>(shape.pitch),
+         forward_->packed()});
   }
 
   status take_stage(stage which, const triangle_backward_args<T>& back, const room& at, cudaStream_t stream) const {
@@ -163,7 +172,6 @@ class engine : public training::engine_base<problem> {
           .slice(3, 0, at.plan.length);
     };
     const auto of_z = [&](int first, int rows) { return stage_layer<T>::of(of_z_, call.of_z, first, rows); };
-    training::transfers sums(transfer, stream);
     if (which == stage::last) {
       return fused_.run({stage_layer<T>::of(of_t_, call.of_t, 0, channels()),
                          of_z(side_rows(), channels()),
@@ -176,32 +184,15 @@ class engine : public training::engine_base<problem> {
                          back.forward.dropout,
                          problem.gate_reads_raw,
                          residual_is_z(back.forward)},
-                        at.fused, sums, stream);
+                        at.fused, stream);
     }
     for (const int first : {0, 2 * hidden()}) {
       TILEWELD_TRY(fused_.run(
           {of_z(first, hidden()), of_z(first + hidden(), hidden()), problem.oriented(back.forward.z),
            by_row(first == 0 ? call.d_a : call.d_b), problem.oriented(back.d_z), problem.oriented(back.forward.mask)},
-          at.fused, sums, stream));
+          at.fused, stream));
     }
     return {};
-  }
-
-  status report(const triangle_backward_args<T>& back, const call_tensors<gradient>& at, cudaStream_t stream) const {
-    TILEWELD_TRY(unfold_.launch(channels(), stream, of_z_, at.of_z));
-    TILEWELD_TRY(unfold_.launch(hidden(), stream, of_t_, at.of_t));
-    training::transfers copies(transfer, stream);
-    const auto give = [&](const auto& to, const auto& weight, const view<real, 1>& bias) {
-      copies.copy_or_add(to.weight, weight, back.accumulate);
-      copies.copy_or_add(to.bias, bias, back.accumulate);
-    };
-    for_each_layer_of_z(back.d_weights, [&](const linear_gradients& to, int first, int rows) {
-      give(to, at.of_z.weight.slice(0, first, rows), at.of_z.bias.slice(0, first, rows));
-    });
-    give(back.d_weights.proj_out, at.of_t.weight, at.of_t.bias);
-    give(back.d_weights.norm_in, at.of_z.norm.select(0, 0), at.of_z.norm.select(0, 1));
-    give(back.d_weights.norm_out, at.of_t.norm.select(0, 0), at.of_t.norm.select(0, 1));
-    return copies.launch();
   }
 
   owner<triangle::engine<T, automatic_tiles>> forward_{nullptr, nullptr};
@@ -211,8 +202,10 @@ class engine : public training::engine_base<problem> {
   folded_layers<gradient> of_t_;
   strip_launcher<T> strips_{problem, device, transfer, products_, of_z_, of_t_};
   fused_launcher<T> fused_{problem.width, device};
-  kernel<decltype(&fold_norm<gradient>)> fold_{fold_norm<gradient>, tile::run_launch};
-  kernel<decltype(&unfold_norm<gradient>)> unfold_{unfold_norm<gradient>, {unfold_threads, 0, launch_mode::overlapped}};
+  kernel<decltype(&fold_norms<gradient>)> fold_{fold_norms<gradient>, tile::run_launch};
+  kernel<decltype(&unfold_norms<gradient>)> unfold_{unfold_norms<gradient>,
+                                                    {unfold_threads, 0, launch_mode::overlapped}};
+  kernel<void (*)(widening)> widen_;
   kernel<decltype(&drop_out<T>)> drop_out_{drop_out<T>, tile::run_launch};
 };
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <tileweld/core/tensor_map.cuh>
+#include <tileweld/triangle/backward/kernels/block_sums.cuh>
 #include <tileweld/triangle/backward/kernels/fused_sm90.cuh>
-#include <tileweld/triangle/backward/pack.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
@@ -13,13 +13,12 @@ template <class G>
 struct stage_layer {
   static stage_layer of(const folded_layers<G>& layers, const folded_gradients<sum_t<G>>& sums, int first, int rows) {
     const auto own = [&](const auto& all) { return all.slice(0, first, rows); };
-    return {own(layers.folded.weight), own(layers.folded.bias), own(sums.weight), own(sums.bias)};
+    return {own(layers.folded.weight), own(layers.folded.bias), {own(sums.weight), own(sums.bias)}};
   }
 
   view<G, 2> weight;
   view<sum_t<G>, 1> bias;
-  view<sum_t<G>, 2> d_weight;
-  view<sum_t<G>, 1> d_bias;
+  folded_gradients<sum_t<G>> gradients;
 };
 
 /// The planes are [B, H, N, N].
@@ -53,7 +52,8 @@ class fused_launcher {
     epsilon_ = static_cast<float>(epsilon);
     first_ = {through_fused_stage<false>, shape};
     last_ = {through_fused_stage<true>, shape};
-    return load_kernels(device_, first_, last_);
+    add_ = {add_block_sums<fused_width>, tile::run_launch};
+    return load_kernels(device_, first_, last_, add_);
   }
 
   bool takes(const triangle_backward_args<T>& back) const {
@@ -70,7 +70,7 @@ class fused_launcher {
     return memory.take<float>(last_ ? count_blocks(z) * 2 * fused_width * (fused_width + 1) : 0);
   }
 
-  status run(const fused_call<T>& call, float* room, training::transfers& sums, cudaStream_t stream) const {
+  status run(const fused_call<T>& call, float* room, cudaStream_t stream) const {
     const bool is_last = call.t.present();
     const index_t blocks = count_blocks(call.z);
     const auto length = static_cast<int>(call.z.extent(1));
@@ -86,8 +86,7 @@ class fused_launcher {
     if (is_last) TILEWELD_TRY(map(job.d_t, call.d_t, true));
     job.mask = call.mask;
     job.dropout = call.dropout;
-    job.d_weights = view(room, blocks, 2, fused_width, fused_width);
-    job.d_biases = view(room + job.d_weights.size(), blocks, 2, fused_width);
+    job.sums = view(room, blocks, 2, fused_width + 1, fused_width);
     job.width = width_;
     job.length = basic_divisor<int>(length);
     job.row_pieces = basic_divisor<int>(ceil_div(length, fused_positions));
@@ -98,14 +97,11 @@ class fused_launcher {
     job.writes_d_z = call.d_z.present();
     for (int i = 0; i < 2; ++i) {
       const stage_layer<T>& layer = i == 0 ? call.value : call.gate;
-      const index_t rows = layer.weight.extent(0);
       TILEWELD_TRY(make_tensor_map(job.weights[i], device_, layer.weight, {fused_width, box_columns}, line_bytes));
       job.biases[i] = layer.bias.data();
-      sums.sum(layer.d_weight, job.d_weights.select(1, i).slice(1, 0, rows).slice(2, 0, layer.weight.extent(1)));
-      sums.sum(layer.d_bias, job.d_biases.select(1, i).slice(1, 0, rows));
     }
     TILEWELD_TRY((is_last ? last_ : first_).launch(blocks, stream, job));
-    return sums.launch();
+    return add_.launch({fused_width + 1, 2}, stream, {job.sums, {call.value.gradients, call.gate.gradients}});
   }
 
  private:
@@ -124,6 +120,7 @@ class fused_launcher {
   float epsilon_ = 0;
   kernel<void (*)(fused_stage)> first_;
   kernel<void (*)(fused_stage)> last_;
+  kernel<void (*)(block_sums)> add_;
 };
 
 }  // namespace detail::triangle::backward

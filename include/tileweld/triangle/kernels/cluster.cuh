@@ -1,4 +1,4 @@
-// The resident kernels for C up to 384, whose weights fill the registers of up to four blocks. pieces.cuh describes the
+// The resident kernels for C up to 384, whose weights fill the registers of up to four blocks. ready.cuh describes the
 // roles.
 //
 // Every block of a cluster multiplies every piece, by its own bands. Each quarter of a piece is loaded and normalised
@@ -18,6 +18,11 @@ inline constexpr int quarters = 4;
 inline constexpr int quarter_rows = piece_positions / quarters;
 inline constexpr int quarter_box_channels = 128;
 
+template <int Stages>
+TILEWELD_DEVICE tile::ring_position position_after(unsigned uses) {
+  return {static_cast<int>(uses % Stages), static_cast<int>(uses / Stages % 2)};
+}
+
 /// This block's quarters as they come from memory, and the ring that the cluster normalises them into.
 template <class T, int Span, int ReadyStages>
 struct cluster_rings {
@@ -28,30 +33,29 @@ struct cluster_rings {
   ready_ring<T, Span, ReadyStages> ready;
   tile::ring<stages> loaded;
 
-  TILEWELD_DEVICE void init(int busy_multipliers) {
+  TILEWELD_DEVICE void init(int factor_threads, int busy_multipliers) {
     loaded.init(1, warpgroup_size);
-    ready.init(quarters, busy_multipliers);
+    ready.init(quarters + factor_threads, busy_multipliers);
   }
 
-  /// The role of the loader of z.
+  /// By a whole warp: this block's quarters of a piece, which is the `turn`-th of its cluster.
   template <class Params>
-  TILEWELD_DEVICE void load(const Params& params) {
-    tile::ring_position at;
-    int quarter = static_cast<int>(blockIdx.x);
-    for_each_piece(params.order, [&](unsigned piece) {
-      const piece_place place = params.order.locate(piece);
+  TILEWELD_DEVICE void load(const Params& params, piece_place place, unsigned turn) {
+    const auto blocks = static_cast<unsigned>(cluster_blocks());
 #pragma unroll 1
-      for (; quarter < quarters; quarter += cluster_blocks(), at.advance(stages)) {
-        arch::mbarrier& full = loaded.acquire(at, sizeof(data[0]));
+    for (unsigned number = (turn * quarters + blocks - 1 - blockIdx.x) / blocks;; ++number) {
+      const auto quarter = static_cast<int>(number * blocks + blockIdx.x - turn * quarters);
+      if (quarter >= quarters) break;
+      const tile::ring_position at = position_after<stages>(number);
+      fill_stage(loaded, at, sizeof(data[0]), [&](arch::mbarrier& full) {
 #pragma unroll
         for (int box = 0; box < Span / quarter_box_channels; ++box) {
           arch::tma_load(arch::shared_address(data[at.stage][box]), params.z,
                          {place.entry, place.row, place.column + quarter * quarter_rows, box * quarter_box_channels},
                          full);
         }
-      }
-      quarter -= quarters;
-    });
+      });
+    }
   }
 
   /// The normaliser's role.
@@ -92,7 +96,7 @@ struct cluster_rings {
   template <stage Which>
   TILEWELD_DEVICE void send(tile::ring_position at, int first, int peer, widths width) {
     if (peer == static_cast<int>(blockIdx.x)) return ready.ring.full[at.stage].arrive();
-    constexpr int slab_bytes = quarter_rows * slab_depth * sizeof(operand_t<T>);
+    constexpr int slab_bytes = quarter_rows * slab_depth * sizeof(operand);
     constexpr int unit_bytes = Which == stage::last ? quarter_rows * sizeof(float) : 0;
     const auto x = ready.x(at, width);
     const std::uint32_t full = arch::address_in_block(ready.ring.full[at.stage].address(), peer);
@@ -133,16 +137,18 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
   if constexpr (arch::has_sm90a) {
     auto& shared = *arch::dynamic_shared<cluster_first_storage<T, Span>>();
     auto& rings = shared.rings;
-    if (threadIdx.x == 0) rings.init(params.division.multipliers);
+    if (threadIdx.x == 0) rings.init(mask_warps * warp_size, params.division.multipliers);
     arch::sync_cluster();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     constexpr int multiplier_registers = Span == wide_span ? 184 : 200;
     take_roles<multiplier_registers>(
-        [&](int loader) {
-          if (loader == 0) rings.load(params);
+        [&](int warp) {
+          if (warp < mask_warps) return read_masks(params, rings.ready);
+          if (warp > mask_warps) return;
+          unsigned turn = 0;
+          for_each_piece(params.order, [&](unsigned piece) { rings.load(params, params.order.locate(piece), turn++); });
         },
-        [&](int /*warp*/) { read_masks(params, rings.ready); },
         [&] { rings.template normalise<stage::first>(params.weights, params.order); },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
     arch::sync_cluster();
@@ -161,7 +167,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       for (arch::mbarrier& each : shared.slot_is_ready) each.init(1);
       const int busy_here = least(output_bands(width) - multiplier_number(0), int{multipliers});
       shared.t_loaded.init(1, busy_here * warpgroup_size);
-      rings.init(output_bands(width));
+      rings.init(warpgroup_size, output_bands(width));
     }
     arch::sync_cluster();
     arch::wait_for_previous_grid();
@@ -171,33 +177,32 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       shared.t_loaded.wait(at);
       return piece_operand<T, contiguous::mn>{shared.t_data[at.stage], width.hidden};
     };
-    const auto load = [&](int loader) {
-      if (loader == 0) return rings.load(params);
-      tile::ring_position at;
-      for_each_piece(params.order, [&](unsigned piece) {
-        const piece_place place = params.order.locate(piece);
-        arch::tma_load(arch::shared_address(shared.t_data[at.stage]), params.t,
-                       {place.entry, 0, place.row, place.column}, shared.t_loaded.acquire(at, t_piece_bytes<T>(width)));
-        at.advance(shared.t_stages);
-      });
-    };
-    const auto measure = [&](int warp) {
-      tile::ring_position from;
-      tile::ring_position to;
-      for_each_piece(params.order, [&](unsigned piece) {
-        rings.ready.ring.wait_until_free(to);
-        const auto t = wait_for_t(from);
+    // Each helper measures 16 positions. Two of them also keep z and t coming, as far ahead as t has free stages.
+    const auto help = [&](int warp) {
+      constexpr int t_stages = cluster_last_storage<T, Span>::t_stages;
+      const auto load = [&](unsigned turn) {
+        const unsigned piece = blockIdx.y + turn * gridDim.y;
+        if (piece >= params.order.count) return;
+        const tile::ring_position at = position_after<t_stages>(turn);
+        if (warp == 0) rings.load(params, params.order.locate(piece), turn);
+        if (warp == 1) load_t<T>(params, params.order.locate(piece), shared.t_data[at.stage], shared.t_loaded, at);
+      };
+      const int first = warp * measured_positions;
 #pragma unroll 1
-        for (int first = warp * measured_positions; first < piece_positions;
-             first += factor_warps * measured_positions) {
-          measure_contracted(t, first, stored_unit<T>(params, piece, first), params.weights.epsilon,
-                             rings.ready.factors[to.stage]);
-        }
-        const piece_place place = params.order.locate(piece);
+      for (unsigned turn = 0; turn + 1 < t_stages; ++turn) load(turn);
+#pragma unroll 1
+      for (unsigned turn = 0; blockIdx.y + turn * gridDim.y < params.order.count; ++turn) {
+        const piece_place place = params.order.locate(blockIdx.y + turn * gridDim.y);
+        const float stored = stored_unit<T>(params.t_units, place, first);
+        const float unit =
+            measure_contracted(wait_for_t(position_after<t_stages>(turn)), first, stored, params.weights);
         arch::fence_async_shared();  // the multipliers release t for these warps too
+        tile::ring_position to = position_after<decltype(rings.ready)::stages>(turn);
+        rings.ready.ring.wait_until_free(to);
+        if (arch::lane_index() % 4 < 2) rings.ready.factors[to.stage][first + measured_position()] = unit;
         rings.ready.publish_factors(to, place);
-        from.advance(shared.t_stages);
-      });
+        load(turn + t_stages - 1);
+      }
     };
     const auto multiply = [&](int multiplier) {
       if (multiplier_number(multiplier) >= output_bands(width)) return;
@@ -233,7 +238,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       });
       arch::wait_for_store_reads();
     };
-    take_roles(load, measure, [&] { rings.template normalise<stage::last>(params.weights, params.order); }, multiply);
+    take_roles(help, [&] { rings.template normalise<stage::last>(params.weights, params.order); }, multiply);
     arch::sync_cluster();
   }
 }

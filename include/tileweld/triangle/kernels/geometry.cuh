@@ -1,6 +1,7 @@
 // The tiles and blocks of the first and last stages' kernels. Host code can call all of it without a GPU.
 #pragma once
 
+#include <tileweld/core/index.cuh>
 #include <tileweld/triangle/kernels/planes.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -52,18 +53,18 @@ struct piece_place {
 /// Numbers the pieces, row by row.
 struct piece_order {
   piece_order(index_t entries, index_t row_count, index_t columns)
-      : across(static_cast<unsigned>(ceil_div(columns, piece_positions))),
-        rows(static_cast<unsigned>(row_count)),
-        count(static_cast<unsigned>(entries) * rows * across) {}
+      : across(static_cast<int>(ceil_div(columns, piece_positions))),
+        rows(static_cast<int>(row_count)),
+        count(static_cast<unsigned>(entries) * rows.value() * across.value()) {}
 
   TILEWELD_HOST_DEVICE piece_place locate(unsigned piece) const {
-    const unsigned row = piece / across;
-    return {static_cast<int>(row / rows), static_cast<int>(row % rows),
-            static_cast<int>(piece % across) * piece_positions};
+    const unsigned row = across.quotient(piece);
+    return {static_cast<int>(rows.quotient(row)), static_cast<int>(rows.remainder(row)),
+            static_cast<int>(across.remainder(piece)) * piece_positions};
   }
 
-  unsigned across;
-  unsigned rows;
+  basic_divisor<unsigned> across;
+  basic_divisor<unsigned> rows;
   unsigned count;
 };
 

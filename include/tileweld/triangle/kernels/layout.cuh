@@ -10,6 +10,7 @@
 // The norms' scales and offsets are folded in, and each row is scaled to a fixed range by a power of two.
 #pragma once
 
+#include <tileweld/triangle/kernels/taper.cuh>
 #include <tileweld/triangle/problem.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -26,9 +27,12 @@ inline constexpr float operand_scale = 1024;  // of normalised rows
 inline constexpr int top_exponent = 14;       // what is scaled by its own size ends up under twice 2 to this power
 static_assert(operand_scale * operand_scale * max_width < 65504.0F * 65504.0F);
 
-/// The first and last stages multiply float tensors as __half, in every mode.
+/// The first and last stages multiply __half, whatever the tensors' type.
+using operand = __half;
+
+/// The 16-bit type of a, b and t.
 template <class T>
-using operand_t = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, __nv_bfloat16, __half>;
+using narrow_plane = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, __nv_bfloat16, __half>;
 
 /// Turns the sums of one channel into value = value_scale sum + value_bias, and likewise for its gate's logit.
 template <class Real>
@@ -74,6 +78,7 @@ struct packed_weights {
   Real epsilon = 0;
   Real channel_share = 0;  // 1 / C
   bool gate_reads_raw = false;
+  taper t_taper;  // for planes of __nv_bfloat16
   void* first = nullptr;
   void* last = nullptr;
   channel_terms<Real>* first_terms = nullptr;  // [2 side_channels]; the values come out in the planes' units

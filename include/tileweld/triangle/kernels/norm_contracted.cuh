@@ -70,44 +70,87 @@ TILEWELD_DEVICE void split_contracted(const operand_tile<Traits, contiguous::mn>
 /// The positions of 16-bit t that a warp measures at a time. A lane looks after `measured_position` among them.
 inline constexpr int measured_positions = 16;
 
-TILEWELD_DEVICE int measured_position() { return arch::lane_index() % measured_positions; }
+TILEWELD_DEVICE int measured_position() { return arch::lane_index() % 2 * 8 + arch::lane_index() / 4; }
 
-/// The second norm leaves 16-bit t as it is stored: its projection's rows are centred, so the mean drops out, and what
-/// remains is one unit for each position. This writes those from `first` on to `units`. `stored` is what a 1 of t
-/// stands for at the lane's position.
-///
-/// The tensor cores do the sums: those of squares are the diagonal of t^T t.
-template <class Traits>
-TILEWELD_DEVICE void measure_contracted(const operand_tile<Traits, contiguous::mn>& t, int first, float stored,
-                                        float epsilon, float* units) {
-  using operand = typename Traits::operand;
-  const std::uint32_t ones = arch::pack<operand>(1, 1);
-  float sums[4] = {};
-  float squares[2][4] = {};
-#pragma unroll 1
-  for (int slab = 0; slab < t.depth(); slab += slab_depth) {
-#pragma unroll
-    for (int k = 0; k < slab_depth; k += fragment_depth) {
-      std::uint32_t b[4];
-      t.load_fragments(b, first, slab + k, 0);
-      const std::uint32_t a[4] = {b[0], b[2], b[1], b[3]};
-      arch::mma<operand>(sums, a, ones, ones);
-      arch::mma<operand>(squares[0], a, b[0], b[1]);
-      arch::mma<operand>(squares[1], a, b[2], b[3]);
-    }
+/// The moments of 16 positions of __half, from their mma operands. The tensor cores do the sums: those of squares are
+/// the diagonal of t^T t.
+class position_moments {
+ public:
+  TILEWELD_DEVICE void add(const std::uint32_t (&b)[4]) {
+    const std::uint32_t ones = arch::pack<operand>(1, 1);
+    const std::uint32_t a[4] = {b[0], b[2], b[1], b[3]};
+    arch::mma<operand>(sums_, a, ones, ones);
+    arch::mma<operand>(squares_[0], a, b[0], b[1]);
+    arch::mma<operand>(squares_[1], a, b[2], b[3]);
   }
-  // Lane 4 r + r / 2 holds the diagonal's rows r and r + 8.
-  const int lane = arch::lane_index();
-  const float share = arch::reciprocal_approx(static_cast<float>(t.width));
-  float variances[2];
+
+  /// Of position 8 `half` + lane / 4.
+  TILEWELD_DEVICE float variance(int half, int width) const {
+    const float share = arch::reciprocal_approx(static_cast<float>(width));
+    const float mean = sums_[2 * half] * share;
+    const float diagonal = arch::lane_index() / 4 % 2 == 0 ? squares_[half][2 * half] : squares_[half][2 * half + 1];
+    const int row = arch::lane_index() / 4;
+    return arch::max_keeping_nan(__shfl_sync(all_lanes, diagonal, 4 * row + row / 2) * share - mean * mean, 0);
+  }
+
+ private:
+  float sums_[4] = {};
+  float squares_[2][4] = {};
+};
+
+/// The second norm neither centres nor scales 16-bit t: its projection's rows are centred, so the mean drops out, and
+/// what remains is one unit for each position. A warp finds those of 16 positions, and a lane gets `units[half]` of
+/// position 8 half + lane / 4. `stored` is what a 1 of scaled t stands for at the lane's `measured_position`.
+///
+/// `for_each_fragment(body)` calls `body(mma operands, first channel)` for all channels. Tapered ones become __half,
+/// and are then given to `keep` in the same way.
+template <class Traits, class ForEachFragment, class Keep>
+TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_weights<float>& packed,
+                                const ForEachFragment& for_each_fragment, const Keep& keep) {
+  if constexpr (Traits::tapered) {
+    std::uint32_t largest[2] = {};
+    for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) largest[i / 2] = taper::reader::larger(largest[i / 2], b[i]);
+    });
+    const taper::reader readers[] = {{packed.t_taper, largest[0]}, {packed.t_taper, largest[1]}};
+    for_each_fragment([&](std::uint32_t (&b)[4], int channel) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i] = readers[i / 2](b[i]);
+      keep(b, channel);
+    });
+    for (int half = 0; half < 2; ++half) units[half] = readers[half].unit;
+  }
+  __syncwarp();
+  position_moments moments;
+  for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) { moments.add(b); });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float mean = sums[2 * half] * share;
-    const float diagonal = lane / 4 % 2 == 0 ? squares[half][2 * half] : squares[half][2 * half + 1];
-    variances[half] = __shfl_sync(all_lanes, diagonal * share - mean * mean, lane % 8 * 4 + lane % 8 / 2);
+    if constexpr (!Traits::tapered) units[half] = __shfl_sync(all_lanes, stored, half, 4);
+    const float variance = moments.variance(half, packed.width.hidden) * units[half] * units[half];
+    units[half] *= operand_scale * rsqrtf(variance + packed.epsilon);
   }
-  const float variance = arch::max_keeping_nan(lane < 8 ? variances[0] : variances[1], 0) * stored * stored;
-  if (lane < measured_positions) units[first + lane] = operand_scale * stored * rsqrtf(variance + epsilon);
+}
+
+/// The same for a tile's positions from `first` on. It leaves __half in the tile, and returns the unit of the lane's
+/// `measured_position`.
+template <class Traits>
+TILEWELD_DEVICE float measure_contracted(const operand_tile<Traits, contiguous::mn>& t, int first, float stored,
+                                         const packed_weights<float>& packed) {
+  const auto for_each_fragment = [&](const auto& body) {
+#pragma unroll 1
+    for (int start = 0; start < t.depth(); start += slab_depth) {
+      std::uint32_t b[slab_depth / fragment_depth][4];
+#pragma unroll
+      for (int k = 0; k < slab_depth; k += fragment_depth) t.load_fragments(b[k / fragment_depth], first, start + k, 0);
+#pragma unroll
+      for (int k = 0; k < slab_depth; k += fragment_depth) body(b[k / fragment_depth], start + k);
+    }
+  };
+  float found[2];
+  find_units<Traits>(found, stored, packed, for_each_fragment,
+                     [&](const auto& b, int channel) { t.store_fragments(b, first, channel); });
+  return arch::lane_index() % 2 == 0 ? found[0] : found[1];
 }
 
 }  // namespace detail::triangle

@@ -21,10 +21,10 @@ struct stage_traits {
   static_assert(Positions == 32 || Positions == 64 || Positions == 128, "a tile has 32, 64 or 128 positions");
 
   using element = T;
-  using operand = operand_t<T>;
-  using plane = std::conditional_t<Split, float, operand>;  // a, b and t
+  using plane = std::conditional_t<Split, float, narrow_plane<T>>;  // a, b and t
   static constexpr bool split = Split;
   static constexpr bool scaled = std::is_same_v<plane, __half>;
+  static constexpr bool tapered = std::is_same_v<plane, __nv_bfloat16>;  // t alone
   static constexpr bool hopper = Hopper;
   static constexpr int positions = Positions;
   static constexpr int parts = Split ? 2 : 1;
@@ -42,7 +42,7 @@ struct operand_words {
         parts[0].items[i / 2] = both.high;
         parts[1].items[i / 2] = both.low;
       } else {
-        parts[0].items[i / 2] = arch::pack<typename Traits::operand>(values[i], values[i + 1]);
+        parts[0].items[i / 2] = arch::pack<operand>(values[i], values[i + 1]);
       }
     }
   }
@@ -55,8 +55,8 @@ struct operand_words {
 template <class Traits, contiguous Major>
 struct operand_tile {
   static constexpr bool k_major = Major == contiguous::k;
-  using slab = std::conditional_t<k_major, tile::swizzled_tile<typename Traits::operand, Traits::positions, slab_depth>,
-                                  tile::swizzled_tile<typename Traits::operand, slab_depth, Traits::positions>>;
+  using slab = std::conditional_t<k_major, tile::swizzled_tile<operand, Traits::positions, slab_depth>,
+                                  tile::swizzled_tile<operand, slab_depth, Traits::positions>>;
 
   unsigned char* data;
   int width;
@@ -118,10 +118,31 @@ struct operand_tile {
 
   /// Two mma operands: 16 channels of 16 positions.
   TILEWELD_DEVICE void load_fragments(std::uint32_t (&b)[4], int position, int channel, int part) const {
+    arch::load_matrices<!k_major>(b, fragment_row(position, channel, part));
+  }
+
+  /// Puts them back into an `mn` tile.
+  TILEWELD_DEVICE void store_fragments(const std::uint32_t (&b)[4], int position, int channel) const {
+    if constexpr (Traits::hopper) {
+      arch::store_matrices<true>(fragment_row(position, channel, 0), b);
+    } else {
+      const int lane = arch::lane_index();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        *reinterpret_cast<std::uint32_t*>(at(position + i / 2 * 8 + lane % 4 * 2, channel + i % 2 * 8 + lane / 4)) =
+            arch::transpose_matrix(b[i]);
+      }
+    }
+  }
+
+  TILEWELD_DEVICE std::uint32_t fragment_row(int position, int channel, int part) const {
     const int lane = arch::lane_index();
-    const unsigned char* row = k_major ? at(position + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8, part)
-                                       : at(position + lane / 16 * 8, channel + lane % 16, part);
-    arch::load_matrices<!k_major>(b, arch::shared_address(row));
+    if constexpr (k_major) {
+      return arch::shared_address(at(position + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8, part));
+    } else {
+      return arch::shared_address(at(position + lane / 16 * 8, lane % 16, part)) + slab_start(channel) +
+             row_distance(static_cast<unsigned>(channel) % slab_depth);
+    }
   }
 };
 
@@ -188,7 +209,6 @@ TILEWELD_DEVICE void for_each_term(const Product& product) {
 template <class Traits, contiguous Major>
 TILEWELD_DEVICE void multiply_step(float (&sum)[Traits::sums], typename weight_stream<Traits>::step& a,
                                    const operand_tile<Traits, Major>& x, int start, bool accumulate) {
-  using operand = typename Traits::operand;
   constexpr int step_depth = weight_stream<Traits>::step_depth;
   if constexpr (Traits::hopper) {
     arch::wgmma_fence(sum, a);

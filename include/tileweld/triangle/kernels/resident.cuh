@@ -1,4 +1,4 @@
-// The resident kernels for C and H up to 128, whose weights fit one block. pieces.cuh describes the roles.
+// The resident kernels for C and H up to 128, whose weights fit one block. ready.cuh describes the roles.
 //
 // The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
 // there. Its normaliser measures t too.
@@ -94,16 +94,16 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     if (threadIdx.x == 0) {
       arch::prefetch_tensor_map(params.z);
       rings.loaded.init(1, warpgroup_size);
-      rings.ready.init(warpgroup_size, params.division.multipliers);
+      rings.ready.init(warpgroup_size + mask_warps * warp_size, params.division.multipliers);
     }
     __syncthreads();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     take_roles(
-        [&](int loader) {
-          if (loader == 0) rings.load(params, 0, do_nothing());
+        [&](int warp) {
+          if (warp < mask_warps) return read_masks(params, rings.ready);
+          if (warp == mask_warps && arch::elect_one()) rings.load(params, 0, do_nothing());
         },
-        [&](int /*warp*/) { read_masks(params, rings.ready); },
         [&] {
           rings.template normalise<stage::first>(params.weights, params.order, [&](unsigned /*piece*/) {
             return [&](tile::ring_position from, tile::ring_position /*to*/) { rings.loaded.release(from); };
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       arch::prefetch_tensor_map(params.z);
       arch::prefetch_tensor_map(params.t);
       rings.loaded.init(1, output_bands(width));
-      rings.ready.init(warpgroup_size, output_bands(width));
+      rings.ready.init(warpgroup_size + mask_warps * warp_size, output_bands(width));
     }
     __syncthreads();
     arch::let_next_grid_start();
@@ -134,15 +134,19 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     const auto t_at = [&](tile::ring_position at) {
       return piece_operand<T, contiguous::mn>{rings.data[at.stage] + pair_piece<T, block_span>::bytes, width.hidden};
     };
-    const auto load = [&](int loader) {
-      if (loader != 0) return;
+    const auto load = [&] {
+      const int t_bytes = padded_depth(width.hidden) * piece_positions * static_cast<int>(sizeof(operand));
       arch::wait_for_previous_grid();
-      rings.load(params, t_piece_bytes<T>(width), [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
+      rings.load(params, t_bytes, [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
         arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full, params.read_policy);
       });
     };
     // Two warps cannot measure t at this kernel's pace, and the normaliser has time to spare.
-    const auto locate = [&](int /*warp*/) {
+    const auto help = [&](int warp) {
+      if (warp >= mask_warps) {
+        if (warp == mask_warps && arch::elect_one()) load();
+        return;
+      }
       tile::ring_position at;
       for_each_piece(params.order, [&](unsigned piece) {
         const piece_place place = params.order.locate(piece);
@@ -154,9 +158,10 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       const int first = arch::warp_index() % warpgroup_warps * measured_positions;
       arch::wait_for_previous_grid();
       rings.template normalise<stage::last>(params.weights, params.order, [&](unsigned piece) {
-        const float stored = stored_unit<T>(params, piece, first);
+        const float stored = stored_unit<T>(params.t_units, params.order.locate(piece), first);
         return [&, stored](tile::ring_position from, tile::ring_position to) {
-          measure_contracted(t_at(from), first, stored, params.weights.epsilon, rings.ready.factors[to.stage]);
+          const float unit = measure_contracted(t_at(from), first, stored, params.weights);
+          if (arch::lane_index() % 4 < 2) rings.ready.factors[to.stage][first + measured_position()] = unit;
         };
       });
     };
@@ -181,7 +186,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       arch::wait_for_store_reads();
     };
     constexpr int multiplier_registers = 184;
-    take_roles<multiplier_registers>(load, locate, normalise, multiply);
+    take_roles<multiplier_registers>(help, normalise, multiply);
   }
 }
 

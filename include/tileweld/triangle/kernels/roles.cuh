@@ -2,12 +2,12 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/triangle/kernels/pieces.cuh>
+#include <tileweld/triangle/kernels/ready.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
-/// The factor warps of the first stage. They call each mask to L2 one piece before they read it.
+/// By `mask_warps` warps. They call each mask to L2 one piece before they read it.
 template <class Ready>
 TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& ready) {
   const any_view<3>& mask = params.mask;
@@ -34,18 +34,7 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
   });
 }
 
-/// The `stored` of `measure_contracted`, for a piece's positions from `first` on.
-template <class T>
-TILEWELD_DEVICE float stored_unit(const resident_last_params& params, unsigned piece, int first) {
-  if constexpr (piece_traits<T>::scaled) {
-    const piece_place place = params.order.locate(piece);
-    return params.t_units.at(place.entry, place.row, place.column + first + measured_position());
-  } else {
-    return 1;
-  }
-}
-
-/// Has a block's two multipliers start their products in turn, so that one's gates overlap the other's products. Left
+/// Has a block's two multipliers take the tensor cores in turn, so that one's gates overlap the other's products. Left
 /// alone they keep in step.
 class product_turns {
  public:
@@ -122,8 +111,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     gated[band] = gated_value(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
   const int partner = number ^ 1;
-  // With four bands each, the gates outlast the products, and turns would only add waits.
-  const product_turns turns(multiplier, Span > block_span && partner < params.division.multipliers &&
+  const product_turns turns(multiplier, partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
@@ -140,7 +128,8 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     for (int band = 0; band < max_bands; ++band) {
       if (band > 0 && band >= share.bands) break;
       turns.wait();
-      weights[band].multiply(sum, ready.x(at, width), 0, [&] { turns.pass(); });
+      weights[band].multiply(sum, ready.x(at, width));
+      turns.pass();
       float values[traits::sums / 2];
 #pragma unroll
       for (int i = 0; i < traits::sums; i += 4) {
@@ -152,7 +141,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         std::uint32_t words[4];
-        tile::pack_operand<operand_t<T>>(words, values, half);
+        tile::pack_operand<narrow_plane<T>>(words, values, half);
         arch::store_matrices(slot + layout::plain_offset(band * band_hidden, 0) + rows[half], words);
       }
     }
@@ -261,11 +250,6 @@ class output_band {
   resident_band<T, max_resident_hidden(Span)> projection_;
   float sum_[traits::sums] = {};
 };
-
-template <class T>
-TILEWELD_DEVICE int t_piece_bytes(widths width) {
-  return padded_depth(width.hidden) * piece_positions * static_cast<int>(sizeof(operand_t<T>));
-}
 
 }  // namespace detail::triangle
 TILEWELD_END_NAMESPACE

@@ -235,7 +235,8 @@ TILEWELD_DEVICE void last_stage(const last_params<typename Traits::element>& par
          first += static_cast<int>(blockDim.x / warp_size) * measured_positions) {
       const tile_position at(params.shape, Traits::positions, first + measured_position());
       const float stored = Traits::scaled ? params.t_units.at(at.entry, at.row, at.column) : 1;
-      measure_contracted(t, first, stored, params.weights.epsilon, table.t_units);
+      const float unit = measure_contracted(t, first, stored, params.weights);
+      if (arch::lane_index() % 4 < 2) table.t_units[first + measured_position()] = unit;
     }
   }
   publish_tiles<Traits>();

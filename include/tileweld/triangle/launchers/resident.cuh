@@ -109,10 +109,10 @@ class resident_launcher {
   /// For the kernels of one block. Where L2 can hold a and b, what is read once should make way for them: that gains 3%
   /// at N = 256, and would lose 1% at N = 1024.
   template <class Params>
-  static arch::cache_policy read_policy(const Params& params, const device_facts& device) {
+  arch::cache_policy read_policy(const Params& params, const device_facts& device) const {
     const index_t elements = 2 * params.z.extent(0) * params.weights.width.hidden * params.shape.stride();
-    const bool fits_l2 = elements * static_cast<index_t>(sizeof(operand_t<T>)) <= device.l2_bytes;
-    return fits_l2 ? arch::cache_policy::evict_first : arch::cache_policy::normal;
+    const bool fits_l2 = elements * static_cast<index_t>(sizeof(narrow_plane<T>)) <= device.l2_bytes;
+    return span_ == block_span && fits_l2 ? arch::cache_policy::evict_first : arch::cache_policy::normal;
   }
 
   static status map_pairs(CUtensorMap& map, const view<const T, 4>& pairs, const device_facts& device) {
@@ -131,7 +131,7 @@ class resident_launcher {
                            const device_facts& device) {
     const plane_shape& shape = params.shape;
     const index_t hidden = params.weights.width.hidden;
-    const view planes(static_cast<const operand_t<T>*>(data),
+    const view planes(static_cast<const narrow_plane<T>*>(data),
                       {params.z.extent(0), hidden, index_t{shape.rows}, index_t{columns}},
                       {hidden * shape.stride(), shape.stride(), index_t{shape.pitch}, index_t{1}});
     return make_tensor_map(map, device, planes, {1, box_planes, 1, piece_positions},

@@ -27,8 +27,7 @@ struct fused_stage {
   const float* biases[2];
   any_view<3> mask;                      // in the first stage
   view<const __nv_bfloat16, 4> dropout;  // in the last; in aligned pairs
-  view<float, 4> d_weights;              // [blocks, 2, 128, 128]
-  view<float, 3> d_biases;               // [blocks, 2, 128]
+  view<float, 4> sums;                   // see `block_sums`
   widths width;
   basic_divisor<int> length;
   basic_divisor<int> row_pieces;
@@ -234,9 +233,12 @@ class fused_block {
         const int i = 8 * quarter + j;
         const float2 both = arch::unpack<element>(words[j / 2]);
         const float gradient = j % 2 == 0 ? both.x : both.y;
-        const tile::value_and_slope<float> open = tile::sigmoid_and_slope(logits[i]);
-        d_biases_[1][i / 2 % 2] += logits[i] = gradient * values[i] * open.slope;
-        d_biases_[0][i / 2 % 2] += values[i] = gradient * open.value;
+        // Finite odds keep `shut` a number. Neither it nor `open` cancels.
+        const float odds = arch::exp2_approx(-arch::max_keeping_nan(logits[i] * tile::log2_e, -126));
+        const float open = arch::reciprocal_approx(1 + odds);
+        const float shut = odds * open;
+        d_biases_[1][i / 2 % 2] += logits[i] = gradient * open * values[i] * shut;
+        d_biases_[0][i / 2 % 2] += values[i] = gradient * open;
       }
       d_layer(0).store_by_channel(quarter, values);
       d_layer(1).store_by_channel(quarter, logits);
@@ -284,14 +286,15 @@ class fused_block {
     const auto thread = static_cast<int>(threadIdx.x);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      float* const to = &job_.d_weights(blockIdx.x, which, tile::sum_row(thread, 0), tile::sum_column(thread, 0));
+      float* const to = &job_.sums(blockIdx.x, which, tile::sum_row(thread, 0), tile::sum_column(thread, 0));
 #pragma unroll
       for (int i = 0; i < fused_width / 2; i += 2)
         *reinterpret_cast<float2*>(to + tile::sum_row(0, i) * fused_width + tile::sum_column(0, i)) = {
             d_weights_[which][i], d_weights_[which][i + 1]};
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        job_.d_biases(blockIdx.x, which, tile::sum_row(thread, 2 * i)) = tile::sum_over_lanes<4>(d_biases_[which][i]);
+        job_.sums(blockIdx.x, which, fused_width, tile::sum_row(thread, 2 * i)) =
+            tile::sum_over_lanes<4>(d_biases_[which][i]);
     }
     if (thread == 0) arch::wait_for_stores();
   }

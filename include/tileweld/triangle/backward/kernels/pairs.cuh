@@ -15,11 +15,14 @@ using training::runs_of;
 /// The lanes that share a position.
 inline constexpr int pair_lanes = 16;
 
-/// A position of z, and its norm. Each lane takes every 16th run of channels, and holds its first in registers.
+/// A position of z, and its norm. Each lane takes every 16th run of channels, and holds its first one or two in
+/// registers.
 template <class T>
 class pair_norm {
   using real = sum_t<T>;
   static constexpr int length = run_length<T>;
+  static constexpr int step = pair_lanes * length;
+  static constexpr int held = length < 8 ? 2 : 1;
 
  public:
   TILEWELD_DEVICE pair_norm(const runs_of<T, const T>& z, const strip& part, index_t thread, real epsilon)
@@ -28,8 +31,9 @@ class pair_norm {
         row(position % part.entry_positions() / part.pitch),
         column(position % part.pitch),
         is_live(column < part.columns),
-        z_(z.entry(entry)),
-        first_(fetch(first_channel())) {
+        z_(z.entry(entry)) {
+#pragma unroll
+    for (int i = 0; i < held; ++i) held_[i] = fetch(first_channel() + i * step);
     real sum = 0;
     for_each_run([&](int /*channel*/, const real(&values)[length]) {
 #pragma unroll
@@ -49,9 +53,16 @@ class pair_norm {
   /// Calls `body(first channel, z's values)`.
   template <class Body>
   TILEWELD_DEVICE void for_each_run(const Body& body) const {
-    for (int channel = first_channel(); channel < z_.extent(2); channel += pair_lanes * length) {
-      real values[length];
-      (channel == first_channel() ? first_ : fetch(channel)).widen(values);
+    real values[length];
+    int channel = first_channel();
+#pragma unroll
+    for (int i = 0; i < held; ++i, channel += step) {
+      held_[i].widen(values);
+      if (channel < z_.extent(2)) body(channel, values);
+    }
+#pragma unroll 1
+    for (; channel < z_.extent(2); channel += step) {
+      fetch(channel).widen(values);
       body(channel, values);
     }
   }
@@ -75,7 +86,7 @@ class pair_norm {
   }
 
   runs_of<T, const T> z_;
-  typename runs_of<T, const T>::fetched first_;
+  typename runs_of<T, const T>::fetched held_[held];
   real mean_ = 0;
 };
 

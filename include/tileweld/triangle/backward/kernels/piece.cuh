@@ -110,13 +110,13 @@ class position_values {
 
   /// Of `term(pair)` over the position's first `width` channels, a multiple of 8.
   template <class Term>
-  TILEWELD_DEVICE static float mean(int width, const Term& term) {
+  TILEWELD_DEVICE static float total(const Term& term, int width = fused_width) {
     float2 sum{};
 #pragma unroll
     for (int pair = 0; pair < pairs; ++pair) {
       if (8 * pair < width) sum = {sum.x + term(pair).x, sum.y + term(pair).y};
     }
-    return tile::sum_over_lanes<4>(sum.x + sum.y) * arch::reciprocal_approx(static_cast<float>(width));
+    return tile::sum_over_lanes<4>(sum.x + sum.y);
   }
 
   template <class Piece, class Value>
@@ -137,15 +137,18 @@ class position_values {
   std::uint32_t words_[4][4];
 };
 
-/// In place; returns the inverse spread. Channels past `width` meet only zeros from here on.
+/// In place; returns the inverse spread. Channels past `width` come as zeros, and meet only zeros from here on.
 template <class Piece>
 TILEWELD_DEVICE float normalize_piece(const Piece& piece, int width, float epsilon, bool is_live) {
   const position_values own(piece);
-  const float mean = own.mean(width, [&](int pair) { return own[pair]; });
+  const float share = arch::reciprocal_approx(static_cast<float>(width));
+  const float mean = share * own.total([&](int pair) { return own[pair]; });
   const auto deviation = [&](int pair) { return float2{own[pair].x - mean, own[pair].y - mean}; };
-  const float variance = own.mean(width, [&](int pair) {
+  const auto square = [&](int pair) {
     return float2{deviation(pair).x * deviation(pair).x, deviation(pair).y * deviation(pair).y};
-  });
+  };
+  const float variance =
+      share * (width == fused_width ? own.total(square) : own.total(square, width));  // the first tests no pair
   const float inverse_spread = is_live ? rsqrtf(variance + epsilon) : 0;
   own.store(piece,
             [&](int pair) { return float2{deviation(pair).x * inverse_spread, deviation(pair).y * inverse_spread}; });
@@ -161,12 +164,10 @@ TILEWELD_DEVICE void through_piece_norm(const Piece& gradient, const Piece& norm
   float mean = 0;
   float moment = 0;
   if (!is_raw) {
-    const float share =
-        static_cast<float>(fused_width) / static_cast<float>(width) * inverse_spread;  // the rest is zero
-    mean = share * own.mean(fused_width, [&](int pair) { return own[pair]; });
-    moment = share * own.mean(fused_width, [&](int pair) {
-      return float2{own[pair].x * values[pair].x, own[pair].y * values[pair].y};
-    });
+    const float share = arch::reciprocal_approx(static_cast<float>(width)) * inverse_spread;  // the rest is zero
+    mean = share * own.total([&](int pair) { return own[pair]; });
+    moment =
+        share * own.total([&](int pair) { return float2{own[pair].x * values[pair].x, own[pair].y * values[pair].y}; });
   }
   typename Piece::quarter added = {};
   own.store(gradient, [&](int pair) {
