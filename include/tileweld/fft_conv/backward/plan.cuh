@@ -8,8 +8,10 @@ namespace detail::fft_conv::backward {
 
 /// A divisor of `filter_rows`. More turns leave fewer sums to write and read again, and a longer last wave.
 inline int choose_summed_rows(index_t rows, index_t filter_rows, int resident_rows) {
-  constexpr int most = 4;           // on an H200, 8 are no faster at 1024 and 4096 points, and 3% slower at 16384
-  constexpr double sum_cost = 0.4;  // to write a sum and read it again, as a part of a row's time
+  constexpr int most = 4;  // on an H200, 8 are no faster at 1024 and 4096 points, and 3% slower at 16384
+  // To write a sum and read it again, as a part of a row's time. There, at 1024 points, reading all takes 101 us and
+  // the rows 413.
+  constexpr double sum_cost = 0.4;
   int best = 1;
   double least_time = 0;
   for (int turns = 1; turns <= most; ++turns) {

@@ -8,8 +8,9 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-/// Cycles, as bench/refit fitted them on an H200. What is `scaled` comes on top where the operands come from floats,
-/// and a share multiplies the cycles that the tensor cores or the special-function units need at their peak.
+/// Cycles, as bench/refit fitted them on an H200; the general kernel's four were fitted to timings of narrow networks
+/// there. What is `scaled` comes on top where the operands come from floats, and a share multiplies the cycles that the
+/// tensor cores or the special-function units need at their peak.
 struct costs {
   double scaled_activation_share = 0.236;
 
