@@ -24,7 +24,6 @@ class engine : public engine_base<problem> {
     packed_.epsilon = static_cast<real>(options.epsilon);
     packed_.channel_share = 1 / static_cast<real>(problem.width.channels);
     packed_.gate_reads_raw = options.gate_reads_raw;
-    packed_.t_taper = taper::fine();
     if constexpr (std::is_same_v<T, double>) {
       static_assert(automatic, "double has no tensor-core tiles to fix");
       return load_for<arithmetic::plain>();
@@ -98,7 +97,7 @@ class engine : public engine_base<problem> {
   }
 
   /// For a backward pass, which reads t from the workspace.
-  void leave_t_plain() { packed_.t_taper = {}; }
+  void leave_t_plain() { packed_.tapers_t = false; }
 
   const plane_format& format() const { return format_; }
   arithmetic math() const { return math_; }
@@ -214,7 +213,7 @@ class engine : public engine_base<problem> {
                     static_cast<int>(first),
                     format_.hidden};
       } else {
-        epilogue.form = packed_.t_taper;
+        epilogue.is_fine = packed_.tapers_t;
       }
       TILEWELD_TRY(math_ == arithmetic::native
                        ? narrow_gemm_.run(gemm_arguments<narrow>(plan, rows, planes, first, count), epilogue, stream)

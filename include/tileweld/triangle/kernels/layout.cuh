@@ -10,7 +10,6 @@
 // The norms' scales and offsets are folded in, and each row is scaled to a fixed range by a power of two.
 #pragma once
 
-#include <tileweld/triangle/kernels/taper.cuh>
 #include <tileweld/triangle/problem.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -78,7 +77,7 @@ struct packed_weights {
   Real epsilon = 0;
   Real channel_share = 0;  // 1 / C
   bool gate_reads_raw = false;
-  taper t_taper;  // for planes of __nv_bfloat16
+  bool tapers_t = true;  // in planes of __nv_bfloat16: see taper.cuh
   void* first = nullptr;
   void* last = nullptr;
   channel_terms<Real>* first_terms = nullptr;  // [2 side_channels]; the values come out in the planes' units

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/triangle/kernels/norm.cuh>
+#include <tileweld/triangle/kernels/taper.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
@@ -113,7 +114,8 @@ TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_we
 #pragma unroll
       for (int i = 0; i < 4; ++i) largest[i / 2] = taper::reader::larger(largest[i / 2], b[i]);
     });
-    const taper::reader readers[] = {{packed.t_taper, largest[0]}, {packed.t_taper, largest[1]}};
+    const taper form(packed.tapers_t);
+    const taper::reader readers[] = {{form, largest[0]}, {form, largest[1]}};
     for_each_fragment([&](std::uint32_t (&b)[4], int channel) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) b[i] = readers[i / 2](b[i]);

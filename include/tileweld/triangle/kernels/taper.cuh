@@ -17,13 +17,11 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
-/// The default leaves t as plain __nv_bfloat16.
 class taper {
  public:
-  static constexpr taper fine() { return taper(fine_binades); }
-  constexpr taper() = default;
-
-  TILEWELD_HOST_DEVICE constexpr bool is_plain() const { return binades_ == 0; }
+  /// One that is not fine leaves t as plain __nv_bfloat16.
+  TILEWELD_DEVICE explicit taper(bool is_fine)
+      : binades_(is_fine ? fine_binades : 0), zero_(is_fine ? gain << code_bits : 0) {}
 
   /// The float that rounds to the code of `t`, in the fine taper.
   TILEWELD_DEVICE static float stretched(float t) {
@@ -47,15 +45,13 @@ class taper {
   static constexpr float limit = 0x1p62F;  // whose code is infinity's
   static constexpr int code_bits = 7;      // of a mantissa
 
-  explicit constexpr taper(int binades) : binades_(binades), zero_(gain << code_bits) {}
-
   /// Of the power of two with this biased exponent.
   TILEWELD_DEVICE int code_of(int exponent) const {
     return zero_ + ((exponent + gain * clamped(exponent - first_fine, 0, binades_)) << code_bits);
   }
 
-  int binades_ = 0;
-  int zero_ = 0;  // the code of 0
+  int binades_;
+  int zero_;  // the code of 0
 };
 
 /// It works on both halves of a word at once. The bits of a __half grow by 8 for each coarse code, and by 2 for each
@@ -112,11 +108,11 @@ class taper::reader {
 struct store_tapered : gemm::identity {
   template <class Body>
   TILEWELD_DEVICE void visit(float /*row_term*/, Body body) const {
-    if (form.is_plain()) return body(gemm::identity());
+    if (!is_fine) return body(gemm::identity());
     body([](float sum, const gemm::element<float>& /*at*/) { return taper::stretched(sum); });
   }
 
-  taper form;
+  bool is_fine = false;
 };
 
 }  // namespace detail::triangle
