@@ -91,37 +91,7 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<dilated_conv<T, Tiles>> dilated_conv<T, Tiles>::create(const dilated_conv_weights& weights,
-                                                              const dilated_conv_options& options,
-                                                              cudaStream_t stream) {
-  return detail::create<dilated_conv, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status dilated_conv<T, Tiles>::set_weights(const dilated_conv_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status dilated_conv<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t dilated_conv<T, Tiles>::workspace_bytes(const dilated_conv_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status dilated_conv<T, Tiles>::run(const dilated_conv_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description dilated_conv<T, Tiles>::describe(const dilated_conv_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(dilated_conv, dilated_conv_weights)
 
 template <class T, class Tiles>
 dilated_conv_filter<T> dilated_conv<T, Tiles>::filter() const {
@@ -130,38 +100,7 @@ dilated_conv_filter<T> dilated_conv<T, Tiles>::filter() const {
   return handle;
 }
 
-template <class T, class Tiles>
-result<dilated_conv_stack<T, Tiles>> dilated_conv_stack<T, Tiles>::create(const std::vector<dilated_conv_stage>& stages,
-                                                                          const dilated_conv_stack_options& options,
-                                                                          cudaStream_t stream) {
-  return detail::create<dilated_conv_stack, engine>(stages, options, stream);
-}
-
-template <class T, class Tiles>
-status dilated_conv_stack<T, Tiles>::set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream) {
-  return detail::set_weights(*engine_, stages, stream);
-}
-
-template <class T, class Tiles>
-status dilated_conv_stack<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t dilated_conv_stack<T, Tiles>::workspace_bytes(const dilated_conv_stack_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status dilated_conv_stack<T, Tiles>::run(const dilated_conv_stack_args<T>& args, device_span workspace,
-                                         cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description dilated_conv_stack<T, Tiles>::describe(const dilated_conv_stack_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(dilated_conv_stack, std::vector<dilated_conv_stage>)
 
 TILEWELD_END_NAMESPACE
 #endif

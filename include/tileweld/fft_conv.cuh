@@ -40,36 +40,7 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<fft_conv<T, Tiles>> fft_conv<T, Tiles>::create(const fft_conv_weights& weights, const fft_conv_options& options,
-                                                      cudaStream_t stream) {
-  return detail::create<fft_conv, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status fft_conv<T, Tiles>::set_weights(const fft_conv_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status fft_conv<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t fft_conv<T, Tiles>::workspace_bytes(const fft_conv_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status fft_conv<T, Tiles>::run(const fft_conv_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description fft_conv<T, Tiles>::describe(const fft_conv_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(fft_conv, fft_conv_weights)
 
 TILEWELD_END_NAMESPACE
 #endif

@@ -51,36 +51,7 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<gru<T, Tiles>> gru<T, Tiles>::create(const std::vector<gru_layer>& layers, const gru_options& options,
-                                            cudaStream_t stream) {
-  return detail::create<gru, engine>(layers, options, stream);
-}
-
-template <class T, class Tiles>
-status gru<T, Tiles>::set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream) {
-  return detail::set_weights(*engine_, layers, stream);
-}
-
-template <class T, class Tiles>
-status gru<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t gru<T, Tiles>::workspace_bytes(const gru_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status gru<T, Tiles>::run(const gru_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description gru<T, Tiles>::describe(const gru_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(gru, std::vector<gru_layer>)
 
 TILEWELD_END_NAMESPACE
 #endif

@@ -70,72 +70,14 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<hyena<T, Tiles>> hyena<T, Tiles>::create(const hyena_weights& weights, const hyena_options& options,
-                                                cudaStream_t stream) {
-  return detail::create<hyena, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status hyena<T, Tiles>::set_weights(const hyena_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status hyena<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t hyena<T, Tiles>::workspace_bytes(const hyena_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status hyena<T, Tiles>::run(const hyena_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description hyena<T, Tiles>::describe(const hyena_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(hyena, hyena_weights)
 
 template <class T, class Tiles>
 index_t hyena<T, Tiles>::state_size() const {
   return engine_->problem.state_size();
 }
 
-template <class T, class Tiles>
-result<hyena_mixer<T, Tiles>> hyena_mixer<T, Tiles>::create(const hyena_mixer_weights& weights,
-                                                            const hyena_mixer_options& options, cudaStream_t stream) {
-  return detail::create<hyena_mixer, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status hyena_mixer<T, Tiles>::set_weights(const hyena_mixer_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status hyena_mixer<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t hyena_mixer<T, Tiles>::workspace_bytes(const hyena_mixer_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status hyena_mixer<T, Tiles>::run(const hyena_mixer_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description hyena_mixer<T, Tiles>::describe(const hyena_mixer_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(hyena_mixer, hyena_mixer_weights)
 
 template <class T, class Tiles>
 index_t hyena_mixer<T, Tiles>::state_size() const {

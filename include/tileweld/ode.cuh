@@ -52,50 +52,21 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<ode<T, Tiles>> ode<T, Tiles>::create(const ode_weights& weights, const ode_options& options,
-                                            cudaStream_t stream) {
-  return detail::create<ode, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status ode<T, Tiles>::set_weights(const ode_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status ode<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t ode<T, Tiles>::workspace_bytes(const ode_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, engine_->problem.call_of(args));
-}
-
-template <class T, class Tiles>
-status ode<T, Tiles>::run(const ode_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, engine_->problem.call_of(args), workspace, stream);
-}
-
-template <class T, class Tiles>
-description ode<T, Tiles>::describe(const ode_args<T>& args) const {
-  return detail::describe(*engine_, engine_->problem.call_of(args));
-}
+TILEWELD_DEFINE_CALLS(ode, ode_weights)
 
 template <class T, class Tiles>
 std::size_t ode<T, Tiles>::workspace_bytes(const ode_field_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, engine_->problem.call_of(args));
+  return detail::workspace_bytes(*engine_, engine_->arguments_of(args));
 }
 
 template <class T, class Tiles>
 status ode<T, Tiles>::evaluate(const ode_field_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, engine_->problem.call_of(args), workspace, stream);
+  return detail::run(*engine_, engine_->arguments_of(args), workspace, stream);
 }
 
 template <class T, class Tiles>
 description ode<T, Tiles>::describe(const ode_field_args<T>& args) const {
-  return detail::describe(*engine_, engine_->problem.call_of(args));
+  return detail::describe(*engine_, engine_->arguments_of(args));
 }
 
 template <class T, class Tiles>

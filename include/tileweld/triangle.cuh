@@ -50,36 +50,7 @@ TILEWELD_END_NAMESPACE
 
 TILEWELD_BEGIN_NAMESPACE
 
-template <class T, class Tiles>
-result<triangle<T, Tiles>> triangle<T, Tiles>::create(const triangle_weights& weights, const triangle_options& options,
-                                                      cudaStream_t stream) {
-  return detail::create<triangle, engine>(weights, options, stream);
-}
-
-template <class T, class Tiles>
-status triangle<T, Tiles>::set_weights(const triangle_weights& weights, cudaStream_t stream) {
-  return detail::set_weights(*engine_, weights, stream);
-}
-
-template <class T, class Tiles>
-status triangle<T, Tiles>::use_memory(device_span packed) {
-  return detail::use_memory(*engine_, packed);
-}
-
-template <class T, class Tiles>
-std::size_t triangle<T, Tiles>::workspace_bytes(const triangle_args<T>& args) const {
-  return detail::workspace_bytes(*engine_, args);
-}
-
-template <class T, class Tiles>
-status triangle<T, Tiles>::run(const triangle_args<T>& args, device_span workspace, cudaStream_t stream) const {
-  return detail::run(*engine_, args, workspace, stream);
-}
-
-template <class T, class Tiles>
-description triangle<T, Tiles>::describe(const triangle_args<T>& args) const {
-  return detail::describe(*engine_, args);
-}
+TILEWELD_DEFINE_CALLS(triangle, triangle_weights)
 
 TILEWELD_END_NAMESPACE
 #endif

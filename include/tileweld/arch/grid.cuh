@@ -6,7 +6,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
-/// Under `launch_shape::overlap_previous`, waits until the previous kernel has ended and its writes are visible.
+/// Under `launch_mode::overlapped`, waits until the previous kernel has ended and its writes are visible.
 /// ptxas may move `__ldg` above it, so a kernel that calls it reads with plain loads.
 TILEWELD_DEVICE void wait_for_previous_grid() {
   if constexpr (has_sm90) asm volatile("griddepcontrol.wait;" ::: "memory");

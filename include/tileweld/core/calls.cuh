@@ -23,6 +23,12 @@ struct engine_base {
 
   engine_base(Problem sizes, const device_facts& facts) : problem(std::move(sizes)), device(facts) {}
 
+  /// An engine that serves several kinds of arguments hides this, and turns them into one.
+  template <class Args>
+  static const Args& arguments_of(const Args& args) {
+    return args;
+  }
+
   Problem problem;
   device_facts device;
   buffer memory;  // what `carve` was given; empty in an engine that is part of another
@@ -143,3 +149,34 @@ inline void mention(description& account, const std::string& kernel) {
 
 }  // namespace detail
 TILEWELD_END_NAMESPACE
+
+/// Defines the calls that a public class declares. They are its own members, not a base's, because
+/// `template class gru<float>;` must compile them.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
+#define TILEWELD_DEFINE_CALLS(name, weights_type)                                                            \
+  template <class T, class Tiles>                                                                            \
+  result<name<T, Tiles>> name<T, Tiles>::create(const weights_type& weights, const name##_options& options,  \
+                                                cudaStream_t stream) {                                       \
+    return detail::create<name, engine>(weights, options, stream);                                           \
+  }                                                                                                          \
+  template <class T, class Tiles>                                                                            \
+  status name<T, Tiles>::set_weights(const weights_type& weights, cudaStream_t stream) {                     \
+    return detail::set_weights(*engine_, weights, stream);                                                   \
+  }                                                                                                          \
+  template <class T, class Tiles>                                                                            \
+  status name<T, Tiles>::use_memory(device_span packed) {                                                    \
+    return detail::use_memory(*engine_, packed);                                                             \
+  }                                                                                                          \
+  template <class T, class Tiles>                                                                            \
+  std::size_t name<T, Tiles>::workspace_bytes(const name##_args<T>& args) const {                            \
+    return detail::workspace_bytes(*engine_, engine_->arguments_of(args));                                   \
+  }                                                                                                          \
+  template <class T, class Tiles>                                                                            \
+  status name<T, Tiles>::run(const name##_args<T>& args, device_span workspace, cudaStream_t stream) const { \
+    return detail::run(*engine_, engine_->arguments_of(args), workspace, stream);                            \
+  }                                                                                                          \
+  template <class T, class Tiles>                                                                            \
+  description name<T, Tiles>::describe(const name##_args<T>& args) const {                                   \
+    return detail::describe(*engine_, engine_->arguments_of(args));                                          \
+  }
+// NOLINTEND(bugprone-macro-parentheses)

@@ -38,6 +38,11 @@ class engine : public engine_base<problem> {
  public:
   using engine_base::engine_base;
 
+  template <class Args>
+  call<T> arguments_of(const Args& args) const {
+    return problem.call_of(args);
+  }
+
   status load(const ode_options& options, cudaStream_t /*stream*/) {
     planes_ = std::is_same_v<T, float> && options.precision == precision::fp32 ? 2 : 1;
     function_ = options.activation.kind;
