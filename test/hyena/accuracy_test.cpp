@@ -94,6 +94,17 @@ TEMPLATE_TEST_CASE("hyena_mixer takes Evo 2's interleaved streams and grouped fi
                         gpu, GENERATE(false, true));
 }
 
+TEMPLATE_TEST_CASE("hyena_mixer applies short filters of any size to channels-last streams", "[gpu]", float, __half) {
+  REQUIRE_GPU();
+  const index_t long_taps = GENERATE(7, 200);
+  const model shape{GENERATE(base, causal), 2, 8, 200, GENERATE(2, 4, 7), taps_from::view, long_taps};
+  CAPTURE(shape.form, shape.short_taps, long_taps);
+  support::device_pool gpu;
+  const index_t extents[] = {2, shape.channels, shape.max_length};
+  const auto stream = [&] { return gpu.normal<TestType>(extents, 1, 0, {{0, 2, 1}}); };
+  check_mixer<TestType>(shape, {stream(), {stream(), stream()}, gpu.poisoned<TestType>(extents)}, gpu, false);
+}
+
 TEMPLATE_TEST_CASE("hyena filters and gates in its in-projection", "[gpu]", float, __half, __nv_bfloat16) {
   REQUIRE_GPU();
   // Weights that fill part of the registers, all of them, and shared memory too.

@@ -15,8 +15,8 @@ void check_random_case(std::mt19937& random) {
   shape.extra_features = pick(0, 2) == 0 ? pick(-3, 8) : 0;
   shape.max_length = pick(40, pick(0, 7) == 0 ? 3000 : 500);
   shape.short_taps = pick(0, 1) == 0 ? pick(0, 3) : pick(0, 6);
-  shape.source = static_cast<taps_from>(pick(0, 3));
-  shape.long_taps = pick(1, 2 * shape.max_length);
+  shape.source = pick(0, 2) == 0 ? taps_from::view : static_cast<taps_from>(pick(0, 3));
+  shape.long_taps = pick(1, pick(0, 1) == 0 ? 128 : 2 * shape.max_length);
   shape.network_width = pick(1, 12);
   shape.biased = pick(0, 3) != 0;
   const call how{pick(1, 4),

@@ -7,8 +7,8 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
 /// A run is one element, or 16 aligned bytes, wholly inside the row. Only with `Filtered` may the operand have a
-/// filter.
-template <class T, int Width, bool Filtered>
+/// filter, and only without `Dense` a stride.
+template <class T, int Width, bool Filtered, bool Dense = (Width > 1)>
 class run_reader {
  protected:
   using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
@@ -51,7 +51,7 @@ class run_reader {
     for (int k = -near_before; k <= near_after; ++k) {
       const int i = k < 0 ? k : Width - 1 + k;
       const bool is_read = wanted & is_filtered() & is_inside(t + i, length_);
-      if (k != 0) raw.beside[near_before + k] = is_read ? from[Width > 1 ? i : i * source_.data.stride(2)] : 0;
+      if (k != 0) raw.beside[near_before + k] = is_read ? from[Dense ? i : i * source_.data.stride(2)] : 0;
     }
   }
 
@@ -78,7 +78,7 @@ class run_reader {
         .taps[std::size_t{channel_} * static_cast<unsigned>(filter.size) + static_cast<unsigned>(filter.left + k)];
   }
   TILEWELD_DEVICE const bits* address(int t) const {
-    return start_ + (Width > 1 ? t : static_cast<unsigned>(t) * source_.data.stride(2));
+    return start_ + (Dense ? t : static_cast<unsigned>(t) * source_.data.stride(2));
   }
   TILEWELD_DEVICE float element(int t) const { return widen(is_inside(t, length_) ? *address(t) : 0); }
 
@@ -130,8 +130,8 @@ class run_reader {
 
 /// Reads runs of single elements, which start inside the row and end anywhere. Their stride in bytes fits an int.
 template <class T, int Width>
-class gathering_reader : run_reader<T, Width, true> {
-  using base = run_reader<T, Width, true>;
+class gathering_reader : run_reader<T, Width, true, false> {
+  using base = run_reader<T, Width, true, false>;
   using base::near_before;
   using base::near_taps;
 
