@@ -33,11 +33,14 @@ __attribute__((noinline)) void check_shared(const char* start, u32 bytes, access
 
 inline void check(const char* start, std::size_t bytes, access kind) {
   charge(access_units);
+  const bool by_kernel = access_units > 0 && running != nullptr;
+  if (by_kernel && running->context.holds(start)) return;
   if (reinterpret_cast<std::uintptr_t>(start) - shared_arena.start < shared_arena.bytes) {
-    check_shared(start, bytes, kind);
-  } else if (bytes > piece_bytes || !is_surely_valid(start) || !is_surely_valid(start + bytes - 1)) {
-    check_global(start, bytes, kind);
+    return check_shared(start, bytes, kind);
   }
+  if (bytes > piece_bytes || !is_surely_valid(start) || !is_surely_valid(start + bytes - 1))
+    check_global(start, bytes, kind);
+  if (by_kernel) note_global_access(start, bytes, kind);
 }
 
 }  // namespace

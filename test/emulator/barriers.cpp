@@ -65,7 +65,7 @@ void arrive_at_barrier(int id, int threads, bool wait) {
 }
 
 void cluster_arrive() {
-  require_hopper("clusters");
+  require_sm90("clusters");
   cluster& group = *running->in_block->in_cluster;
   running->cluster_phase = group.phase;
   ++group.arrived;
@@ -91,7 +91,7 @@ void mbarrier_init(u32 barrier, int arrivals) {
 void mbarrier_arrive(u32 barrier, int expected_bytes) { count(locate_mbarrier(barrier), 1, expected_bytes); }
 
 void mbarrier_wait(u32 barrier, int parity) {
-  require_hopper("mbarrier.try_wait");
+  require_sm90("mbarrier.try_wait");
   const shared_place place = locate_mbarrier(barrier);
   while (state_at(place).parity == (parity & 1)) {
     sleep_on(place.owner->mbarriers[place.address].waiting, "the mbarrier at offset", place.offset());

@@ -17,7 +17,7 @@ void require_aligned(const void* global, int bytes, int alignment) {
 }
 
 void start_load(const shared_place& to, int bytes, u32 barrier, action write) {
-  require_hopper("bulk copies");
+  require_sm90("bulk copies");
   if (locate(barrier, 0, 1).owner != to.owner) fault("a copy and its mbarrier are in different blocks");
   charge(copy_units + bytes / piece_bytes);
   const bool late = is_late(async_work::loads);
@@ -27,7 +27,7 @@ void start_load(const shared_place& to, int bytes, u32 barrier, action write) {
 
 /// A store has two steps, which can be waited for apart: it reads shared memory, and then `write` takes those bytes.
 void start_store(const shared_place& from, int bytes, const std::function<void(const unsigned char*)>& write) {
-  require_hopper("bulk copies");
+  require_sm90("bulk copies");
   check_fenced("a bulk store", from, bytes, access::read);
   charge(copy_units + bytes / piece_bytes);
   if (!is_late(async_work::stores)) return write(from.data);
@@ -42,6 +42,7 @@ void copy_async(u32 to, const void* from, int bytes, int valid_bytes) {
   const shared_place target = locate(to, bytes, bytes);
   if (valid_bytes < 0 || valid_bytes > bytes) fault("a copy of %d bytes has %d valid ones", bytes, valid_bytes);
   if (valid_bytes > 0) require_aligned(from, bytes, bytes);
+  note_global_access(from, valid_bytes, access::read);
   charge(copy_units);
   const auto land = [=, by = running->in_warp] {
     std::memset(target.data, 0, bytes);
@@ -63,6 +64,7 @@ void store_async(u32 to, uint4 value, int bytes, u32 barrier) {
 
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
   require_aligned(from, bytes, piece_bytes);
+  note_global_access(from, bytes, access::read);
   const shared_place target = locate(to, bytes, piece_bytes);
   check_fenced("a bulk load", target, bytes, access::write);
   start_load(target, bytes, barrier, [=] { std::memcpy(target.data, from, bytes); });
@@ -76,16 +78,18 @@ void copy_between_blocks(u32 to, u32 from, int bytes, u32 barrier) {
 
 void bulk_store(void* to, u32 from, int bytes) {
   require_aligned(to, bytes, piece_bytes);
+  note_global_access(to, bytes, access::write);
   start_store(locate(from, bytes, piece_bytes), bytes, [=](const void* data) { std::memcpy(to, data, bytes); });
 }
 
 void bulk_prefetch(const void* from, int bytes) {
-  require_hopper("bulk copies");
+  require_sm90("bulk copies");
   require_aligned(from, bytes, piece_bytes);
 }
 
 void tensor_load(u32 tile, const CUtensorMap& map, const int* at, int rank, u32 barrier) {
   const box place(map, at, rank, tile);
+  place.note_access(access::read);
   check_fenced("a TMA load", place.tile(), place.bytes(), access::write);
   start_load(place.tile(), place.bytes(), barrier, [=] { place.load(); });
 }
@@ -93,6 +97,7 @@ void tensor_load(u32 tile, const CUtensorMap& map, const int* at, int rank, u32 
 void tensor_store(const CUtensorMap& map, const int* at, int rank, u32 tile) {
   if (*std::min_element(at, at + rank) < 0) fault("a stored box starts at a negative coordinate");
   const box place(map, at, rank, tile);
+  place.note_access(access::write);
   start_store(place.tile(), place.bytes(), [=](const unsigned char* data) { place.store(data); });
 }
 

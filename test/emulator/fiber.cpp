@@ -29,7 +29,6 @@ namespace emulator {
 namespace {
 
 constexpr int saved_registers = 6;
-constexpr std::size_t stack_bytes = std::size_t{256} << 10;  // a sanitizer's report is written on it too
 
 std::vector<char*> free_stacks;  // by their tops
 

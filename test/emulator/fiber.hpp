@@ -1,12 +1,21 @@
 // A stack, and a place on it where execution can go on.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 namespace emulator {
 
 /// A default one stands for the host thread's own stack, or has yet to start.
+inline constexpr std::size_t stack_bytes = std::size_t{256} << 10;  // a sanitizer's report is written on it too
+
 class fiber {
  public:
   bool has_stack() const { return stack_ != nullptr; }
+  /// Whether that byte is in the upper half of the stack, which is as deep as kernels go.
+  bool holds(const void* byte) const {
+    return reinterpret_cast<std::uintptr_t>(stack_) - reinterpret_cast<std::uintptr_t>(byte) < stack_bytes / 2;
+  }
 
   /// The next switch to this fiber calls `entry`, which must not return.
   void start(void (*entry)());

@@ -33,7 +33,8 @@ To bit_cast(const From& from) {
 /// Runs `body` once for each thread of the grid, or records that in the stream's graph.
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
 
-/// Faults unless the card is an H100.
+/// Fault unless the card is sm_90 or later, and unless it is an H100.
+void require_sm90(const char* instruction);
 void require_hopper(const char* instruction);
 
 // ---- Shared memory
@@ -70,6 +71,12 @@ void give_way(const char* reason);
 void note_progress();
 /// A clock that jumps at each reading, so that a loop which waits for it soon ends.
 long long read_clock();
+
+// ---- Overlapped launches
+void wait_for_previous_grid();
+void let_next_grid_start();
+/// For a load that the compiler may move above the wait.
+void note_hoistable_load(const void* start);
 
 // ---- Asynchronous copies
 void copy_async(u32 to, const void* from, int bytes, int valid_bytes);

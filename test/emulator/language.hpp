@@ -134,12 +134,17 @@ T atomicMax(T* at, T x) {
 inline unsigned atomicInc(unsigned* at, unsigned last) { return emulator::replace(at, *at >= last ? 0 : *at + 1); }
 
 template <class T>
-T __ldg(const T* from) {
+T __ldcg(const T* from) {
   return *from;
 }
 
-#define __ldcg __ldg
-#define __ldcs __ldg
+template <class T>
+T __ldg(const T* from) {
+  emulator::note_hoistable_load(from);
+  return *from;
+}
+
+#define __ldcs __ldcg
 inline void* __cvta_shared_to_generic(emulator::u32 address) { return emulator::shared_pointer(address); }
 
 // ---- Integers and bits

@@ -80,6 +80,7 @@ struct block {
   int rank = 0;
   int live = 0;  // threads
   bool scheduled = false;
+  bool lets_next_start = false;
   std::vector<warp> warps;
   std::vector<warp*> ready;
   unsigned char* shared = nullptr;  // dynamic
@@ -97,6 +98,8 @@ struct cluster {
   int arrived = 0;
   unsigned phase = 0;
   wait_list waiting;
+  bool is_early = false;  // earlier launches may still run
+  wait_list awaiting_previous_grid;
 };
 
 struct grid_launch {
@@ -106,6 +109,7 @@ struct grid_launch {
   u32 shared_bytes = 0;
   int cluster = 1;
   bool cooperative = false;
+  bool overlapped = false;
 
   int threads() const { return static_cast<int>(block.x * block.y * block.z); }
   u64 blocks() const { return u64{grid.x} * grid.y * grid.z; }
@@ -177,6 +181,24 @@ void free_shared(block& owner);
 void note_plain_access(warp& by, const shared_place& place, u32 bytes, access kind);
 /// Faults where the running thread's TMA or wgmma `instruction` may overtake a plain access to these bytes.
 void check_fenced(const char* instruction, const shared_place& place, u32 bytes, access kind);
+
+// ---- overlaps.cpp
+/// By the running thread, when it issues the access. Faults where that races with an earlier launch.
+void note_global_access(const void* start, std::size_t bytes, access kind);
+/// Ends the cluster's `wait_for_previous_grid`, if a thread is in it.
+void end_previous_grid(cluster& group);
+/// A block's exit does this too.
+void let_next_grid_start(block& owner);
+void begin_launch();
+void end_launch();
+/// After work that is no kernel, which nothing overlaps.
+void end_all_launches();
+/// After the host has waited. In another program a kernel that touches anything could come next.
+void expect_callers_kernel();
+
+// ---- runtime/memory.cpp
+/// Whether the runtime gave out this byte. For running work, which holds the runtime's lock.
+bool is_allocated(const void* byte);
 
 // ---- barriers.cpp
 /// Runs `write`, now or later, and then counts `bytes` and `arrivals` at the mbarrier.

@@ -26,7 +26,7 @@ constexpr int small_case_allowance = 10;
 
 struct options {
   std::string program;
-  std::string cards = emulator::compiled_arch == 90 ? "h100" : "rtx4090";
+  std::string cards = emulator::compiled_arch == 90 ? "h100" : emulator::compiled_arch == 80 ? "rtx4090" : "rtx5090";
   unsigned seed = 2;
   unsigned budget = 1000;
   std::string kernel_log;

@@ -52,7 +52,7 @@ void load_matrices(u32* to, int count, u32 row, bool transpose) {
 }
 
 void store_matrices(u32 row, const u32* from, int count, bool transpose) {
-  require_hopper("stmatrix");
+  require_sm90("stmatrix");
   matrix_move mine{row, const_cast<u32*>(from), count, transpose};
   converge("stmatrix", move_matrices<access::write>, &mine);
 }

@@ -9,7 +9,7 @@ namespace {
 u32 fences = 0;  // so far: the clock by which accesses and fences are ordered
 
 bool is_tracked(const shared_place& place) {
-  return current_launch->device->is_hopper() && place.address < shared_start + place.owner->shared_bytes;
+  return current_launch->device->has_sm90() && place.address < shared_start + place.owner->shared_bytes;
 }
 
 void check_against(access earlier, const char* instruction, const shared_place& place, u32 bytes) {
@@ -42,7 +42,7 @@ void note_plain_access(warp& by, const shared_place& place, u32 bytes, access ki
 }
 
 void fence_async_shared() {
-  require_hopper("fence.proxy.async");
+  require_sm90("fence.proxy.async");
   forget(*running->in_warp, *running->in_block, access::read);
   forget(*running->in_warp, *running->in_block, access::write);
   running->in_warp->last_fence = ++fences;

@@ -64,8 +64,12 @@ void fault(const char* format, ...) {
   std::abort();
 }
 
+void require_sm90(const char* instruction) {
+  if (!current_launch->device->has_sm90()) fault("the %s has no %s", current_launch->device->name, instruction);
+}
+
 void require_hopper(const char* instruction) {
-  if (!current_launch->device->is_hopper()) fault("the %s has no %s", current_launch->device->name, instruction);
+  if (current_launch->device->major != 9) fault("the %s has no %s", current_launch->device->name, instruction);
 }
 
 }  // namespace emulator

@@ -3,6 +3,7 @@
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/tma.cuh>
+#include <tileweld/core/kernel.cuh>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -39,12 +40,21 @@ void run(rule kernel, unsigned* global, bool broken = false, int blocks = 1) {
   support::launch(kernel, {blocks, threads, sizeof(storage)}, global, broken);
 }
 
-/// Requires that the kernel passes as it stands and fails when broken, and returns the report.
-std::string report_of(rule kernel) {
-  run(kernel, allocate_words());
+/// Requires that the kernels pass as they stand and fail when broken, and returns the report. All but the first overlap
+/// those before them. Without a first, they follow a wait of the host.
+std::string report_of(rule first, std::initializer_list<rule> overlapped = {}) {
+  const auto run_all = [&](bool broken) {
+    using namespace tileweld::detail;  // NOLINT(google-build-using-namespace)
+    unsigned* global = allocate_words();
+    if (first != nullptr) run(first, global, broken);
+    if (first == nullptr) support::check_cuda(cudaDeviceSynchronize());
+    const launch_config config(1, {threads, sizeof(storage), launch_mode::overlapped}, nullptr);
+    for (const rule kernel : overlapped) support::check_cuda(cudaLaunchKernelEx(config.get(), kernel, global, broken));
+  };
+  run_all(false);
   const emulator::process_result result = emulator::run_in_process([&] {
     std::signal(SIGABRT, SIG_DFL);  // or Catch2 would count it as this case's failure
-    run(kernel, allocate_words(), true);
+    run_all(true);
   });
   REQUIRE_FALSE(result.succeeded);
   return result.output;
@@ -136,6 +146,56 @@ TEST_CASE("a bulk copy must not overtake plain accesses") {
                shared().full.wait(0);
              }),
              ContainsSubstring("a bulk load may overtake a plain load by warp 1 at shared offset 160"));
+}
+
+TEST_CASE("an overlapped launch waits before it touches what an earlier one does") {
+  constexpr int loaded = 0;
+  constexpr int stored = 4;
+  constexpr int untouched = 8;
+  const rule earlier = [](unsigned* global, bool /*broken*/) { global[stored] = global[loaded]; };
+  const rule load_early = [](unsigned* global, bool broken) {
+    shared().tile[0] = global[broken ? stored : loaded];
+    arch::wait_for_previous_grid();
+  };
+  const rule store_early = [](unsigned* global, bool broken) {
+    global[broken ? loaded : untouched] = 1;
+    arch::wait_for_previous_grid();
+  };
+  CHECK_THAT(report_of(earlier, {load_early}), ContainsSubstring("races with an earlier launch's store"));
+  CHECK_THAT(report_of(earlier, {store_early}), ContainsSubstring("races with an earlier launch's load"));
+
+  const rule one_thread_waits = [](unsigned* global, bool broken) {
+    if (threadIdx.x == 0) arch::wait_for_previous_grid();
+    if (!broken) __syncthreads();
+    if (threadIdx.x != 40) return;
+    shared().full.init(1);
+    load_tile(global);
+    shared().full.wait(0);
+  };
+  CHECK_THAT(report_of(nullptr, {one_thread_waits}), ContainsSubstring("races with the caller's last kernel"));
+
+  const rule load_constant = [](unsigned* global, bool broken) {
+    arch::wait_for_previous_grid();
+    shared().tile[0] = broken ? __ldg(global + stored) : global[stored];
+  };
+  CHECK_THAT(report_of(earlier, {load_constant}), ContainsSubstring("a __ldg"));
+}
+
+TEST_CASE("a launch that lets the next start before its own wait lets it overlap two") {
+  const rule write = [](unsigned* global, bool /*broken*/) { *global = 1; };
+  const rule between = [](unsigned* /*global*/, bool broken) {
+    if (broken) arch::let_next_grid_start();
+    arch::wait_for_previous_grid();
+  };
+  const rule load_early = [](unsigned* global, bool /*broken*/) {
+    shared().tile[0] = *global;
+    arch::wait_for_previous_grid();
+  };
+  const rule never_wait = [](unsigned* /*global*/, bool broken) {
+    if (!broken) arch::wait_for_previous_grid();
+  };
+  CHECK_THAT(report_of(write, {between, load_early}), ContainsSubstring("races with an earlier launch's store"));
+  CHECK_THAT(report_of(write, {never_wait}), ContainsSubstring("ends without wait_for_previous_grid"));
 }
 
 TEST_CASE("the seed decides when a copy lands, and the order of warps") {

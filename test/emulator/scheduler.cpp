@@ -128,6 +128,7 @@ void start_block(block& fresh, const grid_launch& launch) {
 void start_cluster(cluster& fresh, u64 first_block, const grid_launch& launch) {
   fresh.blocks.resize(launch.cluster);
   fresh.live = launch.cluster * launch.threads();
+  fresh.is_early = launch.overlapped;
   for (int rank = 0; rank < launch.cluster; ++rank) {
     block& each = fresh.blocks[rank];
     each.in_cluster = &fresh;
@@ -148,13 +149,18 @@ void run_block(block& owner) {
     next.scheduled = false;
   }
   owner.scheduled = false;
-  if (owner.live == 0) free_shared(owner);
+  if (owner.live > 0) return;
+  let_next_grid_start(owner);
+  free_shared(owner);
 }
 
 /// No thread can move, so this is the latest moment for the work that one waits for.
 void end_round(std::list<cluster>& resident) {
   for (cluster& group : resident) {
     for (block& each : group.blocks) complete_awaited_transfers(each);
+  }
+  if (ready_blocks.empty()) {
+    for (cluster& group : resident) end_previous_grid(group);
   }
   ++idle_rounds;
   if (idle_rounds > (giving_way.empty() ? 1 : most_idle_rounds)) {
@@ -175,6 +181,7 @@ void run_grid(const grid_launch& launch, const action& body) {
   gridDim = launch.grid;
   blockDim = launch.block;
   draw_launch_timing();
+  begin_launch();
   charge_for_accesses(true);
   std::list<cluster> resident;
   for (u64 started = 0; started < launch.blocks() || !resident.empty();) {
@@ -188,6 +195,7 @@ void run_grid(const grid_launch& launch, const action& body) {
     end_round(resident);
   }
   charge_for_accesses(false);
+  end_launch();
   current_launch = nullptr;
 }
 

@@ -16,9 +16,9 @@ struct card {
   int shared_bytes;  // for one block
   int l2_bytes;
   std::size_t memory_bytes;
-  int largest_cluster = 16;  // on Hopper
+  int largest_cluster = 1;
 
-  bool is_hopper() const { return major == 9; }
+  bool has_sm90() const { return major >= 9; }
 };
 
 /// Reads a list such as "rtx4090,h100:8", where a number replaces the card's count of SMs. Throws on any other text.
@@ -37,7 +37,7 @@ struct run_settings {
 /// Set before the first call of the runtime.
 extern run_settings settings;
 
-/// 80 or 90: what the program's device code was compiled for.
+/// 80, 90 (as sm_90a) or 120: what the program's device code was compiled for.
 extern const int compiled_arch;
 
 /// A function's name, from the program's symbols.

@@ -83,12 +83,12 @@ void free_shared(block& owner) {
 unsigned char* dynamic_shared() { return running->in_block->shared; }
 
 int cluster_rank() {
-  require_hopper("clusters");
+  require_sm90("clusters");
   return running->in_block->rank;
 }
 
 u32 address_in_block(u32 local, int rank) {
-  require_hopper("clusters");
+  require_sm90("clusters");
   if (local >= static_window) fault("another block's static shared memory is not emulated");
   return local % (1U << rank_shift) | static_cast<u32>(rank + 1) << rank_shift;
 }

@@ -40,6 +40,12 @@ void box::for_each_piece(const Visit& visit) const {
   }
 }
 
+void box::note_access(access kind) const {
+  for_each_piece([&](u32 /*offset*/, const unsigned char* global, std::size_t valid_bytes) {
+    note_global_access(global, valid_bytes, kind);
+  });
+}
+
 void box::load() const {
   for_each_piece([&](u32 offset, const unsigned char* global, std::size_t valid_bytes) {
     u32 words[piece_bytes / sizeof(u32)] = {};

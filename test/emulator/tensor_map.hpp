@@ -29,6 +29,7 @@ class box {
   const shared_place& tile() const { return tile_; }
   u32 bytes() const { return bytes_; }
 
+  void note_access(access kind) const;
   void load() const;
   /// `from` is a copy of the tile, or the tile itself.
   void store(const unsigned char* from) const;

@@ -4,15 +4,19 @@
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 
 bool ode_test::available(const tw::ode_options& options) {
-  static const bool hopper = [] {
+  const auto takes_hopper_path = [](tw::ode_kernel family) {
     fixture<bf16> probe;
-    probe.options.kernel = tw::ode_kernel::wide;
-    probe.draw_weights({2, 8, 1});
+    probe.options.kernel = family;
+    probe.draw_weights({2, 64, 1});
     probe.draw_state(1, 1);
     probe.args.steps = 1;
-    return probe.create().describe(probe.args).path == tw::path::hopper;
-  }();
-  return options.force_portable || hopper;
+    const auto solver = tw::ode<__nv_bfloat16>::create(probe.weights, probe.options);
+    return solver && solver->describe(probe.args).path == tw::path::hopper;
+  };
+  static const bool hopper = takes_hopper_path(tw::ode_kernel::wide);
+  static const bool clusters = takes_hopper_path(tw::ode_kernel::cluster);
+  const bool needs_wgmma = options.kernel == tw::ode_kernel::throughput || options.kernel == tw::ode_kernel::streaming;
+  return options.force_portable || hopper || (clusters && !needs_wgmma);
 }
 
 TEMPLATE_TEST_CASE("ode: the base form, on every kernel", "[gpu]", fp32, tf32, fp16, bf16, fp64) {

@@ -12,7 +12,9 @@ std::mutex runtime_mutex;
 
 namespace {
 
-constexpr card models[] = {{"h100", 9, 0, 132, 2048, 227 << 10, 50 << 20, std::size_t{80} << 30},
+constexpr card models[] = {{"h100", 9, 0, 132, 2048, 227 << 10, 50 << 20, std::size_t{80} << 30, 16},
+                           {"b200", 10, 0, 148, 2048, 227 << 10, 126 << 20, std::size_t{180} << 30, 16},
+                           {"rtx5090", 12, 0, 170, 1536, 99 << 10, 96 << 20, std::size_t{32} << 30, 8},
                            {"rtx4090", 8, 9, 128, 1536, 99 << 10, 72 << 20, std::size_t{24} << 30}};
 
 thread_local cudaError_t last_error = cudaSuccess;
@@ -28,7 +30,7 @@ card parse_card(const std::string& text) {
     std::istringstream count(text.substr(colon + 1));
     if (count >> model.multiprocessors && count.eof() && model.multiprocessors > 0) return model;
   }
-  throw std::invalid_argument("there is no card \"" + text + "\"; expected h100 or rtx4090, or one like h100:8");
+  throw std::invalid_argument("there is no card \"" + text + "\"; expected h100, b200, rtx5090 or rtx4090");
 }
 
 }  // namespace
@@ -80,7 +82,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ord
     case cudaDevAttrL2CacheSize:
       return answer(value, device.l2_bytes);
     case cudaDevAttrClusterLaunch:
-      return answer(value, device.is_hopper());
+      return answer(value, device.has_sm90());
     default:
       fault("device attribute %d is not emulated", attribute);
   }

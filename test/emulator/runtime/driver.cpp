@@ -40,7 +40,8 @@ CUresult split(CUdevResource* part, unsigned* /*parts*/, const CUdevResource* wh
 CUresult generate_description(CUdevResourceDesc* description, CUdevResource* part, unsigned /*parts*/) {
   *description = new CUdevResourceDesc_st{current_card()};
   (*description)->multiprocessors = static_cast<int>(part->sm.smCount);
-  (*description)->largest_cluster = part->sm.smCount % cluster_granule == 0 ? cluster_granule : 2;
+  (*description)->largest_cluster =
+      std::min<int>(current_card().largest_cluster, part->sm.smCount % cluster_granule == 0 ? cluster_granule : 2);
   return CUDA_SUCCESS;
 }
 

@@ -25,6 +25,8 @@ grid_launch describe(const cudaLaunchConfig_t& config, const void* kernel) {
   for (const cudaLaunchAttribute* each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
     if (each->id == cudaLaunchAttributeClusterDimension) launch.cluster = static_cast<int>(each->val.clusterDim.x);
     if (each->id == cudaLaunchAttributeCooperative) launch.cooperative = each->val.cooperative != 0;
+    if (each->id == cudaLaunchAttributeProgrammaticStreamSerialization)
+      launch.overlapped = each->val.programmaticStreamSerializationAllowed != 0;
   }
   return launch;
 }
@@ -33,7 +35,7 @@ grid_launch describe(const cudaLaunchConfig_t& config, const void* kernel) {
 int blocks_per_multiprocessor(int threads, std::size_t shared_bytes) {
   const card& device = current_card();
   const auto by_shared = static_cast<int>((device.shared_bytes + shared_start) / (shared_bytes + shared_start));
-  return std::min({device.is_hopper() ? 32 : 24, device.threads_per_multiprocessor / threads, by_shared});
+  return std::min({device.has_sm90() ? 32 : 24, device.threads_per_multiprocessor / threads, by_shared});
 }
 
 int resident_blocks(const grid_launch& launch) {
@@ -47,9 +49,7 @@ cudaError_t check(const grid_launch& launch) {
   const bool grid_fits = launch.blocks() > 0 && grid.x < 1U << 31 && grid.y < 1U << 16 && grid.z < 1U << 16;
   if (launch.threads() < 1 || launch.threads() > most_threads || !grid_fits) return cudaErrorInvalidConfiguration;
   if (launch.shared_bytes > limits.shared_bytes) return cudaErrorInvalidValue;
-  const int largest_cluster = launch.device->is_hopper()
-                                  ? std::min({limits.cluster, launch.device->largest_cluster, resident_blocks(launch)})
-                                  : 1;
+  const int largest_cluster = std::min({limits.cluster, launch.device->largest_cluster, resident_blocks(launch)});
   if (grid.x % launch.cluster != 0 || launch.cluster > largest_cluster) return cudaErrorInvalidClusterSize;
   const bool all_resident = launch.blocks() <= static_cast<u64>(resident_blocks(launch));
   return launch.cooperative && !all_resident ? cudaErrorCooperativeLaunchTooLarge : cudaSuccess;
@@ -63,7 +63,7 @@ bool set_attribute(const void* kernel, cudaFuncAttribute attribute, int value) {
     limits_of(kernel).shared_bytes = static_cast<u32>(value);
     return true;
   }
-  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed && current_card().is_hopper()) {
+  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed && current_card().has_sm90()) {
     limits_of(kernel).cluster = value != 0 ? 2 * portable_cluster : portable_cluster;
     return true;
   }
@@ -105,12 +105,12 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* count, const void
 }
 
 cudaError_t cudaOccupancyMaxPotentialClusterSize(int* size, const void* kernel, const cudaLaunchConfig_t* config) {
-  if (!current_card().is_hopper()) return failed(cudaErrorNotSupported);
+  if (!current_card().has_sm90()) return failed(cudaErrorNotSupported);
   return answer(size, describe(*config, kernel).device->largest_cluster);
 }
 
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel, const cudaLaunchConfig_t* config) {
-  if (!current_card().is_hopper()) return failed(cudaErrorNotSupported);
+  if (!current_card().has_sm90()) return failed(cudaErrorNotSupported);
   const grid_launch launch = describe(*config, kernel);
   return answer(count, launch.cluster > launch.device->largest_cluster ? 0 : resident_blocks(launch) / launch.cluster);
 }

@@ -23,7 +23,6 @@ struct allocation {
 auto& allocations = *new std::map<const char*, allocation, std::greater<>>;
 
 const allocation* allocation_at(const void* pointer) {
-  const std::scoped_lock lock(runtime_mutex);
   const auto* byte = static_cast<const char*>(pointer);
   const auto below = allocations.lower_bound(byte);
   return below != allocations.end() && byte < below->first + below->second.bytes ? &below->second : nullptr;
@@ -40,6 +39,9 @@ cudaError_t allocate(void** data, std::size_t bytes, cudaMemoryType type) {
 }
 
 }  // namespace
+
+bool is_allocated(const void* byte) { return allocation_at(byte) != nullptr; }
+
 }  // namespace emulator
 
 using namespace emulator;
@@ -76,6 +78,7 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  const std::scoped_lock lock(runtime_mutex);
   const allocation* found = allocation_at(pointer);
   *attributes = {};
   attributes->type = found != nullptr ? found->type : cudaMemoryTypeUnregistered;
@@ -86,12 +89,14 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 /// The library asks only whether the node is accepted.
 cudaError_t cudaGraphAddMemsetNode(cudaGraphNode_t* node, cudaGraph_t /*graph*/, const cudaGraphNode_t* /*earlier*/,
                                    size_t /*earlier_count*/, const cudaMemsetParams* memset) {
-  return allocation_at(memset->dst) != nullptr ? answer(node, nullptr) : failed(cudaErrorInvalidValue);
+  const std::scoped_lock lock(runtime_mutex);
+  return is_allocated(memset->dst) ? answer(node, nullptr) : failed(cudaErrorInvalidValue);
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/, cudaStream_t stream) {
   return enqueue(stream, [=] {
     charge(bytes / copied_bytes_per_unit);
+    end_all_launches();
     std::memmove(to, from, bytes);
   });
 }
@@ -100,6 +105,7 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
   const support::uncounted_heap uncounted;
   return enqueue(stream, [=] {
     charge(bytes / copied_bytes_per_unit);
+    end_all_launches();
     std::memset(to, value, bytes);
   });
 }

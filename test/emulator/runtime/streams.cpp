@@ -51,8 +51,12 @@ cudaError_t refuse_in_capture() { return captures > 0 ? failed(cudaErrorStreamCa
 using namespace emulator;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-cudaError_t cudaDeviceSynchronize() { return refuse_in_capture(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return refuse_in_capture(); }
+cudaError_t cudaDeviceSynchronize() {
+  expect_callers_kernel();
+  return refuse_in_capture();
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaDeviceSynchronize(); }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   return answer(stream, make_stream(nullptr));

@@ -10,7 +10,7 @@ inline void sync_threads(int id, int threads) { emulator::arrive_at_barrier(id, 
 inline void arrive_threads(int id, int threads) { emulator::arrive_at_barrier(id, threads, false); }
 
 using emulator::fence_async_shared;
-inline void fence_barrier_init() { emulator::require_hopper("fence.mbarrier_init"); }
+inline void fence_barrier_init() { emulator::require_sm90("fence.mbarrier_init"); }
 
 class mbarrier {
  public:

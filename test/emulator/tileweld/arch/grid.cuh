@@ -1,4 +1,4 @@
-// The twin of synchronisation between blocks. Launches never overlap here.
+// The twin of synchronisation between blocks and between launches.
 #pragma once
 
 #include <tileweld/arch/target.cuh>
@@ -6,8 +6,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
-inline void wait_for_previous_grid() {}
-inline void let_next_grid_start() {}
+using emulator::let_next_grid_start;
+using emulator::wait_for_previous_grid;
 
 inline unsigned load_acquire(const unsigned* counter) {
   emulator::give_way("a counter in global memory");

@@ -9,8 +9,8 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
 inline constexpr bool has_sm80 = true;
-inline constexpr bool has_sm90 = TILEWELD_EMULATED_ARCH == 90;
-inline constexpr bool has_sm90a = has_sm90;
+inline constexpr bool has_sm90 = TILEWELD_EMULATED_ARCH >= 90;
+inline constexpr bool has_sm90a = TILEWELD_EMULATED_ARCH == 90;
 
 using emulator::shared_address;
 
@@ -24,7 +24,7 @@ inline int warp_index() { return __shfl_sync(all_lanes, static_cast<int>(threadI
 inline int warpgroup_index() { return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warpgroup_size), 0); }
 
 inline bool elect_one() {
-  emulator::require_hopper("elect.sync");
+  emulator::require_sm90("elect.sync");
   __syncwarp();
   return lane_index() == 0;
 }

@@ -29,7 +29,7 @@ void tma_store(const CUtensorMap& map, const int (&at)[Rank], std::uint32_t tile
   emulator::tensor_store(map, at, Rank, tile);
 }
 
-inline void prefetch_tensor_map(const CUtensorMap& /*map*/) { emulator::require_hopper("prefetch.tensormap"); }
+inline void prefetch_tensor_map(const CUtensorMap& /*map*/) { emulator::require_sm90("prefetch.tensormap"); }
 
 inline void bulk_load(std::uint32_t to, const void* from, int bytes, mbarrier& full) {
   emulator::bulk_load(to, from, bytes, full.address());
@@ -49,7 +49,7 @@ void wait_for_stores() {
   emulator::wait_for_stores(Pending, false);
 }
 
-inline void fence_async_global() { emulator::require_hopper("fence.proxy.async"); }
+inline void fence_async_global() { emulator::require_sm90("fence.proxy.async"); }
 
 }  // namespace detail::arch
 TILEWELD_END_NAMESPACE
