@@ -4,9 +4,11 @@
 #include <set>
 
 #include "dilated_conv/fixture.hpp"
+#include "support/cards.hpp"
 
 namespace conv = tw::detail::dilated_conv;
 using conv_test::index_t;
+using support::h100;
 using kind = tw::activation_kind;
 using stage = tw::dilated_conv_stage;
 
@@ -52,13 +54,6 @@ struct pytorch_case {
   tw::dilated_conv_options options;
   tw::dilated_conv_args<double> args;
 };
-
-tw::detail::device_facts h100(bool hopper = true) {
-  tw::detail::device_facts device;
-  device.multiprocessors = 132;
-  device.hopper = hopper;
-  return device;
-}
 
 conv::call_shape call_of(index_t batch, int channels, int length, int taps, int dilation, bool channels_first = false,
                          bool hopper = true, bool split = false) {
@@ -267,21 +262,21 @@ TEST_CASE("the packed order gives each lane neighbouring channels") {
   }
 }
 
-TEST_CASE("every plan fits its shared memory and writes each step once") {
-  std::mt19937 random(1);
+TEST_CASE("every plan fits its card and writes each step once") {
+  const tw::detail::device_facts device = support::any_card();
+  std::mt19937 random(static_cast<unsigned>(device.multiprocessors));
   const auto up_to = [&](int bits) { return 1 + static_cast<int>(random() % (2U << random() % bits)); };
-  for (int index = 0; index < 600; ++index) {
+  for (int index = 0; index < 300; ++index) {
     const int channels = up_to(10);
     const int length = up_to(11) * (index % 5 == 0 ? 1 : 8);
     const int taps = up_to(8);
     const int dilation = up_to(index % 7 == 0 ? 20 : 8);
-    const bool hopper = index / 2 % 2 == 0;
     const conv::call_shape call =
-        call_of(up_to(8), channels, length, taps, dilation, index % 2 == 0, hopper, index % 3 == 0);
-    const conv::plan chosen = conv::choose_plan(call, h100(hopper));
-    INFO("C=" << channels << " L=" << length << " K=" << taps << " dilation=" << dilation);
+        call_of(up_to(8), channels, length, taps, dilation, index % 2 == 0, device.hopper, index % 3 == 0);
+    const conv::plan chosen = conv::choose_plan(call, device);
+    CAPTURE(channels, length, taps, dilation, device.multiprocessors);
     REQUIRE(chosen.blocks > 0);
-    REQUIRE(chosen.shared_bytes <= (hopper ? tw::detail::hopper_shared_bytes : tw::detail::portable_shared_bytes));
+    REQUIRE(chosen.shared_bytes <= device.shared_bytes);
     const std::vector<int> writes = count_writes(chosen, call);
     REQUIRE(std::count(writes.begin(), writes.end(), 1) == length);
   }
@@ -289,10 +284,10 @@ TEST_CASE("every plan fits its shared memory and writes each step once") {
 
 TEST_CASE("the planned cost hardly depends on the dilation") {
   for (const auto& [channels, taps] : {std::pair{32, 11}, std::pair{256, 3}}) {
-    const double undilated = conv::choose_plan(call_of(64, channels, 15000, taps, 1), h100()).cost;
+    const double undilated = conv::choose_plan(call_of(64, channels, 15000, taps, 1), h100).cost;
     for (int dilation = 2; dilation <= 1100; dilation += 1 + dilation / 16) {
       INFO("C=" << channels << " dilation=" << dilation);
-      CHECK(conv::choose_plan(call_of(64, channels, 15000, taps, dilation), h100()).cost < 1.25 * undilated);
+      CHECK(conv::choose_plan(call_of(64, channels, 15000, taps, dilation), h100).cost < 1.25 * undilated);
     }
   }
 }
@@ -302,18 +297,18 @@ TEST_CASE("a stage shares the plan of the one before only if they are alike") {
   for (const conv::call_shape& call :
        {call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 5, 2),
         call_of(4, 64, 9000, 5, 2, true), call_of(4, 64, 900, 5, 2, true)}) {
-    CHECK(plans.choose(call, h100()).cost == conv::choose_plan(call, h100()).cost);
+    CHECK(plans.choose(call, h100).cost == conv::choose_plan(call, h100).cost);
   }
 }
 
 TEST_CASE("small calls get small tiles, and channels first keeps its wide accesses") {
-  CHECK(conv::tile_at(conv::choose_plan(call_of(1, 32, 10000, 21, 10), h100()).tile).teams == 1);
-  CHECK(conv::tile_at(conv::choose_plan(call_of(64, 32, 10000, 21, 10), h100()).tile).teams == 2);
-  const conv::plan wide = conv::choose_plan(call_of(1, 256, 900, 5, 1, true), h100());
+  CHECK(conv::tile_at(conv::choose_plan(call_of(1, 32, 10000, 21, 10), h100).tile).teams == 1);
+  CHECK(conv::tile_at(conv::choose_plan(call_of(64, 32, 10000, 21, 10), h100).tile).teams == 2);
+  const conv::plan wide = conv::choose_plan(call_of(1, 256, 900, 5, 1, true), h100);
   CHECK(conv::tile_at(wide.tile).loaders == 3);
   CHECK(wide.blocks == wide.order.tiles);
   for (const int dilation : {1, 4, 25, 512}) {
-    const conv::schedule order = conv::choose_plan(call_of(16, 256, 16000, 3, dilation, true), h100()).order;
+    const conv::schedule order = conv::choose_plan(call_of(16, 256, 16000, 3, dilation, true), h100).order;
     CHECK(order.load == conv::access::columns);
     CHECK(order.store == conv::access::columns);
   }

@@ -6,6 +6,7 @@
 
 #include "gru/g2p_model.hpp"
 #include "gru/model.hpp"
+#include "support/cards.hpp"
 #include "support/testing.hpp"
 
 namespace {
@@ -35,14 +36,6 @@ tw::gru_options stored_options(const std::string& prefix) {
   options.reset_before = prefix == "onnx.";
   options.gate_order = prefix == "onnx." ? tw::gru_gate_order::zrn : tw::gru_gate_order::rzn;
   return options;
-}
-
-tw::detail::device_facts card(bool hopper) {
-  tw::detail::device_facts device;
-  device.multiprocessors = hopper ? 132 : 46;
-  device.shared_bytes = hopper ? tw::detail::hopper_shared_bytes : tw::detail::portable_shared_bytes;
-  device.hopper = device.clusters = hopper;
-  return device;
 }
 
 /// The plan of a float stack in one direction, with one block to a multiprocessor.
@@ -188,25 +181,31 @@ TEST_CASE("gru's index maps are permutations", "[gru]") {
     CHECK(inner::sample_of(inner::column_of(sample)) == sample);
 }
 
-TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
+TEST_CASE("gru picks kernels that suit the shape", "[gru]") {
   using inner::kernel_kind;
-  CHECK(planned(6, 256, 10, 2, card(true)).choice.chained);
-  CHECK(planned(6, 250, 11, 1, card(true)).choice.chained);
-  CHECK(planned(2, 1000, 200, 1, card(true)).choice.kind == kernel_kind::wide);
-  CHECK(planned(1, 2048, 4, 2, card(true)).choice.kind == kernel_kind::grid);
-  CHECK(planned(1, 100, 4, 1, card(false)).choice.kind == kernel_kind::resident);
+  CHECK(planned(6, 256, 10, 2, support::h100).choice.chained);
+  CHECK(planned(6, 250, 11, 1, support::h100).choice.chained);
+  CHECK(planned(2, 1000, 200, 1, support::h100).choice.kind == kernel_kind::wide);
+  CHECK(planned(1, 2048, 4, 2, support::h100).choice.kind == kernel_kind::grid);
+  CHECK(planned(1, 100, 4, 1, support::rtx4090).choice.kind == kernel_kind::resident);
+  CHECK(planned(2, 256, 10, 1, support::rtx4090).choice.kind == kernel_kind::grid);
+  CHECK(planned(2, 256, 10, 1, support::b200).choice.team.blocks > 1);
+  CHECK(planned(2, 256, 10, 1, support::rtx5090).choice.team.blocks > 1);
+}
 
-  const tw::detail::device_facts device = card(GENERATE(false, true));
+TEST_CASE("gru's plans fit every card", "[gru]") {
+  using inner::kernel_kind;
+  const tw::detail::device_facts device = support::any_card();
   const int parts = GENERATE(1, 2);
   const int batch = GENERATE(1, 9, 300);
   for (int hidden = 1; hidden < 2100; hidden += 1 + hidden / 8) {
-    CAPTURE(hidden, batch, parts, device.hopper);
+    CAPTURE(hidden, batch, parts, device.multiprocessors);
     const planned plan(3, hidden, batch, parts, device);
     const inner::kernel_choice& choice = plan.choice;
     if (choice.kind == kernel_kind::resident) {
       CHECK(choice.team.memory(choice.chained).bytes <= device.shared_bytes);
       CHECK(choice.team.blocks * choice.team.tiles * inner::tile_units >= hidden);
-      CHECK((device.hopper || choice.team.blocks == 1));
+      CHECK(choice.team.blocks <= (device.clusters ? device.multiprocessors : 1));
     }
     if (choice.kind == kernel_kind::wide) {
       CHECK(choice.wide.shared_bytes <= device.shared_bytes);
@@ -214,6 +213,9 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
       CHECK((choice.wide.rows <= inner::wide_samples && choice.wide.groups * choice.wide.rows >= batch));
     }
     CHECK(inner::choose_grid(hidden, batch, 2, false, device).blocks <= device.multiprocessors);
+    const inner::backward::recurrence_shape backwards(hidden, batch, 2, 4, device);
+    CHECK(backwards.blocks <= device.multiprocessors);
+    CHECK(backwards.cached_bytes < device.shared_bytes);
     const auto bytes = [&](index_t steps) {
       return inner::scratch<float>(nullptr, {plan.stack, plan.menu, device, batch}, steps).bytes;
     };
@@ -224,7 +226,7 @@ TEST_CASE("gru picks kernels that suit the shape and fit the card", "[gru]") {
 
 TEST_CASE("gru goes backwards as a wavefront where the batch leaves room for one", "[gru]") {
   namespace backward = inner::backward;
-  const tw::detail::device_facts device = card(true);
+  const tw::detail::device_facts& device = support::h100;
   backward::team_kind cluster({1, 1, 4, true, true}, 256);
   cluster.at_once = 15;
   backward::team_menu menu;

@@ -1,9 +1,12 @@
 // What needs no GPU: the reference, the argument checks, the division of work and the choice of kernel.
+#include <tileweld/ode/backward/plan.cuh>
+#include <tileweld/ode/general/plan.cuh>
 #include <tileweld/ode/plan.cuh>
 
 #include <set>
 
 #include "fixture.hpp"
+#include "support/cards.hpp"
 
 using namespace ode_test;  // NOLINT(google-build-using-namespace)
 namespace flow = tw::detail::ode;
@@ -184,21 +187,18 @@ TEST_CASE("ode: the warps of a cluster multiply every unit once, unless all bloc
 
 TEST_CASE("ode: the kernel follows the shape") {
   using tw::ode_kernel;
-  tw::detail::device_facts h100;
-  h100.multiprocessors = 132;
-  h100.shared_bytes = tw::detail::hopper_shared_bytes;
-  h100.hopper = h100.clusters = true;
   const flow::candidate all[] = {{ode_kernel::throughput, tw::path::hopper, 64, 64, 256, 2, 1, 132},
                                  {ode_kernel::block, tw::path::portable, 8, 0, 0, 1, 1, 132},
                                  {ode_kernel::cluster, tw::path::hopper, 8, 0, 0, 1, 16, 112},
                                  {ode_kernel::streaming, tw::path::hopper, 64, 256, 1024, 1, 2, 132},
                                  {ode_kernel::wide}};
-  const auto family = [&](const std::vector<int>& widths, index_t batch) {
+  const auto family = [&](const std::vector<int>& widths, index_t batch,
+                          const tw::detail::device_facts& device = support::h100) {
     flow::candidate_list able;
     for (const flow::candidate& kernel : all) {
-      if (flow::can_run(kernel, shape_of(widths), 1, h100)) able.push_back(kernel);
+      if (flow::can_run(kernel, shape_of(widths), 1, device)) able.push_back(kernel);
     }
-    return able[flow::choose(able, shape_of(widths), 1, batch, h100)].family;
+    return able[flow::choose(able, shape_of(widths), 1, batch, device)].family;
   };
   CHECK(family({60, 250, 250, 60}, 50'000) == ode_kernel::throughput);
   CHECK(family({60, 250, 250, 60}, 900) == ode_kernel::block);
@@ -206,6 +206,36 @@ TEST_CASE("ode: the kernel follows the shape") {
   CHECK(family({200, 1000, 1000, 200}, 4000) == ode_kernel::streaming);
   CHECK(family({200, 2000, 2000, 200}, 4000) == ode_kernel::wide);
   CHECK(family({784, 512, 784}, 1) == ode_kernel::wide);
-  h100.hopper = h100.clusters = false;
-  CHECK(family({30, 512, 512, 512, 30}, 2) == ode_kernel::block);
+  CHECK(family({30, 512, 512, 512, 30}, 2, support::rtx4090) == ode_kernel::block);
+  CHECK(family({30, 512, 512, 512, 30}, 2, support::rtx5090) == ode_kernel::cluster);
+  CHECK(family({200, 1000, 1000, 200}, 4000, support::b200) != ode_kernel::streaming);
+}
+
+TEST_CASE("ode: the plans fit every card") {
+  const tw::detail::device_facts device = support::any_card();
+  const int layers = GENERATE(2, 3, 7);
+  const int state = GENERATE(2, 100);
+  for (int hidden = 1; hidden <= 4096; hidden += 1 + hidden / 4) {
+    CAPTURE(hidden, layers, state, device.multiprocessors);
+    std::vector<int> widths(static_cast<std::size_t>(layers) + 1, hidden);
+    widths.front() = widths.back() = state;
+    const flow::network_shape shape = shape_of(widths);
+
+    const flow::layer_blocks spread = flow::divide_layers({tw::ode_kernel::spread}, shape, 1, device);
+    CHECK(spread.first[layers] <= device.multiprocessors);
+    for (int layer = 0; layer < layers; ++layer) {
+      const int blocks = spread.first[layer + 1] - spread.first[layer];
+      CHECK(blocks * spread.tiles[layer] * flow::tile_outputs >= shape.widths[layer + 1]);
+    }
+
+    const flow::general::tiling general(shape, sizeof(float), device);
+    CHECK((general.rows > 0 || hidden > 512));
+    for (const index_t batch : {1, 999, 100'000}) {
+      const flow::backward::walk_shape walk(shape, 4, batch, sizeof(float), device);
+      CHECK((!walk.is_shared || walk.block_bytes <= device.shared_bytes));
+      if (general.rows == 0) continue;
+      CHECK(flow::general::layout(shape, general.narrow, general.rows, sizeof(float)).bytes <= device.shared_bytes);
+      for (const int sample_rows : {1, 2}) CHECK(general.samples_for(batch, sample_rows) * sample_rows <= general.rows);
+    }
+  }
 }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "../../examples/triangle/checkpoint.hpp"
+#include "support/cards.hpp"
 #include "triangle/fixture.hpp"
 
 namespace triangle = tw::detail::triangle;
@@ -121,9 +122,7 @@ TEST_CASE("packed triangle weights fill their fragments exactly once") {
 }
 
 TEST_CASE("triangle tiles fit their card, for every width that models use") {
-  tw::detail::device_facts device;
-  device.hopper = GENERATE(false, true);
-  if (device.hopper) device.shared_bytes = tw::detail::hopper_shared_bytes;
+  const tw::detail::device_facts device = support::any_card();
   const bool split = GENERATE(false, true);
   for (const int channels : {64, 128, 256, 384}) {
     for (const int hidden : {64, 128, 256, 384}) {
