@@ -38,7 +38,7 @@ footprint book::add(entry request) {
 book draw_on_device(device_pool& gpu, const drawing& how) {
   return book([&gpu, how, random = std::mt19937(how.seed)](const entry& request, std::size_t number) mutable {
     if (how.is_awkward && request.part >= role::gradient && random() % 4 == 0) return absent(request);
-    const footprint made =
+    footprint made =
         gpu.allocate(request.tensor, how.is_awkward ? random_placement(random, request.tensor.rank) : request.where);
     if (starts_with_values(request, how))
       fill_random(made, distribution::normal, (how.seed << 20) + number, scale_of(request, how), request.mean);
@@ -46,6 +46,8 @@ book draw_on_device(device_pool& gpu, const drawing& how) {
       std::vector<double> values = device_values(made);
       apply_edit(request, values);
       write_device(made, values.data());
+    } else if (how.is_awkward && request.part == role::incoming && random() % 4 == 0) {
+      made.strides[random() % static_cast<unsigned>(made.rank)] = 0;  // as the gradient of a sum has
     }
     return made;
   });

@@ -80,15 +80,21 @@ placement random_placement(std::mt19937& random, int rank) {
   if (random() % 2 == 0) std::shuffle(where.order.begin(), where.order.end(), random);
   constexpr index_t paddings[] = {0, 1, 3, 8, 16};
   constexpr index_t offsets[] = {0, 0, 1, 2, 8};
-  where.padding = paddings[random() % std::size(paddings)];
-  where.offset = offsets[random() % std::size(offsets)];
+  constexpr index_t spacings[] = {1, 1, 1, 1, 1, 1, 2, 3};
+  const auto gaps = random();
+  where.padding = paddings[gaps % std::size(paddings)];
+  where.spacing = spacings[gaps / std::size(paddings) % std::size(spacings)];
+  const auto start = random();
+  where.offset = offsets[start % std::size(offsets)];
+  const auto axis = static_cast<int>(start / std::size(offsets) % (3U * static_cast<unsigned>(rank)));
+  if (axis < rank) where.reversed = axis;
   return where;
 }
 
 index_t lay_out(footprint& tensor, const placement& where) {
   const std::vector<int> order = where.order.empty() ? natural_order(tensor.rank) : where.order;
   if (static_cast<int>(order.size()) != tensor.rank) throw std::runtime_error("a placement has the wrong rank");
-  index_t step = 1;
+  index_t step = where.spacing;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     tensor.strides[*axis] = step;
     step *= tensor.extents[*axis] + (axis == order.rbegin() ? where.padding : 0);
@@ -118,6 +124,11 @@ footprint device_pool::allocate(footprint shape, const placement& where) {
   check_cuda(cudaDeviceSynchronize());
   shape.data = static_cast<char*>(memory->data()) + guard_bytes + where.offset * size;
   allocations_.push_back({*std::move(memory), shape, spanned});
+  if (where.reversed >= 0 && !shape.empty()) {
+    index_t& stride = shape.strides[where.reversed];
+    shape.data = static_cast<const char*>(shape.data) + (shape.extents[where.reversed] - 1) * stride * size;
+    stride = -stride;
+  }
   return shape;
 }
 

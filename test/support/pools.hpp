@@ -21,9 +21,11 @@ struct placement {
   std::vector<int> order = {};  // NOLINT(readability-redundant-member-init): lets callers leave it out.
   index_t padding = 0;          // elements added to each innermost row
   index_t offset = 0;           // elements by which the start is off alignment
+  index_t spacing = 1;          // the innermost stride
+  int reversed = -1;            // the axis with a negative stride, if any
 };
 
-/// Dense half of the time; otherwise any order of the axes, padded or misaligned.
+/// Dense half of the time; otherwise any order of the axes, padded, misaligned, spaced out or reversed.
 placement random_placement(std::mt19937& random, int rank);
 
 template <class T, int Rank>
@@ -37,7 +39,7 @@ tw::view<T, Rank> view_of(const footprint& tensor) {
   return {static_cast<T*>(const_cast<void*>(tensor.data)), extents, strides};
 }
 
-/// Sets the strides, and returns the elements that the tensor spans with its padding.
+/// Sets the strides, none reversed, and returns the elements that the tensor spans with its padding.
 index_t lay_out(footprint& tensor, const placement& where);
 
 /// Throws unless they are the same.

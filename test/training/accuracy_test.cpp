@@ -117,6 +117,7 @@ TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
       ode_model{{3, 40, {70}, kind::tanh, 4, 6, true}, 4, tw::ode_method::rk4_three_eighths, {1, 4}, true, clamp}, how);
   check_step(ode_model{{5, 4, {8}, kind::elu, 0}, 70, tw::ode_method::midpoint, {64}}, how);
   check_step(ode_model{{}, 0, {}, {0}}, how);
+  if (how.is_exact()) check_step(ode_model{{9, 4, {24, 24}, kind::relu}, 2}, how);
   check_step(ode_model{{18, 6, {1100}}, 2}, how);
   check_step(field_model{{70, 9, {33, 64, 20}, kind::gelu_tanh, 5, 2}, 40}, how);
   check_step(field_model{{}, 5, true}, how);
