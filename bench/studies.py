@@ -53,9 +53,9 @@ def whole_models(folder: Path) -> Iterator[str]:
     yield from rows_of("models", folder)
 
 
-def portable(folder: Path) -> Iterator[str]:
-    report = read_report(folder / "portable.json")
-    yield f"Speed-ups over the same peers under `force_portable`, on an {report.card}.\n"
+def means_of(name: str, setting: str, folder: Path) -> Iterator[str]:
+    report = read_report(folder / f"{name}.json")
+    yield f"Speed-ups over the same peers {setting}, on an {report.card}.\n"
     yield "| Operator | Rows | Geometric mean | Worst |\n|---|--:|--:|---|"
     groups = defaultdict(list)
     for row, ratio in report.compared:
@@ -108,7 +108,8 @@ def studies(folder: Path) -> str:
     sections: list[tuple[str, str, Callable[[Path], Iterator[str]]]] = [
         ("Whole models and their parts", "models.csv", whole_models),
         ("Layouts and widths", "layouts.json", partial(rows_of, "layouts")),
-        ("The portable kernels", "portable.json", portable),
+        ("The portable kernels", "portable.json", partial(means_of, "portable", "under `force_portable`")),
+        ("Clusters without wgmma", "sm90.json", partial(means_of, "sm90", "in a build for plain `90`")),
         ("Jumps between kernels", "sweep.csv", jumps),
         ("Through PyTorch", "modules.csv", through_pytorch),
     ]
