@@ -27,7 +27,7 @@ _COMMON_OPTIONS = tuple(Options.__annotations__)
 
 _TF32_SWITCHES: dict[str, Any] = {
     "matmul": torch.backends.cuda.matmul,
-    "conv": torch.backends.cudnn.conv,
+    "conv": torch.backends.cudnn.conv,  # type: ignore[attr-defined]
     "rnn": torch.backends.cudnn.rnn,
 }
 
