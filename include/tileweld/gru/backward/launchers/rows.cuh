@@ -69,7 +69,8 @@ class row_launcher {
   const device_facts& device_;
   stager<T> copy_{stage_rows<T, T>, tile::run_launch};
   stager<gradient> narrow_{stage_rows<T, gradient>, tile::run_launch};
-  kernel<decltype(&mark_steps<step_mark>)> mark_{mark_steps<step_mark>, tile::run_launch};
+  kernel<void (*)(step_mark*, int, int, view<const int, 1>, view<const bool, 2>)> mark_{mark_steps<step_mark>,
+                                                                                        tile::run_launch};
   kernel<decltype(&reset_states<T>)> reset_{reset_states<T>, tile::run_launch};
 };
 
