@@ -66,11 +66,11 @@ class dilated_conv_stack {
   using engine = detail::dilated_conv::stack::engine<T, Tiles>;
 
  public:
-  static result<dilated_conv_stack> create(const std::vector<dilated_conv_stage>& stages,
+  static result<dilated_conv_stack> create(const std::vector<dilated_conv_stage>& weights,
                                            const dilated_conv_stack_options& options = {},
                                            cudaStream_t stream = nullptr);
   /// The stages differ from `create`'s in the values of their weights alone.
-  status set_weights(const std::vector<dilated_conv_stage>& stages, cudaStream_t stream = nullptr);
+  status set_weights(const std::vector<dilated_conv_stage>& weights, cudaStream_t stream = nullptr);
   status use_memory(device_span packed);
   std::size_t workspace_bytes(const dilated_conv_stack_args<T>& args) const;
   status run(const dilated_conv_stack_args<T>& args, device_span workspace = {}, cudaStream_t stream = nullptr) const;

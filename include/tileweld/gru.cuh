@@ -27,10 +27,10 @@ class gru {
 
  public:
   /// All layers have the same H.
-  static result<gru> create(const std::vector<gru_layer>& layers, const gru_options& options = {},
+  static result<gru> create(const std::vector<gru_layer>& weights, const gru_options& options = {},
                             cudaStream_t stream = nullptr);
   /// The layers keep their shapes and directions.
-  status set_weights(const std::vector<gru_layer>& layers, cudaStream_t stream = nullptr);
+  status set_weights(const std::vector<gru_layer>& weights, cudaStream_t stream = nullptr);
   status use_memory(device_span packed);
   /// It never falls as steps grow.
   std::size_t workspace_bytes(const gru_args<T>& args) const;

@@ -26,7 +26,7 @@ struct engine_base {
   /// An engine that serves several kinds of arguments hides this, and turns them into one.
   template <class Args>
   static const Args& arguments_of(const Args& args) {
-    return args;
+    return args;  // NOLINT(bugprone-return-const-ref-from-parameter): they outlive the call.
   }
 
   Problem problem;

@@ -99,13 +99,14 @@ class slice_product {
     }
     const int band = (team.rank + slice_) * Team::units;
     const uint4* own = matrix + (first_band_ * team.bands + band) * band_fragments(parts) + arch::lane_index();
-    weights_.load(arch::dynamic_shared<uint4>() + parking / sizeof(uint4) + warp * weights_.parked_fragments,
-                  [&](int k, int part, int tile) {
-                    const bool exists = band + k / band_depths < team.bands && tile / band_tiles < bands_;
-                    return arch::load_or_zero(own + tile / band_tiles * team.bands * band_fragments(parts) +
-                                                  ((k * parts + part) * band_tiles + tile % band_tiles) * warp_size,
-                                              exists);
-                  });
+    weights_.load(
+        arch::dynamic_shared<uint4>() + parking / std::size_t{tile::vector_bytes} + warp * weights_.parked_fragments,
+        [&](int k, int part, int tile) {
+          const bool exists = band + k / band_depths < team.bands && tile / band_tiles < bands_;
+          return arch::load_or_zero(own + tile / band_tiles * team.bands * band_fragments(parts) +
+                                        ((k * parts + part) * band_tiles + tile % band_tiles) * warp_size,
+                                    exists);
+        });
   }
 
   TILEWELD_DEVICE void run(int steps, int threads) const {

@@ -4,6 +4,7 @@
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/ode/general/kernels/rows.cuh>
 #include <tileweld/tile/pipeline.cuh>
+#include <tileweld/tile/vector.cuh>
 
 #include <utility>
 
@@ -68,7 +69,8 @@ struct narrow_program {
     if (matrix.outputs == 0) return {};
     const int width = matrix.slab_outputs;
     const int first_chunk = input_part * width / slab_depth;
-    return {matrix.operands + (output_part * matrix.chunks + first_chunk) * slab_bytes(width) / sizeof(uint4),
+    return {matrix.operands +
+                (output_part * matrix.chunks + first_chunk) * slab_bytes(width) / std::size_t{tile::vector_bytes},
             least(matrix.chunks - first_chunk, width / slab_depth),
             matrix.constant(output_constant::unscale) + output_part * width,
             matrix.constant(output_constant::bias) + output_part * width};
@@ -113,7 +115,7 @@ class slab_ring {
   TILEWELD_DEVICE void feed(const narrow_program& program) {
     const auto load = [&](const uint4* from, int stages, int bytes) {
 #pragma unroll 1
-      for (; stages > 0; --stages, from += bytes / sizeof(uint4), at_.advance(ring_slabs)) {
+      for (; stages > 0; --stages, from += bytes / std::size_t{tile::vector_bytes}, at_.advance(ring_slabs)) {
         shared_.ring.wait_until_free(at_);
         if (shared_.is_closed) return false;
         arch::bulk_load(address(), from, bytes, shared_.ring.acquire(at_, bytes));
