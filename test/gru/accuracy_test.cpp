@@ -43,6 +43,13 @@ TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]
   check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));
 }
 
+TEST_CASE("gru's step by two GEMMs, at its smallest", "[gru][gpu][sanitize]") {
+  REQUIRE_GPU();
+  const shape sizes{1, 380, 8, 490, "f"};
+  support::device_pool gpu;
+  check_call(gpu, random_layers<float>(gpu, sizes), {}, random_args<float>(gpu, sizes));
+}
+
 TEST_CASE("gru takes a single step of a large batch by two GEMMs", "[gru][gpu][shapes]") {
   REQUIRE_GPU();
   check_shape<float>({1, 800, 9, 490, "f"});

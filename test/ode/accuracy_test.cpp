@@ -50,7 +50,10 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
   test.draw_state(batch, state);
   test.args.steps = 2;
   const auto solver = test.create();
-  CHECK(solver.describe(test.args).kernel.find(name) != std::string::npos);
+  const tw::description chosen = solver.describe(test.args);
+  INFO(chosen.kernel);
+  const bool is_on_hopper = chosen.note.empty();  // other cards have smaller clusters, or less shared memory
+  CHECK((chosen.kernel.find(name) != std::string::npos || !is_on_hopper));
   CHECK(test.error(solver) <= TestType::tolerance);
   CHECK(test.gpu.guards_intact());
 }

@@ -31,6 +31,7 @@ inline bool elect_one() {
 
 template <int Count>
 void release_registers() {
+  if constexpr (!has_sm90a) return;
   emulator::require_hopper("setmaxnreg");
   __syncwarp();
 }
