@@ -116,8 +116,9 @@ def main() -> None:
         mutations = [Mutation(number, **row) for number, row in enumerate(csv.DictReader(table), start=1)]
     if unknown := wanted - {each.operator for each in mutations}:
         sys.exit(f"mutations.csv has no operator {unknown.pop()}")
+    tree = mutated_tree(mutations)
     mutations = [each for each in mutations if not wanted or each.operator in wanted]
-    build(mutated_tree(mutations), sorted({each.operator for each in mutations}), settings)
+    build(tree, sorted({each.operator for each in mutations}), settings)
     caught = sum(map(is_caught, mutations))
     print(f"{caught} of {len(mutations)} faults were caught")
     sys.exit(caught < len(mutations))
