@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/dilated_conv/launchers/blocks.cuh>
-#include <tileweld/dilated_conv/stack/chain_kernel.cuh>
+#include <tileweld/dilated_conv/stack/kernels/chain.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
