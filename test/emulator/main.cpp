@@ -154,11 +154,12 @@ int main(int count, char** arguments) try {
   options chosen;
   chosen.program = arguments[0];
   Catch::Session session;
-  session.cli(session.cli() |
-              Opt(chosen.cards, "list")["--cards"]("h100, h100:8 with 8 SMs, or rtx4090,h100: the last is current") |
-              Opt(chosen.seed, "number")["--seed"]("0: asynchronous work is early; 1: late; others: drawn") |
-              Opt(chosen.budget, "work")["--budget"]("after which a case is skipped; 0 for no limit") |
-              Opt(chosen.kernel_log, "file")["--kernel-log"]("lists the kernels whose results were checked"));
+  session.cli(
+      session.cli() |
+      Opt(chosen.cards, "list")["--cards"]("h100, b200, rtx5090 or rtx4090; h100:8 has 8 SMs; of a list, the last") |
+      Opt(chosen.seed, "number")["--seed"]("0: asynchronous work is early; 1: late; others: drawn") |
+      Opt(chosen.budget, "work")["--budget"]("after which a case is skipped; 0 for no limit") |
+      Opt(chosen.kernel_log, "file")["--kernel-log"]("lists the kernels whose results were checked"));
   if (const int error = session.applyCommandLine(count, arguments)) return error;
   const Catch::ConfigData& asked = session.configData();
   if (asked.showHelp || asked.listTests || asked.listTags) return session.run();
