@@ -88,12 +88,15 @@ TEMPLATE_TEST_CASE("each single step is right by itself, after a past of any len
   REQUIRE_GPU();
   const auto [source, entries] = GENERATE(table<taps_from, index_t>({{taps_from::view, 1},
                                                                      {taps_from::view, 128},
+                                                                     {taps_from::view, 400},
                                                                      {taps_from::view, 1500},
                                                                      {taps_from::modes, 16},
                                                                      {taps_from::modes, 64}}));
   sequence<TestType> test(stateful(source, entries, 8, GENERATE(2, 4, 9), 21), 3, 1);
   tw::hyena_mixer_args<TestType> args = test.whole;
-  args.initial_state = args.final_state = test.gpu.template normal<float>({3, 21, test.mixer.state_size()});
+  const support::placement layout{GENERATE(std::vector{0, 1, 2}, std::vector{0, 2, 1})};
+  args.initial_state = args.final_state =
+      test.gpu.template normal<float>({3, 21, test.mixer.state_size()}, 1, 0, layout);
   const tw::hyena_mixer_args<double> want = test.on_reference(args);
   test.run(args);
   INFO(test.mixer.describe(args).kernel);

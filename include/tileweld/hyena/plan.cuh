@@ -80,13 +80,13 @@ struct scan_shape {
 };
 
 inline constexpr int step_threads = 256;
+inline constexpr int step_lanes = 16;
 inline constexpr int step_entries = 8;  // of a state, that a thread has in flight
 
 /// The threads that share a row in a single step: a part of a warp, or a whole block.
 constexpr int step_team(index_t longest_state) {
-  int team = least_team;
-  while (team < warp_size && team * step_entries < longest_state) team *= 2;
-  return longest_state > 2 * team * step_entries ? step_threads : team;
+  if (longest_state <= least_team * step_entries) return least_team;
+  return longest_state <= 4 * step_lanes * step_entries ? step_lanes : step_threads;
 }
 
 template <class Tiles>

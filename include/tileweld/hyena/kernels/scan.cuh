@@ -7,6 +7,9 @@
 //
 // The state between tiles lies in shared memory, in double: a rounded pole's error would grow with every tile. Where
 // the rows are too few to fill the card they are cut into segments, and an earlier launch sums each of those from zero.
+//
+// The scan and the sum over a team are by hand: CUB's need the team's size when they are compiled, and its scan would
+// shuffle a power of the pole beside each sum, which here is a constant of the level.
 #pragma once
 
 #include <tileweld/core/index.cuh>

@@ -9,6 +9,8 @@
 #include <tileweld/hyena/kernels/modes.cuh>
 #include <tileweld/hyena/kernels/streams.cuh>
 #include <tileweld/hyena/plan.cuh>
+#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyena {
@@ -36,29 +38,45 @@ struct step_call {
   int order;
   int filter_count;
   bool is_causal_form;
-  int team;
+  basic_divisor<int> channels;
+  int rows;  // of all samples
   view<const real, 3> initial_state;
   view<real, 3> final_state;
   view<T, 3> y;
-
-  TILEWELD_DEVICE int team_bits() const { return __popc(team - 1); }
 };
 
-template <class T>
+/// One row's state, or none. The kernel is bound by its instructions, and `Dense` entries need none for their
+/// addresses.
+template <class Real, bool Dense>
+class state_row {
+ public:
+  TILEWELD_DEVICE state_row(const view<Real, 3>& states, int sample, int channel, bool exists)
+      : first_(exists && states.data() != nullptr ? &states(sample, channel, 0) : nullptr), stride_(states.stride(2)) {}
+
+  TILEWELD_DEVICE bool exists() const { return first_ != nullptr; }
+  TILEWELD_DEVICE Real* at(int entry) const { return first_ + entry * stride(); }
+  TILEWELD_DEVICE index_t stride() const { return Dense ? 1 : stride_; }
+
+ private:
+  Real* first_;
+  index_t stride_;
+};
+
+template <class T, int Team, bool Dense>
 class step_row {
   using real = sum_t<T>;
 
  public:
   /// A team past the last row shadows it, with no state.
-  TILEWELD_DEVICE explicit step_row(const step_call<T>& call)
-      : rank(static_cast<int>(threadIdx.x) & (call.team - 1)), call_(call) {
-    const auto rows = static_cast<unsigned>(call.y.extent(0) * call.y.extent(1));
-    const unsigned number = blockIdx.x * (step_threads >> call.team_bits()) + (threadIdx.x >> call.team_bits());
-    exists = number < rows;
-    row = place_of(least(number, rows - 1), call.y.extent(1), 1, {});
-    if (exists && call.initial_state.data() != nullptr) from_ = &call.initial_state(row.sample, row.channel, 0);
-    if (exists && call.final_state.data() != nullptr) to_ = &call.final_state(row.sample, row.channel, 0);
-  }
+  TILEWELD_DEVICE step_row(const step_call<T>& call, int number)
+      : call_(call),
+        exists_(number < call.rows),
+        sample_(call.channels.quotient(least(number, call.rows - 1))),
+        channel_(call.channels.remainder(least(number, call.rows - 1))),
+        from_(call.initial_state, sample_, channel_, exists_),
+        to_(call.final_state, sample_, channel_, exists_) {}
+
+  TILEWELD_DEVICE static int rank() { return static_cast<int>(threadIdx.x % Team); }
 
   /// A thread's entries of a long filter's state, and their constants.
   struct share {
@@ -70,15 +88,14 @@ class step_row {
 
   /// Those below `end`.
   TILEWELD_DEVICE share fetch(const step_filter<real>& filter, int end) const {
-    const real* constants = filter.constants + filter.group_channels.quotient(row.channel) * filter.group_pitch;
+    const real* constants = filter.constants + filter.group_channels.quotient(channel_) * filter.group_pitch;
     const bool is_modal = filter.plane != 0;
-    const int last = end - 1 - rank;
-    const index_t stride = call_.initial_state.stride(2);
+    const int last = end - 1 - rank();
     share own{};
-    load_every(own.values, from_ + (filter.first_entry + last) * stride, stride, from_ == nullptr ? -1 : last);
+    load_every(own.values, from_.at(filter.first_entry + last), from_.stride(), from_.exists() ? last : -1);
     load_every(own.weights, constants + (is_modal ? last : last + 1), 1, last);
-    if (is_modal) load_every(own.poles_less_one, constants + filter.plane + last, 1, last);
-    if (rank == 0 && end == filter.entries) own.direct = filter.skip[row.channel] + (is_modal ? 0 : constants[0]);
+    load_every(own.poles_less_one, constants + filter.plane + last, 1, is_modal ? last : -1);
+    if (rank() == 0 && end == filter.entries) own.direct = filter.skip[channel_] + (is_modal ? 0 : constants[0]);
     return own;
   }
 
@@ -86,25 +103,28 @@ class step_row {
   TILEWELD_DEVICE real filter_stream(int which) const {
     constexpr int batch = 4;
     const fft_conv::short_filter<real>& filter = call_.streams[which].filter;
-    const T x = call_.streams[which].data(row.sample, row.channel, 0);
+    const T x = call_.streams[which].data(sample_, channel_, 0);
     if (filter.taps == nullptr) return convert<real>(x);
-    const real* last_tap = filter.taps + (index_t{row.channel} + 1) * filter.size - 1;
+    const int past = filter.size - 1;
     const int first = call_.first_entries[which];
-    real sum = filter.bias[row.channel];
+    const real* oldest_tap = filter.taps + index_t{channel_} * filter.size;
+    real sum = filter.bias[channel_];
 #pragma unroll 1
-    for (int oldest = filter.size - 1; oldest >= 0; oldest -= batch) {
-      real taps[batch] = {};
-      real inputs[batch] = {};
+    for (int oldest = past; oldest >= 0; oldest -= batch, oldest_tap += batch) {
+      real taps[batch];
+      real inputs[batch];
+      const real* from = from_.at(first + oldest - 1);
+      real* to = to_.at(first + oldest);
 #pragma unroll
       for (int i = 0, age = oldest; i < batch; ++i, --age) {
-        if (age >= 0) taps[i] = last_tap[-age];
-        if (age > 0) inputs[i] = load(first + age - 1);
+        taps[i] = age >= 0 ? oldest_tap[i] : 0;
+        inputs[i] = from_.exists() & (age > 0) ? from[-i * from_.stride()] : 0;
       }
 #pragma unroll
       for (int i = 0, age = oldest; i < batch; ++i, --age) {
         const real input = age == 0 ? convert<real>(x) : inputs[i];
         sum = ::fma(taps[i], input, sum);
-        if (is_inside(age, filter.size - 1)) store(first + age, input);
+        if (to_.exists() & is_inside(age, past)) to[-i * to_.stride()] = input;
       }
     }
     return sum;
@@ -116,77 +136,66 @@ class step_row {
     real sum = own.direct * w;
 #pragma unroll 1
     for (int end = filter.entries;;) {
-      const int last = end - 1 - rank;
+      const int last = end - 1 - rank();
       const int place = is_modal ? last : last + 1;
-      const index_t stride = call_.final_state.stride(2);
-      real* to = to_ + (filter.first_entry + place) * stride;
+      real* to = to_.at(filter.first_entry + place);
       synchronise();
 #pragma unroll
-      for (int i = 0; i < step_entries; ++i, to -= call_.team * stride) {
-        const bool is_entry = i * call_.team <= last;
+      for (int i = 0; i < step_entries; ++i) {
+        const bool is_entry = i * Team <= last;
         const real value = is_modal ? own.values[i] + ::fma(own.poles_less_one[i], own.values[i], w) : own.values[i];
         sum = is_entry ? ::fma(own.weights[i], value, sum) : sum;
-        if (is_entry & (to_ != nullptr) & (i > 0 || place < filter.entries)) *to = value;
+        if (is_entry & to_.exists() & (i > 0 || place < filter.entries)) to[-i * Team * to_.stride()] = value;
       }
-      end -= step_entries * call_.team;
+      end -= step_entries * Team;
       if (end <= 0) break;
       own = fetch(filter, end);
     }
-    if (!is_modal && filter.entries > 0 && rank == 0) store(filter.first_entry, w);
+    if (!is_modal && filter.entries > 0 && rank() == 0 && to_.exists()) *to_.at(filter.first_entry) = w;
     return total(sum);
   }
 
-  TILEWELD_DEVICE void synchronise() const { call_.team > warp_size ? __syncthreads() : __syncwarp(); }
+  TILEWELD_DEVICE void write(real y) const {
+    if (exists_ && rank() == 0) call_.y(sample_, channel_, 0) = convert<T>(y);
+  }
 
-  int rank;
-  row_place row;
-  bool exists;
+  TILEWELD_DEVICE static void synchronise() { Team > warp_size ? __syncthreads() : __syncwarp(); }
 
  private:
-  /// Entry `last`, which is at `from`, and every `team`-th before it.
-  TILEWELD_DEVICE void load_every(real (&to)[step_entries], const real* from, index_t stride, int last) const {
+  /// Entry `last`, which is at `from`, and every `Team`-th before it.
+  TILEWELD_DEVICE static void load_every(real (&to)[step_entries], const real* from, index_t stride, int last) {
 #pragma unroll
-    for (int i = 0; i < step_entries; ++i, from -= call_.team * stride) to[i] = i * call_.team <= last ? *from : 0;
+    for (int i = 0; i < step_entries; ++i) to[i] = i * Team <= last ? from[-i * Team * stride] : 0;
   }
 
-  TILEWELD_DEVICE real load(int entry) const {
-    return from_ == nullptr ? 0 : from_[entry * call_.initial_state.stride(2)];
-  }
-
-  TILEWELD_DEVICE void store(int entry, real value) const {
-    if (to_ != nullptr) to_[entry * call_.final_state.stride(2)] = value;
-  }
-
-  /// The team's size is not known when this is compiled, as CUB's collectives would need.
-  TILEWELD_DEVICE real total(real sum) const {
-    for (int distance = 1; distance < least(call_.team, warp_size); distance *= 2)
-      sum += __shfl_xor_sync(all_lanes, sum, distance);
-    if (call_.team <= warp_size) return sum;
-    __shared__ real of_warps[step_threads / warp_size];
-    __syncthreads();
-    if (arch::lane_index() == 0) of_warps[threadIdx.x / warp_size] = sum;
-    __syncthreads();
-    sum = 0;
-    for (const real each : of_warps) sum += each;
-    return sum;
+  TILEWELD_DEVICE static real total(real sum) {
+    if constexpr (Team > warp_size) {
+      return tile::reduce_by_block<Team>(sum, [](real a, real b) { return a + b; });
+    } else {
+      return tile::sum_over_lanes<Team>(sum);
+    }
   }
 
   const step_call<T>& call_;
-  const real* from_ = nullptr;
-  real* to_ = nullptr;
+  bool exists_;
+  int sample_;
+  int channel_;
+  state_row<const real, Dense> from_;
+  state_row<real, Dense> to_;
 };
 
-template <class T>
+template <class T, int Team, bool Dense>
 __global__ void __launch_bounds__(step_threads, std::is_same_v<T, double> ? 1 : 2)
     mix_step(const __grid_constant__ step_call<T> call) {
   if constexpr (arch::has_sm80) {
-    __shared__ sum_t<T> all_streams[step_threads / least_team][max_step_order + 1];
-    auto& streams = all_streams[threadIdx.x >> call.team_bits()];
-    const step_row<T> own(call);
+    __shared__ sum_t<T> all_streams[step_threads / Team][max_step_order + 1];
+    auto& streams = all_streams[threadIdx.x / Team];
+    const step_row<T, Team, Dense> own(call, static_cast<int>(blockIdx.x * (step_threads / Team) + threadIdx.x / Team));
     arch::let_next_grid_start();
     arch::wait_for_previous_grid();
     auto share = own.fetch(call.filters[0], call.filters[0].entries);
-    for (int which = own.rank; which <= call.order; which += call.team) streams[which] = own.filter_stream(which);
+#pragma unroll 1
+    for (int which = own.rank(); which <= call.order; which += Team) streams[which] = own.filter_stream(which);
     own.synchronise();
 
     sum_t<T> value = streams[0];
@@ -197,8 +206,9 @@ __global__ void __launch_bounds__(step_threads, std::is_same_v<T, double> ? 1 : 
       if (i > 0) share = own.fetch(call.filters[i], call.filters[i].entries);
       value = own.convolve(call.filters[i], share, value);
     }
+#pragma unroll 1
     while (gates_left > 0) value *= streams[gates_left--];
-    if (own.exists && own.rank == 0) call.y(own.row.sample, own.row.channel, 0) = convert<T>(value);
+    own.write(value);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <tileweld/core/bounded_vector.cuh>
 #include <tileweld/hyena/kernels/generate.cuh>
 #include <tileweld/hyena/launchers/link.cuh>
+#include <tileweld/hyena/launchers/step.cuh>
 
 #include <deque>
 #include <vector>
@@ -228,20 +229,21 @@ class engine : public engine_base<problem> {
       job.first_entries[i] = static_cast<int>(problem.state_before(i));
     }
     for (const auto& each : links_) {
-      const step_filter<real> filter = each.for_step(problem.state_before(problem.streams() + job.filter_count));
-      job.filters[job.filter_count++] = filter;
-      job.team = greatest(job.team, step_team(filter.entries));
+      job.filters[job.filter_count] = each.for_step(problem.state_before(problem.streams() + job.filter_count));
+      ++job.filter_count;
     }
+    job.channels = basic_divisor<int>(static_cast<int>(args.y.extent(1)));
+    job.rows = static_cast<int>(args.y.size());
     job.is_causal_form = problem.form == hyena_form::causal;
     job.initial_state = args.initial_state;
     job.final_state = args.final_state;
     job.y = args.y;
-    return step_.launch(ceil_div(args.y.size(), step_threads / job.team), stream, job);
+    return step_.run(job, stream);
   }
 
   layer_packer<real> packer_;
   kernel<decltype(&generate_taps<real>)> generate_{generate_taps<real>};
-  kernel<decltype(&mix_step<T>)> step_{mix_step<T>, {step_threads, 0, launch_mode::overlapped}};
+  step_launcher<T> step_;
   stream_launcher<T> streams_;
   copier<T> copier_;
   std::vector<packed_layer<real>> short_filters_;
