@@ -12,6 +12,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -117,16 +118,20 @@ def call_of(row: dict[str, str], sizes: dict[str, int]) -> Callable[[], object]:
     return lambda: torch.autograd.grad(run(*inputs), leaves, gradients)
 
 
-def host_microseconds(call: Callable[[], object]) -> float:
-    """In bursts too short to fill the stream's queue."""
-    burst, times = 20, []
-    for _ in range(30):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(burst):
-            call()
-        times.append((time.perf_counter() - start) / burst * 1e6)
-    return sorted(times)[len(times) // 2]
+def burst_microseconds(call: Callable[[], object]) -> float:
+    """Of one call, in a burst too short to fill the stream's queue."""
+    burst = 20
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(burst):
+        call()
+    return (time.perf_counter() - start) / burst * 1e6
+
+
+def extra_host_microseconds(call: Callable[[], object]) -> float:
+    """Over torch.add. The two take turns, because the host's speed drifts."""
+    ones = torch.ones(8, device="cuda")
+    return median(burst_microseconds(call) - burst_microseconds(lambda: torch.add(ones, ones)) for _ in range(30))
 
 
 def main() -> None:
@@ -137,8 +142,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     native = {key: run["real_time"] for key, run in runs_by_key(json.loads(given.results.read_text())).items()}
-    ones = torch.ones(8, device="cuda")
-    addition = host_microseconds(lambda: torch.add(ones, ones))
     print("row,cpp_us,module_us,ratio,host_us")
     for name in [*list(OPERATORS)[:4], "ode", "gru", "training"]:
         for key, row in read_csv(BENCH / "workloads" / f"{name}.csv").items():
@@ -149,7 +152,7 @@ def main() -> None:
                 continue
             timed = median_microseconds(call_of(row, sizes))
             small = {size: min(value, SMALL.get(size, value)) for size, value in sizes.items()}
-            host = "" if name == "training" else f"{host_microseconds(call_of(row, small)) - addition:.1f}"
+            host = "" if name == "training" else f"{extra_host_microseconds(call_of(row, small)):.1f}"
             print(f"{key},{native[key]:.1f},{timed:.1f},{timed / native[key]:.3f},{host}", flush=True)
 
 

@@ -25,16 +25,10 @@ class Options(TypedDict, total=False):
 _COMMON_OPTIONS = tuple(Options.__annotations__)
 
 
-_TF32_SWITCHES: dict[str, Any] = {
-    "matmul": torch.backends.cuda.matmul,
-    "conv": torch.backends.cudnn.conv,  # type: ignore[attr-defined]
-    "rnn": torch.backends.cudnn.rnn,
-}
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _allows_tf32(switch: str) -> bool:
-    return bool(_TF32_SWITCHES[switch].fp32_precision == "tf32")
+    """Reads `fp32_precision` of that part of `torch.backends`, without the layers of Python before it."""
+    return torch._C._get_fp32_precision_getter("cuda", switch) == "tf32"
 
 
 def _lowered(tree: Tree, dtype: torch.dtype) -> Tree:
@@ -94,7 +88,7 @@ class Layer:
         if self.packed and not operator.needs_training_class(self.sizes, args):
             given = {name: value for name, value in args.items() if value is not None}
             if _is_plain_inference(given.values()) and (frozen := self._frozen(mode)):
-                return operator.run_frozen(frozen[0], frozen[1], self.sizes, given)
+                return operator.run_frozen(frozen[0], frozen[1], self.sizes, given, first)
         inputs: list[Tensor] = []
         call = encode(split(args, inputs))
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in inputs + self.weights)

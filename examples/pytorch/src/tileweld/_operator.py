@@ -11,6 +11,7 @@ it is a tensor of one byte, on a storage that holds the rest. Whatever copies it
 tensors, leaves that behind, and the backward pass then runs the forward pass again.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -28,6 +29,7 @@ _COMMON = "str layer, str call, Tensor[] inputs, Tensor[] weights"
 
 
 def _allocate(
+    outputs: list[Tensor],
     like: Tensor,
     shape: Sequence[int],
     dtype: torch.dtype | None = None,
@@ -38,7 +40,8 @@ def _allocate(
         strides = (shape[1] * shape[2], 1, shape[1])
         made = like.new_empty_strided(shape, strides, dtype=dtype)
     else:
-        made = like.new_empty(shape, dtype=dtype)
+        made = like.new_empty(*shape, dtype=dtype)  # PyTorch parses a torch.Size at half the speed
+    outputs.append(made)
     return made.zero_() if zeros else made
 
 
@@ -98,18 +101,13 @@ class Operator:
     def _with_outputs(self, sizes: Tree, args: Fields) -> tuple[Fields, list[Tensor]]:
         """A call's arguments, its outputs among them, and those as a list."""
         outputs: list[Tensor] = []
-
-        def allocate(*shape: Any, **how: Any) -> Tensor:
-            outputs.append(_allocate(*shape, **how))
-            return outputs[-1]
-
-        return args | self.outputs(sizes, args, allocate), outputs
+        return args | self.outputs(sizes, args, functools.partial(_allocate, outputs)), outputs
 
     def _begin(self, layer: str, call: str, inputs: list[Tensor]) -> tuple[Fields, list[Tensor]]:
         return self._with_outputs(decode(layer)["sizes"], join(decode(call), iter(inputs)))
 
-    def run_frozen(self, layer: str, packed: Tensor, sizes: Tree, args: Fields) -> list[Tensor]:
-        index = self._device_of(next(iter(args.values())))
+    def run_frozen(self, layer: str, packed: Tensor, sizes: Tree, args: Fields, first: Tensor) -> list[Tensor]:
+        index = self._device_of(first)
         if (engine := _engines.pinned.get((self.name, layer, index))) is None:
             raise RuntimeError(f"the {self.name} layer was frozen for another GPU or in another process")
         args, outputs = self._with_outputs(sizes, args)
@@ -130,7 +128,7 @@ class Operator:
         self, layer: str, call: str, inputs: list[Tensor], weights: list[Tensor], packed: Tensor | None
     ) -> list[Tensor]:
         if packed is not None:
-            return self.run_frozen(layer, packed, decode(layer)["sizes"], join(decode(call), iter(inputs)))
+            return self.run_frozen(layer, packed, decode(layer)["sizes"], join(decode(call), iter(inputs)), inputs[0])
         args, outputs = self._begin(layer, call, inputs)
         index = self._device_of(inputs[0])
         engine = self._engine(layer, args, weights, index, trains=False)

@@ -72,7 +72,8 @@ def within(lengths: Tensor | None, x: Tensor) -> Tensor:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    return x.shape[1] > 1 and x.stride(1) < x.stride(2)
+    strides = x.stride()
+    return x.shape[1] > 1 and strides[1] < strides[2]
 
 
 def check_axes(name: str, x: Tensor, axes: str) -> None:

@@ -123,7 +123,8 @@ def _result(x: Tensor, shape: Tree, allocate: Allocate, zeros: bool = False) -> 
     channels, steps = shape
     length = x.shape[2]
     for upsample, growth, stride in steps:
-        length = (torch.sym_max(length * upsample + growth, 0) + stride - 1) // stride
+        grown = length * upsample + growth
+        length = ((grown if growth >= 0 else torch.sym_max(grown, 0)) + stride - 1) // stride
     return allocate(x, (x.shape[0], channels, length), channels_last=is_channels_last(x), zeros=zeros)
 
 
