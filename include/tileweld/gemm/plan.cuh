@@ -81,6 +81,7 @@ struct sizes {
   index_t n;
   index_t stages;  // of `line_bytes` along k
   bool split = false;
+  bool streams_both = false;  // each entry of the batch has operands of its own
 
   index_t tiles(int tile_n) const { return batch * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
 };
@@ -116,7 +117,7 @@ inline double estimate_cycles(const sizes& size, int tile_n, int multiprocessors
 /// The width with the least estimate; of equals, the one that reads the least.
 ///
 /// Pairs gain 1 to 3% on large single GEMMs and on deep ones, and over 10% where the last tiles are ragged. They
-/// lose a little on batches of small ones.
+/// lose a little on batches of small ones, unless both operands stream from memory.
 template <class Widths = all_widths>
 plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
   constexpr index_t deep_stages = 13;
@@ -133,7 +134,8 @@ plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
   const index_t many_tiles_down = is_trimmed(best.tile_n) ? 6 : 32;  // an odd last one then hardly matters
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = size.tiles(best.tile_n) > 4 * index_t{multiprocessors};
-  best.paired = can_pair && is_large && (size.batch == 1 || size.stages >= deep_stages);
+  const bool streams = size.streams_both && is_trimmed(best.tile_n);
+  best.paired = can_pair && (streams || (is_large && (size.batch == 1 || size.stages >= deep_stages)));
   return best;
 }
 
@@ -149,7 +151,9 @@ plan choose_plan(const typename Traits::args& args, const device_facts& device) 
   if (args.keeps_padding && args.c.extent(2) * size_of(args.c.type()) % tma_alignment != 0) {
     return portable("the wgmma GEMM needs output rows that are multiples of 16 bytes long");
   }
-  const sizes size{args.c.extent(0), args.c.extent(1), args.c.extent(2), count_stages(args.a), Traits::split};
+  const sizes size{args.c.extent(0), args.c.extent(1),
+                   args.c.extent(2), count_stages(args.a),
+                   Traits::split,    args.c.extent(0) > 1 && args.a.stride(0) != 0 && args.b.stride(0) != 0};
   const plan best = fastest_hopper_plan<Widths>(size, device.multiprocessors);
   if (schedule(size.batch, size.m, size.n, best).units > (std::numeric_limits<int>::max)()) {
     return portable("the wgmma GEMM takes fewer than 2^31 tiles");
