@@ -29,9 +29,11 @@ inline stage_tile choose_tile(stage which, widths width, bool split, const devic
                     shared_bytes(which, width, wide_positions, split) <= device.shared_bytes;
   const int positions = wide ? wide_positions : narrow_positions(device.hopper, split);
   const int bytes = shared_bytes(which, width, positions, split);
-  // Two blocks overlap each other's loads, as long as they leave L1 room for those in flight.
+  // Two blocks overlap each other's loads, as long as they leave L1 room for those in flight. The last stage has t
+  // to measure too, and gains 7 to 9% of a call even without that room (C = H = 320 and 384).
   constexpr int most_for_two = 140 * 1024;
-  const int blocks = 2 * bytes <= least(most_for_two, device.shared_bytes) ? 2 : 1;
+  const bool needs_room = which == stage::first || split || !device.hopper;
+  const int blocks = 2 * bytes <= (needs_room ? least(most_for_two, device.shared_bytes) : device.shared_bytes) ? 2 : 1;
   return {positions, max_warpgroups(which, positions, split) / blocks, bytes};
 }
 

@@ -18,11 +18,6 @@ inline constexpr int quarters = 4;
 inline constexpr int quarter_rows = piece_positions / quarters;
 inline constexpr int quarter_box_channels = 128;
 
-template <int Stages>
-TILEWELD_DEVICE tile::ring_position position_after(unsigned uses) {
-  return {static_cast<int>(uses % Stages), static_cast<int>(uses / Stages % 2)};
-}
-
 /// This block's quarters as they come from memory, and the ring that the cluster normalises them into.
 template <class T, int Span, int ReadyStages>
 struct cluster_rings {
@@ -185,22 +180,15 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         if (piece >= params.order.count) return;
         const tile::ring_position at = position_after<t_stages>(turn);
         if (warp == 0) rings.load(params, params.order.locate(piece), turn);
-        if (warp == 1) load_t<T>(params, params.order.locate(piece), shared.t_data[at.stage], shared.t_loaded, at);
+        if (warp == 1) load_t(params, params.order.locate(piece), shared.t_data[at.stage], shared.t_loaded, at);
       };
-      const int first = warp * measured_positions;
 #pragma unroll 1
       for (unsigned turn = 0; turn + 1 < t_stages; ++turn) load(turn);
 #pragma unroll 1
       for (unsigned turn = 0; blockIdx.y + turn * gridDim.y < params.order.count; ++turn) {
-        const piece_place place = params.order.locate(blockIdx.y + turn * gridDim.y);
-        const float stored = stored_unit<T>(params.t_units, place, first);
-        const float unit =
-            measure_contracted(wait_for_t(position_after<t_stages>(turn)), first, stored, params.weights);
-        arch::fence_async_shared();  // the multipliers release t for these warps too
         tile::ring_position to = position_after<decltype(rings.ready)::stages>(turn);
-        rings.ready.ring.wait_until_free(to);
-        if (arch::lane_index() % 4 < 2) rings.ready.factors[to.stage][first + measured_position()] = unit;
-        rings.ready.publish_factors(to, place);
+        prepare_t(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
+                  [&] { return wait_for_t(position_after<t_stages>(turn)); });
         load(turn + t_stages - 1);
       }
     };

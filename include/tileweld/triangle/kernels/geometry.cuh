@@ -20,6 +20,11 @@ TILEWELD_HOST_DEVICE constexpr int narrower_span(int span) {
 /// The lanes that share a row.
 TILEWELD_HOST_DEVICE constexpr int row_lanes(int span) { return span <= 128 ? 4 : span <= 384 ? 8 : span / 32; }
 
+/// The row that a group of lanes normalises. Neighbours take rows four apart, whose swizzles use different banks.
+TILEWELD_HOST_DEVICE constexpr int spread_row(int group) {
+  return (group & ~0b101) | (group & 0b001) << 2 | (group & 0b100) >> 2;
+}
+
 // The resident kernels.
 
 inline constexpr int piece_positions = 64;

@@ -100,19 +100,16 @@ class held_row {
 #pragma unroll
     for (int v = 0; v < vectors; ++v) widen(values[v], words_[v]);
 
-    float inverse = 1;
-    if (form != row_form::raw) {
-      centre(values, packed);
-      const float squares = total(values, [](float sum, float value) { return fmaf(value, value, sum); });
-      inverse = rsqrtf(squares * packed.channel_share + packed.epsilon);
-    }
-    const row_scale scale = form == row_form::normalised ? row_scale{inverse * operand_scale, 1}
-                                                         : row_scale::filling(amax(values), inverse);
+    const row_moments row = form == row_form::raw ? row_moments{0, 1} : measure(values, packed);
+    const row_scale scale = form == row_form::normalised
+                                ? row_scale{row.inverse_spread * operand_scale, 1}
+                                : row_scale::filling(amax(values) + fabsf(row.mean), row.inverse_spread);
+    const float shift = -row.mean * scale.factor;
 
 #pragma unroll
     for (int v = 0; v < vectors; ++v) {
 #pragma unroll
-      for (int i = 0; i < length; ++i) values[v][i] *= scale.factor;
+      for (int i = 0; i < length; ++i) values[v][i] = fmaf(values[v][i], scale.factor, shift);
       if (end_of(v) <= padded_depth(least_width) || channel_of(v) < x.depth())
         x.write(column, channel_of(v), values[v]);
     }
@@ -122,6 +119,11 @@ class held_row {
  private:
   using words = tile::vector<std::uint32_t, tile::vector_bytes / 4>;
   static constexpr int least_width = narrower_span(Span) + 1;
+
+  struct row_moments {
+    float mean;
+    float inverse_spread;
+  };
 
   TILEWELD_DEVICE int channel_of(int v) const { return (v * lanes + lane_) * length; }
   TILEWELD_DEVICE static constexpr int end_of(int v) { return (v + 1) * lanes * length; }
@@ -155,18 +157,26 @@ class held_row {
     return tile::max_over_lanes<lanes>(largest);
   }
 
-  /// The mean may be far larger than the spread. 16-bit elements then have an exact sum, which only needs an exact
-  /// division; floats take a second pass, which removes the rounding error of the first.
-  TILEWELD_DEVICE void centre(float (&values)[vectors][length], const packed_weights<float>& packed) const {
+  /// One pass serves a row whose mean is not far above its spread. Any other is moved by its mean and measured again,
+  /// and a third time where floats leave a rounding error that still outweighs the spread.
+  TILEWELD_DEVICE row_moments measure(float (&values)[vectors][length], const packed_weights<float>& packed) const {
+    constexpr int passes = 3;
+    constexpr float least_variance = 0.5F;  // of the mean square
     const int width = packed.width.channels;
-#pragma unroll
-    for (int pass = 0; pass < (is_16_bit<T> ? 1 : 2); ++pass) {
+#pragma unroll 1
+    for (int pass = 1;; ++pass) {
       const float all = total(values, [](float sum, float value) { return sum + value; });
+      const float square =
+          total(values, [](float sum, float value) { return fmaf(value, value, sum); }) * packed.channel_share;
       float mean = all * packed.channel_share;
-      if constexpr (is_16_bit<T>) mean = fmaf(fmaf(-mean, static_cast<float>(width), all), packed.channel_share, mean);
+      const float variance = fmaf(-mean, mean, square);
+      const bool cancels = variance < least_variance * square;
+      if (pass == passes || !__any_sync(all_lanes, cancels)) return {mean, rsqrtf(fabsf(variance) + packed.epsilon)};
+      // An exact division, so that a constant row becomes zeros.
+      mean = fmaf(fmaf(-mean, static_cast<float>(width), all), packed.channel_share, mean);
 #pragma unroll
       for (int v = 0; v < vectors; ++v) {
-        const float shift = exists(v, width) ? mean : 0;
+        const float shift = cancels && exists(v, width) ? mean : 0;
 #pragma unroll
         for (int i = 0; i < length; ++i) values[v][i] -= shift;
       }

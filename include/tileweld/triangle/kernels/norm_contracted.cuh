@@ -15,6 +15,7 @@ TILEWELD_DEVICE void split_contracted(const operand_tile<Traits, contiguous::mn>
   constexpr int lanes = 8;  // that share a position; they are 4 apart
   const int lane = arch::lane_index();
   const float share = arch::reciprocal_approx(static_cast<float>(t.width));
+  // CUB reduces only over lanes that adjoin.
   const auto over_channels = [](float2 pair, const auto& combine) {
 #pragma unroll
     for (int distance = warp_size / lanes; distance < warp_size; distance *= 2) {
@@ -71,7 +72,10 @@ TILEWELD_DEVICE void split_contracted(const operand_tile<Traits, contiguous::mn>
 /// The positions of 16-bit t that a warp measures at a time. A lane looks after `measured_position` among them.
 inline constexpr int measured_positions = 16;
 
-TILEWELD_DEVICE int measured_position() { return arch::lane_index() % 2 * 8 + arch::lane_index() / 4; }
+TILEWELD_DEVICE int measured_position() {
+  const int lane = arch::fresh_thread_index() % warp_size;  // a helper has no register to hold it in
+  return lane % 2 * 8 + lane / 4;
+}
 
 /// The moments of 16 positions of __half, from their mma operands. The tensor cores do the sums: those of squares are
 /// the diagonal of t^T t.
@@ -104,10 +108,11 @@ class position_moments {
 /// position 8 half + lane / 4. `stored` is what a 1 of scaled t stands for at the lane's `measured_position`.
 ///
 /// `for_each_fragment(body)` calls `body(mma operands, first channel)` for all channels. Tapered ones become __half,
-/// and are then given to `keep` in the same way.
-template <class Traits, class ForEachFragment, class Keep>
+/// and are then given to `keep` in the same way. A `Lean` warp has too few registers to measure them meanwhile.
+template <class Traits, bool Lean, class ForEachFragment, class Keep>
 TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_weights<float>& packed,
                                 const ForEachFragment& for_each_fragment, const Keep& keep) {
+  position_moments moments;
   if constexpr (Traits::tapered) {
     std::uint32_t largest[2] = {};
     for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) {
@@ -120,12 +125,14 @@ TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_we
 #pragma unroll
       for (int i = 0; i < 4; ++i) b[i] = readers[i / 2](b[i]);
       keep(b, channel);
+      if constexpr (!Lean) moments.add(b);
     });
     for (int half = 0; half < 2; ++half) units[half] = readers[half].unit;
   }
-  __syncwarp();
-  position_moments moments;
-  for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) { moments.add(b); });
+  if constexpr (Lean || !Traits::tapered) {
+    __syncwarp();
+    for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) { moments.add(b); });
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if constexpr (!Traits::tapered) units[half] = __shfl_sync(all_lanes, stored, half, 4);
@@ -136,7 +143,7 @@ TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_we
 
 /// The same for a tile's positions from `first` on. It leaves __half in the tile, and returns the unit of the lane's
 /// `measured_position`.
-template <class Traits>
+template <bool Lean = false, class Traits>
 TILEWELD_DEVICE float measure_contracted(const operand_tile<Traits, contiguous::mn>& t, int first, float stored,
                                          const packed_weights<float>& packed) {
   const auto for_each_fragment = [&](const auto& body) {
@@ -150,8 +157,8 @@ TILEWELD_DEVICE float measure_contracted(const operand_tile<Traits, contiguous::
     }
   };
   float found[2];
-  find_units<Traits>(found, stored, packed, for_each_fragment,
-                     [&](const auto& b, int channel) { t.store_fragments(b, first, channel); });
+  find_units<Traits, Lean>(found, stored, packed, for_each_fragment,
+                           [&](const auto& b, int channel) { t.store_fragments(b, first, channel); });
   return arch::lane_index() % 2 == 0 ? found[0] : found[1];
 }
 

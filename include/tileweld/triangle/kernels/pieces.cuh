@@ -36,6 +36,7 @@ struct resident_last_params {
   piece_order order;
   outer_factors t_units;
   bool has_residual;
+  int t_bytes;  // of a piece
   arch::cache_policy read_policy = arch::cache_policy::normal;
 };
 
@@ -66,21 +67,13 @@ TILEWELD_DEVICE void fill_stage(tile::ring<Stages>& ring, tile::ring_position at
   __syncwarp();
 }
 
-template <class T, int Stages>
+template <int Stages>
 TILEWELD_DEVICE void load_t(const resident_last_params& params, piece_place place, unsigned char* to,
                             tile::ring<Stages>& ring, tile::ring_position at) {
-  const int bytes =
-      padded_depth(params.weights.width.hidden) * piece_positions * static_cast<int>(sizeof(narrow_plane<T>));
-  fill_stage(ring, at, bytes, [&](arch::mbarrier& full) {
+  fill_stage(ring, at, params.t_bytes, [&](arch::mbarrier& full) {
     arch::tma_load(arch::shared_address(to), params.t, {place.entry, 0, place.row, place.column}, full,
                    params.read_policy);
   });
-}
-
-/// The `stored` of `measure_contracted`, for a piece's positions from `first` on.
-template <class T>
-TILEWELD_DEVICE float stored_unit(const outer_factors& units, piece_place place, int first) {
-  return piece_traits<T>::scaled ? units.at(place.entry, place.row, place.column + first + measured_position()) : 1;
 }
 
 struct do_nothing {

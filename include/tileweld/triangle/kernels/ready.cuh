@@ -26,13 +26,15 @@ TILEWELD_DEVICE void for_each_piece(const piece_order& order, const Body& body) 
   for (unsigned piece = blockIdx.y; piece < order.count; piece += gridDim.y) body(piece);
 }
 
+template <int Stages>
+TILEWELD_DEVICE tile::ring_position position_after(unsigned uses) {
+  return {static_cast<int>(uses % Stages), static_cast<int>(uses / Stages % 2)};
+}
+
 TILEWELD_DEVICE int cluster_blocks() { return static_cast<int>(gridDim.x); }
 
 /// Counts the multipliers through the cluster.
 TILEWELD_DEVICE int multiplier_number(int in_block) { return static_cast<int>(blockIdx.x) * multipliers + in_block; }
-
-/// The row that a group of lanes normalises. Neighbours take rows four apart, whose swizzles use different banks.
-TILEWELD_DEVICE int spread_row(int group) { return (group & ~0b101) | (group & 0b001) << 2 | (group & 0b100) >> 2; }
 
 /// Pieces that are ready to be multiplied. A stage is free once every multiplier of the cluster has released it. It
 /// starts on a 1024-byte boundary.
@@ -79,22 +81,27 @@ class resident_band {
     }
   }
 
-  /// sum = the band times as many of the piece's positions as `sum` has room for, from `first` on. Each depth has a run
-  /// of products of its own, because a branch among them would wait for those before it.
+  /// Starts sum = the band times as many of the piece's positions as `sum` has room for, from `first` on. Each depth
+  /// has a run of products of its own, because a branch among them would wait for those before it.
   template <int Used = Depth, int Sums, contiguous Major>
-  TILEWELD_DEVICE void multiply(float (&sum)[Sums], const piece_operand<T, Major>& x, int first = 0) {
+  TILEWELD_DEVICE void start(float (&sum)[Sums], const piece_operand<T, Major>& x, int first = 0) {
     static_assert(Major == contiguous::k || Sums == piece_traits<T>::sums, "only x can be taken in parts");
     if constexpr (Used > LeastDepth) {
-      if (x.width <= Used - slab_depth) return multiply<Used - slab_depth>(sum, x, first);
+      if (x.width <= Used - slab_depth) return start<Used - slab_depth>(sum, x, first);
     }
-    const std::uint64_t start = tile::advance(x.descriptor(0, 0, 0), x.row_distance(first));
+    const std::uint64_t origin = tile::advance(x.descriptor(0, 0, 0), x.row_distance(first));
     arch::wgmma_fence(sum);
 #pragma unroll
     for (int k = 0; k < Used; k += fragment_depth) {
       arch::wgmma<operand, Major>(sum, fragments_[k / fragment_depth],
-                                  tile::advance(start, x.slab_start(k) + x.depth_distance(k % slab_depth)), k > 0);
+                                  tile::advance(origin, x.slab_start(k) + x.depth_distance(k % slab_depth)), k > 0);
     }
     arch::wgmma_commit();
+  }
+
+  template <int Sums, contiguous Major>
+  TILEWELD_DEVICE void multiply(float (&sum)[Sums], const piece_operand<T, Major>& x, int first = 0) {
+    start(sum, x, first);
     arch::wgmma_wait<0>(sum);
   }
 
@@ -104,24 +111,22 @@ class resident_band {
   std::uint32_t fragments_[Depth / fragment_depth][4] = {};
 };
 
-/// Makes a multiplier's writes visible to TMA, and is then true in the one thread that stores them.
+/// After a fence, waits for a multiplier's writes, and is then true in the one thread that stores them.
 TILEWELD_DEVICE bool gather_for_store(int multiplier) {
-  arch::fence_async_shared();
   arch::sync_threads(store_barriers + multiplier, warpgroup_size);
   return threadIdx.x % warpgroup_size == 0;
 }
 
 /// Gives each warp its role. Helpers are told which warp they are, and multipliers which warpgroup. The normaliser has
 /// the registers that the others leave.
-template <int MultiplierRegisters = 200, class Help, class Normalise, class Multiply>
+template <int MultiplierRegisters = 200, int HelperRegisters = 40, class Help, class Normalise, class Multiply>
 TILEWELD_DEVICE void take_roles(const Help& help, const Normalise& normalise, const Multiply& multiply) {
   constexpr int all_registers = 64 * 1024 / warpgroup_size;
-  constexpr int helper_registers = 40;
   if (const int warpgroup = arch::warpgroup_index(); warpgroup == 0) {
-    arch::release_registers<helper_registers>();
+    arch::release_registers<HelperRegisters>();
     help(arch::warp_index());
   } else if (warpgroup == 1) {
-    arch::release_registers<all_registers - helper_registers - multipliers * MultiplierRegisters>();
+    arch::release_registers<all_registers - HelperRegisters - multipliers * MultiplierRegisters>();
     normalise();
   } else {
     arch::claim_registers<MultiplierRegisters>();

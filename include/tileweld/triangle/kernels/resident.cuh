@@ -1,7 +1,7 @@
 // The resident kernels for C and H up to 128, whose weights fit one block. ready.cuh describes the roles.
 //
 // The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
-// there. Its normaliser measures t too.
+// there. Its helpers measure t, so its normaliser issues the loads.
 #pragma once
 
 #include <tileweld/triangle/kernels/roles.cuh>
@@ -19,15 +19,17 @@ struct block_rings {
   ready_ring<T, block_span, 2> ready;
   tile::ring<stages> loaded;
 
-  /// The loader's role. `load_more(place, address, barrier)` brings `more_bytes` after z.
+  /// By a whole warp: the block's `turn`-th piece, if it has that many. `load_more(place, address, barrier)` brings
+  /// `more_bytes` after z.
   template <class Params, class LoadMore>
-  TILEWELD_DEVICE void load(const Params& params, int more_bytes, const LoadMore& load_more) {
+  TILEWELD_DEVICE void load(const Params& params, unsigned turn, int more_bytes, const LoadMore& load_more) {
+    const unsigned piece = blockIdx.y + turn * gridDim.y;
+    if (piece >= params.order.count) return;
     const int panels = ceil_div(params.weights.width.channels, z_layout::panel_columns);
-    tile::ring_position at;
-    for_each_piece(params.order, [&](unsigned piece) {
-      const piece_place place = params.order.locate(piece);
-      const std::uint32_t to = arch::shared_address(data[at.stage]);
-      arch::mbarrier& full = loaded.acquire(at, panels * z_layout::panel_bytes + more_bytes);
+    const piece_place place = params.order.locate(piece);
+    const tile::ring_position at = position_after<stages>(turn);
+    const std::uint32_t to = arch::shared_address(data[at.stage]);
+    fill_stage(loaded, at, panels * z_layout::panel_bytes + more_bytes, [&](arch::mbarrier& full) {
       load_more(place, to + z_layout::bytes, full);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
@@ -35,12 +37,10 @@ struct block_rings {
                        {place.entry, place.row, place.column, panel * z_layout::panel_columns}, full,
                        params.read_policy);
       }
-      at.advance(stages);
     });
   }
 
-  /// The normaliser's role. `begin(piece)` returns its last step on each piece, which is given the positions in the
-  /// loaded ring and in the ready one.
+  /// The normaliser's role. It calls `begin()` before each piece.
   template <stage Which, class Begin>
   TILEWELD_DEVICE void normalise(const packed_weights<float>& weights, const piece_order& order, const Begin& begin) {
     constexpr int lanes = row_lanes(block_span);
@@ -50,8 +50,8 @@ struct block_rings {
     with_row_span<block_span>(weights.width.channels, [&](auto span) {
       tile::ring_position from;
       tile::ring_position to;
-      for_each_piece(order, [&](unsigned piece) {
-        const auto finish = begin(piece);
+      for_each_piece(order, [&](unsigned /*piece*/) {
+        begin();
         ready.ring.wait_until_free(to);
         loaded.wait(from);
         __syncwarp();
@@ -64,8 +64,12 @@ struct block_rings {
           const float unit = held.normalise(weights, form, ready.x(to, weights.width), row + first_row);
           if (Which == stage::last && thread % lanes == 0) ready.x_units[to.stage][row + first_row] = unit;
         }
-        finish(from, to);
-        arch::fence_async_shared();
+        // Either way, a fence publishes the rows to the products.
+        if constexpr (Which == stage::first) {
+          loaded.release(from);
+        } else {
+          arch::fence_async_shared();
+        }
         ready.ring.full[to.stage].arrive();
         from.advance(stages);
         to.advance(ready.stages);
@@ -102,18 +106,22 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     take_roles(
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
-          if (warp == mask_warps && arch::elect_one()) rings.load(params, 0, do_nothing());
+          if (warp > mask_warps) return;
+          unsigned turn = 0;
+          for_each_piece(params.order, [&](unsigned /*piece*/) { rings.load(params, turn++, 0, do_nothing()); });
         },
-        [&] {
-          rings.template normalise<stage::first>(params.weights, params.order, [&](unsigned /*piece*/) {
-            return [&](tile::ring_position from, tile::ring_position /*to*/) { rings.loaded.release(from); };
-          });
-        },
-        [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
+        [&] { rings.template normalise<stage::first>(params.weights, params.order, do_nothing()); },
+        [&](int multiplier) {
+          if (params.weights.width.channels > slab_depth && params.division.bands_each == held_bands(block_span)) {
+            project_pieces<true>(params, rings.ready, shared.slots, multiplier);
+          } else {
+            project_pieces(params, rings.ready, shared.slots, multiplier);
+          }
+        });
   }
 }
 
-/// Only the loader and the normaliser wait for the product, since all that depends on t follows them. The weights are
+/// Only the helpers and the normaliser wait for the product, since all that depends on t follows them. The weights are
 /// older than the first stage's own wait.
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
@@ -126,7 +134,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       arch::prefetch_tensor_map(params.z);
       arch::prefetch_tensor_map(params.t);
       rings.loaded.init(1, output_bands(width));
-      rings.ready.init(warpgroup_size + mask_warps * warp_size, output_bands(width));
+      rings.ready.init(2 * warpgroup_size, output_bands(width));
     }
     __syncthreads();
     arch::let_next_grid_start();
@@ -134,35 +142,33 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     const auto t_at = [&](tile::ring_position at) {
       return piece_operand<T, contiguous::mn>{rings.data[at.stage] + pair_piece<T, block_span>::bytes, width.hidden};
     };
-    const auto load = [&] {
-      const int t_bytes = padded_depth(width.hidden) * piece_positions * static_cast<int>(sizeof(operand));
-      arch::wait_for_previous_grid();
-      rings.load(params, t_bytes, [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
+    const auto load = [&](unsigned turn) {
+      rings.load(params, turn, params.t_bytes, [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
         arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full, params.read_policy);
       });
     };
-    // Two warps cannot measure t at this kernel's pace, and the normaliser has time to spare.
     const auto help = [&](int warp) {
-      if (warp >= mask_warps) {
-        if (warp == mask_warps && arch::elect_one()) load();
-        return;
-      }
       tile::ring_position at;
+      tile::ring_position from;
+      arch::wait_for_previous_grid();
       for_each_piece(params.order, [&](unsigned piece) {
-        const piece_place place = params.order.locate(piece);
-        rings.ready.ring.wait_until_free(at);
-        rings.ready.publish_factors(at, place);
+        prepare_t(params, piece, warp, rings.ready, at, [&] {
+          rings.loaded.wait(from);
+          return t_at(from);
+        });
+        from.advance(rings.stages);
       });
     };
     const auto normalise = [&] {
-      const int first = arch::warp_index() % warpgroup_warps * measured_positions;
+      // The other stages hold the two pieces that are ready, and the one that is being stored.
+      constexpr unsigned ahead = block_last_storage<T>::stages - 3;
+      const bool loads = arch::warp_index() % warpgroup_warps == 0;
+      unsigned turn = 0;
       arch::wait_for_previous_grid();
-      rings.template normalise<stage::last>(params.weights, params.order, [&](unsigned piece) {
-        const float stored = stored_unit<T>(params.t_units, params.order.locate(piece), first);
-        return [&, stored](tile::ring_position from, tile::ring_position to) {
-          const float unit = measure_contracted(t_at(from), first, stored, params.weights);
-          if (arch::lane_index() % 4 < 2) rings.ready.factors[to.stage][first + measured_position()] = unit;
-        };
+#pragma unroll 1
+      for (; loads && turn < ahead; ++turn) load(turn);
+      rings.template normalise<stage::last>(params.weights, params.order, [&] {
+        if (loads) load(turn++);
       });
     };
     const auto multiply = [&](int band) {
@@ -186,7 +192,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       arch::wait_for_store_reads();
     };
     constexpr int multiplier_registers = 184;
-    take_roles<multiplier_registers>(help, normalise, multiply);
+    constexpr int helper_registers = 64;
+    take_roles<multiplier_registers, helper_registers>(help, normalise, multiply);
   }
 }
 

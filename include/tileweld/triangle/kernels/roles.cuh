@@ -7,7 +7,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
-/// By `mask_warps` warps. They call each mask to L2 one piece before they read it.
+/// By `mask_warps` warps. They call each mask to L2 one piece before they read it, and leave its `divisor_of`.
 template <class Ready>
 TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& ready) {
   const any_view<3>& mask = params.mask;
@@ -29,13 +29,29 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
     const bool inside = place.column + position < params.shape.columns;
     const float factor = address != nullptr ? load_element<float>(address, mask.type(), 0) : inside ? 1 : 0;
     ready.ring.wait_until_free(at);
-    ready.factors[at.stage][position] = factor;
+    ready.factors[at.stage][position] = gated_value::divisor_of(factor);
     ready.publish_factors(at, place);
   });
 }
 
+/// By each helper of the last stage, which measures 16 positions of the t that `wait_for_t()` returns.
+template <class T, int Span, int Stages, class Wait>
+TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piece, int warp,
+                               ready_ring<T, Span, Stages>& ready, tile::ring_position& at, const Wait& wait_for_t) {
+  const piece_place place = params.order.locate(piece);
+  const int first = warp * measured_positions;
+  const float stored = piece_traits<T>::scaled
+                           ? params.t_units.at(place.entry, place.row, place.column + first + measured_position())
+                           : 1;
+  const float unit = measure_contracted<Span != block_span>(wait_for_t(), first, stored, params.weights);
+  arch::fence_async_shared();  // the multipliers release t for these warps too
+  ready.ring.wait_until_free(at);
+  if (arch::lane_index() % 4 < 2) ready.factors[at.stage][first + measured_position()] = unit;
+  ready.publish_factors(at, place);
+}
+
 /// Has a block's two multipliers take the tensor cores in turn, so that one's gates overlap the other's products. Left
-/// alone they keep in step.
+/// alone they keep in step, which is faster only where the gates take longer than the products.
 class product_turns {
  public:
   /// `in_use` says whether both take the same number of turns.
@@ -47,6 +63,7 @@ class product_turns {
     if (in_use_) arch::sync_threads(turn_barriers + multiplier_, multipliers * warpgroup_size);
   }
 
+  /// It comes before the wait for the products. After it, the compiler would move it in among the gates.
   TILEWELD_DEVICE void pass() const {
     if (in_use_) arch::arrive_threads(turn_barriers + 1 - multiplier_, multipliers * warpgroup_size);
   }
@@ -89,8 +106,9 @@ class piece_amaxes {
   std::uint8_t exponent_ = 0;
 };
 
-/// A multiplier of the first stage.
-template <class T, int Span, int Stages>
+/// A multiplier of the first stage. A `Full` one uses all the weights that it can hold, and so has no branch between
+/// them.
+template <bool Full = false, class T, int Span, int Stages>
 TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_ring<T, Span, Stages>& ready,
                                     plane_slots<T, Span>& slots, int multiplier) {
   using traits = piece_traits<T>;
@@ -102,7 +120,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   const band_share share = params.division.share_of(number, width);
   const int depth = padded_depth(width.channels);
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
-  resident_band<T, Span, Span - slab_depth> weights[max_bands];
+  resident_band<T, Span, Full ? Span : Span - slab_depth> weights[max_bands];
   gated_value gated[max_bands];
 #pragma unroll
   for (int band = 0; band < max_bands; ++band) {
@@ -111,7 +129,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     gated[band] = gated_value(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
   const int partner = number ^ 1;
-  const product_turns turns(multiplier, partner < params.division.multipliers &&
+  const product_turns turns(multiplier, Span != block_span && partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
@@ -126,16 +144,17 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     ready.ring.wait(at);
 #pragma unroll
     for (int band = 0; band < max_bands; ++band) {
-      if (band > 0 && band >= share.bands) break;
+      if (!Full && band > 0 && band >= share.bands) break;
       turns.wait();
-      weights[band].multiply(sum, ready.x(at, width));
+      weights[band].start(sum, ready.x(at, width));
       turns.pass();
+      arch::wgmma_wait<0>(sum);
       float values[traits::sums / 2];
 #pragma unroll
       for (int i = 0; i < traits::sums; i += 4) {
-        const float2 mask = *reinterpret_cast<const float2*>(ready.factors[at.stage] + sum_position(i));
-        values[i / 2] = mask.x * gated[band](sum[i], sum[i + 2]);
-        values[i / 2 + 1] = mask.y * gated[band](sum[i + 1], sum[i + 3]);
+        const float2 divisor = *reinterpret_cast<const float2*>(ready.factors[at.stage] + sum_position(i));
+        values[i / 2] = gated[band](sum[i], sum[i + 2], divisor.x);
+        values[i / 2 + 1] = gated[band](sum[i + 1], sum[i + 3], divisor.y);
       }
       if constexpr (traits::scaled) amaxes.scale(band, values);
 #pragma unroll
@@ -146,8 +165,8 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
       }
     }
     const piece_place place = ready.places[at.stage];
-    ready.release(at);
     arch::wait_for_store_reads();  // which frees the other slot, for the next piece
+    ready.release(at);             // whose fence also publishes the slot
     if (gather_for_store(multiplier)) {
       arch::tma_store(params.sides[share.side], {place.entry, share.first_band * band_hidden, place.row, place.column},
                       slot);
@@ -181,13 +200,16 @@ class output_band {
   template <class Ready>
   TILEWELD_DEVICE piece_place update(Ready& ready, tile::ring_position at, const piece_operand<T, contiguous::mn>& t) {
     const auto x = ready.x(at, params_.weights.width);
-    projection_.multiply(sum_, t);
-    apply_units(sum_, ready.factors[at.stage]);
     if constexpr (Span == block_span) {
       float gates[traits::sums] = {};
-      gate_.multiply(gates, x);
+      gate_.start(gates, x);
+      projection_.start(sum_, t);
+      arch::wgmma_wait<0>(gates, sum_);
+      apply_units(sum_, ready.factors[at.stage]);
       mine_.gate(sum_, sum_, gates, ready.x_units[at.stage]);
     } else {
+      projection_.multiply(sum_, t);
+      apply_units(sum_, ready.factors[at.stage]);
       // Wide weights leave registers for only half of the gates. Those are summed where the later values were.
       constexpr int half = traits::sums / 2;
       auto& [earlier, later] = reinterpret_cast<float (&)[2][half]>(sum_);
@@ -225,6 +247,7 @@ class output_band {
     for (int pair = 0; pair < pairs; ++pair) {
       tile::store_vector(address_of(pair), {sum_[first_of(pair)], sum_[first_of(pair) + 2]});
     }
+    arch::fence_async_shared();
     if (!gather_for_store(multiplier)) return false;
     for_each_panel(slot, place,
                    [&](std::uint32_t panel, const int (&box)[4]) { arch::tma_store(params_.out, box, panel); });

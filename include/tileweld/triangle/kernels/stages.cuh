@@ -38,9 +38,16 @@ class gated_value {
       : terms_{terms.value_scale, terms.value_bias, terms.gate_scale * -tile::log2_e, terms.gate_bias * -tile::log2_e} {
   }
 
-  TILEWELD_DEVICE float operator()(float value_sum, float gate_sum) const {
+  /// A mask costs nothing as the `divisor` of the sigmoid.
+  TILEWELD_DEVICE float operator()(float value_sum, float gate_sum, float divisor = 1) const {
     const float odds = arch::exp2_approx(fmaf(gate_sum, terms_.gate_scale, terms_.gate_bias));
-    return fmaf(value_sum, terms_.value_scale, terms_.value_bias) * arch::reciprocal_approx(1 + odds);
+    const float open = arch::reciprocal_approx(fmaf(odds, divisor, divisor));
+    return fmaf(value_sum, terms_.value_scale, terms_.value_bias) * open;
+  }
+
+  /// For 0 it is finite, or odds of 0 would make NaN. Its reciprocal is flushed to 0 all the same.
+  TILEWELD_DEVICE static float divisor_of(float mask) {
+    return fabsf(mask) < 0x1p-126F ? 0x1p127F : arch::reciprocal_approx(mask);
   }
 
  private:

@@ -11,6 +11,7 @@
 
 #include <tileweld/arch/math.cuh>
 #include <tileweld/gemm/epilogue.cuh>
+#include <tileweld/tile/fragment.cuh>
 
 #include <cmath>
 
@@ -69,9 +70,9 @@ class taper::reader {
     constexpr int half_bias = 15;
     constexpr int top_exponent = 29;  // biased, as a __half
     constexpr int infinity = 0x7f80;
-    for (int distance = 1; distance < 4; distance *= 2)
-      largest = __vmaxu2(largest, __shfl_xor_sync(all_lanes, largest, distance));
-    const int top = static_cast<int>(greatest(largest & 0xffff, largest >> 16));
+    // Codes up to infinity's sort as the floats that begin with them.
+    const float own = __uint_as_float(greatest(largest << 16, largest & 0xffff0000));
+    const auto top = static_cast<int>(__float_as_uint(tile::max_over_lanes<4>(own)) >> 16);
     const int start = form.code_of(first_fine);
     const int end = form.code_of(first_fine + form.binades_);
     const int origin = coarse * form.zero_ - (coarse - fine) * start;

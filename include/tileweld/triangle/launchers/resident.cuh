@@ -84,8 +84,9 @@ class resident_launcher {
 
   status run(const last_params<T>& params, const device_facts& device, cudaStream_t stream) const {
     const widths width = params.weights.width;
+    const int t_bytes = padded_depth(width.hidden) * piece_positions * static_cast<int>(sizeof(operand));
     resident_last_params told{
-        {}, {}, {}, {}, params.weights, order_of(params.z), params.t_units, params.residual.present()};
+        {}, {}, {}, {}, params.weights, order_of(params.z), params.t_units, params.residual.present(), t_bytes};
     told.read_policy = read_policy(params, device);
     TILEWELD_TRY(map_z(told.z, params.z, device));
     TILEWELD_TRY(map_planes(told.t, params.t, params, params.shape.columns, padded_depth(width.hidden), device));
