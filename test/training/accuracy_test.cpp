@@ -150,7 +150,8 @@ TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize
   REQUIRE_GPU();
   const setting how{tw::element_type::bfloat16};
   check_step(fft_conv_model{9, 2, 140, 140, 1}, how);
-  check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1}, how);
+  for (const setting& fused : {how, setting{}, setting{tw::element_type::float16}})
+    check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1}, fused);
   check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
@@ -173,6 +174,7 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
   SECTION("triangle") {
     check(triangle_model{1, 250, 128, 128, tw::triangle_direction::incoming});
     check(triangle_model{41, 45, 64, 32});
+    check(triangle_model{1, 130, 136, 128});
   }
   SECTION("dilated_conv") {
     check(conv_model{{32, 32, 11, {4, conv_padding::same, 0, 0, kind::relu, {}, {}, 1e-5, true}}, {9, 15'001}});

@@ -21,7 +21,7 @@ class engine : public training::engine_base<problem> {
   using gradient = tile::gradient_t<T>;
   using real = sum_t<T>;
   using planes = view<gradient, 3>;
-  static constexpr bool has_fused_stages = std::is_same_v<T, __nv_bfloat16>;
+  static constexpr bool has_fused_stages = !std::is_same_v<T, double>;
 
  public:
   using training::engine_base<backward::problem>::engine_base;
@@ -32,9 +32,10 @@ class engine : public training::engine_base<problem> {
     forward_ = *std::move(made);
     forward_->leave_t_plain();
     keeps_ = options.keep == keep::activations;
-    TILEWELD_TRY(products_.load(training::gradient_precision<T>(options.precision), device));
+    const precision mode = training::gradient_precision<T>(options.precision);
+    TILEWELD_TRY(products_.load(mode, device));
     TILEWELD_TRY(strips_.load());
-    if constexpr (has_fused_stages) TILEWELD_TRY(fused_.load(options.epsilon));
+    if constexpr (has_fused_stages) TILEWELD_TRY(fused_.load(mode));
     if constexpr (std::is_same_v<gradient, float>) widen_ = {widen_planes<__half>, tile::run_launch};
     return load_kernels(device, transfer, fold_, unfold_, drop_out_, widen_);
   }
@@ -43,13 +44,16 @@ class engine : public training::engine_base<problem> {
     forward_->carve(places);
     of_z_.carve(places, side_rows() + channels(), channels(), side_rows() + (problem.gate_reads_raw ? 0 : channels()));
     of_t_.carve(places, channels(), hidden(), channels());
+    if constexpr (has_fused_stages) fused_.carve(places);
   }
 
   status pack(const triangle_weights& weights, cudaStream_t stream) {
     constexpr int block_rows = tile::run_threads / warp_size;
     TILEWELD_TRY(forward_->pack(weights, stream));
-    return fold_.launch({ceil_div(side_rows() + channels(), block_rows), 2}, stream,
-                        {of_z_, of_t_, weights, problem.width});
+    TILEWELD_TRY(fold_.launch({ceil_div(side_rows() + channels(), block_rows), 2}, stream,
+                              {of_z_, of_t_, weights, problem.width}));
+    if constexpr (has_fused_stages) TILEWELD_TRY(fused_.pack(stream));
+    return {};
   }
 
   struct room {
@@ -166,31 +170,29 @@ class engine : public training::engine_base<problem> {
 
   template <class Back>
   status take_fused_stage(stage which, const Back& back, const room& at, cudaStream_t stream) const {
-    const call_tensors<T>& call = at.strips.call;
+    const call_tensors<gradient>& call = at.strips.call;
     const auto by_row = [&](const planes& all) {
       return training::split_axis(all.slice(2, 0, index_t{at.plan.length} * at.plan.pitch), 2, at.plan.length)
           .slice(3, 0, at.plan.length);
     };
-    const auto of_z = [&](int first, int rows) { return stage_layer<T>::of(of_z_, call.of_z, first, rows); };
+    const auto run = [&](const fused_call<T>& stage) {
+      return fused_.run(stage, {call.of_z, call.of_t}, at.fused, stream);
+    };
     if (which == stage::last) {
-      return fused_.run({stage_layer<T>::of(of_t_, call.of_t, 0, channels()),
-                         of_z(side_rows(), channels()),
-                         back.forward.z,
-                         back.d_out,
-                         back.d_z,
-                         {},
-                         by_row(call.t),
-                         by_row(call.d_t),
-                         back.forward.dropout,
-                         problem.gate_reads_raw,
-                         residual_is_z(back.forward)},
-                        at.fused, stream);
+      return run({last_fused_stage,
+                  back.forward.z,
+                  back.d_z,
+                  by_row(call.t),
+                  {},
+                  back.d_out,
+                  by_row(call.d_t),
+                  back.forward.dropout,
+                  problem.gate_reads_raw,
+                  residual_is_z(back.forward)});
     }
-    for (const int first : {0, 2 * hidden()}) {
-      TILEWELD_TRY(fused_.run(
-          {of_z(first, hidden()), of_z(first + hidden(), hidden()), problem.oriented(back.forward.z),
-           by_row(first == 0 ? call.d_a : call.d_b), problem.oriented(back.d_z), problem.oriented(back.forward.mask)},
-          at.fused, stream));
+    for (const int side : {0, 1}) {
+      TILEWELD_TRY(run({side, problem.oriented(back.forward.z), problem.oriented(back.d_z),
+                        by_row(side == 0 ? call.d_a : call.d_b), problem.oriented(back.forward.mask)}));
     }
     return {};
   }
@@ -201,7 +203,7 @@ class engine : public training::engine_base<problem> {
   folded_layers<gradient> of_z_;  // the four of the first stage, and the output gate
   folded_layers<gradient> of_t_;
   strip_launcher<T> strips_{problem, device, transfer, products_, of_z_, of_t_};
-  fused_launcher<T> fused_{problem.width, device};
+  fused_launcher<T> fused_{problem, device, of_z_, of_t_};
   kernel<decltype(&fold_norms<gradient>)> fold_{fold_norms<gradient>, tile::run_launch};
   kernel<decltype(&unfold_norms<gradient>)> unfold_{unfold_norms<gradient>,
                                                     {unfold_threads, 0, launch_mode::overlapped}};

@@ -3,66 +3,79 @@
 
 #include <tileweld/core/tensor_map.cuh>
 #include <tileweld/triangle/backward/kernels/block_sums.cuh>
+#include <tileweld/triangle/backward/kernels/fused_float_sm90.cuh>
 #include <tileweld/triangle/backward/kernels/fused_sm90.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-/// A layer as a stage multiplies by it, and where its gradients go.
-template <class G>
-struct stage_layer {
-  static stage_layer of(const folded_layers<G>& layers, const folded_gradients<sum_t<G>>& sums, int first, int rows) {
-    const auto own = [&](const auto& all) { return all.slice(0, first, rows); };
-    return {own(layers.folded.weight), own(layers.folded.bias), {own(sums.weight), own(sums.bias)}};
-  }
-
-  view<G, 2> weight;
-  view<sum_t<G>, 1> bias;
-  folded_gradients<sum_t<G>> gradients;
-};
-
 /// The planes are [B, H, N, N].
 template <class T>
 struct fused_call {
-  stage_layer<T> value;
-  stage_layer<T> gate;
+  using gradient = tile::gradient_t<T>;
+
+  int stage;  // a's side, b's side, or the last
   view<const T, 4> z;
-  view<const T, 4> incoming;
   view<T, 4> d_z;
+  view<const gradient, 4> planes;  // the side's gradient, or t
   any_view<3> mask = {};
   // Of the last stage:
-  view<const T, 4> t = {};
-  view<T, 4> d_t = {};
+  view<const T, 4> d_out = {};
+  view<gradient, 4> d_t = {};
   view<const T, 4> dropout = {};
   bool is_raw = false;
   bool adds = true;
 };
 
+inline constexpr int fused_stages = 3;
+inline constexpr int last_fused_stage = fused_stages - 1;
+
 template <class T>
 class fused_launcher {
- public:
-  fused_launcher(const widths& width, const device_facts& device) : width_(width), device_(device) {}
+  using gradient = tile::gradient_t<T>;
+  using gradients = folded_gradients<float>;
+  static constexpr bool in_floats = std::is_same_v<gradient, float>;
+  using job_type = std::conditional_t<in_floats, float_stage<T>, fused_stage>;
 
-  status load(double epsilon) {
-    constexpr launch_shape shape{fused_threads, sizeof(fused_storage), launch_mode::overlapped};
+ public:
+  fused_launcher(const problem& sizes, const device_facts& device, const folded_layers<gradient>& of_z,
+                 const folded_layers<gradient>& of_t)
+      : problem_(sizes), device_(device), layers_{&of_z, &of_t} {}
+
+  status load(precision mode) {
     const auto suits = [](int channels) { return channels <= fused_width && channels % 8 == 0; };
-    if (!device_.hopper || device_.shared_bytes < shape.shared_bytes || !suits(width_.channels) ||
-        !suits(width_.hidden))
-      return {};
-    epsilon_ = static_cast<float>(epsilon);
-    first_ = {through_fused_stage<false>, shape};
-    last_ = {through_fused_stage<true>, shape};
+    if (!device_.hopper || !suits(problem_.width.channels) || !suits(problem_.width.hidden)) return {};
+    if constexpr (!in_floats) {
+      offer<fused_storage>(through_fused_stage<false>, through_fused_stage<true>);
+    } else if (mode != precision::fp32) {
+      offer_floats<false>();
+    } else if constexpr (std::is_same_v<T, float>) {
+      offer_floats<true>();
+    }
+    if (!last_) return {};
     add_ = {add_block_sums<fused_width>, tile::run_launch};
-    return load_kernels(device_, first_, last_, add_);
+    if constexpr (in_floats) pack_ = {pack_fragments<stage_fragments>, {warpgroup_size, 0, launch_mode::overlapped}};
+    return load_kernels(device_, first_, last_, add_, pack_);
+  }
+
+  void carve(arena& places) { fragments_ = places.take<stage_fragments>(pack_ ? fused_stages : 0); }
+
+  /// After the layers are folded.
+  status pack(cudaStream_t stream) const {
+    if constexpr (in_floats) {
+      fragment_job job{{}, fragments_, rounds_};
+      for (int i = 0; i < 2 * fused_stages; ++i) job.weights[i / 2][i % 2] = weight_of(rows_of(i / 2, i % 2));
+      if (pack_) return pack_.launch({stage_fragments::steps, 4 * stage_fragments::bands, fused_stages}, stream, job);
+    }
+    return {};
   }
 
   bool takes(const triangle_backward_args<T>& back) const {
-    const view<const T, 4>& dropout = back.forward.dropout;
-    const bool is_in_pairs = dropout.stride(3) == 1 &&
-                             (dropout.stride(0) | dropout.stride(1) | dropout.stride(2)) % 2 == 0 &&
-                             is_aligned(dropout.data(), 2 * sizeof(T));
-    return last_ && count_pieces(back.d_out) <= 1 << 30 && fits_tma(back.forward.z) && fits_tma(back.d_out) &&
-           (!back.d_z.present() || fits_tma(back.d_z)) && (!dropout.present() || is_in_pairs);
+    constexpr index_t longest = 1 << 14;  // which keeps a plane of floats under 4 GiB
+    const view<const T, 4>& z = back.forward.z;
+    return last_ && z.extent(1) <= longest && count_pieces(z) <= 1 << 30 && fits_tma(z) && fits_tma(back.d_out) &&
+           (!back.d_z.present() || fits_tma(back.d_z)) &&
+           has_vectors(back.forward.dropout, in_floats ? position_floats::run : 2);
   }
 
   /// For the sums of each block.
@@ -70,43 +83,90 @@ class fused_launcher {
     return memory.take<float>(last_ ? count_blocks(z) * 2 * fused_width * (fused_width + 1) : 0);
   }
 
-  status run(const fused_call<T>& call, float* room, cudaStream_t stream) const {
-    const bool is_last = call.t.present();
+  /// `totals` are those of the layers that read z, and of the one that reads t.
+  status run(const fused_call<T>& call, const gradients (&totals)[2], float* room, cudaStream_t stream) const {
     const index_t blocks = count_blocks(call.z);
-    const auto length = static_cast<int>(call.z.extent(1));
-    fused_stage job{};
-    const auto map = [&](CUtensorMap& to, const view<const T, 4>& tensor, bool is_plane) {
-      return make_tensor_map(to, device_, tensor,
-                             {1, is_plane ? fused_width : 1, is_plane ? 1 : fused_positions, box_columns}, line_bytes);
+    const layer_rows rows[] = {rows_of(call.stage, false), rows_of(call.stage, true)};
+    const auto bias_of = [&](const layer_rows& own) { return own.of(layers_[own.group]->folded.bias).data(); };
+    const auto totals_of = [&](const layer_rows& own) {
+      return gradients{own.of(totals[own.group].weight), own.of(totals[own.group].bias)};
     };
-    TILEWELD_TRY(map(job.z, call.z, false));
-    TILEWELD_TRY(map(job.incoming, call.incoming, !is_last));
-    TILEWELD_TRY(map(job.d_z, call.d_z.present() ? call.d_z : call.z, false));
-    if (is_last) TILEWELD_TRY(map(job.t, call.t, true));
-    if (is_last) TILEWELD_TRY(map(job.d_t, call.d_t, true));
-    job.mask = call.mask;
-    job.dropout = call.dropout;
-    job.sums = view(room, blocks, 2, fused_width + 1, fused_width);
-    job.width = width_;
-    job.length = basic_divisor<int>(length);
-    job.row_pieces = basic_divisor<int>(ceil_div(length, fused_positions));
-    job.pieces = static_cast<int>(count_pieces(call.z));
-    job.epsilon = epsilon_;
-    job.is_raw = call.is_raw;
-    job.adds = call.adds;
-    job.writes_d_z = call.d_z.present();
-    for (int i = 0; i < 2; ++i) {
-      const stage_layer<T>& layer = i == 0 ? call.value : call.gate;
-      TILEWELD_TRY(make_tensor_map(job.weights[i], device_, layer.weight, {fused_width, box_columns}, line_bytes));
-      job.biases[i] = layer.bias.data();
-    }
-    TILEWELD_TRY((is_last ? last_ : first_).launch(blocks, stream, job));
-    return add_.launch({fused_width + 1, 2}, stream, {job.sums, {call.value.gradients, call.gate.gradients}});
+    const stage_job common{{call.z.extent(0), call.z.extent(1), call.z.extent(2)},
+                           static_cast<int>(call.z.extent(1)),
+                           problem_.width,
+                           static_cast<float>(problem_.epsilon),
+                           {bias_of(rows[0]), bias_of(rows[1])},
+                           call.mask,
+                           view(room, blocks, 2, fused_width + 1, fused_width),
+                           call.is_raw,
+                           call.adds};
+    TILEWELD_TRY(start(common, call, blocks, stream));
+    return add_.launch({fused_width + 1, 2}, stream, {common.sums, {totals_of(rows[0]), totals_of(rows[1])}});
   }
 
  private:
-  static constexpr int line_bytes = 128;
-  static constexpr int box_columns = line_bytes / sizeof(T);
+  /// One layer among the folded ones.
+  struct layer_rows {
+    template <class View>
+    View of(const View& all) const {
+      return all.slice(0, first, count);
+    }
+
+    int group;
+    int first;
+    int count;
+  };
+
+  layer_rows rows_of(int stage, bool is_gate) const {
+    const auto [channels, hidden] = problem_.width;
+    if (stage != last_fused_stage) return {0, (2 * stage + (is_gate ? 1 : 0)) * hidden, hidden};
+    return is_gate ? layer_rows{0, problem_.side_rows(), channels} : layer_rows{1, 0, channels};
+  }
+
+  view<gradient, 2> weight_of(const layer_rows& own) const { return own.of(layers_[own.group]->folded.weight); }
+
+  template <class Storage>
+  void offer(void (*first)(job_type), void (*last)(job_type)) {
+    constexpr launch_shape shape{fused_threads, sizeof(Storage), launch_mode::overlapped};
+    if (device_.shared_bytes < shape.shared_bytes) return;
+    first_ = {first, shape};
+    last_ = {last, shape};
+  }
+
+  template <bool Split>
+  void offer_floats() {
+    rounds_ = !Split;
+    offer<float_storage<Split>>(through_float_stage<T, Split, false>, through_float_stage<T, Split, true>);
+  }
+
+  status start(const stage_job& common, const fused_call<T>& call, index_t blocks, cudaStream_t stream) const {
+    const bool is_last = call.stage == last_fused_stage;
+    const auto& chosen = is_last ? last_ : first_;
+    if constexpr (in_floats) {
+      return chosen.launch(
+          blocks, stream,
+          {common, fragments_ + call.stage, call.z, call.d_z, call.planes, call.d_out, call.dropout, call.d_t});
+    } else {
+      constexpr int line_bytes = 128;
+      constexpr int box_columns = line_bytes / sizeof(T);
+      fused_stage job{common, {}, {}, {}, {}, {}, {}, call.dropout, call.d_z.present()};
+      const auto map = [&](CUtensorMap& to, const view<const T, 4>& tensor, bool is_plane) {
+        return make_tensor_map(to, device_, tensor,
+                               {1, is_plane ? fused_width : 1, is_plane ? 1 : fused_positions, box_columns},
+                               line_bytes);
+      };
+      TILEWELD_TRY(map(job.z, call.z, false));
+      TILEWELD_TRY(map(job.incoming, is_last ? call.d_out : call.planes, !is_last));
+      TILEWELD_TRY(map(job.d_z, call.d_z.present() ? call.d_z : call.z, false));
+      if (is_last) TILEWELD_TRY(map(job.t, call.planes, true));
+      if (is_last) TILEWELD_TRY(map(job.d_t, call.d_t, true));
+      for (int i = 0; i < 2; ++i) {
+        TILEWELD_TRY(make_tensor_map(job.weights[i], device_, weight_of(rows_of(call.stage, i == 1)),
+                                     {fused_width, box_columns}, line_bytes));
+      }
+      return chosen.launch(blocks, stream, job);
+    }
+  }
 
   static index_t count_pieces(const view<const T, 4>& z) {
     return z.extent(0) * z.extent(1) * ceil_div(z.extent(2), fused_positions);
@@ -115,12 +175,15 @@ class fused_launcher {
     return least<index_t>(count_pieces(z), device_.multiprocessors);
   }
 
-  const widths& width_;
+  const problem& problem_;
   const device_facts& device_;
-  float epsilon_ = 0;
-  kernel<void (*)(fused_stage)> first_;
-  kernel<void (*)(fused_stage)> last_;
+  const folded_layers<gradient>* layers_[2];
+  stage_fragments* fragments_ = nullptr;
+  bool rounds_ = false;  // the fragments, to tf32
+  kernel<void (*)(job_type)> first_;
+  kernel<void (*)(job_type)> last_;
   kernel<void (*)(block_sums)> add_;
+  kernel<void (*)(fragment_job)> pack_;
 };
 
 }  // namespace detail::triangle::backward

@@ -59,7 +59,7 @@ status for_each_strip(const strip& first, index_t batch, const Body& body) {
 }
 
 inline constexpr int fused_width = 128;  // the most channels, of z and of the planes
-inline constexpr int fused_positions = 64;
+inline constexpr int fused_positions = piece_positions;
 inline constexpr int fused_threads = 256;
 
 }  // namespace detail::triangle::backward

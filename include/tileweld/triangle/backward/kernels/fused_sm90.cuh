@@ -1,40 +1,20 @@
-// One gated pair of layers backwards, in one pass over memory: the last stage, or one side of the first. Hopper, bf16.
-//
-// With x the normalised z, and u the same x or else the normalised t, both compute (W_v u + b_v) sigmoid(W_g x + b_g).
-// A persistent block holds the two weights in shared memory and their gradients in registers. For each piece:
-//
-//     by position   normalise; the incoming gradient times its mask
-//     by channel    both layers again, and their gradients, into shared memory
-//     by channel    those times the weights, for x and u; and times x and u, for the weights
-//     by position   back through the norms
+// The fused kernel for bf16, which stage.cuh outlines. It holds the two weights in shared memory. Hopper.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/core/index.cuh>
-#include <tileweld/tile/gradient.cuh>
 #include <tileweld/triangle/backward/kernels/piece.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-struct fused_stage {
+struct fused_stage : stage_job {
   CUtensorMap weights[2];  // of the value, and of the gate
   CUtensorMap z;
   CUtensorMap incoming;
   CUtensorMap d_z;
   CUtensorMap t;  // this and `d_t` in the last stage
   CUtensorMap d_t;
-  const float* biases[2];
-  any_view<3> mask;                      // in the first stage
-  view<const __nv_bfloat16, 4> dropout;  // in the last; in aligned pairs
-  view<float, 4> sums;                   // see `block_sums`
-  widths width;
-  basic_divisor<int> length;
-  basic_divisor<int> row_pieces;
-  int pieces;
-  float epsilon;
-  bool is_raw;  // z stands for x
-  bool adds;    // to d_z: the incoming gradient in the last stage, and what it holds in the first
+  view<const __nv_bfloat16, 4> dropout;  // in the last stage; in aligned pairs
   bool writes_d_z;
 };
 
@@ -76,14 +56,14 @@ class fused_block {
     const auto step = static_cast<int>(gridDim.x);
     start(first, step);
     float mask = mask_at(first);
-    for (int number = first, turn = 0; number < job_.pieces; number += step, ++turn) {
+    for (int number = first, turn = 0; number < pieces(); number += step, ++turn) {
       const auto& stage = shared_.ring[turn % 2];
       const pair_piece x(arch::shared_address(stage.z));
       const outer_piece incoming(arch::shared_address(stage.incoming));
       const input_piece other(arch::shared_address(stage.other));
       const input_piece u(arch::shared_address(IsLast ? stage.other : stage.z));
       const piece_place own = own_position(number);
-      const bool is_live = own.column < job_.length.value();
+      const bool is_live = own.column < job_.length;
       shared_.full[turn % 2].wait(turn / 2 % 2);
 
       const float x_spread = job_.is_raw ? 1 : normalize_piece(x, job_.width.channels, job_.epsilon, is_live);
@@ -122,30 +102,19 @@ class fused_block {
   }
   TILEWELD_DEVICE std::uint32_t weight(int which) const { return arch::shared_address(shared_.weights[which]); }
 
-  TILEWELD_DEVICE piece_place place_of(int number) const {
-    const int line = job_.row_pieces.quotient(number);
-    return {job_.length.quotient(line), job_.length.remainder(line),
-            job_.row_pieces.remainder(number) * fused_positions};
-  }
+  TILEWELD_DEVICE int pieces() const { return static_cast<int>(job_.order.count); }
+  TILEWELD_DEVICE piece_place place_of(int number) const { return job_.order.locate(number); }
   TILEWELD_DEVICE piece_place own_position(int number) const {
     const piece_place first = place_of(number);
     return {first.entry, first.row, first.column + arch::fresh_thread_index() / 4};
   }
 
   TILEWELD_DEVICE float mask_at(int number) const {
-    if (IsLast || job_.mask.data() == nullptr || number >= job_.pieces) return 1;
-    const piece_place at = own_position(number);
-    return at.column < job_.length.value() ? job_.mask.load<float>(at.entry, at.row, at.column) : 0;
-  }
-
-  /// From plain accesses to TMA and `wgmma`.
-  TILEWELD_DEVICE static void hand_over() {
-    arch::fence_async_shared();
-    __syncthreads();
+    return IsLast || number >= pieces() ? 1 : job_.mask_at(own_position(number));
   }
 
   TILEWELD_DEVICE void fetch(int number, int place) const {
-    if (number >= job_.pieces) return;
+    if (number >= pieces()) return;
     const auto& stage = shared_.ring[place];
     arch::mbarrier& full = shared_.full[place];
     full.arrive_expecting(sizeof stage);
@@ -232,13 +201,9 @@ class fused_block {
       for (int j = 0; j < 8; ++j) {
         const int i = 8 * quarter + j;
         const float2 both = arch::unpack<element>(words[j / 2]);
-        const float gradient = j % 2 == 0 ? both.x : both.y;
-        // Finite odds keep `shut` a number. Neither it nor `open` cancels.
-        const float odds = arch::exp2_approx(-arch::max_keeping_nan(logits[i] * tile::log2_e, -126));
-        const float open = arch::reciprocal_approx(1 + odds);
-        const float shut = odds * open;
-        d_biases_[1][i / 2 % 2] += logits[i] = gradient * open * values[i] * shut;
-        d_biases_[0][i / 2 % 2] += values[i] = gradient * open;
+        differentiate_gate(j % 2 == 0 ? both.x : both.y, values[i], logits[i]);
+        d_biases_[0][i / 2 % 2] += values[i];
+        d_biases_[1][i / 2 % 2] += logits[i];
       }
       d_layer(0).store_by_channel(quarter, values);
       d_layer(1).store_by_channel(quarter, logits);

@@ -7,16 +7,10 @@
 #include <tileweld/arch/wgmma.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/swizzle.cuh>
-#include <tileweld/triangle/backward/plan.cuh>
+#include <tileweld/triangle/backward/kernels/stage.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
-
-struct piece_place {
-  int entry;
-  int row;
-  int column;
-};
 
 /// A block's eight warps share it in two ways, each in four quarters of four words for each lane:
 ///

@@ -52,6 +52,7 @@ class channel_walk {
 #pragma unroll
     for (int i = 0; i < 2 * length; ++i) {
       real sum = sums[i / length][i % length];
+      // CUB reduces only over lanes that adjoin.
 #pragma unroll
       for (int distance = across; distance < warp_size; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
       if (arch::lane_index() < across) all[i][threadIdx.x / warp_size][arch::lane_index()] = sum;
