@@ -113,6 +113,7 @@ class block_gru {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float amax = fmaxf(fabsf(h_[i][0]), fabsf(h_[i][1]));
+      // A sample's lanes lie four apart, and CUB reduces only over neighbours.
 #pragma unroll
       for (int distance = 4; distance < detail::warp_size; distance *= 2) {
         amax = fmaxf(amax, __shfl_xor_sync(detail::all_lanes, amax, distance));

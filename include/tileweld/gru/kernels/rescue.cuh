@@ -5,7 +5,7 @@
 // The prologue lists such samples. They are rare, so a block takes one by itself; otherwise this kernel ends at once.
 #pragma once
 
-#include <tileweld/gru/kernels/fragment_pair.cuh>
+#include <tileweld/gru/kernels/cell.cuh>
 #include <tileweld/gru/kernels/geometry.cuh>
 #include <tileweld/tile/reduce.cuh>
 
@@ -33,7 +33,7 @@ class float_cell {
       if (reset_before) {
         for_each_gate(time, h, [&](int unit, const unit_terms<Parts>& terms) {
           gated[unit] = terms.reset() * h[unit];
-          next[unit] = terms.logit(update_gate);
+          next[unit] = terms.exponent(update_gate);
         });
       }
       for_each_gate(time, reset_before ? gated : h, [&](int unit, const unit_terms<Parts>& terms) {
@@ -56,17 +56,33 @@ class float_cell {
     __syncthreads();
   }
 
-  /// Calls `body(unit, terms)` with the sums of the matrix times x, at the weights' scale.
+  /// Calls `body(unit, terms)` with the sums of the matrix times x, at the weights' scale. A warp takes a tile, and
+  /// four lanes share two units, as they do a fragment's rows.
   template <class Body>
   TILEWELD_DEVICE void multiply(const uint4* matrix, const float* x, const Body& body) const {
-    for (int first = static_cast<int>(threadIdx.x) / warp_size * 2; first < packed_.padded; first += tile_units) {
-      unit_terms<Parts> shares[2] = {};
-      multiply_pair(shares, matrix, work_.hidden, first, x);
+    const int lane = arch::lane_index();
+    for (int tile = arch::warp_index(); tile < tile_count(work_.hidden); tile += rescue_threads / warp_size) {
+      const unit_pair rows(matrix + tile * tile_fragments(Parts, work_.hidden), Parts, fragment_unit(lane, 0),
+                           lane % 4 * 4);
+      float sums[gates][2] = {};
+#pragma unroll 2
+      for (int depth = 0; depth < tile_count(work_.hidden); ++depth) {
+        float values[4];
+        tile::load_vector(values, x + depth * fragment_depth + lane % 4 * 4);
+#pragma unroll
+        for (int i = 0; i < 2 * gates; ++i) {
+          const float4 weights = rows.unpack(depth, i / 2, i % 2);
+          sums[i / 2][0] += weights.x * values[i % 2 * 2] + weights.z * values[i % 2 * 2 + 1];
+          sums[i / 2][1] += weights.y * values[i % 2 * 2] + weights.w * values[i % 2 * 2 + 1];
+        }
+      }
       unit_terms<Parts> terms{};
 #pragma unroll
-      for (int gate = 0; gate < gates; ++gate)
-        terms.sum[gate] = total_of_pair(shares[0].sum[gate], shares[1].sum[gate]);
-      if (arch::lane_index() < 2) body(first + arch::lane_index(), terms);
+      for (int gate = 0; gate < gates; ++gate) {
+        const float totals[] = {tile::sum_over_lanes<4>(sums[gate][0]), tile::sum_over_lanes<4>(sums[gate][1])};
+        terms.sum[gate] = lane % 2 == 0 ? totals[0] : totals[1];
+      }
+      if (lane % 4 < 2) body(tile * tile_units + fragment_unit(lane, lane), terms);
     }
     __syncthreads();
   }
