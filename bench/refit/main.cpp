@@ -107,6 +107,7 @@ int main() {
     refit_planner(refit::sweep_dilated_conv());
     refit_planner(refit::sweep_ode(workspace.data()));
     refit_planner(refit::sweep_gru(workspace.data()));
+    refit_planner(refit::sweep_gru_backward());
     return 0;
   });
 }

@@ -52,5 +52,6 @@ sweep sweep_gemm();
 sweep sweep_dilated_conv();
 sweep sweep_ode(void* workspace);
 sweep sweep_gru(void* workspace);
+sweep sweep_gru_backward();
 
 }  // namespace refit

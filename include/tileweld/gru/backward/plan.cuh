@@ -107,6 +107,16 @@ struct team_form {
   TILEWELD_HOST_DEVICE constexpr int parking() const { return inboxes() + turns() * inbox_bytes(); }
 };
 
+/// Cycles of the team kernel's step, as bench/refit fitted them on an H200. A product is one `mma` of the busiest
+/// tensor core, and a partial sum is one that a block of a cluster receives.
+struct costs {
+  double lone_step = 365;
+  double cluster_step = 304;
+  double product = 9.75;
+  double walking_warp = 27;
+  double partial_sum = 0.162;
+};
+
 /// One way to spread a cell over a team of blocks.
 struct team_kind {
   team_form form{};
@@ -126,11 +136,12 @@ struct team_kind {
     return form.parking() + warps * (form.depth() - form.held()) * form.parts * form.tiles * fragment_bytes;
   }
 
-  /// Of a step: its latencies, the products of the busiest tensor core, and the partial sums that a block receives.
-  /// It only ranks shapes. In `__half` on an H200, a step takes 0.56 us at H = 128 and 1.2 us at H = 512.
-  double cycles(int hidden, int samples) const {
+  /// Of one step of `cells` cells. Only their order matters.
+  double cycles(int hidden, int batch, index_t cells, int samples, const costs& cost = {}) const {
     const int products = ceil_div(warps, 4) * form.depth() * form.tiles * (2 * form.parts - 1);
-    return 6.5 * products + (form.is_cluster ? 600 + 0.1 * samples * hidden : 400);
+    const double rest = form.is_cluster ? cost.cluster_step + (cost.walking_warp + cost.partial_sum * hidden) * samples
+                                        : cost.lone_step + cost.walking_warp * slices * samples;
+    return static_cast<double>(ceil_div(cells * ceil_div(batch, samples), at_once)) * (cost.product * products + rest);
   }
 };
 
@@ -166,7 +177,6 @@ inline int choose_chunk(int steps, int layers) {
 /// The front whose top layer is the one before `end_layer`.
 inline front choose_front(const stack_shape& stack, int end_layer, int steps, int batch, const team_menu& menu,
                           const device_facts& device) {
-  constexpr double grid_cycles = 4000;  // never compared with a team's
   const auto layer = [&](int below) { return stack.layer(end_layer - 1 - below); };
   int alike = 1;
   while (alike < end_layer && layer(0).directions == 1 && layer(alike).directions == 1 &&
@@ -179,20 +189,18 @@ inline front choose_front(const stack_shape& stack, int end_layer, int steps, in
     const int chunk_steps = choose_chunk(steps, layers);
     const int chunks = greatest(ceil_div(steps, chunk_steps), 1);
     const index_t cells = index_t{layers} * layer(0).directions;
-    const auto consider = [&](int team, int samples, index_t waves, double step_cycles) {
-      const double cycles = ceil_div(alike, layers) * (chunks + layers - 1.0) * (chunk_steps + launch_steps) *
-                            static_cast<double>(waves) * step_cycles;
+    const auto consider = [&](int team, int samples, double step) {
+      const double cycles = ceil_div(alike, layers) * (chunks + layers - 1.0) * (chunk_steps + launch_steps) * step;
       if (cycles < fewest) best = {end_layer - layers, layers, chunk_steps, team, samples}, fewest = cycles;
     };
     for (int team = 0; team < static_cast<int>(menu.size()); ++team) {
       const team_kind& kind = menu[static_cast<std::size_t>(team)];
-      for (int samples = 1; samples <= kind.most_samples(); ++samples) {
-        consider(team, samples, ceil_div(cells * ceil_div(batch, samples), kind.at_once),
-                 kind.cycles(stack.hidden, samples));
-      }
+      for (int samples = 1; samples <= kind.most_samples(); ++samples)
+        consider(team, samples, kind.cycles(stack.hidden, batch, cells, samples));
     }
     const index_t tasks = cells * ceil_div(stack.hidden, task_units) * ceil_div(batch, task_samples);
-    if (menu.size() == 0) consider(-1, 0, ceil_div(tasks, device.multiprocessors), grid_cycles);
+    // The grid kernel is never compared with a team, so its unit is a wave.
+    if (menu.size() == 0) consider(-1, 0, static_cast<double>(ceil_div(tasks, device.multiprocessors)));
   }
   return best;
 }
