@@ -15,7 +15,7 @@ const std::vector<shape>& every_kernel() {
   static const std::vector<shape> shapes{{9, 3, 7, 20, "b"},    {7, 530, 16, 100, "b"}, {11, 5, 24, 256, "rr"},
                                          {5, 3, 9, 200, "bf"},  {4, 2, 8, 400, "f"},    {3, 70, 8, 544, "b"},
                                          {1, 4, 13, 70, "fbr"}, {11, 19, 20, 7, "rrb"}, {9, 3, 5, 16, "bf"},
-                                         {1, 150, 8, 200, "b"}};
+                                         {1, 150, 8, 200, "b"}, {1, 11, 16, 40, "ff"}};
   return shapes;
 }
 
@@ -41,6 +41,22 @@ TEMPLATE_TEST_CASE("gru matches the reference", "[gru][gpu][shapes]", float, __h
 TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]", float, __half) {
   REQUIRE_GPU();
   check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));
+}
+
+TEMPLATE_TEST_CASE("gru takes a large batch on the wide kernel without Hopper", "[gru][gpu][sanitize]", float, __half) {
+  REQUIRE_GPU();
+  const shape sizes{2, 603, 8, 136, "r"};
+  support::device_pool gpu;
+  std::mt19937 random(3);
+  const auto layers = random_layers<TestType>(gpu, sizes);
+  tw::gru_args<TestType> args = random_args<TestType>(gpu, sizes);
+  args.resets = random_resets(gpu, sizes, 5);
+  args.lengths = gpu.upload(random_lengths(random, sizes));
+  const tw::gru_options options = options_for(true);
+  expectation expected(layers, options, args);
+  CHECK(run(layers, options, args).find("wide") != std::string::npos);
+  check_outputs(expected, options, args);
+  CHECK(gpu.guards_intact());
 }
 
 TEST_CASE("gru's step by two GEMMs, at its smallest", "[gru][gpu][sanitize]") {

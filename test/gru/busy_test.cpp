@@ -53,10 +53,12 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
   require_steady<TestType>("wavefront", {12, 3, 8, 136, "ff"});
   require_steady<TestType>("wide", {3, 9, 8, 800, "f"});
   require_steady<TestType>("resident", {12, 9, 8, 40, "f"}, options_for(true));
+  require_steady<TestType>("wide", {3, 600, 8, 136, "f"}, options_for(true));
   require_steady<TestType>("grid", {3, 18, 8, 136, "f"}, options_for(true));
   require_steady<TestType>("grid", {4, 3, 8, 136, "ff"}, options_for(true));
   require_steady<TestType>("tiny", {10, 9, 8, 8, "bb"});
   require_steady<TestType>("step", {1, 150, 8, 200, "b"});
+  require_steady<TestType>("step", {1, 3, 8, 40, "fbf"});
 }
 
 TEST_CASE("gru's step by two GEMMs is steady on a busy card", "[gru][gpu][busy]") {

@@ -45,7 +45,7 @@ struct planned {
     stack.cells = layers;
     for (int i = 0; i < layers; ++i) stack.layers.push_back({i, 1, false, hidden});
     menu.parts = parts;
-    menu.wide = device.hopper;
+    menu.wide = true;
     menu.grid_chains = true;
     int kernel = 0;
     for (const auto& [depth, splits] : {std::pair{4, 1}, {8, 1}, {4, 4}, {8, 2}, {8, 4}}) {
@@ -186,6 +186,7 @@ TEST_CASE("gru picks kernels that suit the shape", "[gru]") {
   CHECK(planned(6, 256, 10, 2, support::h100).choice.chained);
   CHECK(planned(6, 250, 11, 1, support::h100).choice.chained);
   CHECK(planned(2, 1000, 200, 1, support::h100).choice.kind == kernel_kind::wide);
+  CHECK(planned(2, 1000, 200, 1, support::rtx4090).choice.kind == kernel_kind::wide);
   CHECK(planned(1, 2048, 4, 2, support::h100).choice.kind == kernel_kind::grid);
   CHECK(planned(1, 100, 4, 1, support::rtx4090).choice.kind == kernel_kind::resident);
   CHECK(planned(2, 256, 10, 1, support::rtx4090).choice.kind == kernel_kind::grid);

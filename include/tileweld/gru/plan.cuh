@@ -103,7 +103,8 @@ inline kernel_choice choose_kernel(const kernel_menu& menu, const recurrence& wo
     if (chain.grid.tasks == chain.grid.blocks) consider(chain);
   }
 
-  for (int tiles = 1; menu.wide && tiles * menu.parts <= 2; ++tiles) {
+  const int most_tiles = !menu.wide ? 0 : device.hopper && menu.parts == 1 ? 2 : 1;
+  for (int tiles = 1; tiles <= most_tiles; ++tiles) {
     const wide_shape wide = shape_wide(work.hidden, work.batch, work.directions, menu.parts, tiles, device);
     if (wide.teams > 0) consider({kernel_kind::wide, false, {}, 0, wide});
   }

@@ -80,7 +80,7 @@ struct gru_resident_tiles {
   static constexpr int splits = 4;
 };
 
-/// Fixes the `wgmma` kernel for wide layers and large batches. A call that it cannot serve takes the grid kernel.
+/// Fixes the kernel for wide layers and large batches. A call that it cannot serve takes the grid kernel.
 struct gru_wide_tiles {};
 
 /// Fixes the grid kernel, which serves every call.

@@ -87,46 +87,56 @@ struct unit_terms {
   Real constants[step_constants];
   Real sum[gates];  // with W_hh, at the scales of its row and of the state
   Real unscale;     // of the state
+  bool is_reset = false;
 
   /// Returns the state that the step starts from. Zero replaces it, and so also ends a NaN.
-  TILEWELD_DEVICE Real start_from(Real h, bool is_reset) {
-#pragma unroll
-    for (int gate = 0; gate < gates; ++gate) sum[gate] = is_reset ? 0 : sum[gate];
+  TILEWELD_DEVICE Real start_from(Real h, bool resets) {
+    is_reset = resets;
     return is_reset ? 0 : h;
   }
 
-  /// The argument of the reset or the update gate's sigmoid.
-  TILEWELD_DEVICE Real logit(int gate) const { return recurrent(gate, input[gate] + constants[gate]); }
+  /// The reset or the update gate is 1 / (1 + 2^this). The base's factor joins the constants, so no step waits for it.
+  TILEWELD_DEVICE Real exponent(int gate) const {
+    constexpr auto factor = static_cast<Real>(-1.4426950408889634);
+    return recurrent(gate, factor, ::fma(input[gate], factor, constants[gate] * factor));
+  }
 
-  TILEWELD_DEVICE Real reset() const { return tile::sigmoid<tile::accuracy::full>(logit(reset_gate)); }
+  TILEWELD_DEVICE Real reset() const { return gate_of(exponent(reset_gate)); }
 
-  TILEWELD_DEVICE Real next_state(Real h, Real reset_value, Real update_logit) const {
-    const Real fresh = tile::tanh<level>(reset_value * recurrent(new_gate, constants[recurrent_bias]) +
+  TILEWELD_DEVICE Real next_state(Real h, Real reset_value, Real update_exponent) const {
+    const Real fresh = tile::tanh<level>(reset_value * recurrent(new_gate, 1, constants[recurrent_bias]) +
                                          (input[new_gate] + constants[new_gate]));
     // Of z and 1 - z, the lesser cannot be had from the other.
-    const Real lesser = sigmoid_of_negative(-::fabs(update_logit));
-    const bool keeps = update_logit > 0;
+    const Real lesser = small_gate_of(::fabs(update_exponent));
+    const bool keeps = update_exponent < 0;
     return ::fma(keeps ? lesser : 1 - lesser, fresh, keeps ? h - lesser * h : lesser * h);
   }
 
-  TILEWELD_DEVICE Real next_state(Real h) const { return next_state(h, reset(), logit(update_gate)); }
+  TILEWELD_DEVICE Real next_state(Real h) const { return next_state(h, reset(), exponent(update_gate)); }
 
-  /// The special-function units bound a small layer's step, so the fast form takes 1 / (1 + e) from a polynomial, to
-  /// 5e-5.
-  TILEWELD_DEVICE static Real sigmoid_of_negative(Real x) {
-    if constexpr (level == tile::accuracy::fast) {
-      const float e = arch::exp2_approx(tile::log2_e * x);
-      const float high_terms = fmaf(fmaf(-0.1044857F, e, 0.41794289F), e, -0.77057969F);
-      return e * fmaf(fmaf(fmaf(high_terms, e, 0.95342452F), e, -0.99627654F), e, 0.99994903F);
+  TILEWELD_DEVICE static Real gate_of(Real power) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return 1 / (1 + ::exp2(power));
     } else {
-      return tile::sigmoid<level>(x);
+      return arch::reciprocal_approx(1 + arch::exp2_approx(power));
     }
   }
 
-  TILEWELD_DEVICE Real recurrent(int gate, Real addend) const {
-    // The first form multiplies the scales once for all steps; split operands leave no registers for that.
-    const Real of_row = constants[recurrent_unscales + gate];
-    return Parts == 1 ? sum[gate] * (of_row * unscale) + addend : sum[gate] * unscale * of_row + addend;
+  /// Of a power that is not negative. The special-function units bound a small layer's step, so the fast form takes
+  /// 1 / (1 + e) from a polynomial, to 5e-5.
+  TILEWELD_DEVICE static Real small_gate_of(Real power) {
+    if constexpr (level == tile::accuracy::fast) {
+      const float e = arch::exp2_approx(-power);
+      const float high_terms = fmaf(fmaf(-0.1044857F, e, 0.41794289F), e, -0.77057969F);
+      return e * fmaf(fmaf(fmaf(high_terms, e, 0.95342452F), e, -0.99627654F), e, 0.99994903F);
+    } else {
+      return gate_of(power);
+    }
+  }
+
+  TILEWELD_DEVICE Real recurrent(int gate, Real factor, Real addend) const {
+    // Neither the scales' product nor the choice, which becomes a predicate, has to wait for the sum.
+    return is_reset ? addend : ::fma(sum[gate], constants[recurrent_unscales + gate] * (unscale * factor), addend);
   }
 };
 
@@ -172,10 +182,12 @@ struct state_tile {
            static_cast<int>(tile::swizzled<sample_bytes>(sample * sample_bytes + unit % tile_units * half_bytes));
   }
 
-  /// The row that this lane hands to ldmatrix, for the two tiles from `first` on.
-  TILEWELD_DEVICE static int matrix_row(int first) {
+  /// The row that this lane hands to ldmatrix, for the two tiles from `first` on. The columns past `samples` repeat
+  /// those.
+  TILEWELD_DEVICE static int matrix_row(int first, int samples = group_samples) {
     const int lane = arch::lane_index();
-    return offset(sample_of(lane % group_samples), first * tile_units + lane / group_samples * (tile_units / 2));
+    return offset(sample_of(lane % group_samples) % samples,
+                  first * tile_units + lane / group_samples * (tile_units / 2));
   }
 
   /// The B operands of those two tiles, `k` tiles further on. `rows` is the shared address of this lane's row.

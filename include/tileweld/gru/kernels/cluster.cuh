@@ -45,6 +45,7 @@ struct cluster_block {
   /// The input projections lie in shared memory as [slot][sample][tile][gate][unit].
   TILEWELD_DEVICE int row_bytes() const { return team.tiles * tile_rows * element_bytes; }
   TILEWELD_DEVICE static tile::ring_position slot_of(int step) { return position_of<cluster_ring_steps>(step); }
+  TILEWELD_DEVICE static int last_released_with(int step) { return step | (cluster_header::released_steps - 1); }
   TILEWELD_DEVICE int slot_start(int step) const { return slot_of(step).stage * group_samples * row_bytes(); }
 
   /// The products for the next layer lie there as [stage][tile][split][gate][lane], four sums to a lane.
@@ -129,10 +130,10 @@ struct cluster_block {
 #pragma unroll
         for (int gate = 0; gate < gates; ++gate) partials.add_up(totals[gate], gate, copy);
         state.advance(resets, time, [&](int u) { return constants.terms(input, totals, u); });
-        sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage], team.blocks);
+        sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage]);
       }
       if constexpr (Parts == 1) multiplied.arrive();
-      header.steps.release(slot_of(step));  // its fence would hold up the send
+      if (step == last_released_with(step)) header.steps.release(slot_of(step));
       if (samples_left > 0 && work.has_outputs(job.cell)) state.write_output(time);
     }
 
@@ -237,7 +238,7 @@ struct cluster_block {
         __syncwarp();
         arch::fence_async_global();
       }
-      header.steps.wait_until_free(slot_of(step));
+      header.steps.wait_until_free(slot_of(last_released_with(step)));
       arch::mbarrier& ready = header.steps.full[slot_of(step).stage];
       const unsigned resets = __ballot_sync(all_lanes, word.is_reset(step));
       if (lane == 0) header.resets[slot_of(step).stage] = resets;
@@ -277,6 +278,7 @@ __global__ void __launch_bounds__(cluster_bound(cluster_threads), 1)
     if (threadIdx.x == 0) header.init(tiles * Splits * warp_size);
     arch::sync_cluster();
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     if (work.chained) header.draw_ticket(work.counters, team.blocks);
     // Each branch works this out for itself: what is live across the change of registers tends to be spilled.
     const auto find_place = [&]() -> cluster_block<T, Parts, Depth, Splits> {

@@ -27,10 +27,16 @@ struct costs {
   double two_tile_panel = 190;
   double split_panel = 310;
   double ring_round_trip = 1230;
-  double panel_kilobyte = 20.9;
+  double panel_kilobyte = 26;  // raised: at H = 1024 and B = 256, long calls take 8% longer on one tile than on two
   double wide_group = 1760;
   double wide_row = 3.31;
   double paired_group_share = 0.679;
+
+  // Without Hopper. On an H200, 8 or 16 samples take 2.5, 3.5 and 5.0 us at H = 256, 512 and 1024, and 128 take 8 us at
+  // H = 1024.
+  double mma_group = 3100;
+  double mma_panel = 355;
+  double mma_warp_panel = 85;  // where that is more
 
   double grid_trip = 741;
   double grid_round = 1830;
@@ -60,11 +66,16 @@ inline double step_cycles(const team_shape& team, int hidden, int samples, bool 
 }
 
 inline double step_cycles(const wide_shape& wide, int parts, const costs& cost) {
+  const int groups = ceil_div(wide.groups, wide.teams);
+  if (wide.stages == 0) {
+    const int warps = least(groups, wide_warpgroups) * ceil_div(wide.rows, 16);
+    const double panel = parts * greatest(cost.mma_panel, cost.mma_warp_panel * warps);
+    return ceil_div(groups, wide_warpgroups) * (cost.mma_group + wide.panels * panel);
+  }
   const double tensor = parts == 2 ? cost.split_panel : wide.tiles == 2 ? cost.two_tile_panel : cost.one_tile_panel;
   const double loading =
       wide.panel_bytes * greatest(cost.ring_round_trip / (wide.stages * wide.stage_bytes), cost.panel_kilobyte / kilo);
   const double product = wide.panels * greatest(tensor, loading);
-  const int groups = ceil_div(wide.groups, wide.teams);
   const int pairs = groups / wide_warpgroups;
   return (groups - pairs) * (cost.wide_group + cost.wide_row * wide.rows * wide.tiles * parts + product) +
          cost.paired_group_share * pairs * product;

@@ -28,7 +28,7 @@ TILEWELD_DEVICE unit_terms<1, T> plain_terms(const pass<T>& work, int cell, int 
 }
 
 // The state lies in global memory, in two copies taken in turn, and a grid barrier ends each step. With the reset gate
-// before the product a step has two halves: the first leaves r h in a third copy, and z's logit in the next state.
+// before the product a step has two halves: the first leaves r h in a third copy, and z's exponent in the next state.
 template <class T>
 __global__ void __launch_bounds__(block_threads, 1)
     double_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ grid_shape grid) {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(block_threads, 1)
         const T h = terms.start_from(before, work.is_reset(cell, step, sample));
         if (turn < grid.turns_per_step()) {
           work.state(cell, sample, reset_copy)[unit] = terms.reset() * h;
-          next = terms.logit(update_gate);
+          next = terms.exponent(update_gate);
           return;
         }
         const bool live = time < work.end_of(cell, sample);

@@ -16,8 +16,11 @@ TILEWELD_DEVICE tile::ring_position position_of(unsigned i) {
 
 /// The start of a block's shared memory.
 struct cluster_header {
+  static constexpr int released_steps = cluster_ring_steps / 2;
+
   /// Full when a step may begin: its state has arrived from every block, its input projections are in from L2, and the
-  /// state two before has been fed to the next layer. Empty once the stepping warps have read the first two.
+  /// state two before has been fed to the next layer. Empty once the stepping warps have read the first two,
+  /// but a release's fence lengthens a step, so only the last stage of every `released_steps` says so, for them all.
   tile::ring<cluster_ring_steps> steps;
   /// The products for the next layer, a stage for each warp that hands them on.
   tile::ring<drain_warps> drains;
@@ -66,27 +69,33 @@ class state_sender {
         piece_(staging + piece(first, samples)),
         target_(resident_shape::header_bytes + tile * Layout::tile_bytes + piece(first, samples)) {
     const int pieces = samples * sample_pieces * Layout::parts;
-    route_[1] = warp_size / pieces;
-    route_[0] = arch::lane_index() / pieces < route_[1] ? arch::lane_index() / pieces : blocks;
+    const int stride = warp_size / pieces;
+    const int block = arch::lane_index() / pieces;
+    route_[0] = block;
+    route_[1] = stride;
+    route_[2] = block < stride ? (blocks - block + stride - 1) / stride : 0;
     arch::pin(route_);
   }
 
   /// The whole warp calls it. `buffer` is the state buffer's offset.
   template <class State>
-  TILEWELD_DEVICE void send(const State& state, int buffer, const arch::mbarrier& ready, int blocks) const {
+  TILEWELD_DEVICE void send(const State& state, int buffer, const arch::mbarrier& ready) const {
     std::uint32_t local[] = {target_.address(buffer), ready.address()};
     state.store_operands(mine_.at(), Layout::part_bytes);
     __syncwarp();
     const uint4 value = *piece_.at<uint4>();
     arch::pin(local);
-    const auto send_to = [&](int block) {
-      arch::store_async(arch::address_in_block(local[0], block), value, arch::address_in_block(local[1], block));
+    const auto send_two = [&](int done) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int block = route_[0] + (done + i) * route_[1];
+        if (done + i < route_[2])
+          arch::store_async(arch::address_in_block(local[0], block), value, arch::address_in_block(local[1], block));
+      }
     };
+    send_two(0);  // with no branch before it
 #pragma unroll 1
-    for (int block = route_[0]; block < blocks; block += 2 * route_[1]) {
-      send_to(block);
-      if (block + route_[1] < blocks) send_to(block + route_[1]);
-    }
+    for (int done = 2; done < route_[2]; done += 2) send_two(done);
   }
 
  private:
@@ -102,7 +111,7 @@ class state_sender {
   shared_place mine_;
   shared_place piece_;
   shared_place target_;
-  int route_[2];  // the first block that this lane sends to, and the distance to its next
+  int route_[3];  // the first block that this lane sends to, the distance to its next, and their number
 };
 
 }  // namespace detail::gru

@@ -96,8 +96,8 @@ struct team_shape {
   }
 };
 
-/// The rescue kernel's warps take two units each. Its shared memory holds three vectors of the state.
-inline constexpr int rescue_threads = tile_units / 2 * warp_size;
+/// The rescue kernel's shared memory holds three vectors of the state.
+inline constexpr int rescue_threads = block_threads;
 constexpr int rescue_shared_bytes(int hidden) { return 3 * 4 * padded_hidden(hidden); }
 
 /// The tiny kernel gives each unit a lane, and holds that unit's rows of both matrices in its registers.
@@ -118,15 +118,15 @@ struct step_shape {
   step_shape(int hidden, index_t batch, int directions, const device_facts& device) {
     const auto overflows = [&] { return across(batch) * down(hidden) * directions > device.multiprocessors; };
     if (overflows() && batch > many_groups / 2 * group_samples) groups = many_groups;
-    while (overflows() && splits > 1 && groups == many_groups) splits /= 2;
+    while (overflows() && splits > 1 && groups == many_groups) splits /= 2, tiles *= 2;
   }
 
-  TILEWELD_HOST_DEVICE int tiles() const { return operand_warps / splits; }
   index_t across(index_t batch) const { return ceil_div(batch, groups * group_samples); }
-  int down(int hidden) const { return ceil_div(hidden, tiles() * tile_units); }
+  int down(int hidden) const { return ceil_div(hidden, tiles * tile_units); }
 
   int groups = few_groups;
   int splits = operand_warps;
+  int tiles = 1;
 };
 
 /// The grid kernel's blocks take this many groups at a time, and each warp holds `grid_depth` fragments in registers.
@@ -157,9 +157,11 @@ inline grid_shape choose_grid(int hidden, int batch, int cells, bool reset_befor
   return {tiles * shares, least(tiles * shares, device.multiprocessors), shares, groups, reset_before};
 }
 
-/// The wide kernel has two warpgroups, each for a group of at most 64 samples, and a warp that loads.
+/// The wide kernel has two warpgroups, each for a group of at most 64 samples, and on Hopper a warp that loads.
 inline constexpr int wide_warpgroups = 2;
-inline constexpr int wide_threads = wide_warpgroups * warpgroup_size + warp_size;
+TILEWELD_HOST_DEVICE constexpr int wide_threads(bool is_hopper) {
+  return wide_warpgroups * warpgroup_size + (is_hopper ? warp_size : 0);
+}
 inline constexpr int wide_samples = 64;
 inline constexpr int wide_counter_spacing = 32;  // a cache line for each group
 
@@ -182,7 +184,7 @@ struct wide_shape {
   int panels = 0;
   int panel_bytes = 0;  // of the state
   int stage_bytes = 0;
-  int stages = 0;
+  int stages = 0;  // none without Hopper
   int shared_bytes = 0;
 
   /// One copy of a group's state as operands.
@@ -195,7 +197,7 @@ inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int ti
   wide.tiles = tiles;
   wide.blocks = tile_count(hidden) / tiles;
   const int most_teams = device.multiprocessors / (cells * wide.blocks);
-  if (!device.hopper || most_teams == 0) return wide;
+  if (most_teams == 0) return wide;
 
   const int needed = ceil_div(batch, most_teams * wide_samples);
   const int team_groups = needed == 1 ? 1 : round_up(needed, wide_warpgroups);
@@ -205,9 +207,10 @@ inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int ti
   wide.panel_bytes = parts * wide.rows * panel_depth * half_bytes;
   const int fixed_bytes = wide_header_bytes + wide.panels * tiles * parts * tile_rows * panel_depth * half_bytes;
   wide.stage_bytes = panels_per_stage(parts, tiles) * wide.panel_bytes;
-  wide.stages = least((device.shared_bytes - fixed_bytes) / wide.stage_bytes, wide_max_stages);
+  if (device.hopper) wide.stages = least((device.shared_bytes - fixed_bytes) / wide.stage_bytes, wide_max_stages);
   wide.shared_bytes = fixed_bytes + wide.stages * wide.stage_bytes;
-  if (wide.stages >= fewest_stages) wide.teams = least(most_teams, wide.groups);
+  if (device.hopper ? wide.stages >= fewest_stages : fixed_bytes <= device.shared_bytes)
+    wide.teams = least(most_teams, wide.groups);
   return wide;
 }
 

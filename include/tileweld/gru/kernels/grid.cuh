@@ -63,7 +63,11 @@ class grid_task {
       for (int i = 0; i < grid_groups; ++i) {
         if (const int now = first + i * grid_.shares; now < grid_.groups)
           group_sums(i).store(warp_, multiply(coming_[i], source(turn, now)));
-        // The next round's mail is on its way during the gates.
+        // The next round's mail is on its way during the gates. A lone group's is not posted before them.
+        if (i == 0 && grid_.groups <= grid_.shares) {
+          coming_[i].forget();
+          break;
+        }
         if (const int next = (wraps ? share_ : first + round_groups()) + i * grid_.shares; next < grid_.groups)
           coming_[i].request(source(least(turn + (wraps ? 1 : 0), turns() - 1), next), depth_);
       }
@@ -203,7 +207,7 @@ class grid_task {
     return own;
   }
 
-  /// With the reset gate before the product, a step's first turn posts r h, and keeps z's logit in a second state.
+  /// With the reset gate before the product, a step's first turn posts r h, and keeps z's exponent in a second state.
   TILEWELD_DEVICE void advance(int turn, int group, const unit_inputs& own) const {
     const gate_constants constants = Parts == 1 ? own.constants : fetch_constants();
     const int sample = sample_in(group);
@@ -239,7 +243,7 @@ class grid_task {
         next[u] = terms.next_state(h);
       } else if (live && is_first_half) {
         next[u] = terms.reset() * h;
-        state_of(sample, 1)[u] = terms.logit(update_gate);
+        state_of(sample, 1)[u] = terms.exponent(update_gate);
       } else if (live) {
         next[u] = terms.next_state(h, 1, state_of(sample, 1)[u]);
       }

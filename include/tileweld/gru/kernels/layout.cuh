@@ -31,7 +31,7 @@ struct step_word {
   TILEWELD_HOST_DEVICE static unsigned bit_of(int step) { return 1U << step % steps; }
 };
 
-/// The resident kernel asks for one step past the last.
+/// The cluster kernel asks for one step past the last.
 TILEWELD_HOST_DEVICE constexpr index_t words_for(index_t steps) { return steps / step_word::steps + 1; }
 
 /// Each unit has these constants: the three gates' input biases, the first two with their recurrent ones; b_hn; and

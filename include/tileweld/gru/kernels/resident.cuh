@@ -20,10 +20,12 @@ class projection_ring {
   static constexpr int round_bytes = copiers * tile::vector_bytes;
 
  public:
-  /// `first` is the tile's projection for the team's first sample and step, and `count` the number of samples.
-  TILEWELD_DEVICE projection_ring(int start, const T* first, int sample_stride, int count, int lane)
+  /// `first` is the tile's projection for the team's first sample and step, and `count` the number of samples. The lane
+  /// reads from the tile's `unit` of `sample` on.
+  TILEWELD_DEVICE projection_ring(int start, const T* first, int sample_stride, int count, int lane, int sample,
+                                  int unit)
       : written_(start + lane / copiers * sample_bytes + lane % copiers * tile::vector_bytes),
-        read_(start + lane % half_group * sample_bytes + fragment_unit(lane, 0) * element_bytes),
+        read_(start + sample * sample_bytes + unit * element_bytes),
         source_(first + lane / copiers * sample_stride + lane % copiers * tile::vector_length<T>),
         wanted_{lane / copiers < count ? sample_bytes - lane % copiers * tile::vector_bytes : 0} {
     arch::pin(wanted_);
@@ -42,8 +44,9 @@ class projection_ring {
 
   TILEWELD_DEVICE void settle() const { arch::wait_for_copies<Steps - 2>(); }
 
-  /// The lane's two units of its `half`-th sample.
-  TILEWELD_DEVICE void read(float (&values)[gates][2], int half) const {
+  /// The lane's units of its `half`-th sample.
+  template <int Units>
+  TILEWELD_DEVICE void read(float (&values)[gates][Units], int half) const {
 #pragma unroll
     for (int gate = 0; gate < gates; ++gate) {
       tile::load_vector(values[gate], read_.at<T>(after(free_) + half * half_group * sample_bytes) + gate * tile_units);
@@ -60,55 +63,53 @@ class projection_ring {
   int free_ = 0;
 };
 
-/// A warp's steps. A lane owns two units of `Halves` samples, which lie four apart.
-template <int Parts, int Depth, int Halves, class T, class Weights>
+/// A warp's steps, for up to `Samples` samples. A lane owns two units of a sample, and of eight samples also those of
+/// the one four further on. Two samples are multiplied twice, in the spare columns, so that a lane has only one unit.
+template <int Parts, int Depth, int Samples, class T, class Weights>
 TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, const assignment& job,
                                   const Weights& weights) {
   constexpr resident_shape shape{Depth, 1, Parts, sizeof(T), false};
   constexpr int ahead = shape.ring_steps() - 1;
   constexpr bool parks = shape.held() < Depth;
+  constexpr int halves = ceil_div(Samples, half_group);
+  constexpr int lane_samples = Samples / halves;
+  constexpr int units = lane_samples / 2;
   using layout = state_tile<Parts, shape.width()>;
   const int tile = arch::warp_index();
   const int lane = arch::lane_index();
-  const int unit = tile * tile_units + fragment_unit(lane, 0);
-  const auto sample = [&](int half) { return lane % half_group + half * half_group; };
+  const int first_word = lane % half_group / lane_samples;
+  const int unit = tile * tile_units + fragment_unit(lane, first_word);
+  const auto sample = [&](int half) { return lane % lane_samples + half * half_group; };
   const int first_time = work.time_of(job.cell, 0);
   const int direction = work.sweep_of(job.cell).reverse ? -1 : 1;
   const index_t step_stride = job.step_stride(work);
 
-  held_constants<Parts, 2> constants(work.weights.from(job.cell), unit);
-  owned_state<T, Parts, 2> states[Halves];
+  held_constants<Parts, units> constants(work.weights.from(job.cell), unit);
+  owned_state<T, Parts, units> states[halves];
 #pragma unroll
-  for (int half = 0; half < Halves; ++half) {
+  for (int half = 0; half < halves; ++half) {
     states[half] = {work, job.cell, job.sample(sample(half)), unit, sample(half) < job.count};
   }
 
-  projection_ring<T, shape.ring_steps(), Halves * half_group> ring(
+  projection_ring<T, shape.ring_steps(), Samples> ring(
       team.memory.ring + tile * shape.ring_steps() * shape.ring_step_bytes(),
       work.projection(job.cell, first_time, job.first_sample) + tile * tile_rows, work.projection_width(), job.count,
-      lane);
+      lane, sample(0), unit % tile_units);
 #pragma unroll 1
   for (int step = 0; step < ahead; ++step) ring.request(step < work.steps, step_stride);
 
-  const shared_place rows(resident_shape::header_bytes + layout::matrix_row(0));
+  const shared_place rows(resident_shape::header_bytes + layout::matrix_row(0, Samples));
   const shared_place mine[] = {shared_place(resident_shape::header_bytes + layout::offset(sample(0), unit)),
                                shared_place(resident_shape::header_bytes + layout::offset(sample(1), unit))};
   int buffer = 0;
   tile_sums<Parts> sums;
-  float input[Halves][gates][2];
+  float input[halves][gates][units];
   const auto begin_step = [&](int step) {
-#pragma unroll
-    for (int half = 0; half < Halves; ++half) {
-      states[half].fetch_reset(work, step, [&] {
-        const assignment own(work, team, arch::fresh_block_index());
-        return work.row_of(own.cell, own.sample(arch::fresh_thread_index() % half_group + half * half_group));
-      });
-    }
     ring.settle();
     __syncthreads();
     sums = weights.template multiply<layout>(rows.address(buffer));
 #pragma unroll
-    for (int half = 0; half < Halves; ++half) ring.read(input[half], half);
+    for (int half = 0; half < halves; ++half) ring.read(input[half], half);
     // A product that parks weights has no registers for these either.
     if constexpr (parks) constants = {work.weights.from(job.cell), unit};
     ring.request(step + ahead < work.steps, step_stride);
@@ -116,24 +117,37 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
 
   begin_step(0);
 #pragma unroll 1
-  for (int step = 0, time = first_time; step < work.steps; ++step, time += direction) {
-    buffer = layout::bytes - buffer;
+  for (int step = 0, time = first_time; step < work.steps;) {
+    // Even a branch round this would lengthen every step, so the steps of one word have a loop of their own.
 #pragma unroll
-    for (int half = 0; half < Halves; ++half) {
-      float totals[gates][2];
-#pragma unroll
-      for (int i = 0; i < gates * 2; ++i) totals[i / 2][i % 2] = sums.total(i / 2, half, i % 2);
-      states[half].advance(step_word::bit_of(step), time,
-                           [&](int u) { return constants.terms(input[half], totals, u); });
-      states[half].store_operands(mine[half].at(buffer), layout::part_bytes);
+    for (int half = 0; half < halves; ++half) {
+      states[half].fetch_reset(work, step, [&] {
+        const assignment own(work, team, arch::fresh_block_index());
+        return work.row_of(own.cell, own.sample(arch::fresh_thread_index() % lane_samples + half * half_group));
+      });
     }
-    begin_step(step + 1);
+#pragma unroll 1
+    for (unsigned bit = 1; bit < 1U << step_word::steps && step < work.steps; bit *= 2, time += direction) {
+      buffer = layout::bytes - buffer;
 #pragma unroll
-    for (int half = 0; half < Halves; ++half) states[half].write_output(time);
+      for (int half = 0; half < halves; ++half) {
+        const auto total = [&](int gate, int u) {
+          return first_word == 1 ? sums.total(gate, half, 1) : sums.total(gate, half, u);
+        };
+        float totals[gates][units];
+#pragma unroll
+        for (int i = 0; i < gates * units; ++i) totals[i / units][i % units] = total(i / units, i % units);
+        states[half].advance(bit, time, [&](int u) { return constants.terms(input[half], totals, u); });
+        states[half].store_operands(mine[half].at(buffer), layout::part_bytes);
+      }
+      begin_step(++step);
+#pragma unroll
+      for (int half = 0; half < halves; ++half) states[half].write_output(time);
+    }
   }
 
 #pragma unroll
-  for (int half = 0; half < Halves; ++half) {
+  for (int half = 0; half < halves; ++half) {
     if (sample(half) < job.count) states[half].finish(work, job.cell, job.sample(sample(half)), unit);
   }
 }
@@ -150,14 +164,17 @@ __global__ void __launch_bounds__(Depth* warp_size, 1)
     clear_states(team);
     __syncthreads();
     arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
     warp_weights<Parts, Depth, resident_shape{Depth, 1, Parts, sizeof(T), false}.held()> weights;
     const int warp = arch::warp_index();
     load_share(weights, team, warp, work.weights.from(job.cell).recurrent, work.hidden, warp, 0);
     stage_state<Parts, Depth * fragment_depth>(work, job, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x));
-    if (job.count <= half_group) {
-      run_resident<Parts, Depth, 1>(work, team, job, weights);
-    } else {
+    if (job.count <= 2) {
       run_resident<Parts, Depth, 2>(work, team, job, weights);
+    } else if (job.count <= half_group) {
+      run_resident<Parts, Depth, half_group>(work, team, job, weights);
+    } else {
+      run_resident<Parts, Depth, group_samples>(work, team, job, weights);
     }
   }
 }

@@ -123,6 +123,8 @@ __global__ void __launch_bounds__(tiny_threads)
       terms.constants[kind] = kind < recurrent_unscales ? packed.constant(kind, unit) : 1;
     const int end = owned ? work.end_of(cell, sample) : 0;
     float h = owned && from.initial_state.present() ? from.initial_state.template load<float>(cell, sample, unit) : 0;
+    // A step that waited for this load would wait for the next run's inputs too, since they share a scoreboard.
+    h = __shfl_sync(all_lanes, h, unit, Lanes);
 
 #pragma unroll 1
     for (int first = 0; first < steps; first += run_steps) {
@@ -131,23 +133,25 @@ __global__ void __launch_bounds__(tiny_threads)
       for (int i = 0; i < run_steps * lane_inputs; ++i)
         run[i / lane_inputs][unit + i % lane_inputs * Lanes] = convert<float>(coming[i / lane_inputs][i % lane_inputs]);
       __syncwarp();
-      const unsigned resets = __ballot_sync(all_lanes, coming_reset != 0) >> (arch::lane_index() - unit);
+      unsigned resets = __ballot_sync(all_lanes, coming_reset != 0) >> (arch::lane_index() - unit);
       fetch(first + run_steps);
       rows.multiply_input(terms.input, run[0]);
+      float start = resets % 2 != 0 ? 0 : h;
 #pragma unroll 1
       for (int step = 0; step < least(run_steps, steps - first); ++step, time += direction) {
-        const float start = (resets >> step) % 2 != 0 ? 0 : h;
         rows.multiply_state(terms.sum, start);
         float reset = terms.reset();
-        const float update_logit = terms.logit(update_gate);
+        const float update_exponent = terms.exponent(update_gate);
         if (from.reset_before) {
           rows.multiply_state(terms.sum, owned ? reset * start : 0);
           reset = 1;
         }
         const unit_terms<2> now = terms;
         rows.multiply_input(terms.input, run[least(step + 1, run_steps - 1)]);  // in the gates' shadow
-        const float next = now.next_state(start, reset, update_logit);
+        const float next = now.next_state(start, reset, update_exponent);
         h = time < end ? next : h;
+        resets /= 2;
+        start = resets % 2 != 0 ? 0 : h;
         if (writes != 0) *output = convert<T>(time < end ? h : 0);
         output += output_stride;
       }

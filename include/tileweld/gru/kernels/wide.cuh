@@ -1,10 +1,12 @@
-// The Hopper GRU kernel for wide layers and large batches: wgmma, with the recurrent weights in shared memory.
+// The GRU kernel for wide layers and large batches, with the recurrent weights in shared memory.
 #pragma once
 
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
 #include <tileweld/gru/kernels/geometry.cuh>
 #include <tileweld/gru/kernels/owned_state.cuh>
+#include <tileweld/tile/chunk_product.cuh>
 #include <tileweld/tile/pipeline.cuh>
 #include <tileweld/tile/swizzle.cuh>
 
@@ -22,14 +24,18 @@ static_assert(sizeof(wide_header) <= wide_header_bytes);
 
 /// One block of a team: `Tiles` tiles of one cell, and the two roles of its warps.
 ///
-/// A group's state lies in L2 as the image of its panels, [panel][part][depth / 8][row][8], which wgmma reads without a
-/// swizzle. Where a group has fewer than 64 rows the product reads on into other data, and those sums are dropped.
-template <class T, int Parts, int Tiles>
+/// A group's state lies in L2 as the image of its panels, [panel][part][piece][row][unit]. On Hopper a piece is 8
+/// units, which wgmma reads without a swizzle; where a group has fewer than 64 rows the product reads on into other
+/// data, and those sums are dropped. Elsewhere it is 32, a vector for each lane of a row, and the weights lie in such
+/// pieces too.
+template <class T, int Parts, int Tiles, bool IsHopper>
 struct wide_block {
   static constexpr int block_units = Tiles * tile_units;
   static constexpr int lane_units = block_units / 4;
   static constexpr int part_rows = gates * block_units;
-  static constexpr int piece_units = tile::vector_length<__half>;
+  static constexpr int piece_units = tile::vector_length<__half> * (IsHopper ? 1 : 4);
+  static constexpr int piece_row_bytes = piece_units * half_bytes;
+  static constexpr int threads = wide_threads(IsHopper);
   static constexpr int panel_fragments = panel_depth / fragment_depth;
   static constexpr int stage_panels = panels_per_stage(Parts, Tiles);
   /// Its rows are [part][gate][position of the unit].
@@ -50,7 +56,12 @@ struct wide_block {
   }
   TILEWELD_DEVICE unsigned char* panels() const { return stage(wide.stages); }
   TILEWELD_DEVICE int part_bytes() const { return wide.panel_bytes / Parts; }
-  TILEWELD_DEVICE int piece_bytes() const { return wide.rows * tile::vector_bytes; }
+  TILEWELD_DEVICE int piece_bytes() const { return wide.rows * piece_row_bytes; }
+
+  TILEWELD_DEVICE static int in_panel(int row, int depth) {
+    if constexpr (IsHopper) return static_cast<int>(panel::offset(row, depth));
+    return (depth / piece_units * panel::rows + row) * piece_row_bytes + depth % piece_units * half_bytes;
+  }
 
   TILEWELD_DEVICE unsigned* counter(int group) const {
     return work.counters + (index_t{cell} * wide.groups + group) * wide_counter_spacing;
@@ -67,7 +78,7 @@ struct wide_block {
     const int depths = tile_count(work.hidden);
     const uint4* fragments = packed.recurrent + rank * Tiles * tile_fragments(Parts, work.hidden) + lane;
 #pragma unroll 2
-    for (int k = arch::warp_index(); k < wide.panels * panel_fragments; k += wide_threads / warp_size) {
+    for (int k = arch::warp_index(); k < wide.panels * panel_fragments; k += threads / warp_size) {
       uint4 loaded[count] = {};
 #pragma unroll
       for (int i = 0; i < count; ++i) {
@@ -83,7 +94,7 @@ struct wide_block {
           const int unit = i / gates / Parts * tile_units + fragment_unit(lane, word);
           const int row = i % (Parts * gates) * block_units + position(unit);
           const int depth = k % panel_fragments * fragment_depth + fragment_k(lane, word);
-          *reinterpret_cast<std::uint32_t*>(panels() + k / panel_fragments * panel::bytes + panel::offset(row, depth)) =
+          *reinterpret_cast<std::uint32_t*>(panels() + k / panel_fragments * panel::bytes + in_panel(row, depth)) =
               words[word];
         }
       }
@@ -94,6 +105,10 @@ struct wide_block {
     }
   }
 
+  TILEWELD_DEVICE void await_state(int group, int step) const {
+    wait_until_reached(counter(group), (step + 1) * static_cast<unsigned>(wide.blocks));
+  }
+
   /// By one thread: copies each state into the ring as soon as the whole team has written it. The warpgroups take
   /// turns.
   TILEWELD_DEVICE void load_states() const {
@@ -102,7 +117,7 @@ struct wide_block {
       for (int step = 0; step < work.steps; ++step) {
         for (int turn = 0, group = first; turn < wide_warpgroups && group < wide.groups; ++turn, group += wide.teams) {
           const unsigned char* from = image(group, step);
-          wait_until_reached(counter(group), (step + 1) * static_cast<unsigned>(wide.blocks));
+          await_state(group, step);
           arch::fence_async_global();
 #pragma unroll 1
           for (int done = 0; done < wide.image_bytes(); done += wide.stage_bytes, at.advance(wide.stages)) {
@@ -179,6 +194,63 @@ struct wide_block {
     if (releases) header.empty[previous].arrive();
   }
 
+  /// Some pieces of a lane's two rows of the state.
+  static constexpr int run_pieces = 4 / Parts;
+  using state_run = uint4[run_pieces][Parts][2];
+
+  TILEWELD_DEVICE int pieces() const { return wide.panels * (panel_depth / piece_units); }
+
+  TILEWELD_DEVICE void fetch(state_run& to, const unsigned char* own, int row, int first) const {
+#pragma unroll
+    for (int i = 0; i < run_pieces * Parts * 2; ++i) {
+      const int piece = i / 2 / Parts;
+      const int part = i / 2 % Parts;
+      const int place = ((first + piece) / 2 * Parts + part) * 2 + piece % 2;
+      to[piece][part][i % 2] = arch::load_or_zero(own + place * piece_bytes() + i % 2 * 8 * piece_row_bytes,
+                                                  first + piece < pieces() && row + i % 2 * 8 < wide.rows);
+    }
+  }
+
+  TILEWELD_DEVICE void add(product& into, const state_run& state, int first) const {
+    const auto* weights = reinterpret_cast<const uint4*>(panels() + in_panel(0, first * piece_units));
+#pragma unroll
+    for (int piece = 0; piece < run_pieces; ++piece) {
+      if (piece % 2 == 0 && first + piece >= pieces()) break;
+#pragma unroll
+      for (int column = 0; column < panel::rows; column += 8) {
+        const uint4 b = weights[in_panel(column, piece * piece_units) / tile::vector_bytes + arch::lane_index()];
+        const auto add_to = [&](float* sums, const uint4(&a)[2]) {
+          float four[] = {sums[0], sums[1], sums[2], sums[3]};
+          tile::multiply_chunk<__half, false>(four,
+                                              {{a[0].x, a[1].x, a[0].y, a[1].y}, {a[0].z, a[1].z, a[0].w, a[1].w}}, b);
+          memcpy(sums, four, sizeof four);
+        };
+        add_to(into.sums + column / 2, state[piece][0]);
+        if constexpr (Parts == 2) {
+          if (column < part_rows) add_to(into.low_sums + column / 2, state[piece][1]);
+        }
+      }
+    }
+  }
+
+  /// Without wgmma, a warp loads its own rows of the state into registers, one run while it multiplies another.
+  TILEWELD_DEVICE void multiply(product& into, int group, int step, int row) const {
+    into = {};
+    if (row / 16 * 16 >= wide.rows) return;
+    const unsigned char* own = image(group, step) + row * piece_row_bytes + arch::lane_index() % 4 * tile::vector_bytes;
+    await_state(group, step);
+    __syncwarp();
+    state_run runs[2];
+    fetch(runs[0], own, row, 0);
+#pragma unroll 1
+    for (int first = 0; first < pieces(); first += 2 * run_pieces) {
+      fetch(runs[1], own, row, first + run_pieces);
+      add(into, runs[0], first);
+      fetch(runs[0], own, row, first + 2 * run_pieces);
+      add(into, runs[1], first + run_pieces);
+    }
+  }
+
   /// By one warpgroup: takes a group through all the steps. `skipped` stages of each step are the other warpgroup's.
   TILEWELD_DEVICE void run_group(int group, ring_reader& ring, int skipped) const {
     const int thread = static_cast<int>(threadIdx.x) % warpgroup_size;
@@ -191,12 +263,15 @@ struct wide_block {
 #pragma unroll
     for (int half = 0; half < 2; ++half) states[half] = {work, cell, sample(half), unit, owned(half)};
 
-    const int place = unit / panel_depth * wide.panel_bytes + unit % panel_depth / piece_units * piece_bytes() +
-                      unit % piece_units * half_bytes;
+    const auto place = [&] {
+      const unsigned own = rank * block_units + arch::fresh_thread_index() % 4 * lane_units;
+      return own / panel_depth * wide.panel_bytes + own % panel_depth / piece_units * piece_bytes() +
+             own % piece_units * half_bytes;
+    };
     const auto publish = [&](int step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        unsigned char* to = image(group, step) + place + row(half) * tile::vector_bytes;
+        unsigned char* to = image(group, step) + place() + row(half) * piece_row_bytes;
         if (row(half) < wide.rows) states[half].store_operands(to, part_bytes());
       }
       arch::sync_threads(1 + ring.turn, warpgroup_size);
@@ -227,8 +302,12 @@ struct wide_block {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         states[half].fetch_reset(work, step, [&] { return work.row_of(cell, sample(half)); });
-      if (ring.turn == 1) ring.stage = (ring.stage + skipped) % wide.stages;
-      multiply(sums, ring);
+      if constexpr (IsHopper) {
+        if (ring.turn == 1) ring.stage = (ring.stage + skipped) % wide.stages;
+        multiply(sums, ring);
+      } else {
+        multiply(sums, group, step, row(0));
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         states[half].advance(step_word::bit_of(step), time, [&](int u) {
@@ -248,7 +327,7 @@ struct wide_block {
       publish(step + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) states[half].write_output(time);
-      if (ring.turn == 0) ring.stage = (ring.stage + skipped) % wide.stages;
+      if (IsHopper && ring.turn == 0) ring.stage = (ring.stage + skipped) % wide.stages;
     }
 
 #pragma unroll
@@ -265,29 +344,35 @@ struct wide_block {
 //     1 thread loads:       wait for the group's counter -> copy its state from L2 into the ring
 //     2 warpgroups step:    wgmma -> gates -> the block's units of the state to L2 -> counter
 //
+// Without Hopper there is no ring: each warp waits for the counter itself, and multiplies by mma.
+//
 // The launch is cooperative, so the blocks that a counter waits for are all running. Where a team has two groups, one's
 // product hides the other's trip through L2.
-template <class T, int Parts, int Tiles>
-__global__ void __launch_bounds__(hopper_bound(wide_threads), 1)
+template <class T, int Parts, int Tiles, bool IsHopper>
+__global__ void __launch_bounds__(IsHopper ? hopper_bound(wide_threads(true)) : wide_threads(false), 1)
     wide_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ wide_shape wide) {
-  if constexpr (arch::has_sm90a) {
-    using block_type = wide_block<T, Parts, Tiles>;
+  if constexpr (IsHopper ? arch::has_sm90a : arch::has_sm80) {
+    using block_type = wide_block<T, Parts, Tiles, IsHopper>;
     wide_header& header = *arch::dynamic_shared<wide_header>();
     const int index = static_cast<int>(blockIdx.x);
     const int team = index / wide.blocks;
     const block_type block{work, wide, header, team / wide.teams, team % wide.teams, index % wide.blocks};
-    if (threadIdx.x < wide_max_stages) {
-      for (auto& barriers : header.full) barriers[threadIdx.x].init(1);
-      header.empty[threadIdx.x].init(warpgroup_size / warp_size);
-      arch::fence_barrier_init();
-    }
     block.load_weights();
-    arch::fence_async_shared();
+    if constexpr (IsHopper) {
+      if (threadIdx.x < wide_max_stages) {
+        for (auto& barriers : header.full) barriers[threadIdx.x].init(1);
+        header.empty[threadIdx.x].init(warpgroup_size / warp_size);
+        arch::fence_barrier_init();
+      }
+      arch::fence_async_shared();
+    }
     __syncthreads();
 
     typename block_type::ring_reader ring{arch::warpgroup_index()};
     if (ring.turn == wide_warpgroups) {
-      if (arch::elect_one()) block.load_states();
+      if constexpr (IsHopper) {
+        if (arch::elect_one()) block.load_states();
+      }
     } else {
       for (int group = block.team + ring.turn * wide.teams; group < wide.groups;
            group += wide_warpgroups * wide.teams) {

@@ -78,7 +78,7 @@ class recurrent_launcher {
     if (choice.kind == kernel_kind::wide) {
       const wide_shape& wide = choice.wide;
       return wide_[wide.tiles - 1]
-          .reshaped({wide_threads, wide.shared_bytes, launch_mode::cooperative})
+          .reshaped({wide_threads(wide.stages > 0), wide.shared_bytes, launch_mode::cooperative})
           .launch(index_t{work.cells} * wide.teams * wide.blocks, stream, work, wide);
     }
     return grid_.launch(choice.grid.blocks, stream, work, choice.grid);
@@ -88,10 +88,10 @@ class recurrent_launcher {
   void offer_fast_kernels(int hidden, const device_facts& device) {
     constexpr bool automatic = std::is_same_v<Tiles, automatic_tiles>;
     if constexpr (automatic || std::is_base_of_v<gru_wide_tiles, Tiles>) {
-      menu_.wide = device.hopper;
-      if (menu_.wide) {
-        wide_[0] = {wide_kernel<T, Parts, 1>};
-        if constexpr (Parts == 1) wide_[1] = {wide_kernel<T, Parts, 2>};
+      menu_.wide = true;
+      wide_[0] = {device.hopper ? wide_kernel<T, Parts, 1, true> : wide_kernel<T, Parts, 1, false>};
+      if constexpr (Parts == 1) {
+        if (device.hopper) wide_[1] = {wide_kernel<T, Parts, 2, true>};
       }
     }
     if constexpr (automatic) {

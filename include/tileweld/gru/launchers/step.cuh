@@ -30,7 +30,7 @@ class step_launcher {
     const index_t batch = args.x.extent(1);
     const int hidden = stack.hidden;
     const step_scratch<T> memory(workspace, stack, batch, multiplier != nullptr);
-    const result<view<const float, 3>> state = initial_state(args, memory.state, stream);
+    const result<any_view<3>> state = initial_state(args, memory.state, stream);
     TILEWELD_TRY(state);
 
     view<const T, 3> x = args.x;
@@ -54,7 +54,8 @@ class step_launcher {
           args.lengths,
           args.resets,
           hidden,
-          shape};
+          shape,
+          i > 0};
       x = outputs;
       if constexpr (std::is_same_v<T, float>) {
         if (multiplier != nullptr) {
@@ -88,24 +89,24 @@ class step_launcher {
                               {}, stream);
       };
       TILEWELD_TRY(run(0, work.x, work.projections[direction]));
-      if (work.initial_state.present())
-        TILEWELD_TRY(
-            run(1, work.initial_state.select(0, direction), packed.plain().select(0, layer.first_cell + direction)));
+      if (!work.initial_state.present()) continue;
+      const any_view<2> state = work.initial_state.select(0, direction);
+      TILEWELD_TRY(run(1,
+                       {static_cast<const T*>(state.data()), {state.extent(0), state.extent(1)}, {state.stride(0), 1}},
+                       packed.plain().select(0, layer.first_cell + direction)));
     }
     return {};
   }
 
-  result<view<const float, 3>> initial_state(const gru_args<T>& args, const view<float, 3>& room,
-                                             cudaStream_t stream) const {
+  result<any_view<3>> initial_state(const gru_args<T>& args, const view<float, 3>& room, cudaStream_t stream) const {
     const any_view<3>& given = args.initial_state;
-    if (!given.present()) return view<const float, 3>();
-    if (given.type() == element_type::float32 && fits_tma(given) && given.extent(2) == room.extent(2) &&
-        given.data() != args.final_state.data()) {
-      return view(static_cast<const float*>(given.data()), {room.extent(0), room.extent(1), room.extent(2)},
-                  {given.stride(0), given.stride(1), 1});
-    }
+    if (!given.present()) return any_view<3>();
+    const bool has_known_type = given.type() == room.type() || given.type() == args.x.type();
+    if (has_known_type && fits_tma(given) && given.extent(2) == room.extent(2) &&
+        given.data() != args.final_state.data())
+      return given;
     TILEWELD_TRY(copy_.launch({ceil_div(room.stride(0), block_threads), room.extent(0)}, stream, given, room));
-    return view<const float, 3>(room);
+    return any_view<3>(room);
   }
 
   step few_;
