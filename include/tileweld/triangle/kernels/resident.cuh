@@ -111,13 +111,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
           for_each_piece(params.order, [&](unsigned /*piece*/) { rings.load(params, turn++, 0, do_nothing()); });
         },
         [&] { rings.template normalise<stage::first>(params.weights, params.order, do_nothing()); },
-        [&](int multiplier) {
-          if (params.weights.width.channels > slab_depth && params.division.bands_each == held_bands(block_span)) {
-            project_pieces<true>(params, rings.ready, shared.slots, multiplier);
-          } else {
-            project_pieces(params, rings.ready, shared.slots, multiplier);
-          }
-        });
+        [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
   }
 }
 

@@ -12,6 +12,8 @@ template <class Ready>
 TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& ready) {
   const any_view<3>& mask = params.mask;
   const int position = static_cast<int>(threadIdx.x);
+  // That order is its own inverse, so a multiplier finds the divisors of its columns in runs.
+  const int slot = run_order<piece_traits<operand>>()(position);
   const auto address_in = [&](piece_place place) -> const void* {
     if (place.column + position >= mask.extent(2)) return nullptr;
     return static_cast<const char*>(mask.data()) +
@@ -29,7 +31,7 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
     const bool inside = place.column + position < params.shape.columns;
     const float factor = address != nullptr ? load_element<float>(address, mask.type(), 0) : inside ? 1 : 0;
     ready.ring.wait_until_free(at);
-    ready.factors[at.stage][position] = gated_value::divisor_of(factor);
+    ready.factors[at.stage][slot] = gated_value::divisor_of(factor);
     ready.publish_factors(at, place);
   });
 }
@@ -51,7 +53,7 @@ TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piec
 }
 
 /// Has a block's two multipliers take the tensor cores in turn, so that one's gates overlap the other's products. Left
-/// alone they keep in step, which is faster only where the gates take longer than the products.
+/// alone they keep in step.
 class product_turns {
  public:
   /// `in_use` says whether both take the same number of turns.
@@ -106,12 +108,12 @@ class piece_amaxes {
   std::uint8_t exponent_ = 0;
 };
 
-/// A multiplier of the first stage. A `Full` one uses all the weights that it can hold, and so has no branch between
-/// them.
-template <bool Full = false, class T, int Span, int Stages>
+/// A multiplier of the first stage.
+template <class T, int Span, int Stages>
 TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_ring<T, Span, Stages>& ready,
                                     plane_slots<T, Span>& slots, int multiplier) {
   using traits = piece_traits<T>;
+  constexpr int run = run_length<traits>;
   constexpr int max_bands = held_bands(Span);
   using layout = plane_piece<T, max_bands * band_hidden>;
   const widths width = params.weights.width;
@@ -120,7 +122,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   const band_share share = params.division.share_of(number, width);
   const int depth = padded_depth(width.channels);
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
-  resident_band<T, Span, Full ? Span : Span - slab_depth> weights[max_bands];
+  resident_band<T, Span, Span - slab_depth> weights[max_bands];
   gated_value gated[max_bands];
 #pragma unroll
   for (int band = 0; band < max_bands; ++band) {
@@ -129,7 +131,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     gated[band] = gated_value(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
   const int partner = number ^ 1;
-  const product_turns turns(multiplier, Span != block_span && partner < params.division.multipliers &&
+  const product_turns turns(multiplier, partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
@@ -144,18 +146,18 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     ready.ring.wait(at);
 #pragma unroll
     for (int band = 0; band < max_bands; ++band) {
-      if (!Full && band > 0 && band >= share.bands) break;
+      if (band > 0 && band >= share.bands) break;
       turns.wait();
       weights[band].start(sum, ready.x(at, width));
       turns.pass();
+      float divisors[2][run];  // read before the wait, or the gates would queue behind them
+      for (int half = 0; half < 2; ++half)
+        tile::load_vector(divisors[half], ready.factors[at.stage] + (4 * half + thread % 4) * run);
       arch::wgmma_wait<0>(sum);
       float values[traits::sums / 2];
 #pragma unroll
-      for (int i = 0; i < traits::sums; i += 4) {
-        const float2 divisor = *reinterpret_cast<const float2*>(ready.factors[at.stage] + sum_position(i));
-        values[i / 2] = gated[band](sum[i], sum[i + 2], divisor.x);
-        values[i / 2 + 1] = gated[band](sum[i + 1], sum[i + 3], divisor.y);
-      }
+      for (int i = 0; i < traits::sums / 2; ++i)
+        values[i] = gated[band](sum[i / 2 * 4 + i % 2], sum[i / 2 * 4 + i % 2 + 2], divisors[i / run][i % run]);
       if constexpr (traits::scaled) amaxes.scale(band, values);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
