@@ -58,6 +58,20 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
   CHECK(test.gpu.guards_intact());
 }
 
+TEMPLATE_TEST_CASE("ode: wide layers in squares of either size, and in the GEMM's tiles", "[gpu]", fp16, bf16) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  fixture<TestType> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  test.options.force_portable = true;
+  test.draw_weights({38, 101, 531, 37});
+  test.draw_state(GENERATE(1, 20, 70) * index_t{multiprocessors} + 3, 37);
+  test.args.method = tw::ode_method::heun;
+  test.args.steps = 1;
+  test.check();
+}
+
 TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},

@@ -234,6 +234,31 @@ TEMPLATE_TEST_CASE("ode: shut units keep their digits", "[gpu]", fp32, tf32, fp1
   call.check();
 }
 
+TEMPLATE_TEST_CASE("ode: a layer that only some samples' inputs shut, each to a depth of its own", "[gpu]", fp32, tf32,
+                   fp16, bf16) {
+  REQUIRE_GPU();
+  const auto [function, deepest] = GENERATE(
+      table<kind, double>({{kind::silu, -22}, {kind::gelu, -5.5}, {kind::gelu_tanh, -5.5}, {kind::gelu_sigmoid, -13}}));
+  awkward_call<TestType> call(GENERATE(false, true), function);
+  // A few units that are alike carry the depth. The weights do not give it away: no row or column leans to one side.
+  constexpr index_t carriers = 4;
+  constexpr double carried = 16;
+  for (index_t unit = 0; unit < call.hidden; ++unit) {
+    for (const std::size_t layer : {0, 1}) {
+      const tw::view<double, 1> row = call.weight[layer].select(0, unit);
+      scale(unit < carriers ? row : row.slice(0, 0, carriers), unit < carriers ? 0 : 0.05);
+      for (index_t k = 0; k < carriers && unit < carriers; ++k) row(k) = 1.0 / carriers, call.bias[layer](unit) = 0;
+    }
+    for (index_t k = 0; k < carriers; ++k)
+      call.weight[2](unit, k) = deepest / carried / carriers + ((unit + k) % 2 == 0 ? 0.5 : -0.5);
+  }
+  scale(call.bias[3], 0);
+  for (index_t i = 0; i < call.batch; ++i) {
+    for (index_t k = 0; k < carriers; ++k) call.x(i, k) = carried * static_cast<double>(i) / (call.batch - 1);
+  }
+  call.check();
+}
+
 TEST_CASE("ode: new weights under a captured graph bring their own scales", "[gpu]") {
   REQUIRE_GPU();
   for_every_kernel<tf32>([](auto& test) {

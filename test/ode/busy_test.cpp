@@ -67,6 +67,17 @@ TEMPLATE_TEST_CASE("ode: the general kernel and its packers on a busy card", "[g
   require_steady(test, true);
 }
 
+TEST_CASE("ode: what all samples share, on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  fixture<fp32> test;
+  test.draw_weights({6, 130, 20, 2});
+  add_parts<float>(test.gpu, test.weights, {4, true, true, true}, 1);
+  test.draw_state(9, 2);
+  test.args.steps = 1;
+  test.args.method = tw::ode_method::heun;
+  require_steady(test, true);
+}
+
 TEMPLATE_TEST_CASE("ode: the packers, a listed grid and conditioning on a busy card", "[gpu][busy]", fp32, fp16) {
   REQUIRE_GPU();
   fixture<TestType> test;

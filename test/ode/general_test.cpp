@@ -65,6 +65,29 @@ TEST_CASE("ode: narrow networks whose first layer goes in parts, on one warpgrou
   test.check();
 }
 
+TEST_CASE("ode: a first layer's last parts read only the time and the conditioning", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  constexpr index_t batch = 19;
+  constexpr index_t first = 250;
+  const auto [stateful, rows] = GENERATE(table<index_t, index_t>({{0, 1}, {112, 1}, {112, 19}, {113, 1}, {250, 1}}));
+  fixture<fp32> test;
+  test.options.activation = tw::activation_kind::gelu;
+  test.options.columns = tw::ode_columns{{6, 3}, {0, 6}, {9, 2}};
+  test.draw_weights({11, first, 40, 40, 3});
+  add_parts<float>(test.gpu, test.weights, {6, true, true, true}, 1);
+  tw::any_view<2>& weight = test.weights.layers[0].linear.weight;
+  const auto branched = test.cpu.copy(weight);
+  for (index_t i = 3 * stateful; i < 3 * first; ++i) branched(i / 3, 6 + i % 3) = 0;
+  weight = test.gpu.upload<float>(branched);
+  test.draw_state(batch, 3);
+  test.args.conditioning = test.gpu.normal<float>({rows, 2});
+  test.args.method = tw::ode_method::heun;
+  test.args.times = {0.9, 0.7, 0.6};
+  test.check();
+  test.args.divergence = test.gpu.poisoned<float>({batch});
+  if (stateful > 0) test.check();
+}
+
 TEMPLATE_TEST_CASE("ode: the field and its divergence, at a time for each sample", "[gpu]", fp32, fp16, fp64) {
   REQUIRE_GPU();
   using real = tw::ode_state_t<typename TestType::type>;

@@ -35,6 +35,10 @@ struct identity {
   TILEWELD_DEVICE Sum operator()(Sum sum, const element<Sum>& /*at*/) const {
     return sum;
   }
+
+  /// Then it may change a thread's results together.
+  template <class Sum, int Count>
+  TILEWELD_DEVICE void finish(Sum (& /*results*/)[Count]) const {}
 };
 
 /// A null bias adds nothing.
@@ -118,6 +122,7 @@ struct fragment_terms {
     } else {
       apply_each(epilogue);
     }
+    epilogue.finish(sums);
   }
 };
 

@@ -95,12 +95,8 @@ struct stored_weights {
 
   status load(const device_facts& device) {
     if constexpr (std::is_same_v<T, float>) balance_ = {balance_layer<T>, {balance_threads}};
-    if constexpr (packable) {
-      find_open_ = {find_open_units<real>};
-      find_lonely_ = {find_lonely_rows<real>};
-      pack_ = {pack_weights<T>};
-    }
-    return load_kernels(device, copy_operands_, copy_reals_, balance_, find_open_, find_lonely_, pack_);
+    if constexpr (packable) pack_ = {pack_weights<T>};
+    return load_kernels(device, copy_operands_, copy_reals_, balance_, pack_);
   }
 
   void carve(arena& memory, const network_shape& shape, activation_kind function) {
@@ -119,7 +115,6 @@ struct stored_weights {
     if constexpr (packable) {
       static_assert(sizeof(weight_traits) <= sizeof(real));  // which `pack` clears
       packed.traits = traits = reinterpret_cast<weight_traits*>(memory.take<real>(1));
-      open_units_ = memory.take<bool>(packed.first_bias[shape.layers]);
       if (!has_packed_form(shape)) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.slabs = slabs = memory.take<uint4>(index_t{packed.zero_unit()} * unit_vectors<T>);
@@ -157,7 +152,6 @@ struct stored_weights {
     }
     TILEWELD_TRY(copy_operands_.launch(side_by_side(operands.count, operands.largest), stream, operands));
     TILEWELD_TRY(copy_reals_.launch(side_by_side(reals.count, reals.largest), stream, reals));
-    if constexpr (packable) TILEWELD_TRY(survey_tails(weights, shape, stream));
     return units == nullptr ? status() : pack_layers(shape, operands.largest, stream);
   }
 
@@ -173,19 +167,6 @@ struct stored_weights {
   weight_traits* traits = nullptr;
 
  private:
-  /// Once the biases have been copied.
-  status survey_tails(const ode_weights& weights, const network_shape& shape, cudaStream_t stream) const {
-    surveyed_layers<real> all{{}, packed.function.shut_input(), traits};
-    index_t lines = 0;
-    for (int i = 0; i < shape.layers; ++i) {
-      const any_view<2>& given = weights.layers[i].linear.weight;
-      all.layer[i] = {given, biases + packed.first_bias[i], open_units_ + packed.first_bias[i]};
-      lines = greatest(lines, given.extent(0) + given.extent(1));
-    }
-    TILEWELD_TRY(find_open_.launch(side_by_side(shape.layers - 1, lines * warp_size), stream, all));
-    return find_lonely_.launch(side_by_side(shape.layers - 1, lines * warp_size), stream, all);
-  }
-
   status pack_layers(const network_shape& shape, index_t largest, cudaStream_t stream) const {
     dense_layers<T> all{};
     for (int i = 0; i < shape.layers; ++i) {
@@ -202,10 +183,7 @@ struct stored_weights {
   kernel<decltype(&copy_padded<T>)> copy_operands_{copy_padded<T>};
   kernel<decltype(&copy_padded<real>)> copy_reals_{copy_padded<real>};
   kernel<void (*)(dense_layers<T>, weight_traits*)> balance_;
-  kernel<void (*)(surveyed_layers<real>)> find_open_;
-  kernel<void (*)(surveyed_layers<real>)> find_lonely_;
   kernel<void (*)(dense_layers<T>)> pack_;
-  bool* open_units_ = nullptr;  // laid out as the biases are
 };
 
 }  // namespace detail::ode

@@ -1,9 +1,11 @@
 // The general kernel's packed weights and its launch.
 #pragma once
 
-#include <tileweld/ode/general/kernels/solve.cuh>
+#include <tileweld/ode/general/kernels/shared_terms.cuh>
 #include <tileweld/ode/kernels/solve.cuh>
 #include <tileweld/ode/launchers/inputs.cuh>
+
+#include <tuple>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::general {
@@ -22,10 +24,11 @@ class engine {
     if (!holds_network()) return {};
     if constexpr (!std::is_same_v<T, double>) {
       peaks_ = {find_column_peaks<real>, {pack_threads}};
+      if (is_narrow()) tabulate_ = {tabulate_shared_terms<real>, {tiling_.narrow}};
       choose_narrow(std::make_index_sequence<std::size(narrow_widths)>());
     }
     if (!is_narrow()) solve_ = {general_kernel<real>};
-    return load_kernels(device_, solve_, narrow_[0], narrow_[1], peaks_, pack_, marks_, inputs_);
+    return load_kernels(device_, solve_, narrow_[0], narrow_[1], tabulate_, peaks_, pack_, marks_, inputs_);
   }
 
   bool holds_network() const { return tiling_.rows > 0; }
@@ -63,7 +66,7 @@ class engine {
 
   status pack(const ode_weights& weights, cudaStream_t stream) const {
     if (!holds_network()) return {};
-    packings<real> all{};
+    packings<real> all{{}, shape_.columns.state, network_.stateful_outputs};
     int count = 0;
     for (int i = 0; i < shape_.layers; ++i) {
       const ode_layer& given = weights.layers[i];
@@ -89,7 +92,7 @@ class engine {
 
   status run(const call<T>& args, void* workspace, cudaStream_t stream) const {
     arena places(workspace);
-    const auto [scratch, marks] = carve_call(places, args);
+    const auto [scratch, marks, terms] = carve_call(places, args);
     const auto mark_at = [&](index_t step) { return mark{time_after(args, step), trajectory_slot(args, step)}; };
     TILEWELD_TRY(marks_.run(marks, marks == nullptr ? 0 : step_count(args) + 1, mark_at, stream));
     const index_t batch = args.x.extent(0);
@@ -97,7 +100,7 @@ class engine {
     const solve_call<real> job{inputs_.form(),
                                shape_.columns,
                                static_cast<int>(shape_.all_columns()),
-                               shape_.has_time_biases() ? shape_.time_features : 0,
+                               shape_.has_time_biases() && terms.table == nullptr ? shape_.time_features : 0,
                                shape_.outputs(),
                                layout(shape_, tiling_.narrow, rows(args), sizeof(real)),
                                packed_tableau<real>(method_of(args)),
@@ -128,8 +131,12 @@ class engine {
     const index_t grid = least<index_t>(ceil_div(batch, samples(args)), tiling_.blocks);
     const launch_shape block{is_narrow() ? narrow_threads : threads, job.memory.bytes};
     if constexpr (!std::is_same_v<T, double>) {
-      if (is_narrow())
-        return narrow_[sample_rows(args) - 1].reshaped(block).launch(grid, stream, job, narrow_program(network_));
+      if (terms.table != nullptr)
+        TILEWELD_TRY(tabulate_.launch({evaluations(args), shape_.layers}, stream, job, network_, terms));
+      if (is_narrow()) {
+        return narrow_[sample_rows(args) - 1].reshaped(block).launch(grid, stream, job,
+                                                                     narrow_program(network_, terms));
+      }
     }
     return solve_.reshaped(block).launch(grid, stream, job, network_);
   }
@@ -160,6 +167,7 @@ class engine {
       return places.take<float>(matrix.factor_count);
     };
     for (int i = 0; i < shape_.layers; ++i) network_.layer[i].linear.column_peaks = take(i);
+    network_.stateful_outputs = places.take<int>(1);
     peak_bytes_ = places.bytes() - before;
     for (int i = 0; i < shape_.layers; ++i) network_.layer[i].linear.factors = take(i);
   }
@@ -170,11 +178,23 @@ class engine {
   int pitch() const { return greatest(shape_.state(), shape_.outputs()) + 1; }
   const ode_tableau& method_of(const call<T>& args) const { return args.adaptive ? adaptive_ : args.method; }
 
-  std::pair<real*, mark*> carve_call(arena& places, const call<T>& args) const {
+  static index_t evaluations(const call<T>& args) { return step_count(args) * args.method.stages(); }
+
+  shared_terms carve_terms(arena& places, const call<T>& args) const {
+    constexpr index_t most_evaluations = 2048;  // which bounds the workspace
+    const bool shares_time = !args.adaptive && !args.sample_times.present();
+    const bool folds_parts = shape_.widths[1] > tiling_.narrow && args.conditioning.extent(0) <= 1;
+    const bool pays = (shape_.has_time_biases() || folds_parts) && evaluations(args) > 1;
+    if (!is_narrow() || !shares_time || !pays || evaluations(args) > most_evaluations) return {};
+    return {places.take<float>(evaluations(args) * shape_.layers * tiling_.narrow),
+            folds_parts ? network_.stateful_outputs : nullptr, shape_.layers, shape_.time_features};
+  }
+
+  std::tuple<real*, mark*, shared_terms> carve_call(arena& places, const call<T>& args) const {
     const index_t in_flight = least(args.x.extent(0) + tiling_.rows, index_t{tiling_.blocks} * tiling_.rows);
     const bool is_listed = !args.times.empty() || args.keeps_every_step || !args.trajectory_steps.empty();
     return {places.take<real>(in_flight * (1 + method_of(args).stages()) * pitch()),
-            is_listed ? places.take<mark>(step_count(args) + 1) : nullptr};
+            is_listed ? places.take<mark>(step_count(args) + 1) : nullptr, carve_terms(places, args)};
   }
 
   const network_shape& shape_;
@@ -187,6 +207,7 @@ class engine {
   step_lister<mark> marks_;
   kernel<void (*)(solve_call<real>, packed_network<real>)> solve_;
   kernel<void (*)(solve_call<float>, narrow_program)> narrow_[2];  // without tangents, and with them
+  kernel<void (*)(solve_call<real>, packed_network<real>, shared_terms)> tabulate_;
   kernel<void (*)(packings<real>)> peaks_;
   kernel<decltype(&pack_matrices<real>)> pack_{pack_matrices<real>, {pack_threads}};
 };

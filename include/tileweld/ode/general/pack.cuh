@@ -72,6 +72,7 @@ struct packed_network {
   packed_layer<Real> layer[max_layers];
   activation function;
   Real epsilon = 0;
+  int* stateful_outputs = nullptr;  // of the first layer: no later one has a weight for the state
 };
 
 /// In slabs of so many rows, the bytes before word `i` of a row's encoded run.
@@ -95,6 +96,17 @@ TILEWELD_DEVICE std::uint32_t* word_of(const packed_matrix<Real>& matrix, int ou
   return reinterpret_cast<std::uint32_t*>(matrix.operands) + bytes / 4;
 }
 
+/// A run of an output's weights, still under its scale and its columns' factors.
+TILEWELD_DEVICE void decode(float (&weights)[run_of<float>], const packed_matrix<float>& matrix, int output, int run) {
+#pragma unroll
+  for (int pair = 0; pair < 2; ++pair) {
+    const float2 high = arch::unpack<__half>(*word_of(matrix, output, run, pair));
+    const float2 low = arch::unpack<__half>(*word_of(matrix, output, run, 2 + pair));
+    weights[2 * pair] = fmaf(low.x, 1 / low_plane_scale, high.x);
+    weights[2 * pair + 1] = fmaf(low.y, 1 / low_plane_scale, high.y);
+  }
+}
+
 template <class Real>
 struct packings {
   struct packing {
@@ -102,11 +114,13 @@ struct packings {
     layer_norm_weights norm;
     packed_matrix<Real> to;
   } items[2 * max_layers - 1];
+  column_range state;     // of the first matrix
+  int* stateful_outputs;  // see `packed_network`
 };
 
 inline constexpr int pack_threads = tile_outputs * warp_size;
 
-/// Block (x, y) takes tile x of matrix y, a warp for each output. The peaks are zero before.
+/// Block (x, y) takes tile x of matrix y, a warp for each output. The peaks and `stateful_outputs` are zero before.
 template <class Real>
 __global__ void __launch_bounds__(pack_threads) find_column_peaks(const __grid_constant__ packings<Real> all) {
   __shared__ float inverse_amaxes[tile_outputs];
@@ -120,6 +134,13 @@ __global__ void __launch_bounds__(pack_threads) find_column_peaks(const __grid_c
   const float amax =
       tile::amax_by_warp(own < rows ? inputs : 0, [&](int k) { return weight.load<float>(first + own, k); });
   if (arch::lane_index() == 0) inverse_amaxes[own] = tile::scale_to_exponent(amax, 0);
+  if (blockIdx.y == 0 && own < rows) {
+    const auto is_read = [&](index_t k) {
+      return weight.load<float>(first + own, all.state.first + k) == 0 ? 0.F : 1.F;
+    };
+    if (tile::amax_by_warp(all.state.count, is_read) > 0 && arch::lane_index() == 0)
+      atomicMax(reinterpret_cast<unsigned*>(all.stateful_outputs), static_cast<unsigned>(first + own + 1));
+  }
   __syncthreads();
   for (auto k = static_cast<int>(threadIdx.x); k < inputs; k += pack_threads) {
     float peak = 0;

@@ -31,7 +31,8 @@ struct progress {
 };
 
 // A narrow network stays in the registers of two warpgroups, and its weights pass through a ring of slabs.
-inline constexpr int narrow_widths[] = {112, 128};
+inline constexpr int widest_narrow = 128;
+inline constexpr int narrow_widths[] = {112, widest_narrow};
 inline constexpr int narrow_threads = threads + warpgroup_size;
 inline constexpr int narrow_warp_rows = 16;
 inline constexpr int narrow_rows = threads / warp_size * narrow_warp_rows;

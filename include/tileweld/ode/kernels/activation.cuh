@@ -4,6 +4,9 @@
 
 #include <tileweld/ode/kernels/network.cuh>
 #include <tileweld/tile/gradient.cuh>
+#include <tileweld/tile/split.cuh>
+
+#include <cfloat>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -16,17 +19,38 @@ inline constexpr int all_unrolled = 32;
 template <tile::accuracy Level>
 inline constexpr int few_unrolled = Level == tile::accuracy::fast ? 16 : 4;
 
-/// A functor takes its input already multiplied by `input_scale`, which costs its callers nothing beside their biases.
-struct unscaled_input {
-  static constexpr float input_scale = 1;
-};
+/// The polynomial with these coefficients, from the constant one up.
+template <class... Higher>
+TILEWELD_DEVICE float polynomial(float x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return constant;
+  } else {
+    return fmaf(polynomial(x, higher...), x, constant);
+  }
+}
+
+/// max(x, 0) - |x| 2^p(|x|), with one special function. The relative error grows from 2e-7 near 0 to 5e-6 at -6, where
+/// a float's 1 + erf has no digit left; or if `fast`, from 1e-4 to 4e-3.
+template <tile::accuracy Level>
+TILEWELD_DEVICE float gelu(float x) {
+  const float size = fabsf(x);
+  const float exponent =
+      Level == tile::accuracy::fast
+          ? polynomial(size, -1, -1.14960292F, -0.464314586F, -0.0474321408F, 0.005434991F, -0.000269831329F)
+          : polynomial(size, -1, -1.15111125F, -0.459158331F, -0.0526295528F, 0.00721828826F, -0.000215807435F,
+                       -0.00017847147F, 4.78456823e-5F, -6.18297099e-6F, 4.23811372e-7F, -1.22756827e-8F);
+  return fmaf(-size, arch::exp2_approx(exponent), fmaxf(x, 0));
+}
 
 template <activation_kind Kind, tile::accuracy Level>
-struct plain_activation : unscaled_input {
-  static constexpr int unrolled =
-      Kind == activation_kind::relu || Level == tile::accuracy::fast ? all_unrolled : few_unrolled<Level>;
+struct plain_activation {
+  static constexpr bool is_short =
+      Kind == activation_kind::relu || (Kind == activation_kind::tanh && Level == tile::accuracy::fast);
+  static constexpr int unrolled = is_short ? all_unrolled : few_unrolled<Level>;
 
-  TILEWELD_DEVICE float operator()(float x) const { return tile::activate<Kind, Level>(x); }
+  TILEWELD_DEVICE float operator()(float x) const {
+    return Kind == activation_kind::gelu ? gelu<Level>(x) : tile::activate<Kind, Level>(x);
+  }
 
   TILEWELD_DEVICE float slope(float x) const {
     if constexpr (Kind == activation_kind::relu) return x <= 0 ? 0 : 1;
@@ -51,24 +75,37 @@ struct scaled_silu {
   }
 };
 
-/// x sigmoid(2 x p(x^2)): SiLU and the approximate GELUs. With a quadratic p it is also the exact GELU, to 3e-5.
-/// `Tail` is the accuracy of the sigmoid.
-template <tile::accuracy Level, tile::accuracy Tail>
-struct gated_unit : unscaled_input {
+/// The fast SiLU's 1 + tanh cancels where a unit is shut. Down to this scaled input it is good to 2e-4, and to 1e-2
+/// down to the second, where a 16-bit input's own rounding is as large.
+inline constexpr float shut_silu = -3.75F;
+inline constexpr float far_shut_silu = -6.5F;
+
+/// Below `shut_silu`, the exponential is the sigmoid to 6e-4.
+struct guarded_silu {
+  static constexpr int unrolled = all_unrolled;
+
+  TILEWELD_DEVICE float operator()(float half) const {
+    const float tail = half * arch::exp2_approx(fmaf(half, 2 * tile::log2_e, 1));
+    const float open = scaled_silu<tile::accuracy::fast>{}(half);
+    return half < shut_silu ? tail : open;
+  }
+};
+
+/// The fast SiLU without a branch, for an `Mlp` that may solve again: a shut unit makes NaN of its sample.
+template <class Mlp>
+struct marking_silu {};
+
+/// x sigmoid(2 x p(x^2)) over the input's scale: SiLU and the approximate GELUs.
+template <tile::accuracy Level>
+struct gated_unit {
   static constexpr int unrolled = few_unrolled<Level>;
   float constant;
   float linear;
-  float quadratic;
+  float scale;
 
   TILEWELD_DEVICE float operator()(float x) const {
-    if constexpr (Tail == tile::accuracy::fast) {
-      constexpr float saturated = 36;  // past it tanh is 1, and the quadratic would turn back
-      const float square = fminf(x * x, saturated);
-      const float half = 0.5F * x;
-      return fmaf(half, arch::tanh_approx(x * fmaf(fmaf(quadratic, square, linear), square, constant)), half);
-    } else {
-      return x * tile::sigmoid<Tail>(2 * x * fmaf(linear * x, x, constant));
-    }
+    return x *
+           (tile::sigmoid<tile::accuracy::full>(2 * x * fmaf(linear * x, x, constant)) * tile::exact_inverse(scale));
   }
 
   TILEWELD_DEVICE float slope(float x) const {
@@ -78,7 +115,7 @@ struct gated_unit : unscaled_input {
 
 /// ELU and SELU.
 template <tile::accuracy Level>
-struct exponential_unit : unscaled_input {
+struct exponential_unit {
   static constexpr int unrolled = few_unrolled<Level>;
   float positive;
   float negative;
@@ -96,9 +133,10 @@ struct exponential_unit : unscaled_input {
   }
 };
 
-/// A choice of activations that share one `input_scale`. `visit` calls `body` with the functor. This one is the default
-/// activation, on weights without traits.
-template <tile::accuracy Level>
+/// A choice of activations. `visit` calls `body` with the functor, which takes its input already multiplied by
+/// `input_scale`: that costs its callers nothing beside their biases. This one is the default activation, on weights
+/// without traits.
+template <tile::accuracy Level, class Function = scaled_silu<Level>>
 struct plain_silu {
   static constexpr float input_scale = scaled_silu<Level>::input_scale;
   static constexpr bool hides_infinity = false;
@@ -106,32 +144,30 @@ struct plain_silu {
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
-    body(scaled_silu<Level>{});
+    body(Function{});
   }
 };
 
 template <tile::accuracy Level>
-struct general_choice : unscaled_input {
+struct general_choice {
   static constexpr bool hides_infinity = true;
   const activation_form& form;
   weight_traits traits;
+  float input_scale = Level == tile::accuracy::fast ? form.fast_scale : 1;
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
-    constexpr tile::accuracy full = tile::accuracy::full;
     const activation_kind kind = form.kind;
     if (kind == activation_kind::relu) {
       body(plain_activation<activation_kind::relu, Level>{});
     } else if (kind == activation_kind::tanh) {
       body(plain_activation<activation_kind::tanh, Level>{});
     } else if (kind == activation_kind::elu || kind == activation_kind::selu) {
-      body(exponential_unit<Level>{{}, form.terms[0], form.terms[1]});
-    } else if (Level != full && !traits.exposed_tails) {
-      if constexpr (Level != full) body(gated_unit<Level, Level>{{}, form.terms[0], form.terms[1], form.terms[2]});
+      body(exponential_unit<Level>{form.terms[0], form.terms[1]});
     } else if (kind == activation_kind::gelu) {
-      body(plain_activation<activation_kind::gelu, full>{});
+      body(plain_activation<activation_kind::gelu, Level>{});
     } else {
-      body(gated_unit<Level, full>{{}, form.terms[0], form.terms[1], 0});
+      body(gated_unit<Level>{form.terms[0] * tile::exact_inverse(input_scale), form.terms[1], input_scale});
     }
   }
 };
@@ -142,20 +178,20 @@ struct any_activation {
   const activation_form& form;
   weight_traits traits;
 
-  TILEWELD_DEVICE bool is_plain_silu() const {
-    return form.kind == activation_kind::silu && !traits.uneven && !traits.exposed_tails;
+  TILEWELD_DEVICE bool is_plain_silu() const { return form.kind == activation_kind::silu && !traits.uneven; }
+
+  TILEWELD_DEVICE float input_scale() const {
+    return is_plain_silu() ? plain_silu<Level>::input_scale : general_choice<Level>{form, traits}.input_scale;
   }
 
-  TILEWELD_DEVICE float input_scale() const { return is_plain_silu() ? plain_silu<Level>::input_scale : 1; }
-
   /// Calls `body` with the narrower choice that holds. Around a whole solve, it spares the default one the branches,
-  /// which cost a tenth of a small network's time.
-  template <class Body>
-  TILEWELD_DEVICE void narrow(const Body& body) const {
-    if (is_plain_silu()) {
-      body(plain_silu<Level>{});
+  /// which cost a tenth of a small network's time. The general choice is exact for shut units.
+  template <class Silu = scaled_silu<Level>, class Body>
+  TILEWELD_DEVICE void narrow(const Body& body, bool is_exact = false) const {
+    if (is_plain_silu() && !is_exact) {
+      body(plain_silu<Level, Silu>{});
     } else {
-      body(general_choice<Level>{{}, form, traits});
+      body(general_choice<Level>{form, traits});
     }
   }
 
@@ -169,11 +205,8 @@ struct any_activation {
 /// calls it.
 template <class Arithmetic>
 TILEWELD_DEVICE any_activation<accuracy_of<Arithmetic>> activation_of(const packed_network& network) {
-  const weight_traits found = *network.traits;
   // A vote tells the compiler that the warp does not diverge on a trait, which keeps its uniform registers in use.
-  const auto uniform = [](bool trait) { return __any_sync(all_lanes, trait) != 0; };
-  return {network.function,
-          {Arithmetic::scaled_weights && uniform(found.uneven), !Arithmetic::split && uniform(found.exposed_tails)}};
+  return {network.function, {Arithmetic::scaled_weights && __any_sync(all_lanes, network.traits->uneven) != 0}};
 }
 
 /// Replaces values that are already scaled. A long function takes a few at a time in a loop, to keep the code and its
@@ -188,6 +221,48 @@ TILEWELD_DEVICE void apply_each(Function function, float* values) {
     for (int i = 0; i < group; ++i) results[i] = function(values[i]);
 #pragma unroll
     for (int i = 0; i < Count; ++i) values[i] = i + group < Count ? values[i + group] : results[i % group];
+  }
+}
+
+/// Shut units are rare, so one branch decides whether any value needs the guard. It changes no other value's bits.
+template <int Count>
+TILEWELD_DEVICE void apply_each(scaled_silu<tile::accuracy::fast> silu, float* values) {
+  constexpr int chains = least(Count, 4);
+  float lowest[chains];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) lowest[i % chains] = i < chains ? values[i] : fminf(lowest[i % chains], values[i]);
+#pragma unroll
+  for (int i = 1; i < chains; ++i) lowest[0] = fminf(lowest[0], lowest[i]);
+  if (__builtin_expect(lowest[0] < shut_silu, false)) return apply_each<Count>(guarded_silu{}, values);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) values[i] = silu(values[i]);
+}
+
+/// A large batch of floats would nearly always hold some unit below `shut_silu`. So an `Mlp` that `waits_for_two_shut`
+/// needs one in each half of the values, or else one below `far_shut_silu`.
+template <int Count, class Mlp>
+TILEWELD_DEVICE void apply_each(marking_silu<Mlp> /*silu*/, float* values) {
+  constexpr bool is_float = Mlp::arithmetic::scaled_weights;
+  constexpr int parts = Mlp::waits_for_two_shut ? 2 : 1;
+  constexpr int second = Mlp::sample(0, 1) != 0 ? 1 : 2;  // the first value of the thread's other sample
+  // The lowest float has the largest bits, and Hopper compares three integers at once.
+  const std::uint32_t zero = __float_as_uint(-0.F);
+  std::uint32_t lowest[2][2] = {{zero, zero}, {zero, zero}};
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    std::uint32_t& own = lowest[i / second % 2][i * parts / Count];
+    own = greatest(own, __float_as_uint(values[i]));
+    values[i] = scaled_silu<tile::accuracy::fast>{}(values[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    std::uint32_t bits = lowest[i][0];
+    if constexpr (parts > 1) {
+      const std::uint32_t further = __float_as_uint(far_shut_silu) - __float_as_uint(shut_silu);
+      bits = greatest(least(bits, lowest[i][1]), greatest(bits, lowest[i][1]) - further);
+    }
+    const float infinite_if_shut = __uint_as_float(bits) * (FLT_MAX / (is_float ? shut_silu : far_shut_silu));
+    values[i * second] = fmaf(infinite_if_shut, 0, values[i * second]);
   }
 }
 

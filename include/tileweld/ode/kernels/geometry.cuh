@@ -96,6 +96,21 @@ inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, 
   return block_layout(planes, kernel.samples / mma_samples, lay_out(shape), kernel.cluster).bytes();
 }
 
+/// The squares of small_gemm.cuh for a 16-bit layer: their side in units, and their waves. The side is 0 where the GEMM
+/// is faster.
+struct small_squares {
+  small_squares(index_t samples, index_t outputs, const device_facts& device) {
+    constexpr int most_waves = 3;
+    const auto squares = [&](int width) { return ceil_div(samples, width) * ceil_div(outputs, width); };
+    side = squares(unit_width) <= device.multiprocessors ? 1 : 2;
+    waves = ceil_div(squares(side * unit_width), device.multiprocessors);
+    if (device.hopper || waves > most_waves) side = 0;
+  }
+
+  int side;
+  index_t waves;
+};
+
 /// Whether the network is narrow enough for a packed form to be of any use.
 inline bool has_packed_form(const network_shape& shape) {
   return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;

@@ -70,28 +70,22 @@ struct arithmetic {
 /// An activation with the constants that its device code needs. As kernel parameters they take no registers.
 struct activation_form {
   explicit activation_form(activation_kind function = activation_kind::silu) : kind(function) {
-    const auto set = [&](float first, float second, float third) {
-      terms[0] = first, terms[1] = second, terms[2] = third;
-    };
-    if (kind == activation_kind::silu) set(0.5F, 0, 0);
-    if (kind == activation_kind::gelu_sigmoid) set(0.851F, 0, 0);
-    if (kind == activation_kind::gelu) set(0.797507884F, 0.0370056460F, -0.000351516789F);
-    if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F, 0);
-    if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F, 0);
+    const auto set = [&](float first, float second) { terms[0] = first, terms[1] = second; };
+    if (kind == activation_kind::silu) set(0.5F, 0), fast_scale = 0.5F;
+    if (kind == activation_kind::gelu_sigmoid) set(0.851F, 0);
+    if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F);
+    if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F);
   }
 
-  /// Below this input, a gated form lets less than 5% through.
-  float shut_input() const { return -1.5F / terms[0]; }
-
   activation_kind kind;
-  float terms[3] = {1, 1, 0};  // see `gated_unit` and `exponential_unit`
+  float terms[2] = {1, 1};  // see `gated_unit` and `exponential_unit`
+  float fast_scale = 1;     // of the input outside `fp32`, where SiLU's two forms share their biases
 };
 
 /// What the packers found in the weights that takes slower code. It lies on the device, where `set_weights` may change
 /// it under a captured graph.
-struct alignas(2) weight_traits {
-  bool uneven;         // some rows or columns have factors other than 1
-  bool exposed_tails;  // the value of a shut unit may matter
+struct weight_traits {
+  bool uneven;  // some rows or columns have factors other than 1
 };
 
 struct packed_network {

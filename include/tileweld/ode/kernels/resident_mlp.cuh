@@ -31,22 +31,31 @@ class resident_mlp {
   static_assert(state_blocks <= 2 && pair_warps <= block_warps &&
                 (Cluster > 1 || (weights::parts == 1 && groups == 1)));
 
+  /// What a warp has no registers for.
+  struct solve_note {
+    sample_set unsolved;
+    unsigned repeats;
+  };
+
   struct storage {
     arch::mbarrier barriers[2];
-    float unscales[max_layers];                            // of float weights; else the votes of `scale_if_any`
-    alignas(16) float biases[max_layers - 1][bias_width];  // of the layers after the first
+    solve_note solves[block_warps];
+    float unscales[max_layers];                            // of float weights
+    alignas(64) float biases[max_layers - 1][bias_width];  // of the layers after the first
     float4 first_terms[Hidden / 2];                        // of two features: their biases, then their time weights
     block state[state_blocks][groups];
     block hidden[2][Hidden / unit_width][groups];
-    block own[own_blocks][groups];  // of the last hidden layer
-    partial_sums<own_width> middle_sums[groups][Cluster == 1 ? 1 : weights::parts];
+    block own[own_blocks][groups];                                                   // of the last hidden layer
+    partial_sums<own_width> middle_sums[groups][Cluster == 1 ? 1 : weights::parts];  // and the votes of `repeat_for`
     partial_sums<State> velocities[Cluster == 1 ? 1 : 2][groups][Cluster == 1 ? block_warps : Cluster];
   };
   static_assert(sizeof(storage) + weights::parked_bytes == weights::layout.shared_bytes());
 
  public:
   static constexpr bool takes_activation = true;
+  static constexpr bool may_repeat = !Arithmetic::split;
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights;
+  static constexpr bool waits_for_two_shut = false;
   using arithmetic = Arithmetic;
   static constexpr int values = 4;
   static constexpr int sample_lanes = warp_size;
@@ -76,14 +85,21 @@ class resident_mlp {
     if (const auto layer = static_cast<int>(threadIdx.x); Arithmetic::scaled_weights && layer <= last()) {
       shared().unscales[layer] = to_input(layer) * network.unscales[layer];
     }
+    if constexpr (may_repeat) note_solve({});
     if constexpr (Cluster > 1) arch::cluster_wait();
   }
 
   /// The whole block calls it. The blocks of a cluster hold the same state, so they agree.
-  TILEWELD_DEVICE void scale_if_any(bool wanted) {
-    scaled_ = any_of_warps<block_warps>(wanted, shared().unscales, 1, 1);
+  TILEWELD_DEVICE void repeat_for(sample_set left) {
+    repeats_ = any_of_warps<block_warps>(left != 0, reinterpret_cast<float*>(shared().middle_sums), 1, 1);
+    note_solve({left, repeats_});
   }
-  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? scaled_ != 0 : Arithmetic::scaled; }
+  TILEWELD_DEVICE sample_set unsolved() const { return repeats() ? shared().solves[warp_].unsolved : all_lanes; }
+  TILEWELD_DEVICE bool repeats() const {
+    if constexpr (scales_on_request) return repeats_ != 0;  // in every layer
+    return may_repeat && __any_sync(all_lanes, shared().solves[warp_].repeats != 0);
+  }
+  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? repeats() : Arithmetic::scaled; }
 
   template <class Activation>
   TILEWELD_DEVICE void operator()(Activation activation, const quad& x, float t, const first_layer_terms<float>& terms,
@@ -107,6 +123,10 @@ class resident_mlp {
     unsigned char* start = arch::dynamic_shared();
     const auto zero = static_cast<int>(shared_address_ - arch::shared_address(start));
     return *reinterpret_cast<storage*>(start + zero);
+  }
+  TILEWELD_DEVICE void note_solve(solve_note note) const {
+    if (fresh_lane() == 0) shared().solves[warp_] = note;
+    __syncwarp();
   }
   TILEWELD_DEVICE int last() const { return network_.layers - 1; }
   TILEWELD_DEVICE static int fresh_lane() { return arch::fresh_thread_index() % warp_size; }
@@ -188,7 +208,7 @@ class resident_mlp {
       for (int i = 0; i < halves; ++i) {
         const float2 bias = load_pair(terms.row + feature_of(thread, i));
         const float2 slope = load_pair(terms.time_weights + feature_of(thread, i));
-        constexpr float scale = Activation::input_scale;
+        const float scale = activation.input_scale;
         if (lane_ % 4 == 0) own_terms[8 * i] = {scale * bias.x, scale * bias.y, scale * slope.x, scale * slope.y};
       }
     }
@@ -364,7 +384,7 @@ class resident_mlp {
   std::uint32_t shared_address_ = __shfl_sync(all_lanes, arch::shared_address(arch::dynamic_shared()), 0);
   int lane_ = static_cast<int>(computed_here(threadIdx.x) % warp_size);
   bool has_first_terms_ = false;
-  unsigned scaled_ = 0;
+  unsigned repeats_ = 0;
   exchange_sequence exchanges_{shared().barriers, Cluster};
   weights weights_{network_, rank_, warp_, reinterpret_cast<uint4*>(&shared() + 1) + lane_};
 };

@@ -28,7 +28,7 @@ class shared_mlp {
 
  public:
   static constexpr bool takes_activation = false;
-  static constexpr bool scales_on_request = false;
+  static constexpr bool may_repeat = false;
   static constexpr int values = groups * group_values;
   TILEWELD_DEVICE static int sample(unsigned thread, int i) {
     return static_cast<int>(thread % 4 * 2) + i / group_values * mma_samples + i % 2;

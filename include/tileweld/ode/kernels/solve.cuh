@@ -6,7 +6,7 @@
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/ode/kernels/activation.cuh>
 #include <tileweld/ode/kernels/geometry.cuh>
-#include <tileweld/ode/kernels/overflow.cuh>
+#include <tileweld/ode/kernels/second_solve.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -116,18 +116,22 @@ struct state_tile {
 
 /// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and `feature`, and evaluates
 /// the network on them; if it `takes_activation`, the solve is compiled for each choice that `any_activation` narrows
-/// to. The state stays in registers from the load to the store. overflow.cuh says when it takes a second solve.
+/// to. The state stays in registers from the load to the store. second_solve.cuh says when it takes a second solve.
 template <int Threads, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
-  sample_set unsolved = all_lanes;
+  const auto unsolved = [&] {
+    sample_set samples = all_lanes;
+    if constexpr (Mlp::may_repeat) samples = mlp.unsolved();
+    return samples;
+  };
   // A value's place is the sum of its thread's and its own, which is a constant.
   const auto for_each_held = [&](const auto& tensor, index_t start, sample_set samples, const auto& body) {
     constexpr int axis = std::decay_t<decltype(tensor)>::rank - 2;
     const unsigned thread = computed_here(threadIdx.x);
     const int sample = Mlp::sample(thread, 0);
     const int feature = own.first_feature + Mlp::feature(thread, 0);
-    const unsigned own_bits = Mlp::scales_on_request ? samples >> thread % warp_size / 2 * 2 : all_lanes;
+    const unsigned own_bits = Mlp::may_repeat ? samples >> thread % warp_size / 2 * 2 : all_lanes;
     const int features_left = static_cast<int>(tensor.extent(axis + 1)) - feature;
     index_t at = start + index_t{own.first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
 #pragma unroll
@@ -143,7 +147,7 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
 #pragma unroll 1
   while (true) {
     float x[values] = {};
-    for_each_held(p.x, 0, unsolved, [&](int i, const float& element) { x[i] = element; });
+    for_each_held(p.x, 0, unsolved(), [&](int i, const float& element) { x[i] = element; });
 
     const auto store = [&](const auto& tensor, index_t start, sample_set samples) {
       if (own.writes) for_each_held(tensor, start, samples, [&](int i, float& element) { element = x[i]; });
@@ -156,24 +160,26 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
         mlp(activation..., point, t, terms, own.live, velocity);
         terms.row += terms.row_pitch;
       };
-      take_steps<Threads>(p, x, field, [&](int slot) { store(p.trajectory, slot * p.trajectory.stride(0), unsolved); });
+      take_steps<Threads>(p, x, field,
+                          [&](int slot) { store(p.trajectory, slot * p.trajectory.stride(0), unsolved()); });
     };
-    if constexpr (Mlp::takes_activation) {
+    if constexpr (Mlp::may_repeat) {
+      activation_of<typename Mlp::arithmetic>(p.network).template narrow<marking_silu<Mlp>>(solve, mlp.repeats());
+    } else if constexpr (Mlp::takes_activation) {
       activation_of<typename Mlp::arithmetic>(p.network).narrow(solve);
     } else {
       solve();
     }
 
     sample_set left = 0;
-    if constexpr (Mlp::scales_on_request)
-      left = mlp.scaled() ? 0 : out_of_range<Mlp>(x, computed_here(threadIdx.x), own.live);
+    if constexpr (Mlp::may_repeat)
+      left = mlp.repeats() ? 0 : out_of_range<Mlp>(x, computed_here(threadIdx.x), own.live);
 #pragma unroll
     for (int i = 0; i < values; ++i) x[i] = clamped(x[i], p.clamp_low, p.clamp_high);
-    store(p.y, 0, unsolved & ~left);
-    if constexpr (Mlp::scales_on_request) {
-      unsolved = left;
-      mlp.scale_if_any(left != 0);
-      if (mlp.scaled()) continue;
+    store(p.y, 0, unsolved() & ~left);
+    if constexpr (Mlp::may_repeat) {
+      mlp.repeat_for(left);
+      if (mlp.repeats()) continue;
     }
     return;
   }

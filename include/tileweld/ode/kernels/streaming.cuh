@@ -42,7 +42,7 @@ class streaming_mlp {
 
  public:
   static constexpr bool takes_activation = false;
-  static constexpr bool scales_on_request = false;
+  static constexpr bool may_repeat = false;
   static constexpr int threads = streaming_consumers * warpgroup_size;
   static constexpr int state_slice = Width / 4;
   static constexpr int values = state_slice / 2;

@@ -1,9 +1,8 @@
-// The kernels that look at a network's weights before they are packed: they find its scales and its `weight_traits`.
+// The kernel that looks at float weights before they are packed: it finds their scales and their `weight_traits`.
 #pragma once
 
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/ode/kernels/network.cuh>
-#include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 
@@ -68,78 +67,6 @@ __global__ void __launch_bounds__(balance_threads)
     }
     scales.columns[column] = column < inputs ? factor_for(amax) : 0;
   }
-}
-
-// The tanh forms of SiLU and GELU have a small absolute error, and so no digits of a shut unit's value. Beside the
-// rounding of open units that is nothing. The next two kernels look for places without such company.
-
-/// What a warp finds along one line of weights.
-struct line_sums {
-  template <class Counts>
-  TILEWELD_DEVICE line_sums(const any_view<2>& lines, index_t line, const Counts& counts) {
-    for (index_t k = arch::lane_index(); k < lines.extent(1); k += warp_size) {
-      const auto weight = lines.load<float>(line, k);
-      sum += weight;
-      squares += weight * weight;
-      if (counts(k)) magnitudes += fabsf(weight);
-      amax = fmaxf(amax, fabsf(weight));
-    }
-    sum = tile::sum_over_lanes(sum);
-    squares = tile::sum_over_lanes(squares);
-    magnitudes = tile::sum_over_lanes(magnitudes);
-    amax = tile::reduce_by_warp(amax, tile::larger{});
-  }
-
-  float sum = 0;
-  float squares = 0;
-  float magnitudes = 0;  // of those that count
-  float amax = 0;
-};
-
-/// The caller's matrices.
-template <class Real>
-struct surveyed_layers {
-  struct {
-    any_view<2> weight;
-    const Real* biases;
-    bool* is_open;  // of each output
-  } layer[max_layers];
-  float shut_bias;
-  weight_traits* traits;
-};
-
-/// Block (x, y) takes hidden layer y. A unit is open unless its bias shuts it, or its weights lean so far to one side
-/// that inputs of one sign do. An input whose weights are nearly all of one sign can shut the whole layer.
-template <class Real>
-__global__ void find_open_units(const __grid_constant__ surveyed_layers<Real> all) {
-  constexpr float one_sided = 0.9F;
-  constexpr float leaning = 2.5F;  // in units of the row's 2-norm, which is what the sum of a random row deviates by
-  const auto& layer = all.layer[blockIdx.y];
-  const index_t units = layer.weight.extent(0);
-  for_each_index((units + layer.weight.extent(1)) * warp_size, [&](index_t i) {
-    const index_t number = i / warp_size;
-    const auto every = [](index_t /*k*/) { return true; };
-    if (number >= units) {
-      const line_sums column(layer.weight.transposed(), number - units, every);
-      if (fabsf(column.sum) > one_sided * column.magnitudes) all.traits->exposed_tails = true;
-      return;
-    }
-    const line_sums row(layer.weight, number, every);
-    // A hidden unit's value is hardly ever below 0.
-    const float lean = blockIdx.y == 0 ? fabsf(row.sum) : -row.sum;
-    layer.is_open[number] = layer.biases[number] > all.shut_bias && lean <= leaning * sqrtf(row.squares);
-  });
-}
-
-/// A row of layer y + 1 may put little weight on open units.
-template <class Real>
-__global__ void find_lonely_rows(const __grid_constant__ surveyed_layers<Real> all) {
-  constexpr float company = 3;  // in units of the row's largest weight
-  const any_view<2>& weight = all.layer[blockIdx.y + 1].weight;
-  for_each_index(weight.extent(0) * warp_size, [&](index_t i) {
-    const line_sums row(weight, i / warp_size, [&](index_t k) { return all.layer[blockIdx.y].is_open[k]; });
-    if (row.magnitudes < company * row.amax) all.traits->exposed_tails = true;
-  });
 }
 
 }  // namespace detail::ode

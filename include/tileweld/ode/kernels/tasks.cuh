@@ -115,14 +115,13 @@ struct resident_layout {
   }
 
   TILEWELD_HOST_DEVICE constexpr int shared_bytes() const {
-    constexpr int barriers_and_scales = 64;
+    constexpr int header = 128;  // the barriers, the notes of a second solve and the scales
     const int own = hidden / cluster;
     const int biases = ((max_layers - 1) * greatest(own, state) + 2 * hidden) * 4;
     const int operands = (state + 2 * hidden + own) / unit_width * operand_block_bytes(planes);
     const int sums = block_warps * unit_width / own * partial_sums_bytes(own) +
                      (cluster == 1 ? block_warps : 2 * cluster) * partial_sums_bytes(state);
-    return barriers_and_scales + biases + groups * (operands + sums) +
-           (keeps_outer_layers() ? 0 : first_bytes() + last_bytes());
+    return header + biases + groups * (operands + sums) + (keeps_outer_layers() ? 0 : first_bytes() + last_bytes());
   }
 };
 

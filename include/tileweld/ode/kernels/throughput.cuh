@@ -29,12 +29,16 @@ class warpgroup_mlp {
   static_assert(hidden % 64 == 0 && hidden <= 256, "Tiles::hidden is 64, 128, 192 or 256");
   static_assert(Tiles::state == 8 || (Tiles::state % 16 == 0 && Tiles::state <= least(hidden, 128)),
                 "Tiles::state is 8, 16, 32, 48, 64, 96 or 128, and at most Tiles::hidden");
+  // Its sums, operands and state leave a thread a dozen registers.
+  static constexpr bool is_crowded = hidden > 128 || (hidden == 128 && Tiles::warpgroups == 4);
   static constexpr throughput_layout layout{planes, Tiles::state, hidden, Tiles::warpgroups};
 
  public:
   static constexpr bool takes_activation = true;
+  static constexpr bool may_repeat = !Arithmetic::split;
   // The widest tiles have no registers for the choice, and hide most of the scaling behind their products.
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights && hidden < 256;
+  static constexpr bool waits_for_two_shut = Arithmetic::scaled_weights && !is_crowded;
   using arithmetic = Arithmetic;
   static constexpr bool takes_turns = Tiles::warpgroups == 2 && Path == path::hopper;
   static constexpr int threads = Tiles::warpgroups * warpgroup_size;
@@ -109,19 +113,23 @@ class warpgroup_mlp {
   // cores. Both must then make the same number of calls, so a tile's second solve keeps the turn throughout.
   TILEWELD_DEVICE void set_paired(bool paired) { paired_ = takes_turns && paired; }
   TILEWELD_DEVICE void take_turn() const {
-    if (paired_ && !solves_again()) arch::sync_threads(1 + static_cast<int>(threadIdx.x / warpgroup_size), threads);
+    if (paired_ && !repeats()) arch::sync_threads(1 + static_cast<int>(threadIdx.x / warpgroup_size), threads);
   }
   TILEWELD_DEVICE void pass_turn() const {
-    if (paired_ && !solves_again()) arch::arrive_threads(2 - static_cast<int>(threadIdx.x / warpgroup_size), threads);
+    if (paired_ && !repeats()) arch::arrive_threads(2 - static_cast<int>(threadIdx.x / warpgroup_size), threads);
   }
 
   /// The whole warpgroup calls it. The warps vote through their rows of first biases.
-  TILEWELD_DEVICE void scale_if_any(bool wanted) {
+  TILEWELD_DEVICE void repeat_for(sample_set left) {
     constexpr int first_free_barrier = 3;
-    const int group = warp_ / warps;
-    scaled_ = any_of_warps<warps>(wanted, bias_row(max_layers + group * warps), hidden, first_free_barrier + group);
+    const int group = arch::warpgroup_index();
+    __syncwarp();
+    if (arch::lane_index() == 0) unsolved_word() = left;
+    repeats_ = any_of_warps<warps>(left != 0, bias_row(max_layers + group * warps), hidden, first_free_barrier + group);
   }
-  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? scaled_ != 0 : Arithmetic::scaled; }
+  TILEWELD_DEVICE sample_set unsolved() const { return repeats() ? unsolved_word() : all_lanes; }
+  TILEWELD_DEVICE bool repeats() const { return may_repeat && repeats_ != 0; }
+  TILEWELD_DEVICE bool scaled() const { return scales_on_request ? repeats() : Arithmetic::scaled; }
 
  private:
   template <int Depth>
@@ -131,11 +139,15 @@ class warpgroup_mlp {
   template <int Outputs>
   using product = float[planes][Outputs / 2];
 
-  TILEWELD_DEVICE bool solves_again() const { return scales_on_request && scaled(); }
   TILEWELD_DEVICE static int middle_start(int layer) { return layout.middle + (layer - 1) * layout.middle_bytes; }
 
   TILEWELD_DEVICE static float* bias_row(int row) {
     return reinterpret_cast<float*>(arch::dynamic_shared() + layout.biases) + row * hidden;
+  }
+
+  /// The warp's, in the row that the first layer does not use: there is no register for it.
+  TILEWELD_DEVICE static sample_set& unsolved_word() {
+    return reinterpret_cast<sample_set*>(bias_row(0))[arch::fresh_thread_index() / warp_size];
   }
 
   /// Starts to copy a layer's slabs, cut or padded with zeros to this size.
@@ -158,9 +170,9 @@ class warpgroup_mlp {
 
   /// Units of the padding take some real unit's terms: the next layer's weights for them are zero.
   TILEWELD_DEVICE const float* compose_first_biases(const first_layer_terms<float>& terms, float t, float scale) const {
-    // The widest tiles have no registers to keep these addresses in.
-    const int thread = hidden > 128 ? arch::fresh_thread_index() : static_cast<int>(threadIdx.x);
-    float* row = bias_row(max_layers + warp_);
+    // Crowded tiles have no registers to keep these addresses in.
+    const int thread = is_crowded ? static_cast<int>(computed_here(threadIdx.x)) : static_cast<int>(threadIdx.x);
+    float* row = bias_row(max_layers + (is_crowded ? arch::warp_index() : warp_));
     const int column = 2 * (thread & (warp_size - 1));
     float2 biases[hidden / 64];
 #pragma unroll
@@ -245,7 +257,7 @@ class warpgroup_mlp {
   const packed_network& network_;
   int warp_ = arch::warp_index();
   bool paired_ = false;
-  unsigned scaled_ = 0;
+  unsigned repeats_ = 0;
 };
 
 template <class Arithmetic, class Tiles, path Path>

@@ -64,11 +64,6 @@ struct unscaling_epilogue : gemm::identity {
 
 template <class T, tile::accuracy Level, class Real = sum_t<T>>
 struct hidden_epilogue : unscaling_epilogue<T> {
-  TILEWELD_DEVICE bool exposes_tails() const { return Level == tile::accuracy::fast && traits->exposed_tails; }
-  /// Rows that need no scale fetch the trait in its place, ahead of the sums.
-  TILEWELD_DEVICE Real row_term(int /*batch*/, int row) const {
-    return scales_rows<T> ? this->unscales[row] : !std::is_same_v<Real, double> && exposes_tails();
-  }
   TILEWELD_DEVICE Real column_term(int /*batch*/, int column) const {
     return terms.row[column] + (terms.time_weights == nullptr ? 0 : t * terms.time_weights[column]);
   }
@@ -76,25 +71,26 @@ struct hidden_epilogue : unscaling_epilogue<T> {
     return terms.sample_rows == nullptr ? 0 : terms.sample_rows[static_cast<index_t>(row) * terms.pitch + column];
   }
 
-  template <class Body>
-  TILEWELD_DEVICE void visit([[maybe_unused]] Real row_term, Body body) const {
-    const auto apply = [&](auto activate) {
-      body([=](Real sum, const gemm::element<Real>& at) {
-        return activate(unscaling_epilogue<T>::biased(sum, at) + at.element_term);
-      });
-    };
+  TILEWELD_DEVICE Real operator()(Real sum, const gemm::element<Real>& at) const {
+    return this->biased(sum, at) + at.element_term;
+  }
+
+  template <int Count>
+  TILEWELD_DEVICE void finish(Real (&results)[Count]) const {
     if constexpr (std::is_same_v<Real, double>) {
-      apply([kind = function.kind](double x) { return activate_double(kind, x); });
+#pragma unroll
+      for (Real& each : results) each = activate_double(function.kind, each);
     } else {
-      any_activation<Level>{function, {false, scales_rows<T> ? exposes_tails() : row_term != 0}}.visit(
-          [&](auto activate) { apply([=](float x) { return activate(activate.input_scale * x); }); });
+      const any_activation<Level> chosen{function, {}};
+#pragma unroll
+      for (Real& each : results) each *= chosen.input_scale();
+      activate<Count>(chosen, results);
     }
   }
 
   first_layer_terms<Real> terms;  // of later layers, only `row` is set
   Real t = 0;
   activation_form function;
-  const weight_traits* traits = nullptr;
 };
 
 /// The slope is the sum and its bias; the result is base + weight * slope. All arrays have the same pitch. The GEMM may

@@ -4,6 +4,7 @@
 #include <tileweld/ode/kernels/combine.cuh>
 #include <tileweld/ode/kernels/wide.cuh>
 #include <tileweld/ode/launchers/first_layer.cuh>
+#include <tileweld/ode/launchers/small_gemm.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -25,7 +26,7 @@ class wide_launcher {
     if constexpr (scales_rows<T>) scale_rows_ = {scale_rows<T>};
     TILEWELD_TRY(hidden_.load(device));
     TILEWELD_TRY(output_.load(device));
-    return load_kernels(device, combine_, scale_rows_);
+    return load_kernels(device, combine_, scale_rows_, small_hidden_, small_output_);
   }
 
   status solve(const chunk_call<T>& job, const wide_scratch<T>& scratch, cudaStream_t stream) const {
@@ -111,24 +112,25 @@ class wide_launcher {
       const view<T, 2>& dense = weights_->dense[layer];
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
       if (layer == shape_.layers - 1) {
+        const view<element, 3> outputs = matrix(scratch.operand, count, width, scratch.pitch);
+        if (small_output_.suits(outputs)) return small_output_.run({inputs, weights, outputs}, update, stream);
         const index_t bands = ceil_div(count, band_samples);
         const auto in_bands = [&](const auto& rows) {
           if (bands == 1 || bands > most_bands_) return rows;
           return view(rows.data(), {bands, index_t{band_samples}, rows.extent(2)},
                       {band_samples * rows.stride(1), rows.stride(1), index_t{1}});
         };
-        return output_.run({in_bands(inputs), weights, in_bands(matrix(scratch.operand, count, width, scratch.pitch))},
-                           update, stream);
+        return output_.run({in_bands(inputs), weights, in_bands(outputs)}, update, stream);
       }
       activating epilogue;
       epilogue.terms =
           layer == 0 ? terms : first_layer_terms<real>{weights_->biases + weights_->packed.first_bias[layer]};
       epilogue.unscales = scratch.unscales;
       epilogue.t = t;
-      epilogue.traits = weights_->packed.traits;
       epilogue.function = weights_->packed.function;
       stored = matrix(next, count, width, scratch.hidden_pitch);
-      TILEWELD_TRY(hidden_.run({inputs, weights, stored}, epilogue, stream));
+      TILEWELD_TRY(small_hidden_.suits(stored) ? small_hidden_.run({inputs, weights, stored}, epilogue, stream)
+                                               : hidden_.run({inputs, weights, stored}, epilogue, stream));
     }
   }
 
@@ -137,6 +139,8 @@ class wide_launcher {
                std::conditional_t<is_16_bit<T>, gemm::all_widths, gemm::widths<128>>>
       hidden_;
   gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
+  small_gemm::launcher<T, element, activating> small_hidden_;
+  small_gemm::launcher<T, element, update_epilogue<T>> small_output_;
   kernel<void (*)(view<const float, 3>, view<T, 3>, float*)> scale_rows_;
   combiner<T> combine_;
   network_shape shape_;

@@ -14,8 +14,12 @@ inline constexpr emulator::format format_of = std::is_same_v<T, __half>  ? emula
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
 
-/// Keeps only the 11 bits that the card promises.
-inline float tanh_approx(float x) { return __uint_as_float(emulator::round_fraction(tanhf(x), 11, true)); }
+/// Keeps 11 bits: of the value, and near 1 of the distance from it, where an H200 was measured to keep 13.
+inline float tanh_approx(float x) {
+  const auto coarse = [](float value) { return __uint_as_float(emulator::round_fraction(value, 11, true)); };
+  const float exact = tanhf(x);
+  return fabsf(exact) > 0.5F ? copysignf(1 - coarse(1 - fabsf(exact)), x) : coarse(exact);
+}
 inline float exp2_approx(float x) { return flush_subnormal(exp2f(x)); }
 inline float reciprocal_approx(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
 

@@ -88,7 +88,7 @@ class narrow_network {
   }
 
   /// By both warpgroups. It leaves the outputs in the rows' values.
-  TILEWELD_DEVICE void run(int live) {
+  TILEWELD_DEVICE void run(int live, int evaluation) {
     const int rows = HasTangents ? 2 * live : live;
     const int group = warp_ / group_warps;
     if (group * warpgroup_samples >= rows) return pass_over();
@@ -99,18 +99,41 @@ class narrow_network {
     const bool is_paired = rows > warpgroup_samples;
     scaled_rows inputs{};
 #pragma unroll 1
-    for (int index = 0; index < program_.count; ++index) {
+    for (int index = first_pass_; index < program_.count; ++index) {
       const narrow_pass& pass = program_.passes[index];
       if (has_rows && pass.reads_inputs) fetch_inputs(inputs, pass.linear.chunks);
-      if (is_paired && group + index > 0) arch::sync_threads(turn_barriers + group, threads);
+      if (is_paired && group + index > first_pass_) arch::sync_threads(turn_barriers + group, threads);
       sums_t sums;
       multiply(sums, inputs, pass.linear.chunks, [&] {
         if (is_paired) arch::arrive_threads(turn_barriers + 1 - group, threads);
       });
       row_floats unscales = {inverse_of(inputs.scales.x), inverse_of(inputs.scales.y)};
-      if (has_rows && pass.part_unscales != nullptr) add_part(sums, unscales, pass);
       const bool finishes = has_rows && pass.factors != nullptr;
-      if (finishes) activate(sums, unscales, pass);
+      const float* feature_unscales = pass.linear.unscales;
+      const float* biases = pass.linear.biases;
+      if (has_rows && pass.part_unscales != nullptr) {
+        const bool is_first = index == first_pass_ + 1;
+        if (first_pass_ > 0) biases = program_.terms.row(evaluation, program_.terms.layers - 1, Width);
+        if (is_first && finishes) {
+          feature_unscales = pass.part_unscales;
+        } else {
+          add_part(sums, unscales, pass, is_first);
+        }
+      }
+      if (finishes) {
+        // They come from L2, so they are asked for before the activations.
+        float time_biases[Width / 4] = {};
+        const bool is_tabled = pass.tabled_time_bias >= 0;
+        if (is_tabled) {
+          for_each_sum([&](int i, float bias) { time_biases[feature_of(i)] = bias; },
+                       program_.terms.row(evaluation, pass.tabled_time_bias, Width));
+        }
+        activate(sums, unscales, feature_unscales, biases, pass.skips);
+        if (is_tabled) {
+#pragma unroll
+          for (int i = 0; i < Width / 2; ++i) sums[i] = is_tangent(i) ? sums[i] : sums[i] + time_biases[feature_of(i)];
+        }
+      }
       if (pass.time_bias.chunks > 0) add_time_bias(sums, pass.time_bias, has_rows);
       if (finishes) {
         if (pass.norm != nullptr) normalise(sums, pass);
@@ -135,6 +158,7 @@ class narrow_network {
   }
 
   TILEWELD_DEVICE static constexpr int row_of(int sum) { return sum / 2 % 2; }
+  TILEWELD_DEVICE static constexpr int feature_of(int sum) { return sum / 4 * 2 + sum % 2; }  // among the lane's
   TILEWELD_DEVICE static constexpr bool is_tangent(int sum) { return HasTangents && row_of(sum) == 1; }
   TILEWELD_DEVICE static int first_row() { return arch::fresh_thread_index() / row_lanes * 2; }
   TILEWELD_DEVICE static int rank() { return static_cast<int>(threadIdx.x % row_lanes); }
@@ -238,10 +262,10 @@ class narrow_network {
     return fmaf(sum * of_rows[row_of(i)], of_feature, is_tangent(i) ? 0 : bias);
   }
 
-  TILEWELD_DEVICE void add_part(sums_t& sums, row_floats& unscales, const narrow_pass& pass) const {
+  TILEWELD_DEVICE void add_part(sums_t& sums, row_floats& unscales, const narrow_pass& pass, bool is_first) const {
     run_t before;
     const auto add = [&](int i, float unscale) {
-      sums[i] = fmaf(sums[i] * unscales[row_of(i)], unscale, recall(before, i, pass.adds_kept));
+      sums[i] = fmaf(sums[i] * unscales[row_of(i)], unscale, recall(before, i, !is_first));
     };
     for_each_sum(add, pass.part_unscales);
     unscales[0] = unscales[1] = 1;
@@ -249,15 +273,15 @@ class narrow_network {
   }
 
   /// With the biases before, and the skip after.
-  TILEWELD_DEVICE void activate(sums_t& sums, const row_floats& unscales, const narrow_pass& pass) const {
+  TILEWELD_DEVICE void activate(sums_t& sums, const row_floats& unscales, const float* feature_unscales,
+                                const float* biases, bool skips) const {
     constexpr tile::accuracy full = tile::accuracy::full;
-    const bool skips = pass.adds_kept && pass.part_unscales == nullptr;
     run_t skipped;
     row_floats slopes = {};
     const auto with_biases = [&](const auto& body) {
       for_each_sum(
           [&](int i, float unscale, float bias) { sums[i] = body(affine(sums[i], i, unscales, unscale, bias), i); },
-          pass.linear.unscales, pass.linear.biases);
+          feature_unscales, biases);
     };
     // The fma is spelt out, since the compiler would fuse only some, and a sample's bits would depend on its row.
     const auto in_one_stretch = [&](auto function, const auto& gate) {
@@ -269,16 +293,21 @@ class narrow_network {
     if (program_.function.kind == activation_kind::silu)
       return in_one_stretch(plain_activation<activation_kind::silu, full>{},
                             [](float x) { return tile::sigmoid<full>(x); });
-    if (program_.function.kind == activation_kind::gelu)
-      return in_one_stretch(plain_activation<activation_kind::gelu, full>{},
-                            [](float x) { return tile::normal_cdf(x); });
+    if (program_.function.kind == activation_kind::gelu) {
+      if constexpr (HasTangents) {
+        return in_one_stretch(plain_activation<activation_kind::gelu, full>{},
+                              [](float x) { return tile::normal_cdf(x); });
+      } else {
+        return with_biases([&](float x, int i) { return gelu<full>(x) + recall(skipped, i, skips); });
+      }
+    }
 
     // The rarer functions take a chunk at a time, as in `apply_each`.
     with_biases([](float x, int /*i*/) { return x; });
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       float results[chunk_sums];
-      general_choice<full>{{}, program_.function, {}}.visit([&](auto function) {
+      general_choice<full>{program_.function, {}}.visit([&](auto function) {
 #pragma unroll
         for (int i = 0; i < chunk_sums; ++i)
           results[i] = is_tangent(i) ? function.slope(sums[i & ~2]) * sums[i] : function(sums[i]);
@@ -386,7 +415,7 @@ class narrow_network {
   TILEWELD_DEVICE void pass_over() {
     int stages = program_.last.tiles;
 #pragma unroll 1
-    for (int i = 0; i < program_.count; ++i)
+    for (int i = first_pass_; i < program_.count; ++i)
       stages += program_.passes[i].linear.chunks + program_.passes[i].time_bias.chunks;
 #pragma unroll 1
     for (; stages > 0; --stages) {
@@ -399,6 +428,8 @@ class narrow_network {
   const layout& memory_;
   slab_ring<Width>& ring_;
   int warp_ = arch::warp_index();
+  int first_pass_ =
+      __shfl_sync(all_lanes, program_.first_pass(Width), 0);  // which tells the compiler that it is uniform
   std::uint32_t kept_ =
       computed_here(arch::shared_address(row_values<float>(memory_, warp_* narrow_warp_rows) + 4 * arch::lane_index()));
 };

@@ -19,6 +19,22 @@ struct narrow_product {
   const float* biases;
 };
 
+/// The table that shared_terms.cuh fills. An evaluation has a row for each hidden layer's time bias, and then the
+/// second layer's biases.
+struct shared_terms {
+  TILEWELD_DEVICE float* row(int evaluation, int index, int width) const {
+    return table + (evaluation * layers + index) * width;
+  }
+
+  /// The parts of the first layer that each sample must compute. The biases in the table stand for the others.
+  TILEWELD_DEVICE int stateful_parts(int width) const { return greatest(ceil_div(*stateful_outputs, width), 1); }
+
+  float* table = nullptr;                 // null where the samples do not share the time
+  const int* stateful_outputs = nullptr;  // null where all parts are computed
+  int layers = 0;
+  int time_features = 0;
+};
+
 /// A row's `kept` values are those that an earlier pass left in shared memory.
 struct narrow_pass {
   narrow_product linear;
@@ -27,22 +43,23 @@ struct narrow_pass {
   const float* norm;           // its weights, its biases, and which outputs exist; or null
   const float* factors;        // of the next pass's inputs; null after a part that is not the last
   float share;                 // of an output in the norm's means
+  int tabled_time_bias;        // its row of the shared terms, in the place of the product; or -1
   bool reads_inputs;           // of the network, and not the outputs of the pass before
-  bool adds_kept;              // to a part's sums, or else as a skip
+  bool skips;
   bool keeps;
 };
 
-/// A hidden layer is a pass. A wider first layer goes in parts, each followed by the second layer's product with it.
-/// The output layer comes after the passes.
+/// A hidden layer is a pass. A wider first layer goes in parts, each followed by the second layer's product with it,
+/// from the last part down. The output layer comes after the passes.
 struct narrow_program {
-  explicit narrow_program(const packed_network<float>& network)
-      : input_factors(network.layer[0].linear.factors),
+  narrow_program(const packed_network<float>& network, const shared_terms& tabled)
+      : parts(network.layer[0].linear.pitch() / network.layer[0].linear.slab_outputs),
+        terms(tabled),
+        input_factors(network.layer[0].linear.factors),
         last(network.layer[network.layers - 1].linear),
         function(network.function.kind),
         epsilon(network.epsilon) {
-    const packed_matrix<float>& first = network.layer[0].linear;
-    const int parts = first.pitch() / first.slab_outputs;
-    for (int part = 0; part < parts; ++part) {
+    for (int part = parts - 1; part >= 0; --part) {
       add(network, 0, part, 0).reads_inputs = true;
       if (network.layers == 2) return;
       narrow_pass& second = add(network, 1, 0, part);
@@ -50,15 +67,21 @@ struct narrow_program {
       // `exists` is a row of ones.
       second.part_unscales =
           std::exchange(second.linear.unscales, network.layer[1].linear.constant(output_constant::exists));
-      second.adds_kept = part > 0;
-      if (part + 1 < parts) second.factors = nullptr, second.time_bias.chunks = 0;
+      if (part > 0) second.factors = nullptr, second.time_bias.chunks = 0, second.tabled_time_bias = -1;
     }
     for (int index = 2; index + 1 < network.layers; ++index) add(network, index, 0, 0);
   }
 
+  /// Those before it are of parts that the shared terms stand for.
+  TILEWELD_DEVICE int first_pass(int width) const {
+    return terms.stateful_outputs == nullptr ? 0 : 2 * (parts - terms.stateful_parts(width));
+  }
+
   narrow_pass passes[max_layers - 1 + 2 * (most_first_parts - 1)] = {};
   int count = 0;
-  bool has_time_biases = false;
+  int parts;
+  bool has_time_biases = false;  // that are products
+  shared_terms terms;
   const float* input_factors;
   packed_matrix<float> last;
   activation_form function;
@@ -77,17 +100,19 @@ struct narrow_program {
   }
 
   narrow_pass& add(const packed_network<float>& network, int index, int output_part, int input_part) {
-    const auto& [linear, time_bias, parts] = network.layer[index];
-    has_time_biases = has_time_biases || parts.time_bias;
+    const auto& [linear, time_bias, has] = network.layer[index];
+    const bool is_tabled = has.time_bias && terms.table != nullptr;
+    has_time_biases = has_time_biases || (has.time_bias && !is_tabled);
     const packed_layer<float>& next = network.layer[index + 1];
     return passes[count++] = {part_of(linear, output_part, input_part),
-                              part_of(time_bias, 0, 0),
+                              is_tabled ? narrow_product{} : part_of(time_bias, 0, 0),
                               nullptr,
-                              parts.norm ? linear.constant(output_constant::norm_weight) : nullptr,
+                              has.norm ? linear.constant(output_constant::norm_weight) : nullptr,
                               next.linear.factors + output_part * linear.slab_outputs,
                               1 / static_cast<float>(linear.outputs),
+                              is_tabled ? index : -1,
                               false,
-                              parts.skip,
+                              has.skip,
                               next.parts.skip};
   }
 };
@@ -122,9 +147,10 @@ class slab_ring {
       }
       return true;
     };
+    const int first = program.first_pass(Width);
     do {
 #pragma unroll 1
-      for (int i = 0; i < 2 * program.count; ++i) {
+      for (int i = 2 * first; i < 2 * program.count; ++i) {
         const narrow_product& product = i % 2 == 0 ? program.passes[i / 2].linear : program.passes[i / 2].time_bias;
         if (!load(product.slabs, product.chunks, slab_bytes(Width))) return;
       }

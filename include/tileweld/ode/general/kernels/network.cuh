@@ -40,7 +40,7 @@ class block_network {
   }
 
   /// By the whole block. It leaves the outputs in the rows' values.
-  TILEWELD_DEVICE void run(int live) const {
+  TILEWELD_DEVICE void run(int live, int /*evaluation*/) const {
 #pragma unroll 1
     for (int index = 0;; ++index) {
       const packed_layer<Real>& layer = network_.layer[index];

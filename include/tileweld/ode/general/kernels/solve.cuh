@@ -22,10 +22,15 @@ struct mark {
 
 template <class Real>
 struct solve_call {
+  TILEWELD_DEVICE mark mark_at(int number) const {
+    if (marks != nullptr) return marks[number];
+    return {number == intervals ? t1 : t0 + interval * number, -1};
+  }
+
   input_form inputs;
   ode_columns columns;
   int all_columns;
-  int time_features;  // that the time biases read
+  int time_features;  // that the time biases read, unless they are in a table
   int outputs;
   layout memory;
   packed_tableau<Real> method;
@@ -91,7 +96,7 @@ class block_solver {
 #pragma unroll 1
       for (int pass = 0; pass < (has_tangents() && call_.noise.data() == nullptr ? state() : 1); ++pass) {
         for_each_sample(live, [&](const sample& own, int slot) { enter(own, slot, stage, evaluation, pass); });
-        network_.run(live);
+        network_.run(live, evaluation);
         for_each_sample(live, [&](const sample& own, int slot) { keep_slope(own, slot, stage, pass); });
       }
       const bool ends =
@@ -116,11 +121,6 @@ class block_solver {
   TILEWELD_DEVICE Real* slope(const sample& own, int stage) const { return own.x + (1 + stage) * call_.pitch; }
   /// The integrated elements.
   TILEWELD_DEVICE int elements() const { return call_.outputs + (has_tangents() ? 1 : 0); }
-
-  TILEWELD_DEVICE mark mark_at(int number) const {
-    if (call_.marks != nullptr) return call_.marks[number];
-    return {number == call_.intervals ? call_.t1 : call_.t0 + call_.interval * number, -1};
-  }
 
   template <class Body>
   TILEWELD_DEVICE void for_each_sample(int live, const Body& body) const {
@@ -169,7 +169,7 @@ class block_solver {
   TILEWELD_DEVICE void begin(const sample& own) const {
     for_each_element(own, greatest(state(), elements()),
                      [&](int i) { own.x[i] = i < state() ? call_.x(own.number, i) : 0; });
-    progress now{call_.sample_times.data() == nullptr ? mark_at(0).time : call_.sample_times(own.number),
+    progress now{call_.sample_times.data() == nullptr ? call_.mark_at(0).time : call_.sample_times(own.number),
                  0,
                  0,
                  0,
@@ -190,12 +190,12 @@ class block_solver {
   /// The sample is at its next mark. Adaptive steps pass at once over those that repeat it.
   TILEWELD_DEVICE void land(const sample& own, progress& now) const {
     do {
-      const mark here = mark_at(now.mark);
+      const mark here = call_.mark_at(now.mark);
       now.t = here.time;
       if (here.slot >= 0)
         for_each_element(own, state(), [&](int i) { call_.trajectory(here.slot, own.number, i) = own.x[i]; });
       if (now.mark++ == call_.intervals) return finish(own, now, own.x, true);
-      now.length = mark_at(now.mark).time - now.t;
+      now.length = call_.mark_at(now.mark).time - now.t;
     } while (call_.is_adaptive && now.length == 0);
   }
 
@@ -208,7 +208,7 @@ class block_solver {
       if (i == call_.outputs) return void(call_.divergence(own.number) = value);
       call_.y(own.number, i) = clamped(value, call_.clamp_low, call_.clamp_high);
       for (int later = now.mark; !has_arrived && later <= call_.intervals; ++later) {
-        if (const int slot = mark_at(later).slot; slot >= 0) call_.trajectory(slot, own.number, i) = missing;
+        if (const int slot = call_.mark_at(later).slot; slot >= 0) call_.trajectory(slot, own.number, i) = missing;
       }
     });
     if (!own.exists || rank() != 0) return;
@@ -333,7 +333,7 @@ class block_solver {
       if (now.is_clipped) land(own, now);
     }
     if (now.is_live) {
-      const double left = mark_at(now.mark).time - now.t;
+      const double left = call_.mark_at(now.mark).time - now.t;
       now.is_clipped = now.proposal >= ::fabs(left);
       now.length = now.is_clipped ? left : ::copysign(now.proposal, left);
       if (now.steps == call_.max_steps || !dopri5::can_step(now.t, now.proposal, left)) finish(own, now, own.x, false);

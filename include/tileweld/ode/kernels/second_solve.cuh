@@ -1,8 +1,9 @@
-// How a __half network finds the samples that need scales.
+// How the fastest kernels find the samples that their shortcuts fail.
 //
-// Scaling would cost a small network a quarter to a half of its time. So an `Mlp` that `scales_on_request` first solves
-// a tile without, and then again, with scales, for the samples that were `out_of_range`. The others keep their first
-// result, so no sample's bits depend on another's.
+// Scales would cost a small __half network a quarter to a half of its time, and a branch for the fast SiLU's shut units
+// a fifth. So an `Mlp` that `may_repeat` first solves a tile without either, and then again for the samples that were
+// `out_of_range`: with the exact SiLU, and with scales if it `scales_on_request`. The others keep their first result,
+// so no sample's bits depend on another's.
 #pragma once
 
 #include <tileweld/arch/barrier.cuh>
@@ -36,10 +37,11 @@ TILEWELD_DEVICE unsigned any_of_warps(bool vote, float* votes, int stride, int b
 /// word in all lanes, and takes none of their registers.
 using sample_set = unsigned;
 
-/// The samples whose state shows that unscaled operands overflowed, or may have underflowed. The whole warp calls it.
+/// The samples whose state shows a shut unit, or that unscaled operands overflowed or may have underflowed. The whole
+/// warp calls it.
 template <class Mlp>
 TILEWELD_DEVICE sample_set out_of_range(const float (&x)[Mlp::values], unsigned thread, int live) {
-  constexpr float least_size = 0x1p-10F;
+  constexpr float least_size = Mlp::scales_on_request ? 0x1p-10F : 0;
   constexpr int second_sample = Mlp::sample(0, 1) + Mlp::sample(0, 2);
   float sizes[2] = {};
 #pragma unroll
