@@ -25,7 +25,7 @@ TEMPLATE_TEST_CASE("two teams in a block, and streamed weights", "[gpu][sanitize
 TEMPLATE_TEST_CASE("three loaders take a small call's slabs in turn", "[gpu][sanitize]", float, __half) {
   REQUIRE_GPU();
   for (const support::placement& where : {channels_last(), support::placement{}, support::placement{{}, 1, 1}}) {
-    for (const index_t inputs : {40, 328}) {
+    for (const index_t inputs : {40, 120, 328}) {
       scenario small(1, inputs, 64, 136, 3, 2);
       small.place_all(where);
       check_everywhere<TestType>(small);

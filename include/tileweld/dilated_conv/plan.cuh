@@ -47,6 +47,7 @@ struct call_shape {
   tensor_form input;
   tensor_form output;     // of the whole epilogue
   bool is_simple = true;  // see `schedule`
+  bool is_activated = false;
 };
 
 template <class T>
@@ -70,7 +71,8 @@ call_shape shape_of(const layer_call<T>& call) {
       call.output_length,
       form_of(call.x),
       {in_rows, simple && to.columns && addend.columns, to.time_major, simple && alike && to.regular && addend.regular},
-      simple};
+      simple,
+      call.is_activated};
 }
 
 /// The channels-last copy that activate.cuh makes of a call's input, without its address; absent where it does not pay.
@@ -89,7 +91,11 @@ view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device)
   const double rows = static_cast<double>(steps * layout.chunks()) / device.multiprocessors;
   const bool can_copy = !call.is_activated && !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles &&
                         (form.rows || call.x.stride(2) == 1);
-  if (!can_copy || rows * (layout.channel_tiles() * loader - pass) < launch) return {};
+  // However small the call, some multiprocessor loads a whole tile.
+  constexpr index_t tile_steps = 128;
+  const double loaded =
+      greatest(rows * layout.channel_tiles(), static_cast<double>(least(steps, tile_steps) * layout.chunks()));
+  if (!can_copy || loaded * loader - rows * pass < launch) return {};
   const index_t pitch = round_up(layout.inputs, vector_bytes / layout.element_bytes);
   return view(static_cast<T*>(nullptr), call.x.extent(0), call.x.extent(2), pitch).transposed();
 }
@@ -202,7 +208,7 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
   if (!tile.hopper) {
     fit(1);
   } else if (tile.loaders > 1) {
-    if (fit(2 * tile.loaders) < least(order.pieces, ample_piece_slots)) fit(tile.loaders + 1);
+    fit(2 * tile.loaders);  // with fewer, a loader would wait for a slab that is released only after its own
   } else if (order.slabs <= 2 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
     fit(in_flight + 1);
   }
@@ -216,7 +222,8 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
                         const costs& cost) {
   const filter_layout& layout = call.layout;
   const double products = 2.0 * order.chunks * order.shifts * (tile.split ? 3 : 1) * tile.products;
-  const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
+  // An activated row is only copied in, and not read and written again.
+  const double rows_in = (call.is_activated ? 0.5 : 1) * order.slabs * order.slab_rows * tile.pairing;
   const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
   const double port = products * (16 + tile.columns() / 4.0) +
                       rows_in * row_cost(order.load, call.input, run, layout, cost) +
@@ -247,6 +254,7 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
 
   made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
   if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
+  if (tile.teams == 2 && rounds == 2 && order.is_streaming()) order.head_start = 1;
   made.cost = rounds * tile_cost(order, call, tile, how.run, cost);
   if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1 + cost.lone_team_share;
   if (tile.hopper) {
@@ -320,12 +328,13 @@ class planner {
 
  private:
   /// The rest of the layout follows from these, within one operator.
-  static auto key_of(const call_shape& call) -> std::tuple<int, int, int, int, int, index_t, int, int, int, bool> {
+  static auto key_of(const call_shape& call)
+      -> std::tuple<int, int, int, int, int, index_t, int, int, int, bool, bool> {
     const auto bits = [](const tensor_form& form) {
       return (form.rows ? 1 : 0) + (form.columns ? 2 : 0) + (form.time_major ? 4 : 0) + (form.regular ? 8 : 0);
     };
-    return {call.layout.inputs, call.layout.outputs, call.layout.taps, call.dilation,     call.left,
-            call.batch,         call.length,         bits(call.input), bits(call.output), call.is_simple};
+    return {call.layout.inputs, call.layout.outputs, call.layout.taps,  call.dilation,  call.left,        call.batch,
+            call.length,        bits(call.input),    bits(call.output), call.is_simple, call.is_activated};
   }
 
   call_shape latest_;

@@ -49,6 +49,14 @@ TILEWELD_DEVICE int lead_rows(const layer_call<T>& call, const schedule& order, 
   return (first_shift * call.filter.dilation - call.left) & order.lead_mask;
 }
 
+/// What a loader has to do to its input. It refers to constants, or to the kernel's parameters, whose copies would make
+/// a slower loop.
+struct input_work {
+  const activation& function;
+  bool has_offsets;     // may be false where the norm's are all 0
+  const bool& is_done;  // see `layer_call::is_activated`
+};
+
 template <class Tile, access Mode>
 class slab_loader {
   using T = typename Tile::element;
@@ -144,20 +152,20 @@ class slab_loader {
     return norm;
   }
 
-  /// Applies the norm and the activation to what `copy` brought, and zeroes the padding. `has_offsets` may be false
-  /// where the layer's are all 0.
-  TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw, bool has_offsets) const {
+  /// Applies the norm and the activation to what `copy` brought, and zeroes the padding.
+  TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw,
+                                const input_work& work) const {
     if constexpr (by_rows && !Tile::split) {
-      if (call_.is_activated) return zero_padding(slab, raw.live);
+      if (work.is_done) return zero_padding(slab, raw.live);
     }
-    const bool is_short = is_linear_in_parts(call_.before);
+    const bool is_short = is_linear_in_parts(work.function);
     if constexpr (!by_rows) __syncwarp();
     if constexpr (is_16_bit<T>) {
-      if (is_short && !has_offsets) return activate_short<false>(slab, norm, raw.live);
-      if (has_offsets) load_part(norm.offset, call_.norm.offset, raw.chunk);
+      if (is_short && !work.has_offsets) return activate_short<false>(slab, norm, raw.live, work.function);
+      if (work.has_offsets) load_part(norm.offset, call_.norm.offset, raw.chunk);
     }
     if (is_short) {
-      activate_short<true>(slab, norm, raw.live);
+      activate_short<true>(slab, norm, raw.live, work.function);
     } else {
       activate_one_by_one(slab, norm, raw.live);
     }
@@ -318,8 +326,8 @@ class slab_loader {
 
   /// The ReLU, the leaky one, or none.
   template <bool Offsets>
-  TILEWELD_DEVICE void activate_short(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
-    const activation& function = call_.before;
+  TILEWELD_DEVICE void activate_short(std::uint32_t slab, const vector_norm& norm, std::uint32_t live,
+                                      const activation& function) const {
     if (function.kind == activation_kind::relu) {
       activate_batches<Offsets, true>(slab, norm, live, [](auto& /*x*/) {});
     } else {

@@ -44,6 +44,19 @@ class slab_multiplier {
   TILEWELD_DEVICE slab_multiplier(const schedule& order, std::uint32_t rows)
       : order_(order), input_{input_descriptor<Tile>(rows), 0} {}
 
+  /// Whether a piece's products may start before the last one's end. The others move their sums between pieces.
+  static constexpr bool overlaps_pieces = !Tile::split && Tile::pairing == 1;
+
+  /// Starts the slab's next `count` shifts, and calls `meanwhile` once the first is under way.
+  template <class Meanwhile>
+  TILEWELD_DEVICE void start_piece(sums_t& sums, std::uint32_t piece, int count, const Meanwhile& meanwhile) {
+    std::uint64_t weights = weights_descriptor(piece);
+    issue_shift<T>(sums, take(input_), weights);
+    meanwhile();
+    weights = tile::advance(weights, Tile::tap_bytes);
+    if (count > 1) issue_shifts(sums, input_, weights, count - 1);
+  }
+
   /// Adds the slab's next `count` shifts, and waits for them. `first_shift` counts from the chunk's first.
   TILEWELD_DEVICE void add_piece(sums_t& sums, std::uint32_t piece, int first_shift, int count) {
     std::uint64_t weights = weights_descriptor(piece);
@@ -54,7 +67,7 @@ class slab_multiplier {
       issue_shifts(partial, input_, weights, count);
       arch::wgmma_wait<0>(partial);
       sum_map<Tile>::add(sums, partial);
-    } else if constexpr (Tile::pairing == 2) {
+    } else {
       // The first tap alone is the earlier step's, in the last columns, and the last tap alone is the later step's.
       const bool opens = first_shift == 0;
       const bool closes = first_shift + count == order_.shifts;
@@ -65,9 +78,6 @@ class slab_multiplier {
         arch::wgmma_wait<0>(sums);
       }
       if (closes) multiply_lone_tap<0>(sums, take(input_), weights);
-    } else {
-      issue_shifts(sums, input_, weights, count);
-      arch::wgmma_wait<0>(sums);
     }
   }
 

@@ -92,7 +92,7 @@ TILEWELD_DEVICE void fill_slab(const layer_call<typename Tile::element>& call, c
   arch::commit_copies();
   const auto norm = loader.load_norm(chunk);
   arch::wait_for_copies();
-  loader.activate(slab, norm, raw, true);
+  loader.activate(slab, norm, raw, {call.before, true, call.is_activated});
 }
 
 template <class T, int Index>

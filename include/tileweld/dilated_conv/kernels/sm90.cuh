@@ -86,81 +86,22 @@ class hopper_block {
     }
   }
 
+  /// A loader's speed is its instruction count, so the usual cases have loops of their own, without decisions. Two
+  /// teams with one slab in flight each gain nothing by them.
   template <access Mode>
   TILEWELD_DEVICE void load() const {
-    using loader_t = slab_loader<Tile, Mode>;
-    constexpr int depth = slabs_in_flight(Tile::shape, Mode, sizeof(T));
-    loader_t loader(call_, order_);
-    typename loader_t::raw_slab in_flight[depth] = {};  // oldest first
-    tile::ring_position copying;
-    tile::ring_position activating;
-    int tile = first_tile();
-    int chunk = 0;
-    int first_shift = 0;
-    int to_copy = 0;  // of the tile's slabs
-    // The norm is read ahead of the copies, behind which it would queue, unless they need its registers.
-    constexpr bool early_norm = Mode != access::elements;
-    auto norm = loader.load_norm(0);
-    const bool has_offsets = __any_sync(all_lanes, shared().has_offsets) != 0;
-
-    const auto prefetch = [&] {
-      if constexpr (Mode == access::elements) {
-        if (tile < order_.tiles) loader.prefetch(order_.place(tile, Tile::rows));
+    const bool has_offsets = is_16_bit<T> && __any_sync(all_lanes, shared().has_offsets) != 0;
+    constexpr bool has_own_loops =
+        Mode == access::rows && (Tile::teams == 1 || slabs_in_flight(Tile::shape, Mode, sizeof(T)) > 1);
+    if constexpr (has_own_loops) {
+      const activation& function = call_.before;
+      if (is_linear_in_parts(function) && !has_offsets && !call_.is_activated) {
+        if (function.kind == activation_kind::relu) return fill_slabs<Mode>({activation_kind::relu, false, false});
+        const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
+        return fill_slabs<Mode>({{activation_kind::leaky_relu, slope}, false, false});
       }
-    };
-    prefetch();
-    const auto pass_slab = [&] {
-      copying.advance(order_.slab_slots);
-      first_shift += order_.slab_shifts;
-      if (first_shift >= order_.shifts) {
-        first_shift = 0;
-        ++chunk;
-      }
-      --to_copy;
-    };
-
-    // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
-#pragma unroll 1
-    for (int filling = depth, queued = 0;;) {
-      if (filling > 0) {
-        --filling;
-      } else {
-        if (queued-- == 0) break;
-        if constexpr (!early_norm) norm = loader.load_norm(in_flight[0].chunk);
-        arch::wait_for_copies<depth - 1>();
-        loader.activate(slab(activating.stage), norm, in_flight[0], has_offsets);
-        arch::fence_async_shared();
-        __syncwarp();
-        if (arch::elect_one()) ring().full[activating.stage].arrive();
-#pragma unroll
-        for (int i = 0; i < Tile::loaders; ++i) activating.advance(order_.slab_slots);
-      }
-#pragma unroll
-      for (int i = 0; i + 1 < depth; ++i) in_flight[i] = in_flight[i + 1];
-      in_flight[depth - 1] = {};
-
-      if (to_copy == 0 && tile < order_.tiles) {
-        loader.start_tile(order_.place(tile, Tile::rows));
-        tile += tiles_per_round();
-        prefetch();
-        chunk = 0;
-        to_copy = order_.slabs;
-        if constexpr (Tile::loaders > 1) {
-          for (int turn = arch::warpgroup_index() - Tile::teams; turn > 0; --turn) pass_slab();
-          activating = copying;
-        }
-      }
-      const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
-      if (early_norm && order_.chunks > 1 && !call_.is_activated) norm = loader.load_norm(next_chunk);
-      if (to_copy > 0) {
-        ring().wait_until_free(copying);
-        in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
-#pragma unroll
-        for (int i = 0; i < Tile::loaders; ++i) pass_slab();
-        ++queued;
-      }
-      arch::commit_copies();
     }
+    fill_slabs<Mode>({call_.before, has_offsets || has_own_loops, call_.is_activated});
   }
 
   template <access Mode>
@@ -174,6 +115,7 @@ class hopper_block {
         !Tile::has_spare_registers || __any_sync(all_lanes, shared().needs_scale || shared().needs_shift) != 0;
     // Teams that start apart stay apart, so their epilogues do not coincide.
     int head_start = team_ == 0 ? order_.head_start : 0;
+    arch::wait_for_previous_grid();
     if (team_ == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
 #pragma unroll 1
     for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
@@ -201,6 +143,83 @@ class hopper_block {
   }
   TILEWELD_DEVICE std::uint32_t slot(int index) const {
     return base_ + order_.first_slot_bytes + index * order_.piece_bytes;
+  }
+
+  template <access Mode>
+  TILEWELD_DEVICE void fill_slabs(const input_work& work) const {
+    using loader_t = slab_loader<Tile, Mode>;
+    constexpr int depth = slabs_in_flight(Tile::shape, Mode, sizeof(T));
+    loader_t loader(call_, order_);
+    typename loader_t::raw_slab in_flight[depth] = {};  // oldest first
+    tile::ring_position copying;
+    tile::ring_position activating;
+    int tile = first_tile();
+    int chunk = 0;
+    int first_shift = 0;
+    int to_copy = 0;  // of the tile's slabs
+    // The norm is read ahead of the copies, behind which it would queue, unless they need its registers.
+    constexpr bool early_norm = Mode != access::elements;
+    arch::wait_for_previous_grid();
+    auto norm = loader.load_norm(0);
+
+    const auto prefetch = [&] {
+      if constexpr (Mode == access::elements) {
+        if (tile < order_.tiles) loader.prefetch(order_.place(tile, Tile::rows));
+      }
+    };
+    prefetch();
+    const auto pass_slab = [&] {
+      copying.advance(order_.slab_slots);
+      first_shift += order_.slab_shifts;
+      if (first_shift >= order_.shifts) {
+        first_shift = 0;
+        ++chunk;
+      }
+      --to_copy;
+    };
+
+    // Each turn activates the oldest slab, if the queue has filled, and starts a new one, if any is left.
+#pragma unroll 1
+    for (int filling = depth, queued = 0;;) {
+      if (filling > 0) {
+        --filling;
+      } else {
+        if (queued-- == 0) break;
+        if constexpr (!early_norm) norm = loader.load_norm(in_flight[0].chunk);
+        arch::wait_for_copies<depth - 1>();
+        loader.activate(slab(activating.stage), norm, in_flight[0], work);
+        arch::fence_async_shared();
+        __syncwarp();
+        if (arch::elect_one()) ring().full[activating.stage].arrive();
+#pragma unroll
+        for (int i = 0; i < Tile::loaders; ++i) activating.advance(order_.slab_slots);
+      }
+#pragma unroll
+      for (int i = 0; i + 1 < depth; ++i) in_flight[i] = in_flight[i + 1];
+      in_flight[depth - 1] = {};
+
+      if (to_copy == 0 && tile < order_.tiles) {
+        loader.start_tile(order_.place(tile, Tile::rows));
+        tile += tiles_per_round();
+        prefetch();
+        chunk = 0;
+        to_copy = order_.slabs;
+        if constexpr (Tile::loaders > 1) {
+          for (int turn = arch::warpgroup_index() - Tile::teams; turn > 0; --turn) pass_slab();
+          activating = copying;
+        }
+      }
+      const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
+      if (early_norm && order_.chunks > 1 && !work.is_done) norm = loader.load_norm(next_chunk);
+      if (to_copy > 0) {
+        ring().wait_until_free(copying);
+        in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
+#pragma unroll
+        for (int i = 0; i < Tile::loaders; ++i) pass_slab();
+        ++queued;
+      }
+      arch::commit_copies();
+    }
   }
 
   /// By one warp. The loads come before the stores, so that they wait for memory together.
@@ -262,11 +281,24 @@ class hopper_block {
     }
   }
 
-  /// Adds every piece of a tile. While a team waits for a piece's products, the other's keep the tensor cores busy.
+  /// Adds every piece of a tile. Where it can, a team hands a piece back only once the next one's products are under
+  /// way, so that it keeps the tensor cores busy alone.
   TILEWELD_DEVICE void accumulate(sums_t& sums, int tiles_left, int head_start, positions& at) const {
+    constexpr bool overlaps = slab_multiplier<Tile>::overlaps_pieces;
     const bool streaming = order_.is_streaming();
     int piece = 0;
     int shift = 0;
+    positions last;  // of the piece before `piece`
+    bool last_ends_slab = false;
+    const auto hand_back = [&](auto pending) {
+      constexpr int groups = decltype(pending)::value;
+      if (last_ends_slab) ring().template release_after_wgmma<groups>(last.slab);
+      if (streaming) {
+        arch::wgmma_wait<groups>();
+        if (arch::elect_one()) refill_if_last(last.piece.stage, piece - 1, tiles_left);
+      }
+      __syncwarp();
+    };
 #pragma unroll 1
     do {
       const int lead = Tile::pairing == 1 ? lead_rows(call_, order_, shift) : 0;
@@ -277,17 +309,26 @@ class hopper_block {
       do {
         const int count = least(order_.piece_shifts, slab_end - shift);
         shared().piece_full[at.piece.stage].wait(streaming ? at.piece.parity : 0);
-        multiplier.add_piece(sums, slot(at.piece.stage), shift, count);
+        if constexpr (overlaps) {
+          multiplier.start_piece(sums, slot(at.piece.stage), count, [&] {
+            if (piece > 0) hand_back(std::integral_constant<int, 1>());
+          });
+        } else {
+          multiplier.add_piece(sums, slot(at.piece.stage), shift, count);
+        }
         shift += count;
-        if (shift == slab_end) ring().template release_after_wgmma<0>(at.slab);
-        if (streaming && arch::elect_one()) refill_if_last(at.piece.stage, piece, tiles_left);
-        __syncwarp();
+        last = at, last_ends_slab = shift == slab_end;
         at.piece.advance(order_.piece_slots);
         if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
+        if constexpr (!overlaps) hand_back(std::integral_constant<int, 0>());
       } while (shift < slab_end);
       at.slab.advance(order_.slab_slots);
       if (shift == order_.shifts) shift = 0;
     } while (piece < order_.pieces);
+    if constexpr (overlaps) {
+      arch::wgmma_wait<0>(sums);
+      hand_back(std::integral_constant<int, 0>());
+    }
   }
 
   const layer_call<T>& call_;
@@ -307,7 +348,6 @@ __global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 4 * wa
     const hopper_block<Tile> block(call, order);
     arch::let_next_grid_start();
     block.start();
-    arch::wait_for_previous_grid();
     if (arch::warpgroup_index() >= Tile::teams) {
       if constexpr (fills_registers) arch::release_registers<loader_registers>();
       with_access<Tile>(order.load, [&](auto mode) { block.template load<decltype(mode)::value>(); });

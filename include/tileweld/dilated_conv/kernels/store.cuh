@@ -51,6 +51,9 @@ class tile_writer {
       times_[line] = order.owns(mark, row) ? order.time(mark, row) : never;
     }
     fetch(call.steps[0].addend, 0, early);
+    if constexpr (by_rows && Tile::teams == 2 && Tile::pairing == 1) {
+      if (call.step_count > 1) prefetch(call.steps[call.step_count - 1].addend);
+    }
   }
 
   TILEWELD_DEVICE void write(sums_t& sums, float* scratch) {
@@ -99,6 +102,16 @@ class tile_writer {
     for (int index = 0; index < count; ++index) {
       if (index < from || index >= to) continue;
       residual_[index] = arch::load_or_zero(address_of(addend, index), exists(index, end));
+    }
+  }
+
+  /// Calls a tile's part of a tensor to L2. Each of a row's four lanes takes a quarter of it.
+  TILEWELD_DEVICE void prefetch(const view<const T, 3>& addend) const {
+    const int ahead = arch::fresh_thread_index() % 4 * (line_vectors - 1) * length;
+    const int end = addend.data() != nullptr && channel_ + ahead < call_.filter.layout.outputs ? end_ : 0;
+#pragma unroll
+    for (int index = 0; index < count; index += line_vectors) {
+      if (is_inside(time_of(index), end)) arch::prefetch_to_l2(address_of(addend, index) + ahead);
     }
   }
 
