@@ -1,5 +1,6 @@
 // What needs no GPU: the reference against PyTorch, the checks, the index maps and the choice of tiles.
 #include <tileweld/dilated_conv/plan.cuh>
+#include <tileweld/dilated_conv/stack/chains.cuh>
 
 #include <set>
 
@@ -280,6 +281,19 @@ TEST_CASE("every plan fits its card and writes each step once") {
     const std::vector<int> writes = count_writes(chosen, call);
     REQUIRE(std::count(writes.begin(), writes.end(), 1) == length);
   }
+}
+
+TEST_CASE("a chain's tiles write each step once") {
+  const int batch = GENERATE(1, 3, 7, 20);
+  const int length = GENERATE(1, 99, 1601, 5000);
+  const conv::stack::chain_tiling tiling = conv::stack::tile_chain(batch, length, 100, 16);
+  std::vector<int> writes(static_cast<std::size_t>(batch * length));
+  for (int tile = 0; tile < tiling.tiles; ++tile) {
+    const auto [sample, first, steps] = tiling.span_of(tile);
+    REQUIRE((steps >= 0 && steps <= 100));
+    for (int t = first; t < first + steps; ++t) ++writes.at(static_cast<std::size_t>(sample * length + t));
+  }
+  CHECK(std::count(writes.begin(), writes.end(), 1) == batch * length);
 }
 
 TEST_CASE("the planned cost hardly depends on the dilation") {

@@ -234,7 +234,9 @@ TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu
   REQUIRE_GPU();
   support::device_pool gpu;
   const index_t channels = GENERATE(24, 64);
-  const std::vector<stage> stages = branching_stages<TestType>(gpu, channels, 2, 2);
+  std::vector<stage> stages = branching_stages<TestType>(gpu, channels, 2, 2);
+  stages[2].weights.norm = {};  // which leaves a bare leaky ReLU
+  stages[4].weights.norm_after = random_norm(gpu, channels);
   const std::vector<int> lengths = {1100, 7};
   const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, 1100});
   poison_tails(x, lengths);
@@ -245,6 +247,17 @@ TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu
   const tw::description account = create_stack<TestType>(stages, fast).describe(args);
   const char* chain = channels <= 32 ? "chain of 5" : "chain of 4";  // with the head, or without
   CHECK((account.path != tw::path::hopper || account.kernel.find(chain) != std::string::npos));
+}
+
+TEST_CASE("a long chain's blocks each end on a short tile", "[gpu]") {
+  REQUIRE_GPU();
+  constexpr index_t length = 75000;
+  support::device_pool gpu;
+  const std::vector<int> lengths = {length, 40001};
+  const tw::view<__half, 3> x = gpu.normal<__half>({2, 4, length});
+  poison_tails(x, lengths);
+  check_stack<__half>(gpu, branching_stages<__half>(gpu, 8, 1, 2),
+                      {x, {gpu.poisoned<__half>({2, 4, length})}, gpu.upload(lengths)}, 4);
 }
 
 TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][property]", float, __half,
@@ -267,6 +280,8 @@ TEMPLATE_TEST_CASE("randomly wired narrow stacks match the reference", "[gpu][pr
       };
       added.padding = between(0, 3) == 0 ? tw::conv_padding::causal : tw::conv_padding::same;
       added.before = {static_cast<kind>(between(0, 5)), 0.2F};
+      if (between(0, 2) == 0) added.before = {kind::leaky_relu, 0.15F * static_cast<float>(between(-1, 8))};
+      if (between(0, 1) == 0) added.weights.norm = {};
       added.residual = earlier();
       if (between(0, 2) == 0) added.addend = stage::previous, added.input = between(0, index - 1), added.scale = 0.5;
       if (between(0, 3) == 0) added.weights.norm_after = random_norm(gpu, channels);

@@ -17,6 +17,9 @@ inline constexpr int max_chain_channels = 2 * block_channels;
 inline constexpr int max_head_outputs = 4;
 inline constexpr int max_chain_padding = 64;  // of a stage, on either side
 
+/// In the place of a buffer: for an input, the previous stage's result; for a residual, the input.
+inline constexpr int in_registers = chain_buffers;
+
 /// A stage's buffers, each of which may be `none`.
 struct link_buffers {
   int loaded = none;  // receives a result from before the chain
@@ -44,6 +47,47 @@ struct chain {
 /// The bytes of a step, padded; a tile has `chain_tile_bytes` of them.
 inline int chain_step_bytes(int channels, int element_bytes) {
   return round_up(channels, block_channels) * element_bytes;
+}
+
+/// A sample is cut into equal strips, and each of those into tiles. Blocks take the strips' first tiles, then their
+/// second ones, and so on. With a strip for each block, all end together, on a tile that needs fewer warpgroups.
+struct chain_tiling {
+  struct span {
+    int sample;
+    int first;
+    int steps;
+  };
+
+  int length = 0;
+  int tile_steps = 0;  // that a whole tile writes
+  int strip_steps = 0;
+  divisor sample_strips;
+  divisor strips;
+  int tiles = 0;
+
+  TILEWELD_HOST_DEVICE span span_of(int tile) const {
+    const int strip = strips.remainder(tile);
+    const int in_strip = strips.quotient(tile) * tile_steps;
+    const int first = sample_strips.remainder(strip) * strip_steps + in_strip;
+    return {sample_strips.quotient(strip), first,
+            clamped(length - first, 0, least(tile_steps, strip_steps - in_strip))};
+  }
+};
+
+/// A strip for each block where there are several rounds and that adds none, and otherwise one for each tile.
+inline chain_tiling tile_chain(index_t batch, int length, int tile_steps, int blocks) {
+  if (batch == 0 || length == 0) return {};
+  const auto with_strips = [&](int strip_steps) {
+    const int in_sample = ceil_div(length, strip_steps);
+    const auto strips = static_cast<int>(batch * in_sample);
+    return chain_tiling{length,          tile_steps,
+                        strip_steps,     divisor(in_sample),
+                        divisor(strips), strips * ceil_div(strip_steps, tile_steps)};
+  };
+  const chain_tiling plain = with_strips(tile_steps);
+  if (batch > blocks || plain.tiles <= blocks) return plain;
+  const chain_tiling even = with_strips(ceil_div(length, blocks / static_cast<int>(batch)));
+  return ceil_div(even.tiles, blocks) <= ceil_div(plain.tiles, blocks) ? even : plain;
 }
 
 class chain_finder {
@@ -97,15 +141,22 @@ class chain_finder {
            stage.given.sample_bias == none;
   }
 
-  /// One that holds nothing that stage `reader` or a later one needs from it; or `none`.
-  int free_buffer(int reader, int first_choice = 0) const {
+  /// One that holds nothing that stage `reader` or a later one needs, or else what can be loaded again; or `none`.
+  int free_buffer(int reader, int first_choice) const {
+    int reloadable = none;
     for (int choice = first_choice; choice < first_choice + chain_buffers; ++choice) {
       const int buffer = choice % chain_buffers;
       const int own = held_[buffer].stage;
       if (own == none || stack_.at(own).last_reader < reader) return buffer;
-      if (own < growing_.first && (reader == stack_.count() || !reads(reader, own))) return buffer;
+      if (own < growing_.first && (reader == stack_.count() || !reads(reader, own))) reloadable = buffer;
     }
-    return none;
+    return reloadable;
+  }
+
+  /// Whether a result is read only as the next stage's input, and perhaps as its residual too.
+  bool is_only_passed_on(int index) const {
+    const int next = index + 1;
+    return stack_.at(index).last_reader == next && stack_.at(next).input == index && stack_.at(next).addend != index;
   }
 
   bool reads(int reader, int source) const {
@@ -120,27 +171,34 @@ class chain_finder {
     const auto place = [&](int source, int& buffer, int left, int right) {
       if (source == none) return true;
       const auto holds = [&](const held& each) { return each.stage == source; };
-      buffer = static_cast<int>(std::find_if(held_, held_ + chain_buffers, holds) - held_);
-      if (buffer == chain_buffers) {
-        buffer = free_buffer(index);
+      const held* found = std::find_if(held_, held_ + chain_buffers, holds);
+      if (buffer == none && found == held_ + chain_buffers) {
+        buffer = free_buffer(index, 0);
         if (added.loads != none || buffer == none) return false;
         added.loads = source, added.buffers.loaded = buffer;
         held_[buffer] = {source};
+      } else if (buffer == none) {
+        buffer = static_cast<int>(found - held_);
       }
       result.left = greatest(result.left, held_[buffer].left + left);
       result.right = greatest(result.right, held_[buffer].right + right);
       return true;
     };
     link_buffers& buffers = added.buffers;
+    if (stage.input == held_[in_registers].stage) buffers.input = in_registers;
+    if (stage.residual == stage.input) buffers.residual = in_registers;
     if (!place(stage.input, buffers.input, stage.shape.left, stage.shape.right) ||
-        !place(stage.residual, buffers.residual, 0, 0) || !place(stage.addend, buffers.addend, 0, 0)) {
+        (buffers.residual == none && !place(stage.residual, buffers.residual, 0, 0)) ||
+        !place(stage.addend, buffers.addend, 0, 0)) {
       return false;
     }
-    // Where the next stage starts another branch, its input can arrive in this one's buffer during the products.
-    const bool branches = index + 1 == stack_.count() || stack_.at(index + 1).input != index;
-    buffers.result = free_buffer(index + 1, buffers.input + (branches ? 1 : 0));
-    if (buffers.result == none) return false;
-    held_[buffers.result] = result;
+    held_[in_registers] = result;
+    if (!is_only_passed_on(index)) {
+      // The first buffer is left for the next tile's input, which can then arrive during the products.
+      buffers.result = free_buffer(index + 1, 1);
+      if (buffers.result == none) return false;
+      held_[buffers.result] = result;
+    }
     growing_.links.push_back(added);
     growing_.left = result.left, growing_.right = result.right;
     return result.left + result.right <= chain_tile_bytes / chain_step_bytes(stage.shape.inputs, element_bytes_) / 4;
@@ -160,7 +218,7 @@ class chain_finder {
   const problem& stack_;
   int element_bytes_;
   chain growing_;
-  held held_[chain_buffers];
+  held held_[chain_buffers + 1];
 };
 
 inline std::vector<chain> find_chains(const problem& stack, int element_bytes) {

@@ -220,12 +220,12 @@ class engine : public engine_base<problem> {
                                : kept(found.last(), args, workspace);
       call.lengths = lengths_of(found.last(), args, workspace);
       call.left = found.left;
-      call.tile_steps = chain_tile_bytes / chain_step_bytes(call.channels, sizeof(T)) - found.left - found.right;
-      const index_t tiles = ceil_div(call.to.extent(2), call.tile_steps);
-      call.tiles_per_sample = divisor(static_cast<int>(greatest<index_t>(tiles, 1)));
-      call.tiles = static_cast<int>(call.to.extent(0) * tiles);
+      call.spoilt_rows = found.left + found.right;
+      call.tiling = tile_chain(call.to.extent(0), static_cast<int>(call.to.extent(2)),
+                               chain_tile_bytes / chain_step_bytes(call.channels, sizeof(T)) - call.spoilt_rows,
+                               device.multiprocessors);
       return (call.channels <= block_channels ? narrow_chain_ : wide_chain_)
-          .launch(least(call.tiles, device.multiprocessors), stream, call);
+          .launch(least(call.tiling.tiles, device.multiprocessors), stream, call);
     }
     return {};
   }

@@ -1,12 +1,13 @@
 // Several narrow stages in one launch, on Hopper. A block takes a tile of steps through all of them, and only the last
 // result leaves shared memory. Every stage computes the whole tile, whose ends are spoilt a little further by each.
 //
-//     buffer --norm, activation--> operand --taps, by wgmma--> sums --residual, addend--> buffer
-//                                                  ^
-//                        packed weights --> ring of pieces
+//     registers --norm, activation--> operand --taps, by wgmma--> sums --residual, addend--> registers
+//         ^                                           ^                                         |
+//       buffer              packed weights --> ring of pieces                                 buffer
 //
-// Four warpgroups have a quarter of the rows each. A thread has the same vectors of every buffer, those of its sums, so
-// only the operand needs barriers. The residual waits in registers, which frees its buffer for the next stage's input.
+// Four warpgroups have a quarter of the rows each. A thread has the same vectors throughout, those of its sums, so only
+// the operand needs barriers. Its registers hold a stage's input, then its residual, and then its result, which takes a
+// buffer only if it is more than the next stage's input.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -44,9 +45,8 @@ struct chain_call {
   view<T, 3> to;
   sample_lengths lengths;
   int left;
-  int tile_steps;  // that a tile writes
-  divisor tiles_per_sample;
-  int tiles;
+  int spoilt_rows;  // of a tile, at both ends
+  chain_tiling tiling;
 };
 
 /// What `sum_map` and `store_operand` need to know of a warpgroup's rows.
@@ -75,8 +75,10 @@ class chain_block {
   static constexpr int tap_bytes = Channels * row_bytes;
   static constexpr int piece_bytes = max_chain_channels * row_bytes;
   static constexpr int piece_slots = 5;
+  static constexpr int operand_barrier = 1;
   static constexpr int warps = chain_threads / warp_size;
   using values = float[length];
+  using vectors = uint4[count];
 
   struct link_constants {
     float offset[Channels];
@@ -117,8 +119,9 @@ class chain_block {
     fetch_input(call_.links[0], tile);
 
     tile::ring_position at;
+    vectors held = {};
 #pragma unroll 1
-    for (int number = 0, turn = 0; tile < call_.tiles; turn ^= 1) {
+    for (int number = 0, turn = 0; tile < call_.tiling.tiles; turn ^= 1) {
       const link& own = call_.links[number];
       const bool is_last = ++number == call_.link_count;
       if (is_last) number = 0;
@@ -128,29 +131,40 @@ class chain_block {
       const bool fetches_early =
           next.buffers.loaded != own.buffers.addend && (writes_vectors || next.buffers.loaded != own.buffers.result);
 
+      const place where = place_of(tile);
+      const bool has_rows = warp_ / 4 * 64 * Tile::products < where.steps + call_.spoilt_rows;
+      const auto fetch_next = [&] {
+        fetch_constants(next, turn ^ 1);
+        if (fetches_early) fetch_input(next, next_tile);
+      };
+
       arch::commit_copies();
       arch::wait_for_copies();
       __syncthreads();
-      activate(own, shared().constants[turn][0], place_of(tile));
-      uint4 residual[count];
-#pragma unroll
-      for (int i = 0; i < count; ++i)
-        residual[i] = own.buffers.residual == none ? uint4{} : vector_of(own.buffers.residual, i);
-      arch::fence_async_shared();
-      __syncthreads();
-      fetch_constants(next, turn ^ 1);
-      if (fetches_early) fetch_input(next, next_tile);
-
-      sums_t sums;
-      map::start(sums, shared().constants[turn][1].offset);
-      multiply(sums, own, at, coming);
-      finish(sums, own, shared().constants[turn][1], residual);
-      if (writes_vectors) {
-        write_result(sums, place_of(tile));
-      } else if (Channels == block_channels && is_last) {
-        write_head(sums, own.buffers.result, place_of(tile));
+      if (has_rows) {
+        const link_constants& ending = shared().constants[turn][1];
+        if (own.buffers.input != in_registers) read(held, own.buffers.input);
+        activate(held, own, shared().constants[turn][0], where);
+        if (own.buffers.residual != in_registers) read(held, own.buffers.residual);
+        sums_t sums;
+        const bool scales = map::any_differs(ending.scale, 1);
+        start(sums, ending.offset, held, scales);
+        arch::fence_async_shared();
+        arch::sync_threads(operand_barrier, chain_threads);
+        fetch_next();
+        multiply(sums, own, at, coming);
+        finish(sums, own, ending, held, scales);
+        if (writes_vectors) {
+          write_result(held, place_of(tile));
+        } else if (Channels == block_channels && is_last) {
+          write_head(sums, own.buffers.result, place_of(tile));
+        } else if (own.buffers.result != none) {
+          write(own.buffers.result, held);
+        }
       } else {
-        keep_result(sums, own.buffers.result);
+        arch::sync_threads(operand_barrier, chain_threads);
+        fetch_next();
+        pass_pieces(own, at, coming);
       }
       if (!fetches_early) fetch_input(next, next_tile);
       tile = next_tile;
@@ -164,6 +178,7 @@ class chain_block {
     int sample;
     int time;  // of the thread's first row; it has one in each group
     int end;
+    int steps;  // that the tile writes
   };
 
   TILEWELD_DEVICE storage& shared() const { return *arch::shared_pointer<storage>(base_); }
@@ -175,10 +190,30 @@ class chain_block {
 
   TILEWELD_DEVICE uint4& vector_of(int buffer, int index) const { return shared().buffers[buffer][index][threadIdx.x]; }
 
+  TILEWELD_DEVICE void read(vectors& to, int buffer) const {
+    if (buffer == none) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) to[i] = {};
+    } else {
+#pragma unroll
+      for (int i = 0; i < count; ++i) to[i] = vector_of(buffer, i);
+    }
+  }
+
+  TILEWELD_DEVICE void write(int buffer, const vectors& from) const {
+#pragma unroll
+    for (int i = 0; i < count; ++i) vector_of(buffer, i) = from[i];
+  }
+
+  /// Where the thread's first vector of the operand lies, and how far on its others do.
+  TILEWELD_DEVICE std::uint32_t operand_corner() const { return operand() + vector_offset(row(), lane() % 4); }
+  TILEWELD_DEVICE static int operand_offset(int index) {
+    return index / map::groups * plane_bytes + index % map::groups * group_bytes;
+  }
+
   TILEWELD_DEVICE place place_of(int tile) const {
-    const int sample = call_.tiles_per_sample.quotient(tile);
-    return {sample, call_.tiles_per_sample.remainder(tile) * call_.tile_steps - call_.left + row(),
-            call_.lengths.of(sample)};
+    const chain_tiling::span own = call_.tiling.span_of(tile);
+    return {own.sample, own.first - call_.left + row(), call_.lengths.of(own.sample), own.steps};
   }
 
   TILEWELD_DEVICE void fetch_piece(piece_cursor& next) const {
@@ -200,7 +235,7 @@ class chain_block {
     next.bytes -= piece_bytes;
     if (next.bytes <= 0) {
       if (++next.link == call_.link_count) next.link = 0, next.tile += static_cast<int>(gridDim.x);
-      next.bytes = next.tile < call_.tiles ? call_.links[next.link].bytes : 0;
+      next.bytes = next.tile < call_.tiling.tiles ? call_.links[next.link].bytes : 0;
     }
   }
 
@@ -216,7 +251,7 @@ class chain_block {
 
   /// Starts the copy of a result from before the chain, if the link reads a new one.
   TILEWELD_DEVICE void fetch_input(const link& own, int tile) const {
-    if (own.buffers.loaded == none || tile >= call_.tiles) return;
+    if (own.buffers.loaded == none || tile >= call_.tiling.tiles) return;
     const place at = place_of(tile);
     const T* sample = own.loads + at.sample * own.sample_stride;
 #pragma unroll
@@ -229,27 +264,66 @@ class chain_block {
     }
   }
 
-  /// Most layers need only some of these steps, so each is a branch round a whole batch of values.
-  TILEWELD_DEVICE void activate(const link& own, const link_constants& norm, const place& at) const {
-    constexpr int batch = least(map::groups, 4);
+  /// The tensor cores wait for this, so a leaky ReLU without a norm, a vocoder's, goes straight from the registers.
+  TILEWELD_DEVICE void activate(const vectors& input, const link& own, const link_constants& norm,
+                                const place& at) const {
+    constexpr float least_slope = 0x1p-8F;  // for `leaky_operand`
     const bool offsets = map::any_differs(norm.offset, 0);
-    const bool scales = offsets || map::any_differs(norm.scale, 1) || map::any_differs(norm.shift, 0);
-    const std::uint32_t corner = operand() + vector_offset(row(), lane() % 4);
+    const bool scales = map::any_differs(norm.scale, 1);
+    const bool has_norm = map::any_differs(norm.shift, 0) || scales || offsets;
+    const float slope = own.before.kind == activation_kind::leaky_relu ? own.before.negative_slope : 0;
+    const std::uint32_t corner = operand_corner();
+    if (has_norm || !(slope >= least_slope && slope <= 1)) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) *arch::shared_pointer<uint4>(corner + operand_offset(i)) = input[i];
+      return activate_in_place(own, norm, at, has_norm, offsets);
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const uint4& x = input[i];
+      const int end = channel_of(i / map::groups) < call_.channels ? at.end : 0;
+      arch::store_shared_or_zero(
+          corner + operand_offset(i),
+          {leaky_operand(x.x, slope), leaky_operand(x.y, slope), leaky_operand(x.z, slope), leaky_operand(x.w, slope)},
+          is_inside(at.time + i % map::groups * 8, end));
+    }
+  }
+
+  /// Of one word. Halves stay in pairs, and meet the slope in two parts, so that it is not rounded.
+  TILEWELD_DEVICE static std::uint32_t leaky_operand(std::uint32_t word, float slope) {
+    const auto leaky = [&](float x) { return fmaxf(x, slope * x); };
+    if constexpr (std::is_same_v<T, __half>) {
+      const __half2 high = __float2half2_rn(slope);
+      const __half2 low = __float2half2_rn(slope - __low2float(high));
+      const __half2 x = reinterpret_cast<const __half2&>(word);
+      const __half2 y = __hmax2(x, __hfma2(x, high, __hmul2(x, low)));
+      return reinterpret_cast<const std::uint32_t&>(y);
+    } else if constexpr (is_16_bit<T>) {
+      const float2 x = arch::unpack<T>(word);
+      return arch::pack<T>(leaky(x.x), leaky(x.y));
+    } else {
+      return arch::pack_tf32<false>(leaky(__uint_as_float(word)));
+    }
+  }
+
+  /// Most layers need only some of these steps, so each is a branch round a whole batch of values.
+  TILEWELD_DEVICE void activate_in_place(const link& own, const link_constants& norm, const place& at, bool has_norm,
+                                         bool offsets) const {
+    constexpr int batch = least(map::groups, 4);
 #pragma unroll 1
     for (int first = 0; first < call_.chunks * map::groups; first += batch) {
-      const int chunk = first / map::groups;
-      const int channel = channel_of(chunk);
+      const int channel = channel_of(first / map::groups);
+      const std::uint32_t corner = operand_corner() + operand_offset(first);
       values x[batch];
 #pragma unroll
-      for (int i = 0; i < batch; ++i) widen<T>(x[i], vector_of(own.buffers.input, first + i));
-      if (scales) normalise(x, norm, channel, offsets);
+      for (int i = 0; i < batch; ++i) widen<T>(x[i], *arch::shared_pointer<const uint4>(corner + operand_offset(i)));
+      if (has_norm) normalise(x, norm, channel, offsets);
       apply(own.before, x);
       const int end = channel < call_.channels ? at.end : 0;
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        const int rows_on = (first % map::groups + i) * 8;
-        store_operand<Tile>(corner + chunk * plane_bytes + rows_on * row_bytes, 0, x[i],
-                            is_inside(at.time + rows_on, end));
+        store_operand<Tile>(corner + operand_offset(i), 0, x[i],
+                            is_inside(at.time + (first % map::groups + i) * 8, end));
       }
     }
   }
@@ -320,52 +394,79 @@ class chain_block {
     } while (left > 0);
   }
 
-  /// sums = scale * sums + a vector of a buffer.
-  TILEWELD_DEVICE static void add(sums_t& sums, int index, float scale, const uint4& bits) {
-    values addend;
-    widen<T>(addend, bits);
-#pragma unroll
-    for (int i = 0; i < length; ++i) {
-      float& sum = map::at(sums, index % map::groups, index / map::groups, i);
-      sum = fmaf(sum, scale, addend[i]);
+  /// A warp without rows still frees the pieces, and takes its turns to fetch them.
+  TILEWELD_DEVICE void pass_pieces(const link& own, tile::ring_position& at, piece_cursor& coming) const {
+#pragma unroll 1
+    for (int bytes = own.bytes; bytes > 0; bytes -= piece_bytes) {
+      shared().ring.wait(at);
+      shared().ring.release_as_warp(at);
+      at.advance(piece_slots);
+      fetch_piece(coming);
     }
   }
 
-  TILEWELD_DEVICE void finish(sums_t& sums, const link& own, const link_constants& norm,
-                              const uint4 (&residual)[count]) const {
-    if (map::any_differs(norm.scale, 1)) map::scale(sums, norm.scale);
+  /// Calls `body(sum, value, chunk, i)` for element i of each vector, and the sum in its place.
+  template <class Body>
+  TILEWELD_DEVICE static void for_each_pair(sums_t& sums, const vectors& bits, const Body& body) {
+#pragma unroll
+    for (int index = 0; index < count; ++index) {
+      values x;
+      widen<T>(x, bits[index]);
+#pragma unroll
+      for (int i = 0; i < length; ++i)
+        body(map::at(sums, index % map::groups, index / map::groups, i), x[i], index / map::groups, i);
+    }
+  }
+
+  /// Starting from the residual saves an instruction for each sum, but then every addition rounds at its magnitude.
+  /// A 16-bit result hides that.
+  TILEWELD_DEVICE static bool starts_from_residual(bool scales) { return is_16_bit<T> && !scales; }
+
+  TILEWELD_DEVICE static void start(sums_t& sums, const float* by_channel, const vectors& residual, bool scales) {
+    values offsets[map::vectors];
+#pragma unroll
+    for (int chunk = 0; chunk < map::vectors; ++chunk)
+      tile::load_vector(offsets[chunk], by_channel + channel_of(chunk));
+    if (starts_from_residual(scales)) {
+      for_each_pair(sums, residual, [&](float& sum, float x, int chunk, int i) { sum = x + offsets[chunk][i]; });
+    } else {
+      for_each_pair(sums, residual, [&](float& sum, float /*x*/, int chunk, int i) { sum = offsets[chunk][i]; });
+      arch::pin(sums);  // which keeps this a branch
+    }
+    arch::pin(sums);
+  }
+
+  /// `held` is the residual, and becomes the result.
+  TILEWELD_DEVICE void finish(sums_t& sums, const link& own, const link_constants& norm, vectors& held,
+                              bool scales) const {
+    const auto add_held = [&](float scale) {
+      for_each_pair(sums, held, [&](float& sum, float x, int /*chunk*/, int /*i*/) { sum = fmaf(sum, scale, x); });
+    };
+    if (scales) map::scale(sums, norm.scale);
     if (map::any_differs(norm.shift, 0)) map::shift(sums, norm.shift);
+    if (!starts_from_residual(scales)) add_held(1);
+    if (own.buffers.addend != none || own.scale != 1) {
+      read(held, own.buffers.addend);
+      add_held(own.scale);
+    }
 #pragma unroll
-    for (int i = 0; i < count; ++i) add(sums, i, 1, residual[i]);
-    if (own.buffers.addend == none && own.scale == 1) return;
+    for (int index = 0; index < count; ++index) {
+      values x;
 #pragma unroll
-    for (int i = 0; i < count; ++i)
-      add(sums, i, own.scale, own.buffers.addend == none ? uint4{} : vector_of(own.buffers.addend, i));
+      for (int i = 0; i < length; ++i) x[i] = map::at(sums, index % map::groups, index / map::groups, i);
+      held[index] = narrow<T>(x);
+    }
   }
 
-  TILEWELD_DEVICE static uint4 result_of(sums_t& sums, int index) {
-    values x;
-#pragma unroll
-    for (int i = 0; i < length; ++i) x[i] = map::at(sums, index % map::groups, index / map::groups, i);
-    return narrow<T>(x);
-  }
-
-  TILEWELD_DEVICE void keep_result(sums_t& sums, int buffer) const {
-#pragma unroll
-    for (int i = 0; i < count; ++i) vector_of(buffer, i) = result_of(sums, i);
-  }
-
-  TILEWELD_DEVICE void write_result(sums_t& sums, const place& at) const {
+  TILEWELD_DEVICE void write_result(const vectors& result, const place& at) const {
     T* sample = call_.to.data() + at.sample * call_.to.stride(0);
-    const auto steps = static_cast<int>(call_.to.extent(2));
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const int rows_on = i % map::groups * 8;
       const int time = at.time + rows_on;
       const int channel = channel_of(i / map::groups);
-      arch::store_if(
-          is_inside(row() + rows_on - call_.left, call_.tile_steps) && time < steps && channel < call_.channels,
-          stepped(sample + channel, call_.channels, time), time < at.end ? result_of(sums, i) : uint4{});
+      arch::store_if(is_inside(row() + rows_on - call_.left, at.steps) && channel < call_.channels,
+                     stepped(sample + channel, call_.channels, time), time < at.end ? result[i] : uint4{});
     }
   }
 
@@ -386,7 +487,7 @@ class chain_block {
       float x[] = {__uint_as_float(reinterpret_cast<const std::uint32_t*>(&from)[channel])};
       tile::activate_each<tile::accuracy::full>(call_.after_head, x);
       const int time = at.time - lane() / 4 + own;
-      if (is_inside(first_row + own - call_.left, call_.tile_steps) && time < call_.to.extent(2))
+      if (is_inside(first_row + own - call_.left, at.steps))
         call_.to(at.sample, channel, time) = convert<T>(time < at.end ? x[0] : 0.0F);
     }
     __syncwarp();
@@ -407,12 +508,12 @@ __global__ void __launch_bounds__(hopper_bound(chain_threads), 1)
 }
 
 /// A small call would otherwise wait for memory at each stage. The next launch waits for this one alone, so it ends
-/// only after the one before it.
+/// only after the one before it. One block does that, and the others leave their room to the next launch.
 template <int LineBytes>
 __global__ void prefetch_weights(const char* weights, index_t lines) {
   arch::let_next_grid_start();
   for_each_index(lines, [&](index_t line) { arch::prefetch_to_l2(weights + line * LineBytes); });
-  arch::wait_for_previous_grid();
+  if (blockIdx.x == 0) arch::wait_for_previous_grid();
 }
 
 }  // namespace detail::dilated_conv::stack
