@@ -1,5 +1,5 @@
 // What needs no GPU: the reference against PyTorch, the checks, the index maps and the choice of tiles.
-#include <tileweld/dilated_conv/plan.cuh>
+#include <tileweld/dilated_conv/planner.cuh>
 #include <tileweld/dilated_conv/stack/chains.cuh>
 
 #include <set>
@@ -306,12 +306,15 @@ TEST_CASE("the planned cost hardly depends on the dilation") {
   }
 }
 
-TEST_CASE("a stage shares the plan of the one before only if they are alike") {
-  conv::planner plans;
-  for (const conv::call_shape& call :
-       {call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 3, 2), call_of(4, 64, 9000, 5, 2),
-        call_of(4, 64, 9000, 5, 2, true), call_of(4, 64, 900, 5, 2, true)}) {
-    CHECK(plans.choose(call, h100).cost == conv::choose_plan(call, h100).cost);
+TEST_CASE("a remembered plan serves only calls that are alike") {
+  const conv::planner plans;
+  const int lengths = GENERATE(2, 40);  // with more, it forgets some
+  for (int round = 0; round < 2 * lengths; ++round) {
+    const int length = 900 + 500 * (round % lengths);
+    for (const conv::call_shape& call :
+         {call_of(4, 64, length, 3, 2), call_of(4, 64, length, 5, 2), call_of(4, 64, length, 5, 2, true)}) {
+      CHECK(plans.choose(call, h100).cost == conv::choose_plan(call, h100).cost);
+    }
   }
 }
 

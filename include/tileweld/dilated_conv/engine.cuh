@@ -49,8 +49,7 @@ class engine : public engine_base<problem> {
     arena places(memory.data());
     const auto copies = paying_copies(places, args);
     const block_call<T> call = call_for(copies ? copies->in(args) : args);
-    planner plans;
-    const auto chosen = blocks_.plans_for(0, call, memory.data(), memory.data(), plans);
+    const auto chosen = blocks_.plans_for(0, call, memory.data(), memory.data());
     TILEWELD_TRY(chosen);
     description account = launcher().blank_description();
     if (copies) mention(account, "channels-last copies");
@@ -127,8 +126,7 @@ class engine : public engine_base<problem> {
     const view<int, 1> resampled = carve_call(places, args);
     void* scratch = places.take<char>(0);
     const block_call<T> call = call_for(args, resampled);
-    planner plans;
-    const auto chosen = blocks_.plans_for(0, call, scratch, copy_room, plans);
+    const auto chosen = blocks_.plans_for(0, call, scratch, copy_room);
     TILEWELD_TRY(chosen);
     TILEWELD_TRY(blocks_.resample(call.input_lengths, problem.shape.rule(), resampled, stream));
     launch_context context{stream, workspace};

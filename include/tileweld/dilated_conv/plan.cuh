@@ -10,7 +10,6 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
-#include <tuple>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
@@ -317,29 +316,6 @@ inline plan choose_plan(const call_shape& call, const device_facts& device, cons
   });
   return best;
 }
-
-/// Plans the stages of one call, on one device. Neighbours are often alike, and then share a plan.
-class planner {
- public:
-  const plan& choose(const call_shape& call, const device_facts& device) {
-    if (key_of(call) != key_of(latest_)) chosen_ = choose_plan(latest_ = call, device);
-    return chosen_;
-  }
-
- private:
-  /// The rest of the layout follows from these, within one operator.
-  static auto key_of(const call_shape& call)
-      -> std::tuple<int, int, int, int, int, index_t, int, int, int, bool, bool> {
-    const auto bits = [](const tensor_form& form) {
-      return (form.rows ? 1 : 0) + (form.columns ? 2 : 0) + (form.time_major ? 4 : 0) + (form.regular ? 8 : 0);
-    };
-    return {call.layout.inputs, call.layout.outputs, call.layout.taps,  call.dilation,  call.left,        call.batch,
-            call.length,        bits(call.input),    bits(call.output), call.is_simple, call.is_activated};
-  }
-
-  call_shape latest_;
-  plan chosen_;
-};
 
 /// Whether a call is faster between copies of `bytes` in all, with which it has the shape `copied`. The estimates err
 /// towards that, hence the margin.

@@ -253,8 +253,7 @@ class block {
   template <class Element>
   static status enqueue(const dilated_conv::engine<Element, automatic_tiles>& with, const layer_call<Element>& call,
                         const launch_context& context) {
-    planner plans;
-    const result<plan> chosen = with.launcher().plan_for(call, context.copy_room, plans);
+    const result<plan> chosen = with.launcher().plan_for(call, context.copy_room);
     return chosen ? with.launcher().enqueue(0, call, *chosen, context) : chosen.error();
   }
 

@@ -99,15 +99,13 @@ class block_launcher {
 
   using plans = bounded_vector<plan, 2>;
 
-  result<plans> plans_for(int index, const block_call<T>& call, void* scratch, void* copy_room,
-                          planner& earlier) const {
+  result<plans> plans_for(int index, const block_call<T>& call, void* scratch, void* copy_room) const {
     const passes around = passes_in(index, call, scratch);
     if (around.windows.extent(0) * around.windows.extent(2) > max_tiles)
       return fail(errc::unsupported, "the windows of x have over 2^30 steps in all");
     plans chosen;
     for (int i = 0; i < part_count(at(index).shape); ++i) {
-      const result<plan> each =
-          layers_.plan_for(layer_of(at(index), i, call, around), i == 0 ? copy_room : nullptr, earlier);
+      const result<plan> each = layers_.plan_for(layer_of(at(index), i, call, around), i == 0 ? copy_room : nullptr);
       TILEWELD_TRY(each);
       chosen.push_back(*each);
     }

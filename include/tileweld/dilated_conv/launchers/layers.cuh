@@ -7,7 +7,7 @@
 #include <tileweld/dilated_conv/kernels/sm80.cuh>
 #include <tileweld/dilated_conv/kernels/sm90.cuh>
 #include <tileweld/dilated_conv/kernels/statistics.cuh>
-#include <tileweld/dilated_conv/plan.cuh>
+#include <tileweld/dilated_conv/planner.cuh>
 
 #include <algorithm>
 #include <string>
@@ -133,7 +133,7 @@ class layer_launcher {
   }
 
   /// A plan without blocks where there is no output. `copy_room` is as in the launch's context.
-  result<plan> plan_for(layer_call<T> call, void* copy_room, planner& plans) const {
+  result<plan> plan_for(layer_call<T> call, void* copy_room) const {
     read_copy(call, copy_room);
     plan chosen;
     if (call.x.extent(0) == 0 || call.output_length == 0) return chosen;
@@ -141,7 +141,7 @@ class layer_launcher {
       const index_t tiles = call.x.extent(0) * ceil_div(call.output_length, double_tile_steps);
       if (tiles <= max_tiles) chosen.blocks = static_cast<int>(tiles);
     } else {
-      chosen = plans.choose(shape_of(call), device_);
+      chosen = planner_.choose(shape_of(call), device_);
     }
     if (chosen.blocks > 0) return chosen;
     return fail(errc::unsupported, "x has a batch of %lld and an output length of %d, which need over 2^30 tiles",
@@ -251,6 +251,7 @@ class layer_launcher {
   }
 
   device_facts device_;
+  planner planner_;
   std::vector<packed_layer<T>> layers_;
   kernel<void (*)(layer_call<T>, schedule)> tiled_[tile_count];
   kernel<void (*)(layer_call<T>)> double_;

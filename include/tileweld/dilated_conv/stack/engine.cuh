@@ -235,7 +235,6 @@ class engine : public engine_base<problem> {
   status for_each_stage(const arguments& args, void* workspace, void* copy_room, const Body& body,
                         const ChainBody& chain_body) const {
     void* scratch = static_cast<char*>(workspace) + bytes_before(slot_count(), args);
-    planner earlier;
     auto next_chain = chains_.begin();
     for (int index = 0; index < problem.count(); ++index) {
       if (next_chain != chains_.end() && next_chain->first == index) {
@@ -244,7 +243,7 @@ class engine : public engine_base<problem> {
         continue;
       }
       const block_call<T> call = call_of(index, args, workspace);
-      const result<plans> chosen = blocks_.plans_for(index, call, scratch, copy_room, earlier);
+      const result<plans> chosen = blocks_.plans_for(index, call, scratch, copy_room);
       TILEWELD_TRY(chosen);
       TILEWELD_TRY(body(index, call, *chosen, scratch));
     }
