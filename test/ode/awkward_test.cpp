@@ -210,6 +210,12 @@ TEMPLATE_TEST_CASE("ode: shut units keep their digits", "[gpu]", fp32, tf32, fp1
     call.bias[1](5) = shut;
     scale(call.weight[2].select(1, 5), 1e4);
   }
+  SECTION("one unit that the outputs read alone") {
+    call.bias[2](5) = shut;
+    scale(call.weight[2].select(0, 5), 0.1);
+    scale(call.bias[3], 0);
+    for (index_t unit = 0; unit < call.hidden; ++unit) scale(call.weight[3].select(1, unit), unit == 5 ? 1 : 0);
+  }
   SECTION("a deep layer, by one unit of the layer before") {
     scale(call.bias[3], 0);
     scale(call.weight[1].select(0, 5), 0);

@@ -238,30 +238,20 @@ TILEWELD_DEVICE void apply_each(scaled_silu<tile::accuracy::fast> silu, float* v
   for (int i = 0; i < Count; ++i) values[i] = silu(values[i]);
 }
 
-/// A large batch of floats would nearly always hold some unit below `shut_silu`. So an `Mlp` that `waits_for_two_shut`
-/// needs one in each half of the values, or else one below `far_shut_silu`.
 template <int Count, class Mlp>
 TILEWELD_DEVICE void apply_each(marking_silu<Mlp> /*silu*/, float* values) {
-  constexpr bool is_float = Mlp::arithmetic::scaled_weights;
-  constexpr int parts = Mlp::waits_for_two_shut ? 2 : 1;
+  constexpr float shut = Mlp::arithmetic::scaled_weights ? shut_silu : far_shut_silu;
   constexpr int second = Mlp::sample(0, 1) != 0 ? 1 : 2;  // the first value of the thread's other sample
   // The lowest float has the largest bits, and Hopper compares three integers at once.
-  const std::uint32_t zero = __float_as_uint(-0.F);
-  std::uint32_t lowest[2][2] = {{zero, zero}, {zero, zero}};
+  std::uint32_t lowest[] = {__float_as_uint(-0.F), __float_as_uint(-0.F)};
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    std::uint32_t& own = lowest[i / second % 2][i * parts / Count];
-    own = greatest(own, __float_as_uint(values[i]));
+    lowest[i / second % 2] = greatest(lowest[i / second % 2], __float_as_uint(values[i]));
     values[i] = scaled_silu<tile::accuracy::fast>{}(values[i]);
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    std::uint32_t bits = lowest[i][0];
-    if constexpr (parts > 1) {
-      const std::uint32_t further = __float_as_uint(far_shut_silu) - __float_as_uint(shut_silu);
-      bits = greatest(least(bits, lowest[i][1]), greatest(bits, lowest[i][1]) - further);
-    }
-    const float infinite_if_shut = __uint_as_float(bits) * (FLT_MAX / (is_float ? shut_silu : far_shut_silu));
+    const float infinite_if_shut = __uint_as_float(lowest[i]) * (FLT_MAX / shut);
     values[i * second] = fmaf(infinite_if_shut, 0, values[i * second]);
   }
 }

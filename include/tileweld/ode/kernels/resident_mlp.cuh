@@ -55,7 +55,6 @@ class resident_mlp {
   static constexpr bool takes_activation = true;
   static constexpr bool may_repeat = !Arithmetic::split;
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights;
-  static constexpr bool waits_for_two_shut = false;
   using arithmetic = Arithmetic;
   static constexpr int values = 4;
   static constexpr int sample_lanes = warp_size;

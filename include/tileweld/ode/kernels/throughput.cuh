@@ -38,7 +38,6 @@ class warpgroup_mlp {
   static constexpr bool may_repeat = !Arithmetic::split;
   // The widest tiles have no registers for the choice, and hide most of the scaling behind their products.
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights && hidden < 256;
-  static constexpr bool waits_for_two_shut = Arithmetic::scaled_weights && !is_crowded;
   using arithmetic = Arithmetic;
   static constexpr bool takes_turns = Tiles::warpgroups == 2 && Path == path::hopper;
   static constexpr int threads = Tiles::warpgroups * warpgroup_size;
