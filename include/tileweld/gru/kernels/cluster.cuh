@@ -152,14 +152,9 @@ struct cluster_block {
   TILEWELD_DEVICE void feed(int warp) const {
     const int tile = warp % tiles;
     const int split = warp / tiles;
-    const packed_cells<float> next = work.weights.from(job.cell + 1);
     weights_type weights;
-    load_share(weights, team, team.tiles * Splits + warp, next.input, work.hidden, first_tile + tile, split * Depth);
-    const int unit = (first_tile + tile) * tile_units + fragment_unit(arch::lane_index(), 0);
-    float unscales[gates][2];
-#pragma unroll
-    for (int gate = 0; gate < gates; ++gate)
-      tile::load_vector(unscales[gate], &next.constant(input_unscales + gate, unit));
+    load_share(weights, team, team.tiles * Splits + warp, work.weights.from(job.cell + 1).input, work.hidden,
+               first_tile + tile, split * Depth);
     const shared_place rows(resident_shape::header_bytes + layout::matrix_row(split * Depth));
     tile::ring_position at;
 #pragma unroll 1
@@ -170,8 +165,8 @@ struct cluster_block {
       const tile_sums<Parts> sums = weights.template multiply<layout>(rows.address(buffer_start(step)));
 #pragma unroll
       for (int gate = 0; gate < gates; ++gate) {
-        const auto total = [&](int sample, int u) { return sums.total(gate, sample, u) * unscales[gate][u]; };
-        product_of(at.stage, tile, split, gate) = {total(0, 0), total(1, 0), total(0, 1), total(1, 1)};
+        product_of(at.stage, tile, split, gate) = {sums.total(gate, 0, 0), sums.total(gate, 1, 0),
+                                                   sums.total(gate, 0, 1), sums.total(gate, 1, 1)};
       }
       header.drains.full[at.stage].arrive();
     }
@@ -186,6 +181,14 @@ struct cluster_block {
       return exact_inverse(work.state_scales[work.row_of(job.cell, job.sample(in_team))]);
     };
     const float unscale[] = {unscale_of(sample), unscale_of(sample + half_group)};
+    float* row_unscales = arch::dynamic_shared<float>() + team.memory.unscales / 4 + stage * team.tiles * tile_rows;
+#pragma unroll 1
+    for (int row = lane; row < tiles * tile_rows; row += warp_size) {
+      row_unscales[row] = work.weights.from(job.cell + 1)
+                              .constant(input_unscales + row % tile_rows / tile_units,
+                                        (first_tile + row / tile_rows) * tile_units + row % tile_units);
+    }
+    __syncwarp();
     const index_t stride = drain_warps * job.step_stride(work);
     T* to = work.projection(job.cell + 1, work.time_of(job.cell, stage), job.first_sample + sample) +
             projection_column(0, first_tile * tile_units + fragment_unit(lane, 0));
@@ -196,12 +199,15 @@ struct cluster_block {
       if (lane == 0 && cleared <= work.steps) header.steps.full[slot_of(cleared).stage].arrive();
 #pragma unroll 1
       for (int i = 0; i < tiles * gates; ++i) {
+        float of_row[2];
+        tile::load_vector(of_row, row_unscales + i * tile_units + fragment_unit(lane, 0));
         float4 sum = product_of(stage, i / gates, 0, i % gates);
 #pragma unroll 1
         for (int split = 1; split < Splits; ++split) {
           const float4 term = product_of(stage, i / gates, split, i % gates);
           sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
         }
+        sum = {sum.x * of_row[0], sum.y * of_row[0], sum.z * of_row[1], sum.w * of_row[1]};
         T* row = to + i * tile_units;
         if (sample < job.count) tile::store_vector(row, {sum.x * unscale[0], sum.z * unscale[0]});
         if (sample + half_group < job.count) {

@@ -68,6 +68,7 @@ struct team_memory {
   int partials;
   int staging;
   int drains;
+  int unscales;  // of the next layer's rows, for each warp that drains
   int parking;
   int bytes;
 
@@ -76,7 +77,8 @@ struct team_memory {
         partials(ring + tiles * shape.ring_steps() * shape.ring_step_bytes()),
         staging(partials + 2 * tiles * shape.partial_bytes()),
         drains(staging + tiles * shape.staging_bytes()),
-        parking(drains + (chained ? drain_warps * tiles * shape.partial_bytes() : 0)),
+        unscales(drains + (chained ? drain_warps * tiles * shape.partial_bytes() : 0)),
+        parking(unscales + (chained ? drain_warps * tiles * tile_rows * 4 : 0)),
         bytes(parking + (chained ? 2 : 1) * tiles * shape.parking_bytes()) {}
 };
 
