@@ -146,12 +146,17 @@ TEST_CASE("gru: layers in one direction, as a wavefront", "[gpu]") {
   check_step(gru_model{65, 2, 4, 130, "rr"}, how);
 }
 
+TEMPLATE_TEST_CASE("the triangle's fused backward stages, at their smallest", "[gpu][sanitize]", float, __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1},
+             setting{tw::element_type_of<TestType>});
+}
+
 TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize]") {
   REQUIRE_GPU();
   const setting how{tw::element_type::bfloat16};
   check_step(fft_conv_model{9, 2, 140, 140, 1}, how);
-  for (const setting& fused : {how, setting{}, setting{tw::element_type::float16}})
-    check_step(triangle_model{1, 5, 16, 24, tw::triangle_direction::outgoing, true, false, {}, 1}, fused);
   check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
