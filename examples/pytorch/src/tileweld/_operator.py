@@ -45,6 +45,11 @@ def _allocate(
     return made.zero_() if zeros else made
 
 
+def _unbroadcast(gradient: Tensor | None) -> Tensor | None:
+    """That of a sum has strides of 0. It would take slower kernels than under a compiler, which copies it too."""
+    return gradient.contiguous() if gradient is not None and 0 in gradient.stride() else gradient
+
+
 def _whole(kept: Tensor) -> Tensor:
     return kept.as_strided([kept.untyped_storage().nbytes()], [1], 0)
 
@@ -161,7 +166,7 @@ class Operator:
         made = iter(gradients)
         slots = (next(made) if is_wanted else None for is_wanted in wanted)
         absent = self._output_template(layer, args)
-        flowing = join(decode(call), slots) | join(absent, iter(d_outputs))
+        flowing = join(decode(call), slots) | join(absent, map(_unbroadcast, d_outputs))
         back = {f"d_{name}": only_tensors(part) for name, part in flowing.items() if name in self.differentiable}
         back |= {"forward": self.prepare(args | absent), "d_weights": only_tensors(join(settings["weights"], slots))}
         index = self._device_of(inputs[0])
