@@ -97,7 +97,7 @@ class hopper_block {
       const activation& function = call_.before;
       if (is_linear_in_parts(function) && !has_offsets && !call_.is_activated) {
         if (function.kind == activation_kind::relu) return fill_slabs<Mode>({activation_kind::relu, false, false});
-        const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
+        [[maybe_unused]] const float slope = function.kind == activation_kind::none ? 1 : function.negative_slope;
         return fill_slabs<Mode>({{activation_kind::leaky_relu, slope}, false, false});
       }
     }

@@ -192,11 +192,11 @@ class estimate {
     const double share = (kernel_.scaled ? 2 : 1) * (device.hopper ? cost_.wide_tensor_share : 4);
     double total = shape_.layers * cost_.wide_launch;
     for (int layer = 0; layer < shape_.layers; ++layer) {
-      if (const small_squares small(batch, shape_.widths[layer + 1], device); small.side > 0 && !kernel_.scaled) {
+      if (const small_squares cut(batch, shape_.widths[layer + 1], device); cut.side > 0 && !kernel_.scaled) {
         constexpr double launch = 6400;  // these three were fitted to five shapes on an H200
         constexpr double square = 2000;
         constexpr double input = 4.2;
-        total += launch + static_cast<double>(small.waves) * (square + input * small.side * shape_.widths[layer]);
+        total += launch + static_cast<double>(cut.waves) * (square + input * cut.side * shape_.widths[layer]);
         continue;
       }
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);
