@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(place_skips_threads)
     const auto tap = filter.load<double>(blockIdx.x, k);
     squares += tap * tap;
   }
-  squares = tile::reduce_by_block<place_skips_threads>(squares, [](double a, double b) { return a + b; });
+  squares = tile::sum_by_block<place_skips_threads>(squares);
   for (index_t i = threadIdx.x; i < group_channels; i += place_skips_threads) {
     const index_t channel = index_t{group_channels} * blockIdx.x + i;
     const Real skip = skips[channel];

@@ -21,7 +21,7 @@ TILEWELD_DEVICE void pack_operand(std::uint32_t (&a)[4], const float (&sum)[Coun
 }
 
 /// The total of each `Lanes` neighbouring lanes, in all of them. Four lanes share a row of a tensor-core sum.
-template <int Lanes = warp_size, class Real>
+template <int Lanes, class Real>
 TILEWELD_DEVICE Real sum_over_lanes(Real x) {
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) x += __shfl_xor_sync(all_lanes, x, distance);
@@ -29,7 +29,7 @@ TILEWELD_DEVICE Real sum_over_lanes(Real x) {
 }
 
 /// The largest of each `Lanes` neighbouring lanes, in all of them. NaN is passed over.
-template <int Lanes = warp_size>
+template <int Lanes>
 TILEWELD_DEVICE float max_over_lanes(float x) {
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) x = fmaxf(x, __shfl_xor_sync(all_lanes, x, distance));

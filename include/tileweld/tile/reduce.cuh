@@ -26,11 +26,25 @@ struct larger {
   TILEWELD_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-template <class Operation>
-TILEWELD_DEVICE float reduce_by_warp(float own, Operation operation) {
-  using collective = cub::WarpReduce<float>;
-  __shared__ collective::TempStorage storage[max_block_warps];
-  return __shfl_sync(all_lanes, collective(storage[threadIdx.x / warp_size]).Reduce(own, operation), 0);
+template <class T>
+TILEWELD_DEVICE cub::WarpReduce<T> warp_collective() {
+  __shared__ typename cub::WarpReduce<T>::TempStorage storage[max_block_warps];
+  return cub::WarpReduce<T>(storage[threadIdx.x / warp_size]);
+}
+
+/// The total is in the first lane alone.
+template <class T>
+TILEWELD_DEVICE T sum_to_first_lane(T own) {
+  return warp_collective<T>().Sum(own);
+}
+
+template <class T>
+TILEWELD_DEVICE T sum_by_warp(T own) {
+  return __shfl_sync(all_lanes, sum_to_first_lane(own), 0);
+}
+
+TILEWELD_DEVICE float max_by_warp(float own) {
+  return __shfl_sync(all_lanes, warp_collective<float>().Reduce(own, larger{}), 0);
 }
 
 /// A next call may follow at once: the collective's own barrier keeps it from overwriting `total` early.
@@ -46,6 +60,11 @@ TILEWELD_DEVICE T reduce_by_block(T own, Operation operation) {
   return total;
 }
 
+template <int Threads, class T>
+TILEWELD_DEVICE T sum_by_block(T own) {
+  return reduce_by_block<Threads>(own, [](T a, T b) { return a + b; });
+}
+
 /// One thread's share of the largest `|value(i)|` for i below `count`.
 template <class Index, class Value>
 TILEWELD_DEVICE float strided_amax(int first, int step, Index count, const Value& value) {
@@ -56,7 +75,7 @@ TILEWELD_DEVICE float strided_amax(int first, int step, Index count, const Value
 
 template <class Index, class Value>
 TILEWELD_DEVICE float amax_by_warp(Index count, const Value& value) {
-  return reduce_by_warp(strided_amax(arch::lane_index(), warp_size, count, value), larger{});
+  return max_by_warp(strided_amax(arch::lane_index(), warp_size, count, value));
 }
 
 template <int Threads, class Index, class Value>

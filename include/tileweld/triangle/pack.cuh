@@ -4,7 +4,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/tile/activation.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/triangle/kernels/layout.cuh>
 
@@ -25,10 +25,10 @@ class folded_row {
       total += (*this)[k];
       if (norm.bias.present()) bias += weight_.load<double>(row, k) * norm.bias.load<double>(k);
     }
-    bias = tile::sum_over_lanes(bias) + (layer.bias.present() ? layer.bias.load<double>(row) : 0);
-    if (centred) mean_ = tile::sum_over_lanes(total) / width_;
+    bias = tile::sum_by_warp(bias) + (layer.bias.present() ? layer.bias.load<double>(row) : 0);
+    if (centred) mean_ = tile::sum_by_warp(total) / width_;
     for (int k = arch::lane_index(); k < width_; k += warp_size) norm2 += (*this)[k] * (*this)[k];
-    norm2 = ::sqrt(tile::sum_over_lanes(norm2));
+    norm2 = ::sqrt(tile::sum_by_warp(norm2));
   }
 
   TILEWELD_DEVICE double operator[](int k) const {
@@ -118,7 +118,7 @@ __global__ void balance_sides(packed_weights<Real> packed) {
   for (int h = arch::lane_index(); h < channels; h += warp_size) {
     largest = fmaxf(largest, static_cast<float>(exponent_of(h) + exponent_of(channels + h)));
   }
-  const int common = static_cast<int>(ceilf(tile::max_over_lanes(largest) / 2)) - top_exponent;
+  const int common = static_cast<int>(ceilf(tile::max_by_warp(largest) / 2)) - top_exponent;
   for (int h = arch::lane_index(); h < channels; h += warp_size) {
     const int lead = (exponent_of(h) - exponent_of(channels + h)) / 2;
     set_unit(h, common + lead);

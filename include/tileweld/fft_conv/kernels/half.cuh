@@ -4,7 +4,7 @@
 #include <tileweld/fft_conv/kernels/half_tile.cuh>
 #include <tileweld/fft_conv/kernels/io.cuh>
 #include <tileweld/fft_conv/kernels/tickets.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
@@ -193,7 +193,7 @@ class half_long_tiles {
       total += scalars().unscales[i];
     }
     amax = arch::warp_amax(amax);
-    return scale_below_one(amax * rsqrtf(__fdividef(amax, tile::sum_over_lanes(total))));
+    return scale_below_one(amax * rsqrtf(__fdividef(amax, tile::sum_by_warp(total))));
   }
 
   /// Calls f(in the tile, in the slot) for the thread's 16 bytes of each of its lines.

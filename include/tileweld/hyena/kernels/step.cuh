@@ -170,7 +170,7 @@ class step_row {
 
   TILEWELD_DEVICE static real total(real sum) {
     if constexpr (Team > warp_size) {
-      return tile::reduce_by_block<Team>(sum, [](real a, real b) { return a + b; });
+      return tile::sum_by_block<Team>(sum);
     } else {
       return tile::sum_over_lanes<Team>(sum);
     }

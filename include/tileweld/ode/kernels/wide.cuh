@@ -9,6 +9,7 @@
 #include <tileweld/gemm/epilogue.cuh>
 #include <tileweld/ode/kernels/activation.cuh>
 #include <tileweld/ode/kernels/solve.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 
@@ -35,10 +36,10 @@ __global__ void scale_rows(view<const float, 3> from, view<T, 3> to, float* unsc
     }
     // The block is as wide as the row needs, which CUB's collectives would have to know when they are compiled.
     __shared__ float warp_amaxes[warp_size];
-    amax = tile::max_over_lanes(amax);
+    amax = tile::max_by_warp(amax);
     if (arch::lane_index() == 0) warp_amaxes[threadIdx.x / warp_size] = amax;
     __syncthreads();
-    amax = tile::max_over_lanes(warp_amaxes[threadIdx.x % warp_size % (blockDim.x / warp_size)]);
+    amax = tile::max_by_warp(warp_amaxes[threadIdx.x % warp_size % (blockDim.x / warp_size)]);
     const float scale = tile::scale_to_exponent(amax, exponent);
     for (auto i = static_cast<int>(threadIdx.x); i < vectors; i += static_cast<int>(blockDim.x)) {
       if (vectors > static_cast<int>(blockDim.x)) tile::load_vector(values, &from(0, row, 0) + i * length);

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/reduce.cuh>
 #include <tileweld/training/products.cuh>
 #include <tileweld/triangle/backward/problem.cuh>
@@ -86,7 +85,7 @@ __global__ void fold_norms(const __grid_constant__ layer_groups<G, triangle_weig
       if (is_normed) shift += weight * norm[1];
       if (row == 0) to.norm(0, column) = norm[0], to.norm(1, column) = norm[1];
     }
-    shift = tile::sum_over_lanes(shift);
+    shift = tile::sum_to_first_lane(shift);
     if (arch::lane_index() == 0) to.folded.bias(row) = value_or(layer.bias, own_row, 0) + shift;
   });
   arch::wait_for_previous_grid();  // so that the next kernel waits for both
@@ -142,7 +141,7 @@ __global__ void __launch_bounds__(unfold_threads) unfold_norms(const __grid_cons
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const real total = tile::reduce_by_block<unfold_threads>(d_norm[i], [](real a, real b) { return a + b; });
+    const real total = tile::sum_by_block<unfold_threads>(d_norm[i]);
     if (threadIdx.x == 0) give(i == 0 ? to.norm.weight : to.norm.bias, total, column);
   }
 }

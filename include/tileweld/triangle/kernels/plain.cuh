@@ -4,6 +4,7 @@
 // channels, for all four.
 #pragma once
 
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/triangle/kernels/tiles.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -25,13 +26,13 @@ TILEWELD_DEVICE void stage_row(Real* rows, const T* row, index_t stride, int wid
     value = convert<Real>(row[k * stride]) - origin;
     mean += value;
   });
-  mean = normalised ? tile::sum_over_lanes(mean) / static_cast<Real>(width) : 0;
+  mean = normalised ? tile::sum_by_warp(mean) / static_cast<Real>(width) : 0;
   Real squares = 0;
   for_each_channel([&](Real& value, int /*k*/) {
     value -= mean;
     squares += value * value;
   });
-  const Real spread = normalised ? ::sqrt(tile::sum_over_lanes(squares) / static_cast<Real>(width) + epsilon) : 1;
+  const Real spread = normalised ? ::sqrt(tile::sum_by_warp(squares) / static_cast<Real>(width) + epsilon) : 1;
   for_each_channel([&](Real& value, int /*k*/) { value *= operand_scale / spread; });
 }
 

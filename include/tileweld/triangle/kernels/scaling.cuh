@@ -13,6 +13,7 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/gemm/epilogue.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/split.cuh>
 #include <tileweld/tile/vector.cuh>
 #include <tileweld/triangle/kernels/planes.cuh>
@@ -102,9 +103,9 @@ struct row_summary {
       squares += static_cast<double>(tallest) * tallest;
     }
     factor = cell_amax(arch::warp_amax(largest)).factor();
-    is_level = cell_amax(-tile::max_over_lanes(-smallest)).factor() <= factor;
+    is_level = cell_amax(-tile::max_by_warp(-smallest)).factor() <= factor;
     // An element is less than twice its cell's recorded amax.
-    norm = 2 * sqrtf(cell_positions * static_cast<float>(tile::sum_over_lanes(squares) * factor * factor));
+    norm = 2 * sqrtf(cell_positions * static_cast<float>(tile::sum_by_warp(squares) * factor * factor));
   }
 
   float factor;   // by which the whole row is to be stored

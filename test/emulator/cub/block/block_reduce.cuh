@@ -9,7 +9,9 @@ namespace cub {
 template <class T, int Threads>
 class BlockReduce {
  public:
-  using TempStorage = reduction_storage<T, Threads>;
+  struct TempStorage {
+    T items[Threads];
+  };
 
   explicit BlockReduce(TempStorage& storage) : storage_(storage) {
     if (blockDim.x != Threads) emulator::fault("a block of %u threads uses a collective of %d", blockDim.x, Threads);
@@ -17,7 +19,11 @@ class BlockReduce {
 
   template <class Operation>
   T Reduce(T own, Operation operation) {
-    return storage_.reduce(threadIdx.x, own, operation, [] { __syncthreads(); });
+    storage_.items[threadIdx.x] = own;
+    __syncthreads();
+    if (threadIdx.x != 0) return undefined<T>();
+    for (int i = 1; i < Threads; ++i) own = operation(own, storage_.items[i]);
+    return own;
   }
 
  private:

@@ -2,39 +2,33 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 
 // NOLINTBEGIN(readability-identifier-naming): CUB's names.
 namespace cub {
 
-template <class T, int Count>
-struct reduction_storage {
-  T items[Count];
-
-  /// `meet` is a barrier of all `Count` threads. Those but the first get NaN.
-  template <class Operation, class Meet>
-  T reduce(unsigned thread, T own, Operation operation, const Meet& meet) {
-    items[thread] = own;
-    meet();
-    for (int i = 1; thread == 0 && i < Count; ++i) own = operation(own, items[i]);
-    if (thread != 0) std::memset(static_cast<void*>(&own), 0xff, sizeof own);
-    return own;
-  }
-};
+/// What a thread gets that CUB promises no result.
+template <class T>
+T undefined() {
+  T value;
+  std::memset(static_cast<void*>(&value), 0xff, sizeof value);
+  return value;
+}
 
 template <class T>
 class WarpReduce {
  public:
-  using TempStorage = reduction_storage<T, 32>;
+  struct TempStorage {};
 
-  explicit WarpReduce(TempStorage& storage) : storage_(storage) {}
+  explicit WarpReduce(TempStorage& /*storage*/) {}
 
   template <class Operation>
   T Reduce(T own, Operation operation) {
-    return storage_.reduce(threadIdx.x % 32, own, operation, [] { __syncwarp(); });
+    for (int distance = 1; distance < 32; distance *= 2) own = operation(own, __shfl_down_sync(~0U, own, distance));
+    return threadIdx.x % 32 == 0 ? own : undefined<T>();
   }
 
- private:
-  TempStorage& storage_;
+  T Sum(T own) { return Reduce(own, std::plus<>{}); }
 };
 
 }  // namespace cub

@@ -4,7 +4,7 @@
 #include <tileweld/dilated_conv/backward/types.cuh>
 #include <tileweld/dilated_conv/kernels/schedule.cuh>
 #include <tileweld/dilated_conv/pack.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::backward {
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(warp_size)
   double count = 0;
   for (int sample = arch::lane_index(); report.is_measured && sample < report.batch; sample += warp_size)
     count += report.lengths.of(sample);
-  count = tile::sum_over_lanes(count);
+  count = tile::sum_to_first_lane(count);
   if (threadIdx.x != 0) return;
 
   if (!report.is_measured) to.mean[channel] = held.mean[channel];
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(channel_threads) report_gradients(const __grid
     moment += product * job.held.weight(channel, i / taps, i % taps);
     report(job.to.weight, product * scale, i / taps, i % taps);
   }
-  moment = tile::reduce_by_block<channel_threads>(moment, [](double a, double b) { return a + b; });
+  moment = tile::sum_by_block<channel_threads>(moment);
   if (threadIdx.x != 0) return;
   const double sum = job.sums.of_output(channel);
   report(job.to.bias, sum * scale);

@@ -6,7 +6,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/fft_conv/backward/kernels/inputs.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv::backward {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(correlate_threads, 2)
 
 #pragma unroll
     for (int k = 0; k < tap_run; ++k) {
-      const real total = tile::sum_over_lanes(sums[k]);
+      const real total = tile::sum_to_first_lane(sums[k]);
       if (arch::lane_index() == 0) totals[thread / warp_size][k] = total;
     }
     __syncthreads();

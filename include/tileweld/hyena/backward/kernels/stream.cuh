@@ -10,7 +10,7 @@
 #pragma once
 
 #include <tileweld/fft_conv/problem.cuh>
-#include <tileweld/tile/fragment.cuh>
+#include <tileweld/tile/reduce.cuh>
 #include <tileweld/tile/runs.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(tile::run_threads, Even && !std::is_same_v<G, 
     }
 
     const auto store_total = [&](int column, real own) {
-      const real total = tile::sum_over_lanes(own);
+      const real total = tile::sum_to_first_lane(own);
       if (arch::lane_index() == 0) pass.sums(channel, slice, column) = total;
     };
 #pragma unroll

@@ -2,7 +2,6 @@
 // positions. Scratch is [channels, positions], and zero in the planes' padding.
 #pragma once
 
-#include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/reduce.cuh>
 #include <tileweld/triangle/backward/kernels/pairs.cuh>
 
@@ -204,7 +203,7 @@ __global__ void __launch_bounds__(run_threads) gate_sides(const __grid_constant_
     });
 #pragma unroll
     for (int i = 0; Backward && i < 2; ++i) {
-      const real total = tile::reduce_by_block<run_threads>(sums[i], [](real a, real b) { return a + b; });
+      const real total = tile::sum_by_block<run_threads>(sums[i]);
       if (threadIdx.x == 0) gates.sums(blockIdx.x, rows[i]) = total;
     }
   }
