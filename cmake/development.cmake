@@ -1,5 +1,8 @@
 # How the project's own programs are compiled. Nothing here reaches a consumer.
 set(TILEWELD_OPERATORS "${tileweld_all_operators}" CACHE STRING "The operators whose programs are built")
+if("hyena" IN_LIST TILEWELD_OPERATORS AND NOT "fft_conv" IN_LIST TILEWELD_OPERATORS) # it links the FFT's kernels
+  list(PREPEND TILEWELD_OPERATORS fft_conv)
+endif()
 # Off unless asked for: another compiler has other warnings and spills.
 option(TILEWELD_STRICT "Fail on a warning, and on a register spill or a serialised wgmma in a Hopper kernel"
        $ENV{TILEWELD_STRICT})

@@ -4,6 +4,9 @@ set(element_types float __half __nv_bfloat16 double)
 # Further classes that share an operator's kernels:
 set(hyena_classes hyena_mixer)
 set(dilated_conv_classes dilated_conv_stack)
+# The operators whose kernels others link:
+set(hyena_base fft_conv)
+set(training_base triangle dilated_conv ode gru)
 
 # tileweld_engine_declaration(VARIABLE OPERATOR ENGINE) names the function that holds an engine's kernels.
 function(tileweld_engine_declaration variable operator engine)
@@ -22,10 +25,15 @@ endif()
 foreach(operator IN LISTS TILEWELD_OPERATORS)
   add_library(tileweld_${operator}_instances STATIC EXCLUDE_FROM_ALL)
   target_link_libraries(tileweld_${operator}_instances PUBLIC tileweld_development)
+  set(includes "#include <tileweld/${operator}.cuh>\n")
+  foreach(base IN LISTS ${operator}_base)
+    target_link_libraries(tileweld_${operator}_instances PUBLIC tileweld_${base}_instances)
+    string(APPEND includes "#include <${base}_instances.cuh>\n")
+  endforeach()
   foreach(type IN LISTS element_types)
     tileweld_engine_declaration(kernels ${operator} "engine<${type}, tileweld::automatic_tiles>")
     string(APPEND ${operator}_externs "extern ${kernels};\n")
-    set(content "#include <tileweld/${operator}.cuh>\n\n${kernels};\n")
+    set(content "${includes}\n${kernels};\n")
     foreach(class IN ITEMS ${operator} ${${operator}_classes})
       string(APPEND content "template class tileweld::${class}<${type}>;\n")
     endforeach()
@@ -39,6 +47,10 @@ foreach(operator IN LISTS TILEWELD_OPERATORS)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/instances/${operator}_instances.cuh
        CONTENT "#pragma once\n#include <tileweld/${operator}.cuh>\n\n@${operator}_externs@" @ONLY)
   target_include_directories(tileweld_${operator}_instances SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/instances)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    # nvcc takes a kernel that an extern engine's members start with for one that such a file launches.
+    target_compile_options(tileweld_${operator}_instances INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-diag-suppress=20280>)
+  endif()
 endforeach()
 
 # The training classes go into tileweld_training_instances. They link the forward kernels, and share their GEMMs.
@@ -46,10 +58,6 @@ if(NOT TARGET tileweld_training_instances)
   return()
 endif()
 set(tileweld_training training) # beside the operators, where a list of them also takes it
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  # nvcc takes a kernel that an extern engine's members start with for one that this file launches.
-  target_compile_options(tileweld_training_instances PRIVATE -diag-suppress=20280)
-endif()
 
 function(tileweld_add_training_source name content)
   set(source ${PROJECT_BINARY_DIR}/instances/${name}_training.cu)
@@ -58,15 +66,20 @@ function(tileweld_add_training_source name content)
   set(tileweld_training_instance_sources ${tileweld_training_instance_sources} ${source} PARENT_SCOPE)
 endfunction()
 
+# The FFT's backward kernels take longest, and Hyena links them too.
+foreach(type IN LISTS element_types)
+  tileweld_engine_declaration(kernels fft_conv backward::engine<${type}>)
+  tileweld_add_training_source(fft_conv_${type} "#include <tileweld/fft_conv_training.cuh>\n${kernels};\n")
+  string(APPEND fft_conv_training_kernels "extern ${kernels};\n")
+endforeach()
+set(hyena_training_kernels "${fft_conv_training_kernels}")
+
 set(products "#include <tileweld/training/products.cuh>\n")
 set(linked_products "${products}")
 foreach(type IN ITEMS float __nv_bfloat16 double)
   set(load "template tileweld::status tileweld::detail::training::products<${type}>::load(precision, const device_facts&);\n")
   tileweld_add_training_source(gemm_${type} "${products}${load}")
   string(APPEND linked_products "extern ${load}")
-  tileweld_engine_declaration(kernels fft_conv backward::engine<${type}>)
-  string(APPEND fft_conv_training_kernels "${kernels};\n")
-  string(APPEND hyena_training_kernels "extern ${kernels};\n")
 endforeach()
 
 set(ode_classes ode_field)

@@ -84,11 +84,10 @@ class engine : public engine_base<problem> {
 
   description describe(const call<T>& x) const {
     const plan& chosen = plan_for(x.length());
-    const auto alone = is_direct(chosen.length) ? nullptr : transform_for(x.length());
     description account{path::portable, chosen.how->name(x), ""};
     if (std::is_same_v<T, double>) {
       account.note = "double has no fused kernels";
-    } else if (alone && alone->points() < chosen.how->points()) {
+    } else if (!is_direct(chosen.length) && points_for(x.length()) < chosen.how->points()) {
       account.note =
           "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
     } else if (optional_bytes(x) > 0) {
@@ -98,6 +97,8 @@ class engine : public engine_base<problem> {
   }
 
  private:
+  static constexpr bool has_half_kernels = limits::reduced_precision && !std::is_same_v<T, double>;
+
   struct plan {
     int length;  // the longest that it serves
     std::unique_ptr<method<T>> how;
@@ -110,29 +111,36 @@ class engine : public engine_base<problem> {
 
   bool is_direct(int length) const { return used_taps(problem, length).count() <= limits::direct_taps; }
 
+  bool is_in_half() const { return has_half_kernels && mode_ != precision::fp32; }
+
+  transform_shape full_shape_for(int length) const {
+    if (std::is_same_v<T, double>) return choose_shape(length);
+    const int fitting = fitting_block_points(device.shared_bytes);
+    return choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
+  }
+
+  half_shape half_shape_for(int length) const {
+    return choose_half_shape(length, limits::block_points, device.shared_bytes);
+  }
+
+  int points_for(int length) const {
+    return is_in_half() ? half_shape_for(length).points() : full_shape_for(length).points();
+  }
+
+  /// Only `load` may call this: it names every kernel.
   std::unique_ptr<method<T>> method_for(int length) const {
     if constexpr (limits::direct_taps > 0) {
       if (is_direct(length)) return std::make_unique<direct_method<T>>(state_, used_taps(problem, length));
     }
-    return transform_for(length);
-  }
-
-  std::unique_ptr<method<T>> transform_for(int length) const {
-    if constexpr (std::is_same_v<T, double>) {
-      return std::make_unique<plain_method<T>>(state_, length, choose_shape(length));
-    } else if constexpr (!limits::reduced_precision) {
-      return float_transform_for(length);
-    } else {
-      if (mode_ == precision::fp32) return float_transform_for(length);
-      const half_shape shape = choose_half_shape(length, limits::block_points, device.shared_bytes);
-      return block_or_long<half_block_method<T>, half_long_method<T>>(length, shape);
+    if constexpr (has_half_kernels) {
+      if (is_in_half()) return block_or_long<half_block_method<T>, half_long_method<T>>(length, half_shape_for(length));
     }
-  }
-
-  std::unique_ptr<method<T>> float_transform_for(int length) const {
-    const int fitting = fitting_block_points(device.shared_bytes);
-    const transform_shape shape = choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
-    return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
+    const transform_shape shape = full_shape_for(length);
+    if constexpr (std::is_same_v<T, double>) {
+      return std::make_unique<plain_method<T>>(state_, length, shape);
+    } else {
+      return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
+    }
   }
 
   /// Null for a long row, where the tiles leave its kernels out.
@@ -146,14 +154,9 @@ class engine : public engine_base<problem> {
   /// Each has a transform of at most half the next one's points, so that together they hold less than the longest.
   std::vector<index_t> halved_lengths() const {
     std::vector<index_t> lengths;
-    const auto points_for = [&](int length) {
-      const auto how = is_direct(length) ? nullptr : transform_for(length);
-      return how ? how->points() : 0;
-    };
     for (int room = points_for(static_cast<int>(problem.max_length)) / 2, length = room;
-         length > limits::direct_taps;) {
+         length > limits::direct_taps && !is_direct(length);) {
       const int points = points_for(length);
-      if (points == 0) break;
       if (points > room) {
         length -= ceil_div(length, 16);
       } else {

@@ -9,8 +9,6 @@
 #include <tileweld/hyena/kernels/step.cuh>
 #include <tileweld/hyena/pack.cuh>
 
-#include <optional>
-
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::hyena {
 
@@ -63,7 +61,10 @@ class link {
     if (is_stateful_ && !options.lengths.empty()) options.lengths.push_back(options.max_length);
     options.max_length += is_stateful_ ? lead() : 0;
     const fft_conv::problem problem{{channels_, size_.groups, size_.taps, 0, options.max_length, size_.has_skip}};
-    return convolution_.emplace(problem, device_).load(options, stream);
+    auto made = load_engine<fft_conv::engine<T, Tiles>>(problem, device_, options, stream);
+    TILEWELD_TRY(made);
+    convolution_ = *std::move(made);
+    return {};
   }
 
   void carve(arena& places) {
@@ -203,7 +204,7 @@ class link {
   bool is_stateful_;
   device_facts device_;
   const stream_launcher<T>& streams_;
-  std::optional<fft_conv::engine<T, Tiles>> convolution_;
+  owner<fft_conv::engine<T, Tiles>> convolution_{nullptr, nullptr};  // none for a modal filter
   packed_modes<real> modes_;
   packed_layer<real> own_;  // the taps for a single step, and the skip for that and for the scan
   layer_packer<real> packer_;
