@@ -225,7 +225,7 @@ class field_list {
       refuse(errc::unsupported, "%s with strides %s; a tensor may span at most 2^40 elements", shape().c_str(),
              shape_text(tensor.strides, tensor.rank).c_str());
     } else if (visit_ && !tensor.empty()) {
-      fault_ = visit_(next);
+      if (const status seen = visit_(next); !seen) fault_ = seen;  // a status is too large to copy for every field
     }
   }
 

@@ -1,6 +1,5 @@
 """An operator with its weights and options: what `create` makes in C++."""
 
-from collections.abc import Iterable
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -37,25 +36,29 @@ def _lowered(tree: Tree, dtype: torch.dtype) -> Tree:
     return tree.to(dtype) if isinstance(tree, Tensor) and tree.is_floating_point() else tree
 
 
-def _is_plain_inference(values: Iterable[Tree]) -> bool:
-    """Whether nothing traces, transforms or differentiates such a call: it can then skip the dispatcher."""
-    return not (
+def _plain_arguments(args: Fields) -> Fields | None:
+    """Those that are given, if nothing traces, transforms or differentiates the call: it can skip the dispatcher."""
+    if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    ) and _are_plain(values)
+    ):
+        return None
+    given = {}
+    for name, value in args.items():
+        if value is not None:
+            if not _is_plain(value):
+                return None
+            given[name] = value
+    return given
 
 
-def _are_plain(values: Iterable[Tree]) -> bool:
-    for value in values:
-        kind = type(value)
-        if kind is Tensor:
-            if value.requires_grad or value.is_neg():
-                return False
-        elif issubclass(kind, Tensor) or (kind is list and not _are_plain(value)):
-            return False
-    return True
+def _is_plain(value: Tree) -> bool:
+    kind = type(value)
+    if kind is Tensor:
+        return not (value.requires_grad or value.is_neg())
+    return all(map(_is_plain, value)) if kind is list else not issubclass(kind, Tensor)
 
 
 class Layer:
@@ -85,14 +88,14 @@ class Layer:
             dtype = torch.get_autocast_dtype("cuda")
             args = {name: _lowered(x, dtype) if name in operator.activations else x for name, x in args.items()}
         mode = self._mode(dtype)
-        if self.packed and not operator.needs_training_class(self.sizes, args):
-            given = {name: value for name, value in args.items() if value is not None}
-            if _is_plain_inference(given.values()) and (frozen := self._frozen(mode)):
-                return operator.run_frozen(frozen[0], frozen[1], self.sizes, given, first)
+        needs_training_class = operator.needs_training_class(self.sizes, args)
+        plain = _plain_arguments(args) if self.packed and not needs_training_class else None
+        if plain and (frozen := self._frozen(mode)):
+            return operator.run_frozen(frozen[0], frozen[1], self.sizes, plain, first.get_device())
         inputs: list[Tensor] = []
         call = encode(split(args, inputs))
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in inputs + self.weights)
-        if trains or operator.needs_training_class(self.sizes, args):
+        if trains or needs_training_class:
             outputs = operator.forward(self._text(mode), call, inputs, self.weights)[0]
         elif frozen := self._frozen(mode):
             outputs = operator.run(frozen[0], call, _detached(inputs), [], frozen[1])

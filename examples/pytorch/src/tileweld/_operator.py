@@ -103,19 +103,20 @@ class Operator:
         torch.library.register_autograd(self.backward, self._second_derivative, lib=_library)
         registry[self.name] = self
 
-    def _with_outputs(self, sizes: Tree, args: Fields) -> tuple[Fields, list[Tensor]]:
-        """A call's arguments, its outputs among them, and those as a list."""
+    def _add_outputs(self, sizes: Tree, args: Fields) -> list[Tensor]:
+        """Makes a call's outputs, puts them among its arguments, and returns them."""
         outputs: list[Tensor] = []
-        return args | self.outputs(sizes, args, functools.partial(_allocate, outputs)), outputs
+        args.update(self.outputs(sizes, args, functools.partial(_allocate, outputs)))
+        return outputs
 
     def _begin(self, layer: str, call: str, inputs: list[Tensor]) -> tuple[Fields, list[Tensor]]:
-        return self._with_outputs(decode(layer)["sizes"], join(decode(call), iter(inputs)))
+        args = join(decode(call), iter(inputs))
+        return args, self._add_outputs(decode(layer)["sizes"], args)
 
-    def run_frozen(self, layer: str, packed: Tensor, sizes: Tree, args: Fields, first: Tensor) -> list[Tensor]:
-        index = self._device_of(first)
+    def run_frozen(self, layer: str, packed: Tensor, sizes: Tree, args: Fields, index: int) -> list[Tensor]:
         if (engine := _engines.pinned.get((self.name, layer, index))) is None:
             raise RuntimeError(f"the {self.name} layer was frozen for another GPU or in another process")
-        args, outputs = self._with_outputs(sizes, args)
+        outputs = self._add_outputs(sizes, args)
         _engines.call(_native.run, index, engine, packed, self.prepare(args))
         return outputs
 
@@ -132,10 +133,10 @@ class Operator:
     def _run(
         self, layer: str, call: str, inputs: list[Tensor], weights: list[Tensor], packed: Tensor | None
     ) -> list[Tensor]:
-        if packed is not None:
-            return self.run_frozen(layer, packed, decode(layer)["sizes"], join(decode(call), iter(inputs)), inputs[0])
-        args, outputs = self._begin(layer, call, inputs)
         index = self._device_of(inputs[0])
+        if packed is not None:
+            return self.run_frozen(layer, packed, decode(layer)["sizes"], join(decode(call), iter(inputs)), index)
+        args, outputs = self._begin(layer, call, inputs)
         engine = self._engine(layer, args, weights, index, trains=False)
         packed = _engines.call(_native.pack, index, engine, join(decode(layer)["weights"], iter(weights)), None)
         _engines.call(_native.run, index, engine, packed, self.prepare(args))
