@@ -12,6 +12,12 @@ struct ring_position {
   int stage = 0;
   int parity = 0;
 
+  /// Where a ring of `Stages` stands after so many uses.
+  template <unsigned Stages>
+  TILEWELD_DEVICE static ring_position after(unsigned uses) {
+    return {static_cast<int>(uses % Stages), static_cast<int>(uses / Stages % 2)};
+  }
+
   TILEWELD_DEVICE void advance(int stages) {
     if (++stage == stages) {
       stage = 0;

@@ -44,7 +44,9 @@ struct cluster_block {
 
   /// The input projections lie in shared memory as [slot][sample][tile][gate][unit].
   TILEWELD_DEVICE int row_bytes() const { return team.tiles * tile_rows * element_bytes; }
-  TILEWELD_DEVICE static tile::ring_position slot_of(int step) { return position_of<cluster_ring_steps>(step); }
+  TILEWELD_DEVICE static tile::ring_position slot_of(int step) {
+    return tile::ring_position::after<cluster_ring_steps>(step);
+  }
   TILEWELD_DEVICE static int last_released_with(int step) { return step | (cluster_header::released_steps - 1); }
   TILEWELD_DEVICE int slot_start(int step) const { return slot_of(step).stage * group_samples * row_bytes(); }
 
@@ -123,7 +125,7 @@ struct cluster_block {
       for (int gate = 0; gate < gates; ++gate) partials.store(gate, sums, job.count > half_group, copy);
       arch::sync_threads(first_tile_barrier + me.tile, Splits * warp_size);
       // The feeding warps hold up the gates, so they start after the send. But their split products need the time.
-      arch::mbarrier& multiplied = header.multiplied[position_of<cluster_state_buffers>(step).stage];
+      arch::mbarrier& multiplied = header.multiplied[tile::ring_position::after<cluster_state_buffers>(step).stage];
       if constexpr (Parts == 2) multiplied.arrive();
       if (samples_left > 0) {
         float totals[gates][units];
@@ -160,7 +162,7 @@ struct cluster_block {
 #pragma unroll 1
     for (int step = 1; step <= work.steps; ++step, at.advance(drain_warps)) {
       header.drains.wait_until_free(at);
-      const tile::ring_position buffer = position_of<cluster_state_buffers>(step);
+      const tile::ring_position buffer = tile::ring_position::after<cluster_state_buffers>(step);
       header.multiplied[buffer.stage].wait(buffer.parity);
       const tile_sums<Parts> sums = weights.template multiply<layout>(rows.address(buffer_start(step)));
 #pragma unroll

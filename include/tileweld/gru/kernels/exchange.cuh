@@ -8,12 +8,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gru {
 
-/// The place of the `i`-th use of a ring of `Stages`.
-template <unsigned Stages>
-TILEWELD_DEVICE tile::ring_position position_of(unsigned i) {
-  return {static_cast<int>(i % Stages), static_cast<int>(i / Stages % 2)};
-}
-
 /// The start of a block's shared memory.
 struct cluster_header {
   static constexpr int released_steps = cluster_ring_steps / 2;
