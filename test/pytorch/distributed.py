@@ -1,6 +1,7 @@
 """torchrun --nproc-per-node 2 distributed.py DEVICE: each process's gradients must be the mean of both's."""
 
 import copy
+import os
 import sys
 
 import torch
@@ -40,4 +41,6 @@ for name, case in CASES.items():
             shared.unshard()
         moves = [joined(each.parameters()) - joined(start.parameters()) for each in (shared, alone)]
         assert error(*moves) <= 1e-4, (name, wrap.__name__, error(*moves))
-dist.destroy_process_group()
+dist.barrier()
+# Gloo's threads free a finished collective's tensors, and abort the process if Python is shutting down by then.
+os._exit(0)
