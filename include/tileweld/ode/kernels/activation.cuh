@@ -78,21 +78,25 @@ struct scaled_silu {
 /// The fast SiLU's 1 + tanh cancels where a unit is shut. Down to this scaled input it is good to 2e-4, and to 1e-2
 /// down to the second, where a 16-bit input's own rounding is as large.
 inline constexpr float shut_silu = -3.75F;
-inline constexpr float far_shut_silu = -6.5F;
+template <class Arithmetic>
+inline constexpr float shut_silu_of = Arithmetic::scaled_weights ? shut_silu : -6.5F;
 
-/// Below `shut_silu`, the exponential is the sigmoid to 6e-4.
+/// The fast SiLU, but below `shut`. There the exponential is the sigmoid to 6e-4.
+template <int Unrolled = all_unrolled>
 struct guarded_silu {
-  static constexpr int unrolled = all_unrolled;
+  static constexpr int unrolled = Unrolled;
+  float shut = shut_silu;
 
   TILEWELD_DEVICE float operator()(float half) const {
     const float tail = half * arch::exp2_approx(fmaf(half, 2 * tile::log2_e, 1));
     const float open = scaled_silu<tile::accuracy::fast>{}(half);
-    return half < shut_silu ? tail : open;
+    return half < shut ? tail : open;
   }
 };
 
-/// The fast SiLU without a branch, for an `Mlp` that may solve again: a shut unit makes NaN of its sample.
-template <class Mlp>
+/// The fast SiLU without a branch, for a kernel that may solve again: a shut unit makes NaN of its sample. The values
+/// are of two samples in turn.
+template <class Arithmetic>
 struct marking_silu {};
 
 /// x sigmoid(2 x p(x^2)) over the input's scale: SiLU and the approximate GELUs.
@@ -167,7 +171,8 @@ struct general_choice {
     } else if (kind == activation_kind::gelu) {
       body(plain_activation<activation_kind::gelu, Level>{});
     } else {
-      body(gated_unit<Level>{form.terms[0] * tile::exact_inverse(input_scale), form.terms[1], input_scale});
+      body(gated_unit<Level>{Level == tile::accuracy::fast ? form.fast_term : form.terms[0], form.terms[1],
+                             input_scale});
     }
   }
 };
@@ -233,26 +238,24 @@ TILEWELD_DEVICE void apply_each(scaled_silu<tile::accuracy::fast> silu, float* v
   for (int i = 0; i < Count; ++i) lowest[i % chains] = i < chains ? values[i] : fminf(lowest[i % chains], values[i]);
 #pragma unroll
   for (int i = 1; i < chains; ++i) lowest[0] = fminf(lowest[0], lowest[i]);
-  if (__builtin_expect(lowest[0] < shut_silu, false)) return apply_each<Count>(guarded_silu{}, values);
+  if (__builtin_expect(lowest[0] < shut_silu, false)) return apply_each<Count>(guarded_silu<>{}, values);
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] = silu(values[i]);
 }
 
-template <int Count, class Mlp>
-TILEWELD_DEVICE void apply_each(marking_silu<Mlp> /*silu*/, float* values) {
-  constexpr float shut = Mlp::arithmetic::scaled_weights ? shut_silu : far_shut_silu;
-  constexpr int second = Mlp::sample(0, 1) != 0 ? 1 : 2;  // the first value of the thread's other sample
+template <int Count, class Arithmetic>
+TILEWELD_DEVICE void apply_each(marking_silu<Arithmetic> /*silu*/, float* values) {
   // The lowest float has the largest bits, and Hopper compares three integers at once.
   std::uint32_t lowest[] = {__float_as_uint(-0.F), __float_as_uint(-0.F)};
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    lowest[i / second % 2] = greatest(lowest[i / second % 2], __float_as_uint(values[i]));
+    lowest[i % 2] = greatest(lowest[i % 2], __float_as_uint(values[i]));
     values[i] = scaled_silu<tile::accuracy::fast>{}(values[i]);
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float infinite_if_shut = __uint_as_float(lowest[i]) * (FLT_MAX / shut);
-    values[i * second] = fmaf(infinite_if_shut, 0, values[i * second]);
+    const float infinite_if_shut = __uint_as_float(lowest[i]) * (FLT_MAX / shut_silu_of<Arithmetic>);
+    values[i] = fmaf(infinite_if_shut, 0, values[i]);
   }
 }
 

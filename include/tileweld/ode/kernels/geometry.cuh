@@ -67,15 +67,19 @@ struct candidate {
 /// Where the arrays of the throughput kernel start in its shared memory, in bytes.
 struct throughput_layout {
   constexpr throughput_layout(int planes, int state, int hidden, int warpgroups)
-      : first((max_layers + warpgroups * warpgroup_size / warp_size) * hidden * 4),
+      : parked_values(warpgroups >= (hidden == 64 ? 6 : 4) ? 3 : 0),
+        parked((max_layers + warpgroups * warpgroup_size / warp_size) * hidden * 4),
+        first(parked + parked_values * warpgroups * warpgroup_size * 4),
         last(first + planes * hidden * round_up(state, slab_depth) * 2),
         middle(last + planes * state * hidden * 2),
         middle_bytes(planes * hidden * hidden * 2) {}
 
   constexpr int bytes(int layers) const { return middle + (layers - 2) * middle_bytes; }
 
-  int biases = 0;  // a row for each layer, then one for each warp, in which it composes the first layer's
-  int first;       // the weights
+  int parked_values;  // of its state, for which a thread has no registers
+  int biases = 0;     // a row for each layer, then one for each warp, in which it composes the first layer's
+  int parked;
+  int first;  // the weights
   int last;
   int middle;
   int middle_bytes;

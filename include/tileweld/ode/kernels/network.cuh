@@ -75,11 +75,13 @@ struct activation_form {
     if (kind == activation_kind::gelu_sigmoid) set(0.851F, 0);
     if (kind == activation_kind::gelu_tanh) set(0.797884561F, 0.0356774081F);
     if (kind == activation_kind::selu) set(1.05070099F, 1.75809934F);
+    fast_term = terms[0] / fast_scale;
   }
 
   activation_kind kind;
   float terms[2] = {1, 1};  // see `gated_unit` and `exponential_unit`
   float fast_scale = 1;     // of the input outside `fp32`, where SiLU's two forms share their biases
+  float fast_term = 1;      // the first term, for such an input
 };
 
 /// What the packers found in the weights that takes slower code. It lies on the device, where `set_weights` may change

@@ -42,10 +42,15 @@ TILEWELD_DEVICE float2 inverses_of(float2 scales, float factor = 1) {
   return {factor * tile::exact_inverse(scales.x), factor * tile::exact_inverse(scales.y)};
 }
 
+template <class Arithmetic>
+TILEWELD_DEVICE float weight_unscale(const packed_network& network, int layer) {
+  return Arithmetic::scaled_weights ? __ldg(network.unscales + layer) : 1;
+}
+
 /// What unscales a layer's sums of two samples.
 template <class Arithmetic>
 TILEWELD_DEVICE float2 unscales_of(float2 scales, const packed_network& network, int layer) {
-  return inverses_of(scales, Arithmetic::scaled_weights ? __ldg(network.unscales + layer) : 1);
+  return inverses_of(scales, weight_unscale<Arithmetic>(network, layer));
 }
 
 /// Two neighbouring features of one sample, as a word of each plane.

@@ -56,6 +56,7 @@ class resident_mlp {
   static constexpr bool may_repeat = !Arithmetic::split;
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights;
   using arithmetic = Arithmetic;
+  using first_silu = marking_silu<Arithmetic>;
   static constexpr int values = 4;
   static constexpr int sample_lanes = warp_size;
   TILEWELD_DEVICE static constexpr int sample(unsigned thread, int i) {

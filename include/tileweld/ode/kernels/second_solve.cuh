@@ -1,9 +1,9 @@
 // How the fastest kernels find the samples that their shortcuts fail.
 //
 // Scales would cost a small __half network a quarter to a half of its time, and a branch for the fast SiLU's shut units
-// a fifth. So an `Mlp` that `may_repeat` first solves a tile without either, and then again for the samples that were
-// `out_of_range`: with the exact SiLU, and with scales if it `scales_on_request`. The others keep their first result,
-// so no sample's bits depend on another's.
+// 5% of a step with the weights in registers. So an `Mlp` that `may_repeat` first solves a tile with its `first_silu`,
+// and then again for the samples that were `out_of_range`: with the exact SiLU, and only then with scales if it
+// `scales_on_request`. The others keep their first result, so no sample's bits depend on another's.
 #pragma once
 
 #include <tileweld/arch/barrier.cuh>

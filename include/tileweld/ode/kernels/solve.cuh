@@ -117,7 +117,8 @@ struct state_tile {
 /// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and `feature`, and evaluates
 /// the network on them; if it `takes_activation`, the solve is compiled for each choice that `any_activation` narrows
 /// to. The state stays in registers from the load to the store. second_solve.cuh says when it takes a second solve.
-template <int Threads, class Mlp>
+/// Only a kernel that `Parks` keeps a few values in shared memory during each evaluation.
+template <int Threads, bool Parks = false, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
   const auto unsolved = [&] {
@@ -157,14 +158,17 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
     terms.first_sample = own.first;
     const auto solve = [&](auto... activation) {
       const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
+        if constexpr (Parks) mlp.park(x);
         mlp(activation..., point, t, terms, own.live, velocity);
+        if constexpr (Parks) mlp.unpark(x);
         terms.row += terms.row_pitch;
       };
       take_steps<Threads>(p, x, field,
                           [&](int slot) { store(p.trajectory, slot * p.trajectory.stride(0), unsolved()); });
     };
     if constexpr (Mlp::may_repeat) {
-      activation_of<typename Mlp::arithmetic>(p.network).template narrow<marking_silu<Mlp>>(solve, mlp.repeats());
+      activation_of<typename Mlp::arithmetic>(p.network).template narrow<typename Mlp::first_silu>(solve,
+                                                                                                   mlp.repeats());
     } else if constexpr (Mlp::takes_activation) {
       activation_of<typename Mlp::arithmetic>(p.network).narrow(solve);
     } else {

@@ -13,6 +13,7 @@
 #include <tileweld/arch/barrier.cuh>
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/wgmma.cuh>
+#include <tileweld/ode/kernels/fast_silu.cuh>
 #include <tileweld/ode/kernels/geometry.cuh>
 #include <tileweld/ode/kernels/warpgroup_tiles.cuh>
 
@@ -29,19 +30,21 @@ class warpgroup_mlp {
   static_assert(hidden % 64 == 0 && hidden <= 256, "Tiles::hidden is 64, 128, 192 or 256");
   static_assert(Tiles::state == 8 || (Tiles::state % 16 == 0 && Tiles::state <= least(hidden, 128)),
                 "Tiles::state is 8, 16, 32, 48, 64, 96 or 128, and at most Tiles::hidden");
-  // Its sums, operands and state leave a thread a dozen registers.
-  static constexpr bool is_crowded = hidden > 128 || (hidden == 128 && Tiles::warpgroups == 4);
   static constexpr throughput_layout layout{planes, Tiles::state, hidden, Tiles::warpgroups};
+  // Its sums, operands and state leave a thread a dozen registers.
+  static constexpr bool is_crowded = hidden > 128 || layout.parked_values > 0;
 
  public:
   static constexpr bool takes_activation = true;
-  static constexpr bool may_repeat = !Arithmetic::split;
   // The widest tiles have no registers for the choice, and hide most of the scaling behind their products.
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights && hidden < 256;
+  static constexpr bool may_repeat = scales_on_request;
   using arithmetic = Arithmetic;
+  using first_silu = scaled_silu<tile::accuracy::fast>;
   static constexpr bool takes_turns = Tiles::warpgroups == 2 && Path == path::hopper;
   static constexpr int threads = Tiles::warpgroups * warpgroup_size;
   static constexpr int values = Tiles::state / 2;
+  static constexpr bool parks = layout.parked_values > 0;
   static constexpr int sample_lanes = 4;
   TILEWELD_DEVICE static constexpr int sample(unsigned thread, int i) {
     return tile::sum_row(static_cast<int>(thread % warpgroup_size), i);
@@ -89,10 +92,8 @@ class warpgroup_mlp {
     operands<hidden> activations;
 #pragma unroll 1
     for (int layer = 1;; ++layer) {
-      mark_overflow<warpgroup_mlp, Activation>(sums[0], sums[2]);
-      add_biases_and_activate(sums, {activation.input_scale * unscales.x, activation.input_scale * unscales.y}, biases,
-                              activation);
-      unscales = round_to_operands(activations, sums, layer, uneven);
+      const float2 factors{activation.input_scale * unscales.x, activation.input_scale * unscales.y};
+      unscales = activate_to_operands(activations, sums, factors, biases, layer, activation);
       biases = bias_row(layer);
       take_turn();
       if (layer == network_.layers - 1) break;
@@ -130,6 +131,15 @@ class warpgroup_mlp {
   TILEWELD_DEVICE bool repeats() const { return may_repeat && repeats_ != 0; }
   TILEWELD_DEVICE bool scaled() const { return scales_on_request ? repeats() : Arithmetic::scaled; }
 
+  TILEWELD_DEVICE static void park(const float (&x)[values]) {
+#pragma unroll
+    for (int i = 0; i < layout.parked_values; ++i) parking()[i * threads] = x[i];
+  }
+  TILEWELD_DEVICE static void unpark(float (&x)[values]) {
+#pragma unroll
+    for (int i = 0; i < layout.parked_values; ++i) x[i] = parking()[i * threads];
+  }
+
  private:
   template <int Depth>
   using operands = std::uint32_t[Depth / slab_depth][planes][4];
@@ -142,6 +152,10 @@ class warpgroup_mlp {
 
   TILEWELD_DEVICE static float* bias_row(int row) {
     return reinterpret_cast<float*>(arch::dynamic_shared() + layout.biases) + row * hidden;
+  }
+
+  TILEWELD_DEVICE static float* parking() {
+    return reinterpret_cast<float*>(arch::dynamic_shared() + layout.parked) + arch::fresh_thread_index();
   }
 
   /// The warp's, in the row that the first layer does not use: there is no register for it.
@@ -204,6 +218,32 @@ class warpgroup_mlp {
     const float2 scales = scales_for(__bfloat1622float2(amaxes_over_lanes<1, 4>(lane_amaxes(inputs))));
     round(scales);
     return unscales_of<Arithmetic>(scales, network_, layer);
+  }
+
+  /// The same for the activations of `sums` * `factors` + `biases`.
+  template <class Activation>
+  TILEWELD_DEVICE float2 activate_to_operands(operands<hidden>& a, float (&sums)[hidden / 2], float2 factors,
+                                              const float* biases, int layer, Activation activation) const {
+    mark_overflow<warpgroup_mlp, Activation>(sums[0], sums[2]);
+    add_biases_and_activate(sums, factors, biases, activation);
+    return round_to_operands(a, sums, layer, activation.traits.uneven);
+  }
+
+  TILEWELD_DEVICE float2 activate_to_operands(operands<hidden>& a, float (&sums)[hidden / 2], float2 factors,
+                                              const float* biases, int layer,
+                                              plain_silu<tile::accuracy::fast> /*silu*/) const {
+    constexpr bool has_scales = Arithmetic::scaled && !scales_on_request;
+    const float unscale = weight_unscale<Arithmetic>(network_, layer);
+    // Without scales the parts need nothing from each other, and take fewer registers.
+    constexpr int count = has_scales ? hidden / 2 : hidden == 256 ? 64 : all_unrolled;
+    float2 scales;
+#pragma unroll
+    for (int first = 0; first < hidden / 2; first += count) {
+      auto& part = reinterpret_cast<float (&)[count]>(sums[first]);
+      add_biases(part, factors, biases + 2 * first);
+      scales = silu_to_operands<Arithmetic, has_scales>(reinterpret_cast<operands<2 * count>&>(a[first / 8]), part);
+    }
+    return inverses_of(scales, unscale);
   }
 
   /// Starts sums = a W^T. Split operands take three passes.
@@ -274,7 +314,7 @@ __global__ void __launch_bounds__(hopper_bound(Tiles::warpgroups* warpgroup_size
          first += Tiles::warpgroups * round) {
       mlp.set_paired(warpgroup == 1 || first + round < batch);
       if (warpgroup == 1) mlp.take_turn();
-      solve_tile<mlp_type::threads>(mlp, p, {first, least(batch - first, warpgroup_samples)});
+      solve_tile<mlp_type::threads, mlp_type::parks>(mlp, p, {first, least(batch - first, warpgroup_samples)});
       mlp.pass_turn();
       if (warpgroup == 0) mlp.take_turn();
     }

@@ -111,8 +111,8 @@ std::vector<compiled_kernel> compiled_kernels() {
                              throughput_tiles<64, 128, 2>>(kernels);
       add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     } else {
-      add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 4>,
-                             throughput_tiles<32, 128, Arithmetic::scaled ? 3 : 4>, throughput_tiles<64, 128, 2>,
+      add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, Arithmetic::scaled_weights ? 6 : 4>,
+                             throughput_tiles<32, 64, 4>, throughput_tiles<32, 128, 4>, throughput_tiles<64, 128, 2>,
                              throughput_tiles<64, 256, 2>>(kernels);
       add_resident_kernel<Arithmetic, 8, 64, 256, 1>(kernels);
       add_resident_kernel<Arithmetic, 8, 64, 512, 8>(kernels);
