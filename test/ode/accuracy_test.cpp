@@ -72,6 +72,16 @@ TEMPLATE_TEST_CASE("ode: wide layers in squares of either size, and in the GEMM'
   test.check();
 }
 
+TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", fp16, bf16) {
+  REQUIRE_GPU();
+  fixture<TestType> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  test.draw_weights({38, 131, 1100, 1030, 37});
+  test.draw_state(GENERATE(5, 65, 130, 321), 37);
+  test.args.steps = 2;
+  test.check();
+}
+
 TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},

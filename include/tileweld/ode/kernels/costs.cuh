@@ -199,6 +199,12 @@ class estimate {
         total += launch + static_cast<double>(cut.waves) * (square + input * cut.side * shape_.widths[layer]);
         continue;
       }
+      if (const sliced_tiles cut(batch, shape_.widths[layer + 1], shape_.widths[layer], device);
+          cut.slices > 0 && !kernel_.scaled) {
+        constexpr double launch = 5500;  // from time stamps on an H200
+        total += launch + cut.cycles;
+        continue;
+      }
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);
       total +=
           static_cast<double>(ceil_div(tiles, device.multiprocessors)) *

@@ -115,6 +115,34 @@ struct small_squares {
   index_t waves;
 };
 
+inline constexpr int sliced_side = 64;
+
+/// The fastest tiles of cluster_gemm.cuh for a 16-bit layer that are one wave. There are no slices where the GEMM is
+/// faster.
+struct sliced_tiles {
+  sliced_tiles(index_t batch, index_t outputs, index_t inputs, const device_facts& device) {
+    constexpr double loaded_row = 2.2;  // these three are cycles, from time stamps on an H200
+    constexpr double sent_row = 5;
+    constexpr double added_slice = 60;
+    const index_t stages = ceil_div(inputs, sliced_side);
+    for (const int rows : {sliced_side, 2 * sliced_side}) {
+      const index_t tiles = ceil_div(batch, rows) * ceil_div(outputs, sliced_side);
+      for (const int count : {1, 2, 3, 4, 6, 8}) {
+        // Only pairs reach every multiprocessor.
+        const int room = count <= 2 ? device.multiprocessors : device.multiprocessors * 7 / 8;
+        if (!device.hopper || tiles * count > room || count > stages || count * sliced_side < rows) continue;
+        const double estimate = loaded_row * static_cast<double>(ceil_div(stages, count) * (rows + sliced_side)) +
+                                sent_row * rows * (count - 1) / count + added_slice * count;
+        if (slices == 0 || estimate < cycles) samples = rows, slices = count, cycles = estimate;
+      }
+    }
+  }
+
+  int samples = 0;
+  int slices = 0;
+  double cycles = 0;
+};
+
 /// Whether the network is narrow enough for a packed form to be of any use.
 inline bool has_packed_form(const network_shape& shape) {
   return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;

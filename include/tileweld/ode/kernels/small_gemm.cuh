@@ -10,8 +10,8 @@
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/mma.cuh>
-#include <tileweld/gemm/epilogue.cuh>
 #include <tileweld/gemm/problem.cuh>
+#include <tileweld/ode/kernels/fragment_finisher.cuh>
 #include <tileweld/tile/swizzle.cuh>
 #include <tileweld/tile/vector.cuh>
 
@@ -26,7 +26,7 @@ using panel = tile::swizzled_tile<__half, panel_rows, panel_depth>;
 inline constexpr int stage_bytes = warps * panel::bytes;
 
 /// A thread's part of 16 rows of a quarter.
-using fragment = float[panel_rows / 2];
+using fragment = float[fragment_sums];
 
 /// One warp's panel of each stage. What lies outside the matrix becomes zeros.
 template <class T>
@@ -116,17 +116,9 @@ __global__ void __launch_bounds__(warps* warp_size, 2)
     // The first warps each finish one fragment of a quarter.
     const int quarter = warp % quarters;
     const int half = warp / quarters;
-    gemm::fragment_terms<float, panel_rows / 2> terms{};
-    terms.row = first_row + quarter / 2 * panel_rows + half * 16 + tile::sum_row(lane, 0);
-    terms.column = first_column + quarter % 2 * panel_rows + tile::sum_column(lane, 0);
-    terms.rows = half < 2 ? static_cast<int>(args.c.extent(1)) : 0;
-    terms.columns = static_cast<int>(args.c.extent(2));
-    terms.fetch_rows(epilogue);
-    terms.fetch_elements(epilogue);
-    float of_column[panel_rows / 4];
-#pragma unroll
-    for (int i = 0; i < panel_rows / 4; ++i)
-      of_column[i] = epilogue.column_term(0, least(terms.column_of(i / 2 * 4 + i % 2), terms.columns - 1));
+    const fragment_finisher<Out, Epilogue> finisher(args.c, epilogue,
+                                                    first_row + quarter / 2 * panel_rows + half * fragment_rows,
+                                                    first_column + quarter % 2 * panel_rows, half < 2);
 
     fragment sums[2] = {};
 #pragma unroll 1
@@ -154,14 +146,7 @@ __global__ void __launch_bounds__(warps* warp_size, 2)
 #pragma unroll
       for (int i = 0; i < panel_rows / 2; ++i) results[i] += parts[other][half][i][lane];
     }
-    terms.apply(epilogue, results, of_column);
-#pragma unroll
-    for (int i = 0; i < panel_rows / 2; i += 2) {
-      if (terms.inside(i)) {
-        *reinterpret_cast<tile::vector<Out, 2>*>(&args.c(0, terms.row_of(i), terms.column_of(i))) = {
-            {convert<Out>(results[i]), convert<Out>(results[i + 1])}};
-      }
-    }
+    finisher.finish(args.c, epilogue, results);
   }
 }
 

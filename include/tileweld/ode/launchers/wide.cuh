@@ -4,7 +4,7 @@
 #include <tileweld/ode/kernels/combine.cuh>
 #include <tileweld/ode/kernels/wide.cuh>
 #include <tileweld/ode/launchers/first_layer.cuh>
-#include <tileweld/ode/launchers/small_gemm.cuh>
+#include <tileweld/ode/launchers/small_layer.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
@@ -20,6 +20,7 @@ class wide_launcher {
   status load(const network_shape& shape, const stored_weights<T>& weights, const device_facts& device) {
     shape_ = shape;
     weights_ = &weights;
+    device_ = device;
     most_bands_ = device.hopper && !std::is_same_v<T, double>
                       ? device.multiprocessors / ceil_div(shape.outputs(), output_tile)
                       : 0;
@@ -33,6 +34,11 @@ class wide_launcher {
     const call<T>& args = job.args;
     const auto matrix = [&](auto* data, int width) { return view(data, {job.count, width}, {scratch.pitch, 1}); };
     const view<real, 2> state = matrix(scratch.state, shape_.outputs());
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    device_facts share = partition->value_or(device_);
+    if (*partition) share.hopper = false;  // it may have no room for a cluster
+    // This launch overlaps no other, so those after it may read the weights before they wait.
     TILEWELD_TRY(combine_.run(
         {job.samples_of(args.x), matrix(scratch.state, shape_.state()), matrix(scratch.operand, shape_.state())},
         stream));
@@ -52,7 +58,7 @@ class wide_launcher {
         TILEWELD_TRY(update);
         const double offset = args.method.c[stage];
         const double t = offset == 1 ? end : begin + offset * (end - begin);
-        TILEWELD_TRY(evaluate(job.count, scratch, terms, static_cast<real>(t), *update, stream));
+        TILEWELD_TRY(evaluate(job.count, scratch, terms, static_cast<real>(t), *update, share, stream));
       }
       if (const int slot = trajectory_slot(args, step + 1); slot >= 0) {
         TILEWELD_TRY(combine_.run({state, job.samples_of(args.trajectory).select(0, slot)}, stream));
@@ -90,7 +96,7 @@ class wide_launcher {
   }
 
   status evaluate(index_t count, const wide_scratch<T>& scratch, const first_layer_terms<real>& terms, real t,
-                  const update_epilogue<T>& update, cudaStream_t stream) const {
+                  const update_epilogue<T>& update, const device_facts& share, cudaStream_t stream) const {
     const auto matrix = [](auto* data, index_t rows, int columns, index_t pitch) {
       return view(data, {1, rows, columns}, {0, pitch, 1});
     };
@@ -113,7 +119,8 @@ class wide_launcher {
       const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
       if (layer == shape_.layers - 1) {
         const view<element, 3> outputs = matrix(scratch.operand, count, width, scratch.pitch);
-        if (small_output_.suits(outputs)) return small_output_.run({inputs, weights, outputs}, update, stream);
+        if (small_output_.suits({inputs, weights, outputs}, share))
+          return small_output_.run({inputs, weights, outputs}, update, share, stream);
         const index_t bands = ceil_div(count, band_samples);
         const auto in_bands = [&](const auto& rows) {
           if (bands == 1 || bands > most_bands_) return rows;
@@ -129,8 +136,9 @@ class wide_launcher {
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
       stored = matrix(next, count, width, scratch.hidden_pitch);
-      TILEWELD_TRY(small_hidden_.suits(stored) ? small_hidden_.run({inputs, weights, stored}, epilogue, stream)
-                                               : hidden_.run({inputs, weights, stored}, epilogue, stream));
+      const gemm::arguments<T, element> product{inputs, weights, stored};
+      TILEWELD_TRY(small_hidden_.suits(product, share) ? small_hidden_.run(product, epilogue, share, stream)
+                                                       : hidden_.run(product, epilogue, stream));
     }
   }
 
@@ -139,11 +147,12 @@ class wide_launcher {
                std::conditional_t<is_16_bit<T>, gemm::all_widths, gemm::widths<128>>>
       hidden_;
   gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
-  small_gemm::launcher<T, element, activating> small_hidden_;
-  small_gemm::launcher<T, element, update_epilogue<T>> small_output_;
+  small_layer<T, element, activating> small_hidden_;
+  small_layer<T, element, update_epilogue<T>> small_output_;
   kernel<void (*)(view<const float, 3>, view<T, 3>, float*)> scale_rows_;
   combiner<T> combine_;
   network_shape shape_;
+  device_facts device_;
   int most_bands_ = 0;  // whose tiles are one wave
   const stored_weights<T>* weights_ = nullptr;
 };
