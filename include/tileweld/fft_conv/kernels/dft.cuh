@@ -110,28 +110,63 @@ TILEWELD_DEVICE void odd_transform(const complex* in, int stride, complex (&out)
   });
 }
 
-/// Decimation in time. The offset rides on the butterflies' own factors, so it costs no multiplication of the data.
-template <direction Sign, bool Offset, int Size>
-TILEWELD_DEVICE void decimate(const complex* in, int stride, float offset, complex (&out)[Size]) {
-  if constexpr (Size % 2 == 1) {
-    static_assert(Size == 1 || !Offset, "only powers of two take an offset");
+/// The factor cis(Sign (K + offset) / Size) of a butterfly, for K below Size / 4 or 0, and times `scale` if there is
+/// one.
+template <direction Sign, int Size, int K, class... Scale>
+TILEWELD_DEVICE complex factor(float offset, Scale... scale) {
+  constexpr complex w = constant_cis(Sign * K, Size);
+  const complex z = (root<Sign, Size>(offset) * ... * scale);
+  return K == 0 ? z : z * complex{w.re, w.im};
+}
+
+/// The same from a table, for an offset that many threads share.
+template <direction Sign, int Size, int K>
+TILEWELD_DEVICE complex factor(const complex* table) {
+  static_assert(Sign == forward);
+  return Size == 2 ? quarter_turn<Sign>(table[0]) : table[Size / 4 + K];
+}
+
+/// An entry of that table. A transform of Size takes the first Size / 2.
+TILEWELD_DEVICE complex tabled_factor(int entry, float offset) {
+  const float four_over_size = __int_as_float((__clz(entry) + 96) << 23);  // 2^(clz - 31)
+  return root<forward, 4>(fmaf(offset, four_over_size, fmaf(static_cast<float>(entry), four_over_size, -1.0F)));
+}
+
+/// cis(-n angle / Size), by which `twist` multiplies v[n].
+template <int Size>
+TILEWELD_DEVICE complex tabled_twist(int n, float angle) {
+  const float half_turns = static_cast<float>(n) * (2.0F / Size);
+  const bool is_past_half = half_turns * angle >= 1;
+  return root<inverse, 2>(fmaf(half_turns, angle, is_past_half ? -1.0F : 0.0F)) * (is_past_half ? -1.0F : 1.0F);
+}
+
+struct no_offset {};
+
+/// Decimation in time. The offset rides on the butterflies' own factors, so it costs no multiplication of the data. So
+/// does a `scale`, on those along the even branch.
+template <direction Sign, int Size, class Offset, class... Scale>
+TILEWELD_DEVICE void decimate(const complex* in, int stride, complex (&out)[Size], Offset offset, Scale... scale) {
+  constexpr bool has_offset = !std::is_same_v<Offset, no_offset>;
+  if constexpr (Size == 1) {
+    out[0] = (in[0] * ... * scale);
+  } else if constexpr (Size % 2 == 1) {
+    static_assert(!has_offset, "only powers of two take an offset");
     odd_transform<Sign>(in, stride, out);
   } else {
     constexpr int half = Size / 2;
     complex even[half];
     complex odd[half];
-    decimate<Sign, Offset>(in, 2 * stride, offset, even);
-    decimate<Sign, Offset>(in + stride, 2 * stride, offset, odd);
-    [[maybe_unused]] const complex z = Offset ? root<Sign, Size>(offset) : complex{};
+    decimate<Sign>(in, 2 * stride, even, offset, scale...);
+    decimate<Sign>(in + stride, 2 * stride, odd, offset);
     for_each_constant<half>([&](auto i) {
       constexpr int k = decltype(i)::value;
       constexpr bool turned = Size % 4 == 0 && k >= Size / 4;  // shares its factor with k - Size / 4
       constexpr int rest = turned ? k - Size / 4 : k;
-      constexpr complex w = constant_cis(Sign * rest, Size);
       const complex b = turned ? quarter_turn<Sign>(odd[k]) : odd[k];
-      if constexpr (Offset) {
-        butterfly(even[k], rest == 0 ? z : z * complex{w.re, w.im}, b, out[k], out[k + half]);
+      if constexpr (has_offset) {
+        butterfly(even[k], factor<Sign, Size, rest>(offset, scale...), b, out[k], out[k + half]);
       } else if constexpr (rest != 0) {
+        constexpr complex w = constant_cis(Sign * rest, Size);
         butterfly(even[k], {w.re, w.im}, b, out[k], out[k + half]);
       } else {
         out[k] = even[k] + b;
@@ -141,33 +176,24 @@ TILEWELD_DEVICE void decimate(const complex* in, int stride, float offset, compl
   }
 }
 
-/// v[k] = sum over n of v[n] cis(Sign n k / Size).
-template <direction Sign, int Size>
-TILEWELD_DEVICE void transform(complex* v) {
+/// v[k] = scale times the sum over n of v[n] cis(Sign n (k + offset) / Size). The offset is from 0 to 1, or its table.
+template <direction Sign, int Size, class Offset = no_offset, class... Scale>
+TILEWELD_DEVICE void transform(complex* v, Offset offset = {}, Scale... scale) {
   complex out[Size];
-  decimate<Sign, false>(v, 1, 0.0F, out);
+  decimate<Sign>(v, 1, out, offset, scale...);
 #pragma unroll
   for (int k = 0; k < Size; ++k) v[k] = out[k];
 }
 
-/// v[k] = sum over n of v[n] cis(Sign n (k + offset) / Size), for an offset from 0 to 1.
-template <direction Sign, int Size>
-TILEWELD_DEVICE void transform(complex* v, float offset) {
-  complex out[Size];
-  decimate<Sign, true>(v, 1, offset, out);
-#pragma unroll
-  for (int k = 0; k < Size; ++k) v[k] = out[k];
-}
-
-/// v[n] *= cis(-n angle / Size), and by `factor` if there is one. Each bit of n contributes a root.
-template <int Size, int Count = Size, class... Factor>
-TILEWELD_DEVICE void twist(complex* v, [[maybe_unused]] float angle, Factor... factor) {
+/// v[n] *= cis(-n angle / Size), and by `scale` if there is one. Each bit of n contributes a root.
+template <int Size, int Count = Size, class... Scale>
+TILEWELD_DEVICE void twist(complex* v, [[maybe_unused]] float angle, Scale... scale) {
   if constexpr (Count == 1) {
-    ((v[0] = v[0] * factor), ...);
+    ((v[0] = v[0] * scale), ...);
   } else {
     constexpr int half = Count / 2;
-    twist<Size, half>(v, angle, factor...);
-    twist<Size, half>(v + half, angle, (root<inverse, Size / half>(angle) * ... * factor));
+    twist<Size, half>(v, angle, scale...);
+    twist<Size, half>(v + half, angle, (root<inverse, Size / half>(angle) * ... * scale));
   }
 }
 
@@ -206,10 +232,10 @@ TILEWELD_DEVICE void split_real(complex (&v)[Radix]) {
   transform<forward, Radix>(v);
 }
 
-/// Undoes split_real, but for a factor of Radix.
-template <int Radix>
-TILEWELD_DEVICE void merge_real(complex (&v)[Radix]) {
-  transform<inverse, Radix>(v);
+/// Undoes split_real, but for a factor of Radix. `more` goes to the transform.
+template <int Radix, class... More>
+TILEWELD_DEVICE void merge_real(complex (&v)[Radix], More... more) {
+  transform<inverse, Radix>(v, more...);
   for_each_constant<Radix - 1>([&](auto i) {
     constexpr int n = decltype(i)::value + 1;
     constexpr complex w = constant_cis(n, 4 * Radix);

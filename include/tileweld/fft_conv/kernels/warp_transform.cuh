@@ -69,11 +69,21 @@ struct store_step {
 ///
 /// and the same way back. The transposes go through `tile`. `angle` is that of the segment that the lane's own line
 /// lies in. With `Real`, the segment is a whole row of reals.
+///
+/// All columns of a segment meet the same roots, so each lane makes one of each kind, for two tables in the padding of
+/// the segment's lines: the twists in the first half of them, and the split's factors in the second.
 template <int Lines, bool Real>
 class float_warp {
  public:
   TILEWELD_DEVICE float_warp(lines tile, float angle)
-      : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {}
+      : tile_(tile), angle_(angle), lane_(arch::fresh_thread_index() % warp_size) {
+    if constexpr (!Real) {
+      const int entry = lane_ % Lines;
+      const lines pair = tile + (lane_ - entry + entry / 2);
+      pair.at<complex>(0, line_points + entry % 2) = tabled_twist<Lines>(entry, angle);
+      pair.at<complex>(Lines / 2, line_points + entry % 2) = tabled_factor(entry, angle);
+    }
+  }
 
   /// Takes the lines behind `columns` through a step, and multiplies them by 32 Lines. The lane's segment starts at
   /// point `start` of its row.
@@ -97,11 +107,13 @@ class float_warp {
     for (int first = 0; first < line_points; first += Lines) {
       complex column[Lines];
       source.read_column(column, first, lane_);
+      __syncwarp();  // for the tables, or because complex points will lie over other lanes' reals
       if constexpr (Real) {
         split_real(column);
-        __syncwarp();  // the complex points will lie over other lanes' reals
       } else {
-        transform<forward, Lines>(column, angle_of(first));
+        complex factors[Lines / 2];
+        read_table(factors, first + Lines / 2);
+        transform<forward, Lines>(column, &factors[0]);
       }
       columns_of<lines>{tile_}.write_column(column, first, lane_);
     }
@@ -126,13 +138,30 @@ class float_warp {
     const float offset = static_cast<float>(lane_) / line_points;
 #pragma unroll 1
     for (int first = 0; first < line_points; first += Lines) {
-      const float angle = angle_of(first);
+      const complex scale = root<inverse, Lines>(angle_of(first) * offset);
       complex column[Lines];
       columns_of<lines>{tile_}.read_column(column, first, lane_);
-      transform<inverse, Lines>(column, offset);
-      twist<Lines>(column, angle, root<inverse, Lines>(angle * offset));
-      if constexpr (Real) __syncwarp();  // a lane's reals lie over other lanes' points
+      if constexpr (Real) {
+        merge_real(column, offset, scale);
+        __syncwarp();  // a lane's reals lie over other lanes' points
+      } else {
+        transform<inverse, Lines>(column, offset, scale);
+        complex twists[Lines];
+        read_table(twists, first);
+#pragma unroll
+        for (int n = 1; n < Lines; ++n) column[n] = column[n] * twists[n];
+      }
       sink.write_column(column, first, lane_);
+    }
+  }
+
+  template <int Count>
+  TILEWELD_DEVICE void read_table(complex (&table)[Count], int first) const {
+#pragma unroll
+    for (int n = 0; n < Count; n += 2) {
+      const complex_run<2> pair = tile_.read<2>(first + n / 2, line_points / 2);
+      table[n] = pair.points[0];
+      table[n + 1] = pair.points[1];
     }
   }
 
