@@ -76,6 +76,7 @@ template <int Points>
 class block_fft_conv {
   static constexpr int radix = Points / detail::fft_conv::warp_points;
   static constexpr int direct_taps = detail::fft_conv::max_direct_taps;
+  static constexpr int present_tap = detail::fft_conv::direct_reach::margin + direct_taps;
   static_assert(Points % detail::fft_conv::warp_points == 0 &&
                     (radix == 1 || detail::fft_conv::is_one_of(radix, detail::fft_conv::first_radices{})),
                 "Points must be 1024 times 1, 2, 3, 4, 5, 6, 8, 10, 12 or 16");
@@ -95,7 +96,7 @@ class block_fft_conv {
     friend class block_fft_conv;
     union {
       detail::fft_conv::complex points[Points];
-      float table[direct_taps + detail::fft_conv::max_tap_batch];  // tap k is at direct_taps - k
+      float table[present_tap + 1];  // tap k is at present_tap - k
     } form_;
     int taps_;
   };
@@ -107,7 +108,7 @@ class block_fft_conv {
   TILEWELD_DEVICE void prepare(spectrum& filter, int taps, const Tap& tap) const {
     if (taps <= direct_taps) {
       for (int k = static_cast<int>(threadIdx.x); k < taps; k += threads)
-        filter.form_.table[direct_taps - k] = static_cast<float>(tap(k));
+        filter.form_.table[present_tap - k] = static_cast<float>(tap(k));
     } else {
       rows row(tile_, 1, radix, static_cast<int>(threadIdx.x));
       fill(taps, tap);
@@ -124,7 +125,7 @@ class block_fft_conv {
     const int taps = filter.taps_;
     fill(length, load);
     if (taps <= direct_taps) {
-      convolve_directly(filter.form_.table, taps);
+      convolve_directly(filter.form_.table + detail::fft_conv::direct_reach::margin, taps);
     } else {
       rows(tile_, 1, radix, static_cast<int>(threadIdx.x))
           .convolve(detail::fft_conv::multiply_step<>{filter.form_.points, 0.0F});

@@ -59,7 +59,7 @@ class bundle_tile {
     float* line = shared_row(arch::lane_index()) + first;
     direct_reach reach = work_.reach;
     const int row_start = reach.before - start_ - first;
-    reach.first = greatest(reach.first, (row_start - line_points) & -max_tap_batch);
+    reach.first = greatest(reach.first, ((row_start - line_points) & -max_tap_batch) + 1);
     reach.last = start_ + first < x_.length() ? least(reach.last, row_start + x_.length()) : 0;
     float sums[line_points] = {};
     add_filter<max_tap_batch>(sums, tables.of(row) + direct_reach::margin, reach, tables.skip_of(row),

@@ -82,17 +82,17 @@ struct long_schedule {
 
 /// What a direct convolution reads. Entry `margin + c` of its table weighs input c of those that an output reads.
 struct direct_reach {
-  static constexpr int step = 8;  // of the tensor cores
-  static constexpr int margin = step;
+  static constexpr int step = 8;           // of the tensor cores
+  static constexpr int margin = step - 1;  // which aligns entry 1, as `add_taps` needs
   static constexpr int table = round_up(margin + line_points + max_direct_taps + step, warp_size);
 
   int before = 0;  // the inputs before and after an output's own, in whole steps
   int after = 0;
-  int first = 0;  // the filter's taps are those from `first` to below `last`; the others are 0
+  int first = 0;  // the filter's taps are those from `first`, at least 1, to below `last`; the others are 0
   int last = 0;
 
   static constexpr direct_reach of(int past, int future) {
-    const int before = round_up(past, step);
+    const int before = round_up(past + 1, step);
     return {before, round_up(future, step), before - past, before + future + 1};
   }
 };

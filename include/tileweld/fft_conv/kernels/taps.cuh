@@ -10,19 +10,20 @@ namespace detail::fft_conv {
 /// The most taps that one window of inputs in registers serves. Fewer take fewer registers, and more loads.
 inline constexpr int max_tap_batch = 16;
 
-/// sums[i] += table[c] input[c + i], for the entries c from `first` to below `last`. `read(run, c)` gives the Batch
-/// inputs from c on, which is a multiple of Batch. They and the aligned table are read in whole batches, but no product
-/// is formed outside the range, so whatever lies there, a NaN too, does no harm.
+/// sums[i] += table[c] input[c + i], for the entries c from `first`, at least 1, to below `last`. `read(run, c)` gives
+/// the Batch inputs from c on, which is a multiple of Batch. The table's batches start one further on, where it is
+/// aligned, so that a causal filter ends with one. Both are read in whole batches, but no product is formed outside the
+/// range, so whatever lies there, a NaN too, does no harm.
 template <int Batch = max_tap_batch, class Read>
 TILEWELD_DEVICE void add_taps(float (&sums)[line_points], const float* table, int first, int last, const Read& read) {
 #pragma unroll 1
-  for (int start = first & -Batch; start < last; start += Batch) {
+  for (int start = (first - 1) & -Batch; start + 1 < last; start += Batch) {
     float window[1 + line_points / Batch][Batch];
 #pragma unroll
     for (int i = 0; i < Batch + line_points; i += Batch) read(window[i / Batch], start + i);
     const auto add_batch = [&](const auto& wanted) {
 #pragma unroll
-      for (int quad = 0; quad < Batch; quad += quad_floats) {
+      for (int quad = 1; quad <= Batch; quad += quad_floats) {
         float taps[quad_floats];
         tile::load_vector(taps, table + start + quad);
 #pragma unroll
@@ -35,7 +36,7 @@ TILEWELD_DEVICE void add_taps(float (&sums)[line_points], const float* table, in
         }
       }
     };
-    if (start >= first && start + Batch <= last) {
+    if (start + 1 >= first && start + Batch < last) {
       add_batch([](int /*entry*/) { return true; });
     } else {
       add_batch([&](int entry) { return is_inside(entry - first, last - first); });
