@@ -144,6 +144,11 @@ T __ldg(const T* from) {
   return *from;
 }
 
+template <class T>
+void __stcs(T* to, T value) {
+  *to = value;
+}
+
 #define __ldcs __ldcg
 inline void* __cvta_shared_to_generic(emulator::u32 address) { return emulator::shared_pointer(address); }
 

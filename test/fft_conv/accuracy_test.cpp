@@ -134,6 +134,18 @@ TEMPLATE_TEST_CASE("fft_conv: strided and unaligned rows", "[fft_conv][gpu]", fl
   }
 }
 
+TEMPLATE_TEST_CASE("fft_conv: aligned rows that end inside a vector, with a late skip", "[fft_conv][gpu]", float,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  for (scenario s : one_for_each_kernel()) {
+    s.length -= 1 - s.length % 2;
+    for (support::placement& each : s.placements) each = {{}, -s.length & 7};
+    setup<TestType> made(s);
+    made.weights.skip = made.gpu.template uniform<float>({s.channels}, 2, 3);
+    made.check(made.create());
+  }
+}
+
 TEST_CASE("fft_conv: broadcast gates, reversed inputs and a reversed filter", "[fft_conv][gpu]") {
   REQUIRE_GPU();
   for (const scenario& s : one_for_each_kernel()) {

@@ -94,6 +94,17 @@ TEMPLATE_TEST_CASE("hyena_mixer takes Evo 2's interleaved streams and grouped fi
                         gpu, GENERATE(false, true));
 }
 
+TEMPLATE_TEST_CASE("hyena_mixer takes rows at every alignment", "[gpu]", float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  const auto [taps, length] = GENERATE(std::pair{7, 2047}, std::pair{300, 701}, std::pair{300, 2047});
+  const model shape{GENERATE(base, causal), 2, 8, length, 3, taps_from::view, taps};
+  CAPTURE(shape.form, taps, length);
+  support::device_pool gpu;
+  const index_t extents[] = {1, shape.channels, length};
+  const auto stream = [&] { return gpu.normal<TestType>(extents); };
+  check_mixer<TestType>(shape, {stream(), {stream(), stream()}, gpu.poisoned<TestType>(extents)}, gpu, false);
+}
+
 TEMPLATE_TEST_CASE("hyena_mixer applies short filters of any size to channels-last streams", "[gpu]", float, __half) {
   REQUIRE_GPU();
   const index_t long_taps = GENERATE(7, 200);

@@ -38,10 +38,22 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
                           : Lines == line_points ? 0
                                                  : static_cast<int>(work.team.quotient(threadIdx.x));
     const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
-    using runs = in_flight<line_points / tile::vector_length<T>, 2>;  // all of a thread's points
-    const auto mover_of = [&](const launched_call<T>& tensors, unsigned which) {
+    // All of a thread's points. Short segments' elements would make requests of less than a sector.
+    using runs = in_flight<line_points / tile::vector_length<T>, Lines == line_points ? line_points : 0, 2>;
+    const auto team_mover_of = [&](const launched_call<T>& tensors, unsigned which) {
       return mover_for<runs>(tensors, row_place(x, which), tile + local_row * team, window_map{0, team * line_points},
                              rank(), team);
+    };
+    const auto mover_of = [&](const launched_call<T>& tensors, unsigned which) {
+      if constexpr (row_per_warp || Lines != line_points) {
+        return team_mover_of(tensors, which);
+      } else {
+        // A warp that moves its own segment knows all of its offsets at compile time.
+        const int warp = arch::warp_index();
+        return mover_for<runs>(tensors, row_place(x, which), tile + warp * warp_size,
+                               window_map{warp * warp_points, warp_points}, arch::fresh_thread_index() % warp_size,
+                               warp_size);
+      }
     };
 
 #pragma unroll 1
@@ -56,9 +68,11 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
       if (turn > 0) block.synchronize();
       filters.for_each_product([&](const auto& tensors) { mover_of(tensors, row()).multiply(); });
       if (filters.splits()) mover_of(x, row()).load();
-      if (work.is_alone) mover_of(x, row()).prefetch_post_gates();
-      // Prefetched rows would push the sums of several turns out of L2.
-      if (work.rows_ahead > 0 && filters.turns() == 1) mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+      if (!arch::has_sm90a || rank() == 0) {
+        if (work.is_alone) team_mover_of(x, row()).prefetch_post_gates();
+        // Prefetched rows would push the sums of several turns out of L2.
+        if (work.rows_ahead > 0 && filters.turns() == 1) team_mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+      }
       block.convolve(step);
       if (!filters.merges()) continue;
       if (filters.late_skips != nullptr) {

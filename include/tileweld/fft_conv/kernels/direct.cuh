@@ -126,14 +126,14 @@ __global__ void __launch_bounds__(direct_warps* warp_size, is_16_bit<T> ? 5 : 4)
     const auto mover_of = [&](unsigned which, int before, int after) {
       const window_map window{static_cast<int>(work.tiles.remainder(which)) * warp_points - before,
                               before + warp_points + after};
-      using runs = in_flight<direct_storage::lines / tile::vector_length<T>, 1>;  // all of a tile
+      using runs = in_flight<direct_storage::lines / tile::vector_length<T>, direct_storage::lines / 2, 1>;
       return mover_for<runs>(x, row_place(x, work.tiles.quotient(which)), direct_layout{shared.inputs}, window, lane,
                              warp_size);
     };
 
     const unsigned own = unit();
     const row_place row(x, work.tiles.quotient(own));
-    if constexpr (!is_16_bit<T>) mover_of(own, 0, 0).prefetch_inputs();
+    if (!is_16_bit<T> && !x.plain_inputs) mover_of(own, 0, 0).prefetch_inputs();
     mover_of(own, 0, 0).prefetch_post_gates();
     float table[direct_reach::table / warp_size];
     const float skip = tables.skip_of(row);

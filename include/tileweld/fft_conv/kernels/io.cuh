@@ -9,32 +9,32 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
-/// How many vectors a thread has in flight. With short filters each brings its neighbours, and the taps take registers.
-template <int Plain, int Filtered, int Ragged = 1>
+/// How many runs a thread has in flight. With short filters each brings its neighbours, and the taps take registers.
+template <int Plain, int Elements, int Filtered, int Granule = 1>
 struct in_flight {
   static constexpr int plain = Plain;
-  static constexpr int shifted = Plain < 8 ? Plain : Plain / 2;  // whose code is long, and would crowd its cache
+  static constexpr int elements = Elements;  // of plain operands off their alignment; 0 for shifted vectors
   static constexpr int filtered = Filtered;
-  static constexpr int ragged = Ragged;  // elements
+  static constexpr int granule = Granule;  // a tile ends only after so many of each thread's elements
 };
 
 /// A team of threads, a multiple of a vector's length, moving one row's tile, whose float `i` is at `shared.real(i)`.
 /// Thread `rank` takes every `team`-th run.
 ///
-/// A position has the same place in the tile wherever the row lies in memory, so equal rows are rounded alike. Vectors
-/// are aligned in memory, and so come `shift` floats early in the tile. Those that an end of the row or of a strip of
-/// the tile cuts are ragged, and are left to a thread for each element.
+/// A position has the same place in the tile wherever the row lies in memory, so equal rows are rounded alike. Plain
+/// operands off their alignment therefore go element by element. That costs too much with short filters, or in teams
+/// that share a warp. Their vectors are aligned in memory, and so come `shift` floats early in the tile. Those that an
+/// end of the row or of a strip of the tile cuts are ragged, and are left to a thread for each element.
 ///
 ///   a strip, with a shift of 3     | e | v v v v | v v v v | v v v v | e e e |
 template <class T, class InFlight, class Layout, class Map>
 class row_mover {
   static constexpr int vector = tile::vector_length<T>;
+  static constexpr bool takes_elements = InFlight::elements > 0;
 
  public:
   TILEWELD_DEVICE row_mover(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team)
-      : x_(x), row_(row), shared_(shared), map_(map), rank_(rank), team_(team) {
-    if (x.vectors) shift_ = static_cast<int>(reinterpret_cast<std::uintptr_t>(row.start(x.y)) / sizeof(T) % vector);
-  }
+      : x_(x), row_(row), shared_(shared), map_(map), rank_(rank), team_(team), shift_(shift_at(x, row, 0)) {}
 
   /// Fills the tile with value times pre_gate. Returns the largest magnitude that this thread saw.
   TILEWELD_DEVICE float load() const {
@@ -54,82 +54,90 @@ class row_mover {
       }
       write_shifted(shared_, index, shift_, w);
     };
-    const auto load_even_run = [&](const auto& runs, int index, int t, const auto& raw) {
-      float w[vector];
+    const auto load_plain_run = [&](const auto& runs, auto place, int t, const auto& raw) {
+      float w[std::decay_t<decltype(runs)>::width];
       evaluate(w, runs, t, raw);  // outside the row, of zeros
-      tile::store_vector(shared_.real(index), w);
+      write_run(shared_, place, w);
     };
-    if (!x_.plain_inputs) {
-      for_each_run<true, true>(x_.value, x_.pre_gate, 0, load_run);
-    } else if (is_even(0)) {
-      for_each_vector<InFlight::plain, false, true, false>(x_.value, x_.pre_gate, load_even_run);
+    if (x_.plain_inputs && (takes_elements || x_.vectors)) {
+      for_each_plain_run<true>(x_.value, x_.pre_gate, true, load_plain_run);
     } else {
-      for_each_run<false, true>(x_.value, x_.pre_gate, 0, load_run);
+      for_each_run(x_.value, x_.pre_gate, 0, load_run);
     }
     return amax;
   }
 
   /// Adds `weight` times what `load` brings.
   TILEWELD_DEVICE void add_inputs(float weight) const {
-    const auto add_run = [&](const auto& runs, int index, int t, const auto& raw, int shift) {
+    const auto add = [&](auto& y, const auto& runs, int t, const auto& raw) {
       constexpr int width = std::decay_t<decltype(runs)>::width;
-      if (!runs.is_whole(t)) return;
       float w[width];
-      float y[width];
       runs.evaluate_product(w, raw, t);
-      read_shifted(y, shared_, index, shift);
 #pragma unroll
       for (int i = 0; i < width; ++i) y[i] = fmaf(weight, w[i], y[i]);
-      write_shifted(shared_, index, shift, y);
     };
-    if (x_.plain_inputs && is_even(0)) {
-      for_each_vector<InFlight::plain, false, true, false>(x_.value, x_.pre_gate,
-                                                           [&](const auto&... run) { add_run(run..., 0); });
+    const auto add_run = [&](const auto& runs, int index, int t, const auto& raw) {
+      if (!runs.is_whole(t)) return;
+      float y[std::decay_t<decltype(runs)>::width];
+      read_shifted(y, shared_, index, shift_);
+      add(y, runs, t, raw);
+      write_shifted(shared_, index, shift_, y);
+    };
+    const auto add_plain_run = [&](const auto& runs, auto place, int t, const auto& raw) {
+      float y[std::decay_t<decltype(runs)>::width];
+      read_run(y, shared_, place);
+      add(y, runs, t, raw);
+      write_run(shared_, place, y);
+    };
+    if (x_.plain_inputs && (takes_elements || x_.vectors)) {
+      for_each_plain_run<true>(x_.value, x_.pre_gate, true, add_plain_run);
     } else {
-      for_each_run<true, true, 1>(x_.value, x_.pre_gate, 0, [&](const auto&... run) { add_run(run..., shift_); });
+      for_each_run(x_.value, x_.pre_gate, 0, add_run);
     }
   }
 
   /// Writes the tile to y, times the post gates. The tile holds no position before the row.
   template <bool Streaming = false>
   TILEWELD_DEVICE void store() const {
-    T* start = row_.start(x_.y);
+    T* start = held(row_.start(x_.y));
     const auto store_run = [&](const auto& runs, int index, int t, const auto& raw) {
       constexpr int width = std::decay_t<decltype(runs)>::width;
       float y[width] = {};
+      const auto to = [&] { return row_.start(x_.y) + (width > 1 ? t : static_cast<unsigned>(t) * x_.y.stride(2)); };
       if (runs.is_whole(t)) {
         read_shifted(y, shared_, index, shift_);
         runs.a.multiply(y, raw[0], t);
         runs.multiply_by_b(y, raw[1], t);
-        write<Streaming>(start, t, y);
+        write<Streaming>(to(), y);
       } else if (t >= row_.length && t + width <= row_.extent) {
-        write<Streaming>(start, t, y);
+        write<Streaming>(to(), y);
       }
     };
-    const auto store_even_run = [&](const auto& runs, int index, int t, const auto& raw) {
-      float y[vector];
-      tile::load_vector(y, shared_.real(index));
+    const auto store_plain_run = [&](const auto& runs, auto place, int t, const auto& raw) {
+      constexpr int width = std::decay_t<decltype(runs)>::width;
+      float y[width];
+      read_run(y, shared_, place);
       runs.a.multiply(y, raw[0], t);
-      if (t < row_.extent) write<Streaming>(start, t, y);
+      if (width == 1 && t >= row_.length) y[0] = 0;
+      if (width == 1 ? t < row_.extent : runs.is_whole(t)) write<Streaming>(start + t, y);
     };
-    if (!x_.plain_gates) {
-      for_each_run<true, true>(x_.post_gate, x_.second_post_gate, row_.extent, store_run);
-    } else if (is_even(0) && row_.length == row_.extent) {
-      for_each_vector<InFlight::plain, false, false, false>(x_.post_gate, x_.second_post_gate, store_even_run);
+    const bool is_full = row_.length == row_.extent;
+    if (x_.plain_gates && (takes_elements || (x_.vectors && is_full))) {
+      for_each_plain_run<false>(x_.post_gate, x_.second_post_gate, is_full, store_plain_run);
     } else {
-      for_each_run<false, false>(x_.post_gate, x_.second_post_gate, row_.extent, store_run);
+      for_each_run(x_.post_gate, x_.second_post_gate, row_.extent, store_run);
     }
   }
 
   /// Writes value times pre_gate to y, past the tile. It takes whole rows of vectors, without filters.
   TILEWELD_DEVICE void multiply() const {
-    T* start = row_.start(x_.y);
-    for_each_vector<InFlight::plain, false, true, false>(x_.value, x_.pre_gate,
-                                                         [&](const auto& runs, int /*index*/, int t, const auto& raw) {
-                                                           float y[vector];
-                                                           runs.evaluate_product(y, raw, t);
-                                                           if (t < row_.extent) write<true>(start, t, y);
-                                                         });
+    T* start = held(row_.start(x_.y));
+    const run_pair<T, vector, false, true> vectors(x_.value, x_.pre_gate, row_, map_.position(map_.points));
+    in_batches<InFlight::plain, false>(vectors, [&](const auto& runs, int /*index*/, int t, const auto& raw) {
+      float y[vector];
+      runs.evaluate_product(y, raw, t);
+      if (t < row_.extent) write<true>(start + t, y);
+    });
   }
 
   TILEWELD_DEVICE void prefetch_inputs() const {
@@ -142,39 +150,77 @@ class row_mover {
   }
 
  private:
-  /// Whether the row is whole vectors with no shift, when it is cut at its length and at `cut`. Plain operands then
-  /// take a path without branches.
+  /// Calls f(runs, place, position, raw) for each of the thread's runs of plain operands, zeros outside the row.
+  template <bool UsesB, class F>
+  TILEWELD_DEVICE void for_each_plain_run(const operand<T>& a, const operand<T>& b, bool allows_vectors,
+                                          const F& f) const {
+    const int end = map_.position(map_.points);
+    const run_pair<T, 1, false, UsesB> elements(a, b, row_, end);
+    const run_pair<T, vector, false, UsesB> vectors(a, b, row_, end);
+    if constexpr (takes_elements) {
+      if (!allows_vectors || !x_.vectors || shift_ != 0) return in_batches<InFlight::elements, false>(elements, f);
+      // The vector that the row's end cuts comes as zeros, and then again as elements, in the same warp.
+      const int cut = is_even(0) ? -1 : vector_cut_at(row_.length);
+      const int index = cut + rank_ % vector;
+      const bool takes_element = cut >= 0 && (cut / vector % team_ ^ rank_) < vector;
+      typename decltype(elements)::fetched raw;
+      if (takes_element) elements.fetch(raw, map_.position(index));
+      in_batches<InFlight::plain, false>(vectors, f);
+      if (cut < 0) return;
+      __syncwarp();
+      if (takes_element) f(elements, index, map_.position(index), raw);
+    } else if (is_even(0)) {
+      in_batches<InFlight::plain, false>(vectors, f);
+    } else {
+      for_each_scattered_run(vectors, f);
+      for_each_element<1>(elements, true, 0, f);
+    }
+  }
+
+  /// The shifted vectors of a whole row that are not ragged, in one batch. The team's runs fill whole lines.
+  template <class Pair, class F>
+  TILEWELD_DEVICE void for_each_scattered_run(const Pair& vectors, const F& f) const {
+    const int step = team_ * vector;
+    const int first = rank_ * vector - shift_;
+    typename Pair::fetched raw[InFlight::plain];
+#pragma unroll
+    for (int run = 0; run < InFlight::plain; ++run) vectors.fetch(raw[run], first + run * step);
+    float* second[vector];  // the first may start before the tile
+#pragma unroll
+    for (int i = 0; i < vector; ++i) second[i] = shared_.real(first + step + i);
+    const auto pitch = static_cast<int>(shared_.real(step) - shared_.real(0));
+#pragma unroll
+    for (int run = 0; run < InFlight::plain; ++run) {
+      const int t = first + run * step;
+      const bool is_ragged = (run == 0 && t < 0) || is_inside(row_.length - 1 - t, vector - 1);
+      if (!is_ragged) f(vectors, scattered_run<vector>{second, (run - 1) * pitch}, t, raw[run]);
+    }
+  }
+
+  /// Whether the row is whole vectors with no shift, when it is cut at its length and at `cut`.
   TILEWELD_DEVICE bool is_even(int cut) const {
     return x_.vectors && static_cast<unsigned>(shift_ | row_.length | cut) % vector == 0;
   }
 
-  /// Calls f(runs, index, position, raw) for each of the thread's runs.
-  template <bool Filtered, bool UsesB, int Count = Filtered ? InFlight::filtered : InFlight::shifted, class F>
+  /// Calls f(runs, index, position, raw) for each of the thread's runs of any operands.
+  template <class F>
   TILEWELD_DEVICE void for_each_run(const operand<T>& a, const operand<T>& b, int cut, const F& f) const {
-    constexpr int plain_elements = 8;
-    if (x_.vectors) for_each_vector<Count, Filtered, UsesB, true>(a, b, f);
-    if (is_even(cut)) return;
-    const run_pair<T, 1, Filtered, UsesB> elements(a, b, row_, map_.position(map_.points));
-    if constexpr (Filtered) {
-      for_each_element<Count>(elements, x_.vectors, cut, f);
-    } else if (x_.vectors) {
-      for_each_element<InFlight::ragged>(elements, true, cut, f);
-    } else {
-      for_each_element<plain_elements>(elements, false, cut, f);
-    }
+    const int end = map_.position(map_.points);
+    if (x_.vectors) in_batches<InFlight::filtered, true>(run_pair<T, vector, true, true>(a, b, row_, end - shift_), f);
+    if (is_even(cut) || (x_.vectors && shift_ == 0 && end <= row_.length)) return;
+    for_each_element<InFlight::filtered>(run_pair<T, 1, true, true>(a, b, row_, end), x_.vectors, cut, f);
   }
 
-  template <int Count, bool Filtered, bool UsesB, bool Shifted, class F>
-  TILEWELD_DEVICE void for_each_vector(const operand<T>& a, const operand<T>& b, const F& f) const {
-    const run_pair<T, vector, Filtered, UsesB> vectors(a, b, row_, map_.position(map_.points) - (Shifted ? shift_ : 0));
-    const int step = team_ * vector;
+  template <int Count, bool Shifted, class Pair, class F>
+  TILEWELD_DEVICE void in_batches(const Pair& runs, const F& f) const {
+    const int step = team_ * Pair::width;
 #pragma unroll 1
-    for (int first = rank_ * vector; first < map_.points; first += Count * step)
-      batch<Count, Shifted>(vectors, first, step, f);
+    for (int first = rank_ * Pair::width; first < map_.points; first += Count * step)
+      batch<Count, Shifted, Pair::width == 1 ? InFlight::granule : 1>(runs, first, step, f);
   }
 
   /// Takes the runs at `first`, `first + step` and so on, as far as the tile goes.
-  template <int Count, bool Shifted, class Pair, class F>
+  template <int Count, bool Shifted, int Granule = 1, class Pair, class F>
   TILEWELD_DEVICE void batch(const Pair& runs, int first, int step, const F& f) const {
     const auto position = [&](int index) { return map_.position(index) - (Shifted ? shift_ : 0); };
     typename Pair::fetched raw[Count];
@@ -183,7 +229,7 @@ class row_mover {
 #pragma unroll
     for (int run = 0; run < Count; ++run) {
       const int index = first + run * step;
-      if (index >= map_.points) return;
+      if (run % Granule == 0 && index >= map_.points) return;
       if (!Shifted || !leaves_strip(index)) f(runs, index, position(index), raw[run]);
     }
   }
@@ -230,13 +276,18 @@ class row_mover {
   TILEWELD_DEVICE bool leaves_strip(int index) const { return map_.column(index) < shift_; }
 
   template <bool Streaming, int Width>
-  TILEWELD_DEVICE void write(T* start, int t, const float (&y)[Width]) const {
-    if constexpr (Width == 1) {
-      start[static_cast<unsigned>(t) * x_.y.stride(2)] = convert<T>(y[0]);
+  TILEWELD_DEVICE static void write(T* to, const float (&y)[Width]) {
+    if constexpr (Width == 1 && Streaming) {
+      const T rounded = convert<T>(y[0]);
+      std::conditional_t<is_16_bit<T>, T, __half2> bits;  // clang has no __stcs for float
+      memcpy(static_cast<void*>(&bits), &rounded, sizeof bits);
+      __stcs(reinterpret_cast<decltype(bits)*>(to), bits);
+    } else if constexpr (Width == 1) {
+      *to = convert<T>(y[0]);
     } else {
       uint4 rounded;
       tile::store_vector(reinterpret_cast<T*>(&rounded), y);
-      arch::store_global<Streaming>(start + t, rounded);
+      arch::store_global<Streaming>(to, rounded);
     }
   }
 
@@ -251,7 +302,7 @@ class row_mover {
   Map map_;
   int rank_;
   int team_;
-  int shift_ = 0;
+  int shift_;
 };
 
 template <class InFlight, class T, class Layout, class Map>

@@ -135,7 +135,7 @@ class long_tiles {
   }
 
   TILEWELD_DEVICE auto mover(const launched_call<T>& tensors, const long_task& task) const {
-    using runs = in_flight<is_16_bit<T> ? 5 : 8, 2, 4>;
+    using runs = in_flight<is_16_bit<T> ? 5 : 8, 20, 2, warp_points / long_threads>;
     return mover_for<runs>(tensors, row_place(x_, task.row), tile_, columns(task), arch::fresh_thread_index(),
                            long_threads);
   }

@@ -13,8 +13,8 @@ struct launched_call : call<T> {
   unsigned row_count;
   divisor batch;
   bool vectors;       // rows move 16 bytes at a time, or else element by element
-  bool plain_inputs;  // without short filters
-  bool plain_gates;   // at most one, without a short filter
+  bool plain_inputs;  // dense, and without short filters
+  bool plain_gates;   // likewise, and at most one, with a dense y
 };
 
 /// Whether each row of `tensor` is dense, and as far off a 16-byte boundary as that row of `other`.
@@ -39,12 +39,15 @@ bool moves_as_vectors(const call<T>& x) {
 
 template <class T>
 launched_call<T> launched(const call<T>& x) {
+  const auto is_plain = [](const operand<T>& each) {
+    return !each.present() || (each.data.stride(2) == 1 && each.filter.taps == nullptr);
+  };
   return {x,
           static_cast<unsigned>(x.rows()),
           divisor(static_cast<int>(x.y.extent(0))),
           moves_as_vectors(x),
-          x.value.filter.taps == nullptr && x.pre_gate.filter.taps == nullptr,
-          x.post_gate.filter.taps == nullptr && !x.second_post_gate.present()};
+          is_plain(x.value) && is_plain(x.pre_gate),
+          is_plain(x.post_gate) && !x.second_post_gate.present() && x.y.stride(2) == 1};
 }
 
 struct row_place {
@@ -68,6 +71,13 @@ struct row_place {
     return tensor.data() + tensor.offset(sample, channel, 0);
   }
 };
+
+/// How many elements before position `t` of a row an aligned run starts.
+template <class T>
+TILEWELD_DEVICE int shift_at(const launched_call<T>& x, const row_place& row, int t) {
+  const auto element = reinterpret_cast<std::uintptr_t>(row.start(x.y)) / sizeof(T) + t;
+  return x.vectors ? static_cast<int>(element % tile::vector_length<T>) : 0;
+}
 
 /// The filters as a kernel sees them: a spectrum or a table of taps for each group.
 template <class Item, class Real = float>

@@ -1,14 +1,21 @@
 // The operands of one row, read in runs of neighbouring positions, with their short filters applied.
 #pragma once
 
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/fft_conv/kernels/rows.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
+/// The same address, of which the compiler knows nothing. Otherwise it adds up a row's start anew for each access.
+template <class T>
+TILEWELD_DEVICE T* held(T* address) {
+  return arch::add_product(address, 0, 0);
+}
+
 /// A run is one element, or 16 aligned bytes, wholly inside the row. Only with `Filtered` may the operand have a
 /// filter, and only without `Dense` a stride.
-template <class T, int Width, bool Filtered, bool Dense = (Width > 1)>
+template <class T, int Width, bool Filtered, bool Dense = (Width > 1 || !Filtered)>
 class run_reader {
  protected:
   using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
@@ -27,7 +34,7 @@ class run_reader {
 
   TILEWELD_DEVICE run_reader(const operand<T>& source, const row_place& row)
       : source_(source),
-        start_(reinterpret_cast<const bits*>(row.start(source.data))),
+        start_(reinterpret_cast<const bits*>(Dense ? held(row.start(source.data)) : row.start(source.data))),
         length_(row.length),
         channel_(row.channel) {
     if (!is_filtered()) return;
@@ -41,7 +48,7 @@ class run_reader {
   TILEWELD_DEVICE void fetch(fetched& raw, int t, bool wanted) const {
     const bits* from = address(t);
     if constexpr (Width == 1) {
-      raw.run[0] = wanted ? *from : 0U;
+      raw.run[0] = !wanted ? 0U : Dense ? __ldcs(from) : *from;
     } else {
       // As a stream, so that the spectra stay in the caches.
       const uint4 loaded = wanted ? __ldcs(reinterpret_cast<const uint4*>(from)) : uint4{};

@@ -64,5 +64,34 @@ TILEWELD_DEVICE void write_shifted(const Layout& shared, int index, int shift, c
   });
 }
 
+/// One of a thread's runs that lie whole lines apart. Float by float, it takes no branch and few addresses.
+template <int Width>
+struct scattered_run {
+  float* const (&places)[Width];  // of another of those runs
+  int offset;                     // from that
+};
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void read_run(float (&run)[Width], const Layout& shared, int index) {
+  tile::load_vector(run, shared.real(index));
+}
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void read_run(float (&run)[Width], const Layout& /*shared*/, scattered_run<Width> at) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) run[i] = at.places[i][at.offset];
+}
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void write_run(const Layout& shared, int index, const float (&run)[Width]) {
+  tile::store_vector(shared.real(index), run);
+}
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void write_run(const Layout& /*shared*/, scattered_run<Width> at, const float (&run)[Width]) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) at.places[i][at.offset] = run[i];
+}
+
 }  // namespace detail::fft_conv
 TILEWELD_END_NAMESPACE

@@ -8,13 +8,6 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv::backward {
 
-/// How many elements before position `t` of a row an aligned run starts.
-template <class T>
-TILEWELD_DEVICE int shift_at(const launched_call<T>& x, const row_place& row, int t) {
-  const auto element = reinterpret_cast<std::uintptr_t>(row.start(x.y)) / sizeof(T) + t;
-  return x.vectors ? static_cast<int>(element % tile::vector_length<T>) : 0;
-}
-
 /// What `input_at` gives for the aligned run from position `t` on.
 template <class T>
 TILEWELD_DEVICE void load_inputs(sum_t<T> (&values)[tile::vector_length<T>], const launched_call<T>& x,
