@@ -23,13 +23,18 @@ inline constexpr int warp_rows = 64;
 inline constexpr int warp_columns = 32;
 static_assert(portable_tile_n == tile_m, "both operands use one tile shape");
 
-/// 16 rows of an operand, 32 bytes deep, held as mma.cuh's A. The even words are also the B of its first eight rows,
-/// and the odd words that of the others.
+/// 16 rows of an operand, 32 bytes deep, held as mma.cuh's A, or as one B for each eight rows.
 template <class In>
 struct operand_fragment {
   using word = std::conditional_t<std::is_same_v<In, double>, double, std::uint32_t>;
   word words[16 / sizeof(word)];
 };
+
+template <class In>
+TILEWELD_DEVICE bool lines_start_on(int bytes, const view<const In, 3>& stored, int batch) {
+  return stored.stride(2) == 1 && stored.stride(1) * static_cast<int>(sizeof(In)) % bytes == 0 &&
+         is_aligned(stored.data() + batch * stored.stride(0), bytes);
+}
 
 /// An operand in one stage.
 template <class In, major Major>
@@ -39,24 +44,50 @@ struct operand_tile {
   static constexpr int line_length = Major == major::k ? depth : tile_m;
   static constexpr int pitch = line_length + (Major == major::k ? tile::vector_length<In> : 8);
 
+  static constexpr int run = tile::vector_length<In>;
+  static constexpr int element_bytes = sizeof(In);
+  static constexpr int passes = lines * line_length / run / portable_threads;
+
   alignas(tile::vector_bytes) In items[lines][pitch];
 
-  /// Starts the copy from `from`, which is `as_stored`, filling what lies outside it with zeros.
-  TILEWELD_DEVICE void fetch(const view<const In, 3>& from, int batch, int row, index_t stage) {
-    constexpr int run = tile::vector_length<In>;
-    constexpr int element_bytes = sizeof(In);
+  /// The element with which this thread's run of a pass starts.
+  TILEWELD_DEVICE static int first_of(int pass) { return (pass * portable_threads + arch::fresh_thread_index()) * run; }
+
+  /// Where a thread finds its runs of the next stage, if they are aligned vectors along k. Rows past the matrix's edge
+  /// repeat its last: their sums are dropped.
+  struct cursor {
+    const In* sources[passes];
+    int offset = first_of(0) / line_length * pitch + first_of(0) % line_length;
+
+    TILEWELD_DEVICE cursor(const view<const In, 3>& from, int batch, int row) {
+#pragma unroll
+      for (int pass = 0; pass < passes; ++pass) {
+        const index_t line = least(index_t{row} + first_of(pass) / line_length, from.extent(1) - 1);
+        sources[pass] = from.data() + from.offset(batch, line, first_of(pass) % line_length);
+      }
+    }
+  };
+
+  /// Starts the copy of a stage that k fills, and moves on to the next.
+  TILEWELD_DEVICE void fetch(cursor& at) {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      arch::copy_async(arch::shared_address(items[pass * lines / passes] + at.offset), at.sources[pass]);
+      at.sources[pass] += depth;
+    }
+  }
+
+  /// Starts the copy of any stage, from depth `k` on. `from` is `as_stored`, and what lies outside it becomes zeros.
+  TILEWELD_DEVICE void fetch(const view<const In, 3>& from, int batch, int row, index_t k) {
     constexpr int word_bytes = greatest(element_bytes, 4);  // the least that an asynchronous copy moves
     const In* matrix = from.data() + batch * from.stride(0);
-    const auto rows_start_on = [&](int bytes) {
-      return from.stride(2) == 1 && from.stride(1) * element_bytes % bytes == 0 && is_aligned(matrix, bytes);
-    };
-    const bool in_vectors = rows_start_on(tile::vector_bytes);
-    const bool in_words = rows_start_on(word_bytes);
+    const bool in_vectors = lines_start_on(tile::vector_bytes, from, batch);
+    const bool in_words = lines_start_on(word_bytes, from, batch);
 #pragma unroll
-    for (int pass = 0; pass < lines * line_length / run / portable_threads; ++pass) {
-      const int first = (pass * portable_threads + static_cast<int>(threadIdx.x)) * run;
-      const index_t outer = (Major == major::k ? row : stage * depth) + first / line_length;
-      const index_t inner = (Major == major::k ? stage * depth : row) + first % line_length;
+    for (int pass = 0; pass < passes; ++pass) {
+      const int first = first_of(pass);
+      const index_t outer = (Major == major::k ? row : k) + first / line_length;
+      const index_t inner = (Major == major::k ? k : row) + first % line_length;
       const auto valid =
           static_cast<int>(outer < from.extent(1) ? clamped<index_t>(from.extent(2) - inner, 0, run) : 0);
       const In* source = valid > 0 ? matrix + outer * from.stride(1) + inner * from.stride(2) : matrix;
@@ -82,21 +113,23 @@ struct operand_tile {
 
   TILEWELD_DEVICE const In* at(int row, int k) const { return Major == major::k ? &items[row][k] : &items[k][row]; }
 
+  template <bool IsB>
   TILEWELD_DEVICE operand_fragment<In> load(int row, int k) const {
-    constexpr int half_depth = mma_depth_bytes / 2 / static_cast<int>(sizeof(In));
+    using word = typename operand_fragment<In>::word;
+    constexpr int words = 16 / sizeof(word);
+    constexpr int half_depth = mma_depth_bytes / 2 / element_bytes;
+    const auto row_of = [&](int i) { return row + (IsB && words == 4 ? i / 2 : i % 2) * 8; };
+    const auto k_of = [&](int i) { return k + (IsB && words == 4 ? i % 2 : i / 2) * half_depth; };
     const int lane = arch::lane_index();
     operand_fragment<In> fragment;
     if constexpr (Major == major::k && !std::is_same_v<In, double>) {
-      arch::load_matrices(fragment.words, arch::shared_address(at(row + lane % 16, k + lane / 16 * half_depth)));
+      arch::load_matrices(fragment.words, arch::shared_address(at(row_of(lane / 8) + lane % 8, k_of(lane / 8))));
     } else if constexpr (is_16_bit<In>) {
-      arch::load_matrices<true>(fragment.words,
-                                arch::shared_address(at(row + lane / 8 % 2 * 8, k + lane / 16 * 8 + lane % 8)));
+      arch::load_matrices<true>(fragment.words, arch::shared_address(at(row_of(lane / 8), k_of(lane / 8) + lane % 8)));
     } else {
-      using word = typename operand_fragment<In>::word;
 #pragma unroll
-      for (int i = 0; i < 16 / static_cast<int>(sizeof(word)); ++i) {
-        fragment.words[i] = *reinterpret_cast<const word*>(at(row + lane / 4 + i % 2 * 8, k + lane % 4 + i / 2 * 4));
-      }
+      for (int i = 0; i < words; ++i)
+        fragment.words[i] = *reinterpret_cast<const word*>(at(row_of(i) + lane / 4, k_of(i) + lane % 4));
     }
     return fragment;
   }
@@ -112,14 +145,14 @@ struct portable_stage {
 inline constexpr int portable_ring_size = 4;
 
 /// A fragment as the tensor cores take it: rounded, or in a high and a low part.
-template <class Traits>
+template <class Traits, bool IsB>
 struct mma_operand {
   using in = typename Traits::in;
   operand_fragment<in> parts[Traits::split ? 2 : 1];
 
   template <class Tile>
   TILEWELD_DEVICE void load(const Tile& from, int row, int k) {
-    parts[0] = from.load(row, k);
+    parts[0] = from.template load<IsB>(row, k);
     if constexpr (std::is_same_v<in, float>) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -131,12 +164,12 @@ struct mma_operand {
   }
 
   /// sum += this times the transpose of one half of `b`.
-  TILEWELD_DEVICE void multiply(typename Traits::sum (&sum)[4], const mma_operand& b, int half) const {
+  TILEWELD_DEVICE void multiply(typename Traits::sum (&sum)[4], const mma_operand<Traits, true>& b, int half) const {
     if constexpr (std::is_same_v<in, double>) {
       tile::multiply_doubles(sum, parts[0].words[0], parts[0].words[1], b.parts[0].words[half]);
     } else {
       const auto add = [&](float (&to)[4], int a_part, int b_part) {
-        arch::mma<in>(to, parts[a_part].words, b.parts[b_part].words[half], b.parts[b_part].words[half + 2]);
+        arch::mma<in>(to, parts[a_part].words, b.parts[b_part].words[2 * half], b.parts[b_part].words[2 * half + 1]);
       };
       if constexpr (Traits::split) {
         float step[4] = {};  // added outside the tensor cores, which would truncate the sum
@@ -159,7 +192,7 @@ TILEWELD_DEVICE void store_fragment(const typename Traits::sum (&sums)[Blocks][4
   using sum = typename Traits::sum;
   using out = typename Traits::out;
   constexpr int count = 4 * Blocks;
-  const int lane = arch::lane_index();
+  const int lane = arch::fresh_thread_index() % warp_size;
   fragment_terms<sum, count> terms{place.batch,
                                    place.row + tile::sum_row(lane, 0),
                                    place.column + tile::sum_column(lane, 0),
@@ -203,33 +236,54 @@ TILEWELD_DEVICE void multiply_tile(const typename Traits::args& args, const tile
   auto* ring = arch::dynamic_shared<portable_stage<Traits>>();
   const int row = arch::warp_index() % 2 * warp_rows;
   const int column = arch::warp_index() / 2 * warp_columns;
-  const index_t stages = ceil_div(args.a.extent(2), depth);
 
   typename Traits::sum sums[down][2 * across][4] = {};
-  // The first passes only fetch.
-  for (index_t stage = 1 - ring_size; stage < stages; ++stage) {
+  // Fetches the stage that starts at depth `ahead`, and multiplies the oldest one in the ring.
+  constexpr int lead = (ring_size - 1) * depth;
+  index_t ahead = 0;
+  const auto advance = [&](const auto& fetch) {
     arch::wait_for_copies<ring_size - 2>();
     __syncthreads();
-    if (const index_t ahead = stage + ring_size - 1; ahead < stages) {
-      ring[ahead % ring_size].a.fetch(as_stored<Traits::a_major>(args.a), place.batch, place.row, ahead);
-      ring[ahead % ring_size].b.fetch(as_stored<Traits::b_major>(args.b), place.batch, place.column, ahead);
-    }
+    fetch(ring[static_cast<unsigned>(ahead) / depth % ring_size]);
     arch::commit_copies();
-    if (stage < 0) continue;
-    const portable_stage<Traits>& now = ring[stage % ring_size];
+    if (ahead < lead) return;
+    const portable_stage<Traits>& now = ring[static_cast<unsigned>(ahead - lead) / depth % ring_size];
 #pragma unroll
     for (int k = 0; k < depth; k += depth * mma_depth_bytes / portable_depth_bytes) {
-      mma_operand<Traits> b[across];
+      mma_operand<Traits, true> b[across];
 #pragma unroll
       for (int j = 0; j < across; ++j) b[j].load(now.b, column + j * fragment_rows, k);
 #pragma unroll
       for (int i = 0; i < down; ++i) {
-        mma_operand<Traits> a;
+        mma_operand<Traits, false> a;
         a.load(now.a, row + i * fragment_rows, k);
 #pragma unroll
         for (int j = 0; j < 2 * across; ++j) a.multiply(sums[i][j], b[j / 2], j % 2);
       }
     }
+  };
+
+  // Working out a stage's addresses takes longer than its products, so aligned stages have a loop that does not. Split
+  // or transposed operands leave no registers for it.
+  if constexpr (!Traits::split && Traits::a_major == major::k && Traits::b_major == major::k) {
+    const bool in_vectors = lines_start_on(tile::vector_bytes, args.a, place.batch) &&
+                            lines_start_on(tile::vector_bytes, args.b, place.batch);
+    typename decltype(ring->a)::cursor in_a(args.a, place.batch, place.row);
+    typename decltype(ring->b)::cursor in_b(args.b, place.batch, place.column);
+#pragma unroll 1
+    for (; in_vectors && ahead + depth <= args.a.extent(2); ahead += depth) {
+      advance([&](portable_stage<Traits>& to) {
+        to.a.fetch(in_a);
+        to.b.fetch(in_b);
+      });
+    }
+  }
+  for (; ahead - lead < args.a.extent(2); ahead += depth) {
+    advance([&](portable_stage<Traits>& to) {
+      if (ahead >= args.a.extent(2)) return;
+      to.a.fetch(as_stored<Traits::a_major>(args.a), place.batch, place.row, ahead);
+      to.b.fetch(as_stored<Traits::b_major>(args.b), place.batch, place.column, ahead);
+    });
   }
 #pragma unroll
   for (int i = 0; i < down; ++i) {
