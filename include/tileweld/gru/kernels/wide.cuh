@@ -38,6 +38,7 @@ struct wide_block {
   static constexpr int threads = wide_threads(IsHopper);
   static constexpr int panel_fragments = panel_depth / fragment_depth;
   static constexpr int stage_panels = panels_per_stage(Parts, Tiles);
+  static constexpr int first_turn_barrier = 1 + wide_warpgroups;
   /// Its rows are [part][gate][position of the unit].
   using panel = tile::swizzled_tile<__half, Parts * part_rows, panel_depth>;
 
@@ -234,16 +235,24 @@ struct wide_block {
   }
 
   /// Without wgmma, a warp loads its own rows of the state into registers, one run while it multiplies another.
-  TILEWELD_DEVICE void multiply(product& into, int group, int step, int row) const {
+  ///
+  /// Left alone, two warpgroups would multiply together and then wait together. So if they are `paired`, each starts
+  /// only once the other is halfway.
+  TILEWELD_DEVICE void multiply(product& into, int group, int step, int row, int turn, bool paired) const {
     into = {};
-    if (row / 16 * 16 >= wide.rows) return;
     const unsigned char* own = image(group, step) + row * piece_row_bytes + arch::lane_index() % 4 * tile::vector_bytes;
+    const auto pass_turn = [&] {
+      if (paired) arch::arrive_threads(first_turn_barrier + 1 - turn, threads);
+    };
+    if (paired && step + turn > 0) arch::sync_threads(first_turn_barrier + turn, threads);
+    if (row / 16 * 16 >= wide.rows) return pass_turn();
     await_state(group, step);
     __syncwarp();
     state_run runs[2];
     fetch(runs[0], own, row, 0);
 #pragma unroll 1
     for (int first = 0; first < pieces(); first += 2 * run_pieces) {
+      if (first == pieces() / (4 * run_pieces) * (2 * run_pieces)) pass_turn();
       fetch(runs[1], own, row, first + run_pieces);
       add(into, runs[0], first);
       fetch(runs[0], own, row, first + 2 * run_pieces);
@@ -306,7 +315,7 @@ struct wide_block {
         if (ring.turn == 1) ring.stage = (ring.stage + skipped) % wide.stages;
         multiply(sums, ring);
       } else {
-        multiply(sums, group, step, row(0));
+        multiply(sums, group, step, row(0), ring.turn, skipped > 0);
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -329,6 +338,7 @@ struct wide_block {
       for (int half = 0; half < 2; ++half) states[half].write_output(time);
       if (IsHopper && ring.turn == 0) ring.stage = (ring.stage + skipped) % wide.stages;
     }
+    if (!IsHopper && ring.turn == 0 && skipped > 0 && work.steps > 0) arch::sync_threads(first_turn_barrier, threads);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
