@@ -19,6 +19,22 @@ const std::vector<shape>& every_kernel() {
   return shapes;
 }
 
+/// Checks a call with resets and lengths.
+template <class T>
+tw::description check_ragged(const shape& sizes, const tw::gru_options& options = {}) {
+  INFO(sizes.text());
+  support::device_pool gpu;
+  std::mt19937 random(3);
+  const auto layers = random_layers<T>(gpu, sizes);
+  tw::gru_args<T> args = random_args<T>(gpu, sizes);
+  args.resets = random_resets(gpu, sizes, 5);
+  args.lengths = gpu.upload(random_lengths(random, sizes));
+  check_call(gpu, layers, options, args);
+  const auto gru = tw::gru<T>::create(layers, options);
+  REQUIRE_OK(gru);
+  return gru->describe(args);
+}
+
 }  // namespace
 
 TEMPLATE_TEST_CASE("gru reaches every kernel", "[gru][gpu]", float, __half) {
@@ -45,43 +61,34 @@ TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]
 
 TEMPLATE_TEST_CASE("gru takes a large batch on the wide kernel without Hopper", "[gru][gpu][sanitize]", float, __half) {
   REQUIRE_GPU();
-  const shape sizes{2, 603, 8, 136, "r"};
-  support::device_pool gpu;
-  std::mt19937 random(3);
-  const auto layers = random_layers<TestType>(gpu, sizes);
-  tw::gru_args<TestType> args = random_args<TestType>(gpu, sizes);
-  args.resets = random_resets(gpu, sizes, 5);
-  args.lengths = gpu.upload(random_lengths(random, sizes));
-  const tw::gru_options options = options_for(true);
-  expectation expected(layers, options, args);
-  CHECK(run(layers, options, args).find("wide") != std::string::npos);
-  check_outputs(expected, options, args);
-  CHECK(gpu.guards_intact());
+  CHECK(check_ragged<TestType>({2, 603, 8, 136, "r"}, options_for(true)).kernel.find("wide") != std::string::npos);
 }
 
-TEST_CASE("gru's step by two GEMMs, at its smallest", "[gru][gpu][sanitize]") {
+TEMPLATE_TEST_CASE("gru's warpgroups take turns on the wide kernel without Hopper", "[gru][gpu]", float, __half) {
+  REQUIRE_GPU();
+  const shape sizes = GENERATE(shape{3, 900, 8, 136, "f"}, shape{4, 1000, 8, 330, "b"});
+  CHECK(check_ragged<TestType>(sizes, options_for(true)).kernel.find("wide") != std::string::npos);
+}
+
+TEST_CASE("gru's large step kernel, at its smallest", "[gru][gpu][sanitize]") {
   REQUIRE_GPU();
   const shape sizes{1, 380, 8, 490, "f"};
   support::device_pool gpu;
   check_call(gpu, random_layers<float>(gpu, sizes), {}, random_args<float>(gpu, sizes));
 }
 
-TEST_CASE("gru takes a single step of a large batch by two GEMMs", "[gru][gpu][shapes]") {
+TEST_CASE("gru takes a single step of a large batch", "[gru][gpu][shapes]") {
   REQUIRE_GPU();
   check_shape<float>({1, 800, 9, 490, "f"});
+  check_shape<float>({1, 1400, 300, 256, "bfr"});
   const shape sizes{1, 450, 30, 449, "bf"};
-  support::device_pool gpu;
-  std::mt19937 random(3);
-  const auto layers = random_layers<float>(gpu, sizes);
-  tw::gru_args<float> args = random_args<float>(gpu, sizes);
-  args.lengths = gpu.upload(random_lengths(random, sizes));
-  args.resets = random_resets(gpu, sizes, 3);
   tw::gru_options options;
   options.gate_order = tw::gru_gate_order::zrn;
-  CHECK(run(layers, options, args).find("step") != std::string::npos);
-  check_call(gpu, layers, options, args);
+  CHECK(check_ragged<float>(sizes, options).kernel.find("step") != std::string::npos);
+  support::device_pool gpu;
+  tw::gru_args<float> args = random_args<float>(gpu, sizes);
   args.initial_state = {};
-  check_call(gpu, layers, options, args);
+  check_call(gpu, random_layers<float>(gpu, sizes), options, args);
 }
 
 TEST_CASE("gru runs in double", "[gru][gpu][sanitize]") {

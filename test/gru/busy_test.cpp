@@ -61,9 +61,14 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
   require_steady<TestType>("step", {1, 3, 8, 40, "fbf"});
 }
 
-TEST_CASE("gru's step by two GEMMs is steady on a busy card", "[gru][gpu][busy]") {
+TEST_CASE("gru's large step kernel is steady on a busy card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
-  require_steady<float>("GEMMs", {1, 380, 8, 490, "f"});
+  require_steady<float>("large step", {1, 380, 8, 490, "f"});
+}
+
+TEST_CASE("gru's warpgroups take turns steadily on a busy card", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<__half>("wide", {5, 1000, 8, 330, "b"}, options_for(true));
 }
 
 TEST_CASE("gru's kernels read new weights straight after the packers, on a busy card", "[gru][gpu][busy]") {

@@ -65,7 +65,7 @@ class engine : public engine_base<problem> {
     const bool can_chain = (menu.grid_chains && 2 * tile_count(problem.hidden) <= device.multiprocessors) ||
                            std::any_of(menu.teams.begin(), menu.teams.end(),
                                        [&](const team_shape& team) { return team.can_chain(device); });
-    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain, plain || limits().by_gemm > 0);
+    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain, plain || limits().in_large > 0);
   }
 
   status pack(const std::vector<gru_layer>& layers, cudaStream_t stream) {
@@ -75,9 +75,8 @@ class engine : public engine_base<problem> {
   result<std::size_t> workspace_bytes(const gru_args<T>& args) const {
     const index_t batch = args.x.extent(1);
     const step_limits most = limits();
-    const bool by_gemm = batch > most.in_kernel && most.by_gemm > 0;
-    const index_t step_samples = least(batch, greatest(most.in_kernel, most.by_gemm));
-    return greatest(bytes_in_any_share(args, menu()), step_scratch<T>(nullptr, problem, step_samples, by_gemm).bytes);
+    const index_t step_samples = least(batch, greatest(most.in_kernel, most.in_large));
+    return greatest(bytes_in_any_share(args, menu()), step_scratch<T>(nullptr, problem, step_samples).bytes);
   }
 
   /// It also covers the grid kernel, for a stream that may use only part of the card.
@@ -88,8 +87,7 @@ class engine : public engine_base<problem> {
   status run(const gru_args<T>& args, void* workspace, cudaStream_t stream) const {
     if constexpr (has_small_kernels) {
       if (is_single_step(args))
-        return step_.run(problem, packed_, copier_, takes_step_kernel(args) ? nullptr : &projection_, args, workspace,
-                         device, stream);
+        return step_.run(problem, packed_, copier_, !takes_step_kernel(args), args, workspace, device, stream);
     }
     return with_plan(args, menu(), stream, [&](const plan<T>& chosen) { return run(args, chosen, workspace, stream); });
   }
@@ -175,7 +173,7 @@ class engine : public engine_base<problem> {
       if (account.note.empty()) account.note = "a single step is fastest on the portable step kernel";
       return account;
     }
-    if (is_single_step(args)) return description{path::hopper, "a step by two GEMMs", ""};
+    if (is_single_step(args)) return description{path::hopper, "large step kernel", ""};
     TILEWELD_TRY(plan_for(args, recurrent_.menu(), device).for_each_segment([&](const segment& part) {
       mention(account, text_of(part));
       if (part.is_tiny()) {
@@ -215,7 +213,7 @@ class engine : public engine_base<problem> {
   step_limits limits() const { return {problem, menu(), std::is_same_v<T, float>, device}; }
 
   bool is_single_step(const gru_args<T>& args) const {
-    return takes_step_kernel(args) || (args.x.extent(0) == 1 && args.x.extent(1) <= limits().by_gemm);
+    return takes_step_kernel(args) || (args.x.extent(0) == 1 && args.x.extent(1) <= limits().in_large);
   }
 
   bool takes_step_kernel(const gru_args<T>& args) const {

@@ -203,21 +203,23 @@ struct plan {
   }
 };
 
-/// The most samples with which a call of one step skips the recurrent kernels: as the step kernel, or by two GEMMs.
+/// The most samples with which a call of one step skips the recurrent kernels: for the step kernel, or the large one.
 struct step_limits {
   index_t in_kernel = 0;
-  index_t by_gemm = 0;
+  index_t in_large = 0;
 
-  /// Past 2^30 products in a layer, Hopper's GEMM is worth its launches. It takes no state of 16 bits, which would have
-  /// to be rounded without a scale.
+  /// The large one is faster once the other needs more than a wave of single tiles. It takes no state of 16 bits, which
+  /// would have to be rounded without a scale: there the recurrent kernels take over, past 2^30 products in a layer.
   step_limits(const stack_shape& stack, const kernel_menu& menu, bool is_float, const device_facts& device) {
     if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return;
     constexpr index_t most_products = index_t{1} << 30;
     const index_t padded = padded_hidden(stack.hidden);
     const index_t indexed = (index_t{1} << 31) / padded;
     const index_t products = menu.parts * gates * padded * (padded + greatest<index_t>(stack.inputs(), padded));
-    in_kernel = device.hopper ? most_products / products : indexed;
-    by_gemm = device.hopper && is_float ? indexed : 0;
+    const index_t in_one_wave =
+        index_t{device.multiprocessors} * step_shape::many_groups * group_samples / tile_count(stack.hidden);
+    in_kernel = !device.hopper ? indexed : is_float ? in_one_wave : most_products / products;
+    in_large = device.hopper && is_float ? indexed : 0;
   }
 };
 
@@ -225,19 +227,15 @@ template <class T>
 struct step_scratch {
   view<float, 3> state;
   T* inputs;
-  T* outputs[2];        // of the layers, in turn
-  view<T, 4> products;  // [input or state, directions, batch, 3 padded H], from the GEMMs
+  T* outputs[2];  // of the layers, in turn
   std::size_t bytes;
 
-  step_scratch(void* base, const stack_shape& stack, index_t batch, bool by_gemm) {
+  step_scratch(void* base, const stack_shape& stack, index_t batch) {
     arena memory(base);
     const index_t pitch = row_pitch<float>(stack.hidden);
     state = {memory.take<float>(stack.cells * batch * pitch), stack.cells, batch, pitch};
     inputs = memory.take<T>(batch * row_pitch<T>(greatest(stack.inputs(), 2 * stack.hidden)));
     for (T*& each : outputs) each = memory.take<T>(batch * 2 * stack.hidden);
-    const index_t directions = !by_gemm ? 0 : stack.cells > static_cast<int>(stack.layers.size()) ? 2 : 1;
-    const index_t width = gates * padded_hidden(stack.hidden);
-    products = {memory.take<T>(2 * directions * batch * width), 2, directions, batch, width};
     bytes = memory.bytes();
   }
 };

@@ -166,28 +166,31 @@ TILEWELD_DEVICE void transpose_half_box(unsigned char* box, unsigned char* low_b
   }
 }
 
-/// Turns a float b along k and makes its low part, as far as it needs either, in each stage as it arrives.
+/// Turns a float b along k and makes its low part, as far as it needs either, in a stage as it arrives.
+template <class Traits, int Width>
+TILEWELD_DEVICE void prepare_stage(hopper_storage<Traits, Width>& shared, tile::ring_position at, int thread) {
+  unsigned char* high = shared.stages[at.stage].b[0];
+  unsigned char* low = shared.stages[at.stage].b[Traits::split ? 1 : 0];
+  shared.ring.wait(at);
+  if constexpr (Traits::transposes_b) {
+    constexpr int box_bytes = operand_boxes<float, major::mn>::box::bytes;
+#pragma unroll 1
+    for (int half = thread / warp_size; half < 2 * Width * line_bytes / box_bytes; half += preparing_warps)
+      transpose_half_box<Traits::split>(high + half / 2 * box_bytes, low + half / 2 * box_bytes, half % 2);
+  } else {
+#pragma unroll 4
+    for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += preparing_warps * warp_size)
+      reinterpret_cast<float4*>(low)[i] = low_part(reinterpret_cast<const float4*>(high)[i]);
+  }
+  arch::fence_async_shared();
+  shared.b_is_ready[at.stage].arrive();
+}
+
 template <class Traits, int Width>
 TILEWELD_DEVICE void prepare_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
   tile::ring_position at;
   params.for_each_unit([&](unsigned /*unit*/) {
-    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) {
-      unsigned char* high = shared.stages[at.stage].b[0];
-      unsigned char* low = shared.stages[at.stage].b[Traits::split ? 1 : 0];
-      shared.ring.wait(at);
-      if constexpr (Traits::transposes_b) {
-        constexpr int box_bytes = operand_boxes<float, major::mn>::box::bytes;
-#pragma unroll 1
-        for (int half = thread / warp_size; half < 2 * Width * line_bytes / box_bytes; half += preparing_warps)
-          transpose_half_box<Traits::split>(high + half / 2 * box_bytes, low + half / 2 * box_bytes, half % 2);
-      } else {
-#pragma unroll 4
-        for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += preparing_warps * warp_size)
-          reinterpret_cast<float4*>(low)[i] = low_part(reinterpret_cast<const float4*>(high)[i]);
-      }
-      arch::fence_async_shared();
-      shared.b_is_ready[at.stage].arrive();
-    }
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) prepare_stage(shared, at, thread);
   });
 }
 

@@ -25,6 +25,7 @@ struct single_step {
   int hidden;
   step_shape shape;
   bool follows_layer;  // then only x has to wait for the launch before
+  bool stores_pairs;   // y and the final state are of T, and hold each pair of units as an aligned vector
 
   /// Calls `body(row)` with the address of a sample's initial state.
   template <class Body>
@@ -180,7 +181,7 @@ TILEWELD_DEVICE void prefetch_operands(const single_step<T>& work, int first_til
     work.with_state(direction, sample, [&](const auto* row) { prefetch_row(row, work.hidden); });
 }
 
-/// The gates and the outputs of two neighbouring units. It reads all but their sums when it is made.
+/// The gates and the outputs of two neighbouring units. It reads their state when it is made.
 template <class T, int Parts>
 class stepped_pair {
  public:
@@ -189,29 +190,34 @@ class stepped_pair {
   TILEWELD_DEVICE stepped_pair(const single_step<T>& work, int direction, int sample, int unit)
       : direction_(direction), sample_(sample), unit_(unit), exists_(sample < work.x.extent(0) && unit < work.hidden) {
     if (!exists_) return;
-    constants_ = {work.weights.from(direction), unit};
     is_live_ = work.lengths.data() == nullptr || work.lengths(sample) > 0;
     has_state_ =
         work.initial_state.data() != nullptr && !(is_live_ && work.resets.data() != nullptr && work.resets(0, sample));
     if (has_state_) work.with_state(direction, sample, [&](const auto* row) { tile::load_vector(h_, row + unit); });
   }
 
-  TILEWELD_DEVICE bool exists() const { return exists_; }
-
   /// `add_sums(sums)` gives the sums of the state, unless it is reset. If `IsScaled`, they are at the scales of W_hh's
   /// packed rows.
   template <bool IsScaled, class AddSums>
-  TILEWELD_DEVICE void advance(const single_step<T>& work, const float (&inputs)[gates][2],
-                               const AddSums& add_sums) const {
+  TILEWELD_DEVICE void advance(const single_step<T>& work, const held_constants<Parts, 2>& constants,
+                               const float (&inputs)[gates][2], const AddSums& add_sums) const {
+    if (!exists_) return;
     float sums[gates][2] = {};
     if (has_state_) add_sums(sums);
     float next[2];
 #pragma unroll
     for (int u = 0; u < 2; ++u) {
-      unit_terms<Parts> terms = constants_.terms(inputs, sums, u);
+      unit_terms<Parts> terms = constants.terms(inputs, sums, u);
 #pragma unroll
       for (int gate = 0; !IsScaled && gate < gates; ++gate) terms.constants[recurrent_unscales + gate] = 1;
       next[u] = is_live_ ? terms.next_state(h_[u]) : h_[u];
+    }
+    if (work.stores_pairs) {
+      if (work.y.data() != nullptr)
+        tile::store_vector(&work.y(sample_, direction_, unit_), {is_live_ ? next[0] : 0, is_live_ ? next[1] : 0});
+      if (T* state = static_cast<T*>(work.final_state.data()))
+        tile::store_vector(state + work.final_state.offset(direction_, sample_, unit_), next);
+      return;
     }
 #pragma unroll 1
     for (int u = 0; u < 2 && unit_ + u < work.hidden; ++u) {
@@ -228,7 +234,6 @@ class stepped_pair {
   bool exists_ = false;
   bool is_live_ = false;
   bool has_state_ = false;
-  held_constants<Parts, 2> constants_{};
   float h_[2] = {};
 };
 
@@ -266,55 +271,27 @@ __global__ void __launch_bounds__(block_threads, 1) step_kernel(const __grid_con
     constexpr int turns = ceil_div(halves, block_warps);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
+      const int unit = (first_tile + tile) * tile_units + fragment_unit(lane, 0);
+      const held_constants<Parts, 2> constants(work.weights.from(direction), unit);
       stepped_pair<T, Parts> pairs[turns];
 #pragma unroll
       for (int turn = 0; turn < turns && warp < halves; ++turn) {
         const int half = static_cast<int>(blockIdx.x) * halves + turn * block_warps + warp;
-        pairs[turn] = {work, direction, half * half_group + lane % half_group,
-                       (first_tile + tile) * tile_units + fragment_unit(lane, 0)};
+        pairs[turn] = {work, direction, half * half_group + lane % half_group, unit};
       }
       if (tile == 0) {
         arch::wait_for_previous_grid();
         __syncthreads();
       }
 #pragma unroll
-      for (int turn = 0; turn < turns; ++turn) {
-        if (!pairs[turn].exists()) break;
+      for (int turn = 0; turn < turns && warp < halves; ++turn) {
         const group_sums all((turn * block_warps + warp) / 2);
         float inputs[gates][2] = {};
         all.add(inputs, warp % 2, operand_warps + tile * splits, splits);
         pairs[turn].template advance<true>(
-            work, inputs, [&](float (&sums)[gates][2]) { all.add(sums, warp % 2, tile * splits, splits); });
+            work, constants, inputs, [&](float (&sums)[gates][2]) { all.add(sums, warp % 2, tile * splits, splits); });
       }
     }
-  }
-}
-
-/// The gates of a step whose products GEMMs have left, as in `step_scratch`. Block (x, y) takes direction y.
-template <class T, int Parts>
-__global__ void __launch_bounds__(block_threads)
-    gate_products(const __grid_constant__ single_step<T> work, const __grid_constant__ view<const T, 4> products,
-                  gru_gate_order order) {
-  if constexpr (arch::has_sm80) {
-    const int pairs = ceil_div(work.hidden, 2);
-    const index_t first = index_t{blockIdx.x} * block_threads;
-    const int own = static_cast<int>(first % pairs + threadIdx.x);
-    const int sample = static_cast<int>(first / pairs) + own / pairs;
-    const int unit = own % pairs * 2;
-    arch::let_next_grid_start();
-    arch::wait_for_previous_grid();
-    if (sample >= work.x.extent(0)) return;
-    float inputs[gates][2];
-#pragma unroll
-    for (int gate = 0; gate < gates; ++gate)
-      tile::load_vector(inputs[gate], &products(0, blockIdx.y, sample, projection_column(gate, unit)));
-    const stepped_pair<T, Parts> pair(work, static_cast<int>(blockIdx.y), sample, unit);
-    pair.template advance<false>(work, inputs, [&](float (&sums)[gates][2]) {
-#pragma unroll
-      for (int gate = 0; gate < gates; ++gate)
-        tile::load_vector(sums[gate],
-                          &products(1, blockIdx.y, sample, stored_gate(order, gate) * work.weights.padded + unit));
-    });
   }
 }
 

@@ -1,8 +1,7 @@
 // The launches of a call that is a single step.
 #pragma once
 
-#include <tileweld/gemm/engine.cuh>
-#include <tileweld/gru/kernels/step.cuh>
+#include <tileweld/gru/kernels/large_step.cuh>
 #include <tileweld/gru/launchers/rows.cuh>
 #include <tileweld/gru/pack.cuh>
 
@@ -17,19 +16,21 @@ class step_launcher {
     few_ = instance<Parts, step_shape::few_groups>();
     many_ = instance<Parts, step_shape::many_groups>();
     copy_ = {copy_state<T>, {block_threads, 0, launch_mode::overlapped}};
-    if constexpr (std::is_same_v<T, float>)
-      gates_ = {gate_products<T, Parts>, {block_threads, 0, launch_mode::overlapped}};
-    return load_kernels(device, few_, many_, copy_, gates_);
+    if constexpr (std::is_same_v<T, float>) {
+      const launch_shape large{gemm::hopper_threads, sizeof(typename large_step_block<Parts>::storage),
+                               launch_mode::overlapped};
+      if (device.hopper) large_ = {large_step_kernel<Parts>, large};
+    }
+    rounds_operands_ = Parts == 1;
+    return load_kernels(device, few_, many_, large_, copy_);
   }
 
-  /// One launch for each layer, after any that put operands into whole vectors. With `multiplier`, its GEMMs come
-  /// first.
-  status run(const problem& stack, const packed_stack<T>& packed, const copier<T>& copy,
-             const gemm::by_precision<T>* multiplier, const gru_args<T>& args, void* workspace,
-             const device_facts& device, cudaStream_t stream) const {
+  /// One launch for each layer, or if it `is_large` for each cell, after any that put operands into whole vectors.
+  status run(const problem& stack, const packed_stack<T>& packed, const copier<T>& copy, bool is_large,
+             const gru_args<T>& args, void* workspace, const device_facts& device, cudaStream_t stream) const {
     const index_t batch = args.x.extent(1);
     const int hidden = stack.hidden;
-    const step_scratch<T> memory(workspace, stack, batch, multiplier != nullptr);
+    const step_scratch<T> memory(workspace, stack, batch);
     const result<any_view<3>> state = initial_state(args, memory.state, stream);
     TILEWELD_TRY(state);
 
@@ -55,13 +56,12 @@ class step_launcher {
           args.resets,
           hidden,
           shape,
-          i > 0};
+          i > 0,
+          hidden % 2 == 0 && holds_pairs(y) && holds_pairs(args.final_state)};
       x = outputs;
       if constexpr (std::is_same_v<T, float>) {
-        if (multiplier != nullptr) {
-          TILEWELD_TRY(multiply(*multiplier, work, packed, layer, memory.products, stream));
-          const index_t blocks = ceil_div(batch * ceil_div(hidden, 2), block_threads);
-          TILEWELD_TRY(gates_.launch({blocks, layer.directions}, stream, work, memory.products, stack.gate_order));
+        if (is_large) {
+          TILEWELD_TRY(run_large({{}, {}, work, 0, stack.gate_order}, packed, layer, device, stream));
           continue;
         }
       }
@@ -79,21 +79,37 @@ class step_launcher {
     return {step_kernel<T, Parts, Groups>, {block_threads, Groups * group_sum_bytes, launch_mode::overlapped}};
   }
 
-  static status multiply(const gemm::by_precision<T>& multiplier, const single_step<T>& work,
-                         const packed_stack<T>& packed, const layer_shape& layer, const view<T, 4>& products,
-                         cudaStream_t stream) {
-    for (int direction = 0; direction < layer.directions; ++direction) {
-      const auto run = [&](int which, const view<const T, 2>& rows, const view<const T, 2>& weights) {
-        return multiplier.run({rows.slice(1, 0, weights.extent(1)).broadcast(0), weights.broadcast(0),
-                               products.select(0, which).slice(0, direction, 1)},
-                              {}, stream);
-      };
-      TILEWELD_TRY(run(0, work.x, work.projections[direction]));
-      if (!work.initial_state.present()) continue;
-      const any_view<2> state = work.initial_state.select(0, direction);
-      TILEWELD_TRY(run(1,
-                       {static_cast<const T*>(state.data()), {state.extent(0), state.extent(1)}, {state.stride(0), 1}},
-                       packed.plain().select(0, layer.first_cell + direction)));
+  template <class View>
+  static bool holds_pairs(const View& rows) {
+    if (!rows.present()) return true;
+    bool holds = rows.type() == view<T, 1>().type() && is_aligned(rows.data(), 2 * sizeof(T));
+    for (int axis = 0; axis + 1 < View::rank; ++axis) holds = holds && rows.stride(axis) % 2 == 0;
+    return holds && rows.stride(View::rank - 1) == 1;
+  }
+
+  status run_large(large_step job, const packed_stack<T>& packed, const layer_shape& layer, const device_facts& device,
+                   cudaStream_t stream) const {
+    const auto map = [&](large_step::product& to, const view<const T, 2>& samples, const view<const T, 2>& weights) {
+      constexpr int depth = gemm::line_bytes / sizeof(T);
+      to.stages = static_cast<int>(ceil_div(weights.extent(1), depth));
+      TILEWELD_TRY(make_tensor_map(to.samples, device, samples.slice(1, 0, weights.extent(1)), {gemm::tile_m, depth},
+                                   gemm::line_bytes, rounds_operands_, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
+      return make_tensor_map(to.weights, device, weights, {large_step_units, depth}, gemm::line_bytes, rounds_operands_,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+    };
+    const single_step<T>& work = job.work;
+    const index_t blocks = ceil_div(work.x.extent(0), gemm::tile_m) * ceil_div(work.hidden, large_step_units);
+    for (; job.direction < layer.directions; ++job.direction) {
+      TILEWELD_TRY(map(job.of_input, work.x, work.projections[job.direction]));
+      if (work.initial_state.present()) {
+        const any_view<2> state = work.initial_state.select(0, job.direction);
+        TILEWELD_TRY(
+            map(job.of_state,
+                {static_cast<const T*>(state.data()), {state.extent(0), state.extent(1)}, {state.stride(0), 1}},
+                packed.plain().select(0, layer.first_cell + job.direction)));
+      }
+      TILEWELD_TRY(large_.launch(blocks, stream, job));
+      job.work.follows_layer = true;
     }
     return {};
   }
@@ -111,8 +127,9 @@ class step_launcher {
 
   step few_;
   step many_;
-  kernel<void (*)(single_step<T>, view<const T, 4>, gru_gate_order)> gates_;
+  kernel<void (*)(large_step)> large_;
   kernel<void (*)(any_view<3>, view<float, 3>)> copy_;
+  bool rounds_operands_ = false;  // to tf32
 };
 
 }  // namespace detail::gru
