@@ -119,10 +119,32 @@ TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
   check_step(ode_model{{}, 0, {}, {0}}, how);
   if (how.is_exact()) check_step(ode_model{{9, 4, {24, 24}, kind::relu}, 2}, how);
   check_step(ode_model{{18, 6, {1100}}, 2}, how);
+  check_step(ode_model{{21, 70, {300, 70, 90}, kind::silu, 1, 33}, 2, tw::ode_method::midpoint, {1}}, how);
   check_step(field_model{{70, 9, {33, 64, 20}, kind::gelu_tanh, 5, 2}, 40}, how);
   check_step(field_model{{}, 5, true}, how);
   check_step(ode_model{{19, 3, {50, 36, 36, 36}, kind::gelu, 0, 2, false, true}, 2, tw::ode_method::heun, {1}}, how);
   check_step(field_model{{35, 6, {140, 140}, kind::silu, 3, 0, false, true}}, how);
+}
+
+/// Enough for any network that the backward pass can hold on chip.
+index_t on_chip_batch() {
+  int multiprocessors = 0;
+  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  return index_t{125} * multiprocessors + 3;
+}
+
+TEST_CASE("ode: a small network's large batch, on chip", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how{tw::element_type::bfloat16};
+  const kind function = GENERATE(kind::silu, kind::gelu, kind::gelu_tanh, kind::tanh, kind::elu);
+  const index_t batch = on_chip_batch();
+  const auto check = [&](const auto& model) { check_step(model, how, against::double_on_device); };
+  check(ode_model{{batch, 7, {70, 24}, function, 1, 3}, 3, {}, {0, 2}, true});
+  if (function != kind::silu) return;
+  check(ode_model{{batch, 3, {8, 9}, function, 4, 2, true}, 66, {}, {1, 65}});
+  check(ode_model{{batch / 2, 62, {128, 128}}, 1});
+  check(field_model{{2 * batch, 9, {33, 100}, function, 5, 2}, 40});
+  check(field_model{{batch, 5, {16, 16}}, 5, true});
 }
 
 TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]") {
@@ -158,6 +180,8 @@ TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize
   const setting how{tw::element_type::bfloat16};
   check_step(fft_conv_model{9, 2, 140, 140, 1}, how);
   check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
+  check_step(ode_model{{on_chip_batch(), 2, {8, 8}}, 1}, how);
+  check_step(ode_model{{3, 2, {33, 40}}, 2}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
   check_step(gru_model{4, 5, 4, 130, "f"}, how);

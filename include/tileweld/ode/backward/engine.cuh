@@ -46,7 +46,7 @@ class engine : public training::engine_base<problem> {
                                problem.state());
     arena forward = places.workspace;
     room at{states, forward.take<char>(static_cast<index_t>(*forward_->workspace_bytes(keeping(states, args)))),
-            network_.take_room(places.workspace, steps, args.method.stages(), batch)};
+            network_.take_room(places.workspace, steps, args.method.stages(), batch, false)};
     if (forward.bytes() > places.workspace.bytes()) places.workspace = forward;
     return at;
   }
@@ -126,7 +126,7 @@ class field_engine : public training::engine_base<problem> {
   status pack(const ode_weights& weights, cudaStream_t stream) { return network_.pack(weights, stream); }
 
   room carve_call(training::call_memory& places, const ode_field_args<T>& args) const {
-    return network_.take_room(places.workspace, 1, 1, args.x.extent(0));
+    return network_.take_room(places.workspace, 1, 1, args.x.extent(0), true);
   }
 
   status forward(const ode_field_args<T>& args, const room& at, cudaStream_t stream) const {

@@ -1,6 +1,8 @@
 // The network's weights in both directions, and the launches that take a chunk of steps backwards.
 #pragma once
 
+#include <tileweld/ode/backward/kernels/in_cluster.cuh>
+#include <tileweld/ode/backward/kernels/on_chip.cuh>
 #include <tileweld/ode/backward/kernels/walk.cuh>
 #include <tileweld/ode/backward/problem.cuh>
 #include <tileweld/ode/launchers/inputs.cuh>
@@ -24,7 +26,12 @@ class network {
     mode == precision::fp32 ? choose_kernels<exact>() : choose_kernels<gemm::math::native>();
     TILEWELD_TRY(packer_.load(mode == precision::fp32, device_));
     TILEWELD_TRY(products_.load(mode, device_));
-    TILEWELD_TRY(load_kernels(device_, recompute_, retrace_, retrace_in_cluster_, summer_, list_features_, inputs_));
+    if constexpr (is_16_bit<G>) {
+      if (on_chip::holds(shape_, device_))
+        on_chip_ = {on_chip::kernel<G>, {on_chip::threads, sizeof(on_chip::storage), launch_mode::overlapped}};
+    }
+    TILEWELD_TRY(
+        load_kernels(device_, recompute_, retrace_, retrace_in_cluster_, on_chip_, summer_, list_features_, inputs_));
     for (int bits = 1; retrace_in_cluster_ && bits <= most_cluster_bits; ++bits) {
       // So much shared memory counts one block on each multiprocessor.
       const launch_shape block{walk_threads, device_.shared_bytes / 4 * 3, {}, 1 << bits};
@@ -49,9 +56,9 @@ class network {
       if (shape_.parts[i].time_bias)
         time_biases_[i] = {training::take_matrix<G>(places, width(i + 1), time_columns()),
                            training::take_vector<real>(places, width(i + 1))};
+      const index_t columns = i == 0 ? first_inputs(shape_) : inputs(i);
+      if (on_chip_ || columns > inputs(i)) dense_[i] = training::take_matrix<G>(places, shape_.widths[i + 1], columns);
     }
-    if (first_inputs(shape_) > inputs(0))
-      first_weight_ = training::take_matrix<G>(places, shape_.widths[1], first_inputs(shape_));
     inputs_.carve(places, shape_);
   }
 
@@ -62,10 +69,10 @@ class network {
       const linear_weights& given = weights.layers[i].linear;
       const index_t outputs = given.weight.extent(0);
       any_view<2> weight = given.weight;
-      if (i == 0 && first_weight_.present()) {
-        copies.copy(first_weight_.slice(1, 0, inputs(0)), weight);
-        copies.copy(first_weight_.select(1, inputs(0)), weight.select(1, shape_.columns.time.first));
-        weight = first_weight_;
+      if (dense_[i].present()) copies.copy(dense_[i].slice(1, 0, inputs(i)), weight);
+      if (dense_[i].extent(1) > inputs(i)) {
+        copies.copy(dense_[i].select(1, inputs(i)), weight.select(1, shape_.columns.time.first));
+        weight = dense_[i];
       }
       matrices.items[2 * i] = {weight.broadcast(1), packed_[i].weight, width(i)};
       matrices.items[2 * i + 1] = {weight.transposed().broadcast(1), packed_[i].transposed, width(i + 1)};
@@ -118,6 +125,8 @@ class network {
   struct room {
     int steps;  // of a chunk
     layer_room layers[max_layers];
+    index_t blocks_on_chip;
+    on_chip::partial_sums on_chip;
     view<G, 2> time_features;
     view<real, 3> outputs;
     char* scratch;
@@ -125,11 +134,13 @@ class network {
     view<real, 2> d_conditioning;
   };
 
-  room take_room(arena& memory, index_t steps, int stages, index_t batch) const {
+  /// Only a caller that `evaluates` needs the chunk's matrices in any case.
+  room take_room(arena& memory, index_t steps, int stages, index_t batch, bool evaluates) const {
     using training::take_matrix;
     room at{};
-    at.steps = chunk_steps(shape_, steps, stages, batch, sizeof(G));
-    const index_t rows = index_t{at.steps} * stages * batch;
+    at.blocks_on_chip = on_chip_ ? on_chip::blocks_for(shape_, steps, stages, batch, device_) : 0;
+    at.steps = at.blocks_on_chip > 0 ? max_chunk_steps : chunk_steps(shape_, steps, stages, batch, sizeof(G));
+    const index_t rows = at.blocks_on_chip == 0 ? index_t{at.steps} * stages * batch : evaluates ? batch : 0;
     for (int i = 0; i < shape_.layers; ++i) {
       const layer_parts& parts = shape_.parts[i];
       const index_t outputs = shape_.widths[i + 1];
@@ -156,6 +167,10 @@ class network {
                       vector(parts.time_bias),
                       vector(parts.norm),
                       vector(parts.norm)};
+      if (at.blocks_on_chip == 0) continue;
+      at.on_chip.weights[i] = training::split_axis(take_matrix<float>(memory, at.blocks_on_chip * outputs, inputs(i)),
+                                                   0, at.blocks_on_chip);
+      at.on_chip.biases[i] = take_matrix<float>(memory, at.blocks_on_chip, outputs);
     }
     at.time_features = take_matrix<G>(memory, shape_.has_time_biases() ? rows : 0, time_columns());
     at.outputs =
@@ -205,7 +220,7 @@ class network {
       TILEWELD_TRY(products_.multiply(at.layers[i].sums.slice(0, 0, rows), features, time_biases_[i].weight, stream,
                                       training::biases<real>::of_columns(time_biases_[i].bias)));
     }
-    return launch(recompute_, all, tiles_for(all, all.steps), all.steps, stream);
+    return launch(recompute_, all, 0, all.steps, stream);
   }
 
   /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
@@ -217,12 +232,9 @@ class network {
     back.inputs = parts_of(shape_.columns, wants_conditioning);
     if (is_first) sums.copy(back.d_conditioning, any_view<2>());
     TILEWELD_TRY(sums.launch());
+    if (at.blocks_on_chip > 0) return retrace_on_chip(all, back, is_first, at, stream);
     TILEWELD_TRY(evaluate(all, at, stream));
-    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
-    TILEWELD_TRY(partition);
-    walk_shape tiles = tiles_for(all, 1);
-    if (!*partition) tiles.share_tiles(shape_, all.batch, sizeof(G), resident_);
-    TILEWELD_TRY(launch(tiles.cluster > 1 ? retrace_in_cluster_ : retrace_, all, tiles, 1, stream, back));
+    TILEWELD_TRY(walk_back(all, back, stream));
 
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
@@ -288,8 +300,22 @@ class network {
     recompute_ = {shape_.is_plain() ? recompute<G, Math, true> : recompute<G, Math, false>};
     retrace_ = {shape_.is_plain() ? retrace<G, Math, true> : retrace<G, Math, false>};
     if constexpr (!std::is_same_v<G, double>) {
-      if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {retrace<G, Math, true, true>};
+      if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {in_cluster::retrace<G, Math>};
     }
+  }
+
+  status retrace_on_chip(const walk<G>& all, const adjoint<real>& back, bool is_first, const room& at,
+                         cudaStream_t stream) const {
+    on_chip::params own{{}, at.on_chip, activation_form(function_.kind)};
+    training::transfers sums(transfer_, stream);
+    for (int i = 0; i < on_chip::layers; ++i) {
+      TILEWELD_TRY(
+          make_tensor_map(own.weights[i], device_, dense_[i], {on_chip::panel, on_chip::panel}, gemm::line_bytes));
+      sums.sum(at.layers[i].d_weight.total, at.on_chip.weights[i], !is_first);
+      sums.sum(at.layers[i].d_bias.total, at.on_chip.biases[i], !is_first);
+    }
+    TILEWELD_TRY(on_chip_.launch(at.blocks_on_chip, stream, all, back, own));
+    return sums.launch();
   }
 
   int width(int layer) const { return padded_width(shape_, layer); }
@@ -297,20 +323,23 @@ class network {
 
   int time_columns() const { return shape_.time_features + time_remainders(shape_); }
 
-  walk_shape tiles_for(const walk<G>& all, int steps_at_once) const {
-    return {shape_, all.method.stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
+  status walk_back(const walk<G>& all, const adjoint<real>& back, cudaStream_t stream) const {
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    const auto places = in_cluster::largest(shape_, all.method.stages, all.batch, back.inputs, sizeof(G), resident_);
+    if (*partition || !places) return launch(retrace_, all, all.method.stages, 1, stream, back);
+    // Beside another kernel, a cluster would get only what that leaves of L1.
+    return retrace_in_cluster_.reshaped({walk_threads, places->bytes(), launch_mode::plain, places->blocks})
+        .launch({places->blocks, ceil_div(all.batch, warp_samples)}, stream, all, back, *places);
   }
 
   template <class Kernel, class... Others>
-  status launch(const Kernel& which, walk<G> all, const walk_shape& tiles, int steps_at_once, cudaStream_t stream,
+  status launch(const Kernel& which, walk<G> all, int held_stages, int steps_at_once, cudaStream_t stream,
                 const Others&... others) const {
-    all.shape = tiles;
-    // Beside another kernel, a cluster would get only what that leaves of L1.
-    const launch_mode mode = tiles.cluster > 1 ? launch_mode::plain : launch_mode::overlapped;
-    const launch_shape block{walk_threads, tiles.is_shared ? static_cast<int>(tiles.block_bytes) : 0, mode,
-                             tiles.cluster};
-    return which.reshaped(block).launch({ceil_div(all.batch, tiles.samples) * tiles.cluster, steps_at_once}, stream,
-                                        all, others...);
+    all.shape = {shape_, held_stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
+    const int shared_bytes = all.shape.is_shared ? static_cast<int>(all.shape.block_bytes) : 0;
+    return which.reshaped({walk_threads, shared_bytes, launch_mode::overlapped})
+        .launch({ceil_div(all.batch, all.shape.samples), steps_at_once}, stream, all, others...);
   }
 
   const network_shape& shape_;
@@ -319,7 +348,7 @@ class network {
   activation function_;
   walked_layer<G> packed_[max_layers] = {};  // without the chunk's matrices
   time_bias time_biases_[max_layers] = {};
-  view<G, 2> first_weight_;  // with a column for the time's remainder, if there is one
+  view<G, 2> dense_[max_layers];  // for `on_chip_`, and to give the first layer a column for the time's remainder
   stored_inputs<> inputs_;
   kernel<decltype(&list_time_features<G>)> list_features_{list_time_features<G>};
   training::chunk_packer<G, 2 * max_layers> packer_;
@@ -327,7 +356,8 @@ class network {
   training::column_summer<G> summer_;
   kernel<void (*)(walk<G>)> recompute_;
   kernel<void (*)(walk<G>, adjoint<real>)> retrace_;
-  kernel<void (*)(walk<G>, adjoint<real>)> retrace_in_cluster_;
+  kernel<void (*)(walk<G>, adjoint<real>, in_cluster::layout)> retrace_in_cluster_;
+  kernel<void (*)(walk<G>, adjoint<real>, on_chip::params)> on_chip_;
   int resident_[most_cluster_bits + 1] = {};  // its blocks, by the logarithm of the cluster
 };
 

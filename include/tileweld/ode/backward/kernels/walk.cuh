@@ -1,5 +1,4 @@
 // The network in both directions, for a chunk of steps. A block owns a few samples, and its warps share their outputs.
-// Where that would leave most of the card idle, a cluster owns them in `retrace`.
 //
 //     recompute   from each step's saved state, all steps at once: every layer's inputs, and the activations' slopes
 //     retrace     from the last step to the first, and through the tableau backwards: the slopes become the gradients
@@ -13,43 +12,51 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
+/// The blocks on a multiprocessor, at least.
 template <class G, bool IsPlain>
-inline constexpr int walk_blocks = is_16_bit<G> && IsPlain ? 2 : 1;  // on a multiprocessor, at least
+inline constexpr int recompute_blocks = sizeof(G) <= sizeof(float) && IsPlain ? 2 : 1;
+template <class G, bool IsPlain>
+inline constexpr int retrace_blocks = is_16_bit<G> && IsPlain ? 2 : 1;
 
 /// The first layer's operand, at a stage of step `number`.
 template <bool IsPlain, class Walker, class G>
 TILEWELD_DEVICE void enter_inputs(const Walker& block, const walk<G>& all, int number, int stage) {
   using real = sum_t<G>;
+  constexpr int apart = Walker::warps;
+  constexpr int held = most_block_samples / apart;
+  using input = input_column<G, held, apart>;
   const ode_columns& columns = all.columns;
   const int first_evaluation = number * all.method.stages;
-  const auto copy = block.rows_of(all.layer[0].inputs, first_evaluation + stage, all.layer[0].input_width);
-  const auto enter = [&](const column_range& range, const auto& value) {
-    block.pass_on_columns(copy, static_cast<int>(range.first), static_cast<int>(range.count), value);
-  };
-  if (IsPlain && stage == 0) {
-    enter(columns.state, [&](int sample, int i) { return all.states(number, sample, i); });
-  } else {
-    enter(columns.state, [&](int sample, int i) {
-      real slope = 0;
+  const auto fill = [&](real(&values)[held], int column, int first, int count) {
+    input::fetch(values, all, number, stage, column, first, count);
+    const auto change = [&](const auto& body) {
+#pragma unroll
+      for (int i = 0; i < held; ++i) {
+        if (i < count) values[i] = body(values[i], first + i * apart);
+      }
+    };
+    if (is_among(columns.state, column)) {
+      const int i = column - static_cast<int>(columns.state.first);
 #pragma unroll 1
-      for (int earlier = 0; earlier < stage; ++earlier)
-        slope += all.method.weight(stage, earlier) * all.outputs(first_evaluation + earlier, sample, i);
-      const real x = all.states(number, sample, i) + all.step[number].length * slope;
-      return IsPlain ? x : all.inputs.standardised(x, all.time_of(number, stage, sample), i);
-    });
-  }
-  enter(columns.conditioning, [&](int sample, int i) { return all.conditioning(sample, i); });
-  const auto feature = [&](int sample, int i) { return all.template time_feature<IsPlain>(number, stage, sample, i); };
-  enter(columns.time, feature);
-  index_t given = columns.state.count + columns.time.count + columns.conditioning.count;
-  if (columns.time.count == 1)
-    enter({given++, 1}, [&](int sample, int i) { return remainder_of<G>(feature(sample, i)); });
-  enter({given, copy.width - given}, [](int /*sample*/, int /*i*/) { return real{0}; });
+      for (int earlier = 0; earlier < stage; ++earlier) {
+        const real weight = all.step[number].length * all.method.weight(stage, earlier);
+        change([&](real x, int sample) { return x + weight * all.outputs(first_evaluation + earlier, sample, i); });
+      }
+      if constexpr (!IsPlain)
+        change([&](real x, int sample) { return all.inputs.standardised(x, all.time_of(number, stage, sample), i); });
+    } else if (input::is_remainder(columns, column)) {
+      change([](real time, int /*sample*/) { return remainder_of<G>(time); });
+    } else if (!IsPlain && is_among(columns.time, column) && all.time_features.data() == nullptr) {
+      const int i = column - static_cast<int>(columns.time.first);
+      change([&](real time, int /*sample*/) { return all.inputs.template time_feature<real>(time, i); });
+    }
+  };
+  block.pass_on_columns(block.rows_of(all.layer[0].inputs, first_evaluation + stage, all.layer[0].input_width), fill);
 }
 
 /// Block (x, y) takes step y.
 template <class G, gemm::math Math, bool IsPlain>
-__global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
+__global__ void __launch_bounds__(walk_threads, (recompute_blocks<G, IsPlain>))
     recompute(const __grid_constant__ walk<G> all) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<G>;
@@ -67,12 +74,10 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
         const bool is_last = index + 1 == all.layers;
         const auto activated = block.rows_of(all.layer[is_last ? index : index + 1].inputs, evaluation, layer.width);
         const auto slopes = block.rows_of(layer.gradients, evaluation, layer.width);
-        const auto fetch = [&](int /*sample*/, int column) {
-          return tile::fetched_vector<real, walker::run>::from(layer.bias + column);
-        };
-        const auto finish = [&](int sample, int column, real(&values)[walker::run], const auto& bias) {
+        const auto fetch = [&](int /*sample*/, int column) { return layer.bias + column; };
+        const auto finish = [&](int sample, int column, real(&values)[walker::run], const real* bias) {
           real terms[walker::run];
-          bias.widen(terms);
+          tile::load_vector(terms, bias);
 #pragma unroll
           for (int i = 0; i < walker::run; ++i) values[i] += terms[i];
           if (is_last) {
@@ -87,7 +92,7 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
           block.pass_on(activated, sample, column, values);
           tile::store_vector(slopes.at(sample, column), terms);
         };
-        block.multiply(layer.weight, {0, layer.width / warp_outputs, true}, layer.input_width, false, fetch, finish);
+        block.multiply(layer.weight, {0, layer.width / warp_outputs}, layer.input_width, fetch, finish);
         if (!IsPlain && layer.parts.any()) part_passes<walker, G>(block, all, index, evaluation).apply();
       }
     }
@@ -95,13 +100,12 @@ __global__ void __launch_bounds__(walk_threads, (walk_blocks<G, IsPlain>))
 }
 
 /// A sample's floats are the gradients of each stage's inputs, and then that of its state.
-template <class G, gemm::math Math, bool IsPlain, bool InCluster = false>
-__global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : walk_blocks<G, IsPlain>))
+template <class G, gemm::math Math, bool IsPlain>
+__global__ void __launch_bounds__(walk_threads, (retrace_blocks<G, IsPlain>))
     retrace(const __grid_constant__ walk<G> all, const __grid_constant__ adjoint<sum_t<G>> back) {
-  static_assert(IsPlain || !InCluster, "a norm needs whole rows");
-  if constexpr (InCluster ? arch::has_sm90 : arch::has_sm80) {
+  if constexpr (arch::has_sm80) {
     using real = sum_t<G>;
-    using walker = block_walker<G, Math, InCluster>;
+    using walker = block_walker<G, Math>;
     walker block(all);
     const walked_layer<G>& last = all.layer[all.layers - 1];
     const auto state = static_cast<int>(all.columns.state.count);
@@ -182,15 +186,13 @@ __global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : walk_blocks<G, 
             fetched.widen(terms);
 #pragma unroll
             for (int i = 0; i < walker::run; ++i) values[i] *= terms[i];
-            block.share(slopes, sample, column, values);
+            block.pass_on(slopes, sample, column, values);
           };
-          block.multiply(layer.transposed, {0, layer.input_width / warp_outputs, true}, layer.width,
-                         number + 1 < all.layers, fetch, finish);
+          block.multiply(layer.transposed, {0, layer.input_width / warp_outputs}, layer.width, fetch, finish);
           if (has_parts) part_passes<walker, G>(block, all, number - 1, evaluation).retrace();
         }
         block.multiply(
-            all.layer[0].transposed, {back.inputs.first, back.inputs.end, false}, all.layer[0].width, true,
-            [](int /*sample*/, int /*column*/) { return 0; },
+            all.layer[0].transposed, back.inputs, all.layer[0].width, [](int /*sample*/, int /*column*/) { return 0; },
             [&](int sample, int column, real(&values)[walker::run], int /*nothing*/) {
 #pragma unroll
               for (int i = 0; i < walker::run; ++i) {
@@ -203,14 +205,13 @@ __global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : walk_blocks<G, 
         __syncthreads();
       }
       add_stages(all.columns.state, [&](int sample, int column) -> real& { return d_state(sample)[column]; });
-      if (back.d_conditioning.data() != nullptr && block.leads()) {
+      if (back.d_conditioning.data() != nullptr) {
         add_stages(all.columns.conditioning,
                    [&](int sample, int column) -> real& { return back.d_conditioning(block.first + sample, column); });
       }
     }
-    for_each_element(block.leads() ? state : 0, [&](int sample, int column) {
-      back.d_state(block.first + sample, column) = d_state(sample)[column];
-    });
+    for_each_element(
+        state, [&](int sample, int column) { back.d_state(block.first + sample, column) = d_state(sample)[column]; });
   }
 }
 

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/arch/barrier.cuh>
-#include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/ode/backward/plan.cuh>
 #include <tileweld/ode/kernels/inputs.cuh>
@@ -70,10 +68,9 @@ struct walk {
     return times.data() == nullptr ? step[index].begin + method.offsets[stage] * step[index].length : times(sample);
   }
 
-  template <bool IsPlain = false>
   TILEWELD_DEVICE real time_feature(int index, int stage, int sample, int feature) const {
     if (time_features.data() != nullptr) return time_features(index * method.stages + stage, sample, feature);
-    return IsPlain ? time_of(index, stage, sample) : inputs.time_feature<real>(time_of(index, stage, sample), feature);
+    return inputs.time_feature<real>(time_of(index, stage, sample), feature);
   }
 };
 
@@ -82,6 +79,46 @@ template <class G>
 TILEWELD_DEVICE sum_t<G> remainder_of(sum_t<G> time) {
   return time - convert<sum_t<G>>(convert<G>(time));
 }
+
+/// One of the first layer's inputs in an evaluation, as the caller gave it, for `Count` samples that lie `Step` apart.
+template <class G, int Count, int Step>
+struct input_column {
+  using real = sum_t<G>;
+
+  /// Waits for nothing.
+  TILEWELD_DEVICE static void fetch(real (&values)[Count], const walk<G>& all, int number, int stage, int column,
+                                    int sample, int count) {
+    const ode_columns& columns = all.columns;
+    const real* source = nullptr;
+    index_t stride = 0;
+    real otherwise = 0;
+    const auto take = [&](const view<const real, 2>& from, index_t i) {
+      source = from.data() + (sample * from.stride(0) + i * from.stride(1));
+      stride = Step * from.stride(0);
+    };
+    if (is_among(columns.state, column)) {
+      take(all.states.select(0, number), column - columns.state.first);
+    } else if (is_among(columns.conditioning, column)) {
+      take(all.conditioning, column - columns.conditioning.first);
+    } else if (is_among(columns.time, column) || is_remainder(columns, column)) {
+      if (all.time_features.data() != nullptr) {
+        take(all.time_features.select(0, number * all.method.stages + stage),
+             is_remainder(columns, column) ? 0 : column - columns.time.first);
+      } else if (all.times.data() != nullptr) {
+        take(all.times.broadcast(1), 0);
+      } else {
+        otherwise = all.time_of(number, stage, 0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = source != nullptr && i < count ? source[i * stride] : otherwise;
+  }
+
+  /// Such a column is fetched as the time, and then takes `remainder_of` that.
+  TILEWELD_DEVICE static bool is_remainder(const ode_columns& columns, int column) {
+    return columns.time.count == 1 && column == columns.state.count + 1 + columns.conditioning.count;
+  }
+};
 
 /// What only `retrace` takes.
 template <class Real>
@@ -94,43 +131,27 @@ struct adjoint {
 };
 
 /// Samples count from the block's first.
-///
-/// The blocks of a cluster have the same samples. They divide the hidden layers, so each one's weights are few enough
-/// for L1, and send their parts of the next operand to all. Two such operands take turns: a block has all of one only
-/// after every block is done with the one before.
-template <class G, gemm::math Math, bool InCluster = false>
+template <class G, gemm::math Math>
 class block_walker {
   using real = sum_t<G>;
-  static constexpr int groups = InCluster ? 1 : warp_groups;
-  static constexpr int own_operand = 2;  // in a cluster, the one that is not exchanged
-  using product = training::warp_product<G, Math, groups>;
+  using product = training::warp_product<G, Math, warp_groups>;
 
  public:
   static constexpr int run = product::lane_outputs;
+  static constexpr int warps = walk_threads / warp_size;
   static constexpr int across = walk_threads / warp_samples;  // the lanes of a row
 
   TILEWELD_DEVICE explicit block_walker(const walk<G>& all)
-      : first(static_cast<int>(InCluster ? blockIdx.x / all.shape.cluster : blockIdx.x) * all.shape.samples),
+      : first(static_cast<int>(blockIdx.x) * all.shape.samples),
         all_(all),
         count_(least(all.shape.samples, all.batch - first)),
-        scratch_(InCluster || all.shape.is_shared
-                     ? arch::dynamic_shared<G>() + (InCluster ? cluster_barrier_bytes / sizeof(G) : 0)
+        scratch_(all.shape.is_shared
+                     ? arch::dynamic_shared<G>()
                      : reinterpret_cast<G*>(all.scratch +
-                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {
-    if constexpr (InCluster) {
-      if (threadIdx.x == 0) {
-        arrivals(0).init(1), arrivals(1).init(1);
-        arch::fence_barrier_init();
-      }
-      arch::sync_cluster();
-    }
-  }
-
-  /// Whether this block writes what all of its cluster compute.
-  TILEWELD_DEVICE bool leads() const { return rank() == 0; }
+                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {}
 
   TILEWELD_DEVICE real* floats_of(int sample) const {
-    return reinterpret_cast<real*>(operand(InCluster ? 3 : 2).data) + sample * all_.shape.floats;
+    return reinterpret_cast<real*>(operand(2).data) + sample * all_.shape.floats;
   }
 
   /// Calls `body(sample, first column)` for runs of columns. A thread gets the same ones for the same width.
@@ -173,85 +194,46 @@ class block_walker {
 
   /// Writes part of the next product's operand, and of its copy in memory.
   TILEWELD_DEVICE void pass_on(const rows& copy, int sample, int column, const real (&values)[run]) const {
-    tile::store_vector(operand(InCluster ? own_operand : turn_).at(sample, column), values);
-    if (leads()) tile::store_vector(copy.at(sample, column), values);
+    tile::store_vector(operand(turn_).at(sample, column), values);
+    tile::store_vector(copy.at(sample, column), values);
   }
 
-  /// The same for `count` columns from `column` on, of all samples, with `value(sample, i)` in column i of them.
-  template <class Value>
-  TILEWELD_DEVICE void pass_on_columns(const rows& copy, int column, int count, const Value& value) const {
-    constexpr int in_flight = most_block_samples / warp_samples;
-    const int down = all_.shape.samples / warp_samples;  // 1, 2 or 4, so half of it is its logarithm
-    const int thread = arch::fresh_thread_index();
+  /// The same for all of `copy`. `fill(values, column, first sample, count)` gives a column of every `warps`-th sample.
+  template <class Fill>
+  TILEWELD_DEVICE void pass_on_columns(const rows& copy, const Fill& fill) const {
+    const int count = ceil_div(count_ - warp_, warps);
 #pragma unroll 1
-    for (int done = 0; done < count; done += (across * in_flight) >> (down / 2)) {
-      const auto for_each_held = [&](const auto& body) {
+    for (int column = arch::fresh_thread_index() % warp_size; column < copy.width && count > 0; column += warp_size) {
+      real values[most_block_samples / warps];
+      fill(values, column, first + warp_, count);
+      G* to[] = {operand(turn_).at(warp_, column), copy.at(warp_, column)};
 #pragma unroll
-        for (int k = 0; k < in_flight; ++k) {
-          const int sample = thread / across + (k & (down - 1)) * warp_samples;
-          const int i = done + thread % across + (k >> (down / 2)) * across;
-          if (sample < count_ && i < count) body(k, sample, i);
-        }
-      };
-      real values[in_flight] = {};
-      for_each_held([&](int k, int sample, int i) { values[k] = value(first + sample, i); });
-      for_each_held([&](int k, int sample, int i) {
-        *operand(turn_).at(sample, column + i) = *copy.at(sample, column + i) = convert<G>(values[k]);
-      });
+      for (int i = 0; i < most_block_samples / warps; ++i) {
+        if (i < count)
+          to[0][i * warps * training::chunk_depth<G>] = to[1][i * warps * copy.width] = convert<G>(values[i]);
+      }
     }
   }
 
-  /// `pass_on` for the results of a divided product.
-  TILEWELD_DEVICE void share(const rows& copy, int sample, int column, const real (&values)[run]) const {
-    if constexpr (InCluster) {
-      std::conditional_t<is_16_bit<G>, uint2, uint4> words;
-      if constexpr (is_16_bit<G>) {
-        words = {arch::pack<G>(values[0], values[1]), arch::pack<G>(values[2], values[3])};
-      } else {
-        memcpy(&words, values, sizeof words);
-      }
-      const std::uint32_t to = arch::shared_address(operand(turn_ % 2).at(sample, column));
-#pragma unroll 2
-      for (int block = 0; block < all_.shape.cluster; ++block) {
-        arch::store_async(arch::address_in_block(to, block), words,
-                          arch::address_in_block(arrivals(turn_ % 2).address(), block));
-      }
-      tile::store_vector(copy.at(sample, column), values);
-    } else {
-      pass_on(copy, sample, column, values);
-    }
-  }
-
-  /// After a barrier, multiplies what was passed on or `was_shared` by `matrix`, and calls `finish(sample, first
-  /// column, sums, fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
+  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums,
+  /// fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
   template <class Fetch, class Finish>
-  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, output_parts parts, int depth, bool was_shared,
-                                const Fetch& fetch, const Finish& finish) {
-    constexpr int chunks_in_flight = (is_16_bit<G> ? 4 : 2) * (InCluster ? 2 : 1);
+  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, output_parts parts, int depth, const Fetch& fetch,
+                                const Finish& finish) {
+    constexpr int chunks_in_flight = is_16_bit<G> ? 4 : 2;
     const int chunks = depth / training::chunk_depth<G>;
-    const bool arrives = InCluster && was_shared;
-    const int turn = turn_;
-    const training::chunked_rows<G> inputs = operand(InCluster && !was_shared ? own_operand : turn % 2);
-    const int down = InCluster ? warp_groups : all_.shape.samples / warp_samples;  // a power of two, like the warps
-    const int sample = (warp_ & (down - 1)) * groups * training::group_samples;
+    const training::chunked_rows<G> inputs = operand(turn_);
+    const int down = all_.shape.samples / warp_samples;  // a power of two, like the warps
+    const int sample = (warp_ & (down - 1)) * warp_samples;
     const int shift = down / 2;  // its logarithm
-    const int blocks = InCluster && parts.is_divided ? all_.shape.cluster : 1;
-    turn_ = InCluster ? turn + (was_shared ? 1 : 0) : turn ^ 1;
+    turn_ ^= 1;
     __syncthreads();
-    if constexpr (InCluster) {
-      if (arrives && threadIdx.x == 0)
-        arrivals(turn % 2).arrive_expecting(count_ * depth * static_cast<int>(sizeof(G)));
-    }
-    for (int part = parts.first + (warp_ >> shift) * blocks + (blocks > 1 ? rank() : 0);
-         part < parts.end && sample < count_; part += (walk_threads / warp_size >> shift) * blocks) {
+    for (int part = parts.first + (warp_ >> shift); part < parts.end && sample < count_; part += warps >> shift) {
       const int column = part * warp_outputs + product::first_output();
       decltype(fetch(0, 0)) fetched[product::lane_samples];
 #pragma unroll
       for (int i = 0; i < product::lane_samples; ++i)
         fetched[i] = fetch(sample + product::sample(i) < count_ ? sample + product::sample(i) : sample, column);
-      if constexpr (InCluster) {
-        if (arrives) arrivals(turn % 2).wait(turn / 2 % 2);
-      }
       product sums;
       sums.template add<chunks_in_flight>(matrix + part * chunks, chunks, inputs, sample);
 #pragma unroll
@@ -265,16 +247,8 @@ class block_walker {
   int first;
 
  private:
-  TILEWELD_DEVICE static int rank() {
-    if constexpr (InCluster) return arch::cluster_rank();
-    return 0;
-  }
-
-  TILEWELD_DEVICE static arch::mbarrier& arrivals(int which) { return arch::dynamic_shared<arch::mbarrier>()[which]; }
-
   TILEWELD_DEVICE training::chunked_rows<G> operand(int which) const {
-    const int samples = InCluster ? warp_samples : all_.shape.samples;
-    return {scratch_ + which * samples * all_.shape.widest, samples};
+    return {scratch_ + which * all_.shape.samples * all_.shape.widest, all_.shape.samples};
   }
 
   const walk<G>& all_;
