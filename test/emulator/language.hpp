@@ -163,8 +163,29 @@ inline int __clz(int x) { return x == 0 ? 32 : __builtin_clz(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 
-inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
-inline unsigned __vminu2(unsigned a, unsigned b) { return min(a >> 16, b >> 16) << 16 | min(a & 0xffff, b & 0xffff); }
+inline unsigned __vimax3_u32(unsigned a, unsigned b, unsigned c) { return max({a, b, c}); }
+
+/// Applies `body` to the words' low halves and to their high ones, read as `Half`.
+template <class Half, class Body, class... Words>
+unsigned on_halves(const Body& body, Words... words) {
+  const auto at = [&](int shift) {
+    return unsigned{static_cast<std::uint16_t>(body(static_cast<Half>(words >> shift)...))};
+  };
+  return at(16) << 16 | at(0);
+}
+
+inline constexpr auto largest_half = [](auto... halves) { return max({halves...}); };
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return on_halves<std::uint16_t>(largest_half, a, b); }
+inline unsigned __vimax3_u16x2(unsigned a, unsigned b, unsigned c) {
+  return on_halves<std::uint16_t>(largest_half, a, b, c);
+}
+inline unsigned __vimax3_s16x2(unsigned a, unsigned b, unsigned c) {
+  return on_halves<std::int16_t>(largest_half, a, b, c);
+}
+inline unsigned __viaddmin_s16x2_relu(unsigned a, unsigned b, unsigned c) {
+  return on_halves<std::int16_t>(
+      [](int x, int y, int most) { return max(min<int>(static_cast<std::int16_t>(x + y), most), 0); }, a, b, c);
+}
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((emulator::u64{high} << 32 | low) >> shift % 32);

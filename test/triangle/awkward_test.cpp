@@ -17,6 +17,19 @@ TEST_CASE("a loud triangle channel behind shut gates takes no bits from the othe
   call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= 1e-6); });
 }
 
+TEST_CASE("triangle gates keep their relative accuracy as they shut", "[gpu]") {
+  REQUIRE_GPU();
+  // Few, half and nearly all of the logits are too low for the resident kernels' tanh.
+  const double bias = GENERATE(-4.5, -8.0, -11.0);
+  const bool at_output = GENERATE(false, true);
+  CAPTURE(bias, at_output);
+  fixture<tf32> call({1, 40, 64, 32});
+  call.weights.norm_out.bias = call.weights.proj_out.bias = {};
+  rescale((at_output ? call.weights.gate_out : call.weights.gate_a).bias, 0, bias);
+  const tw::view<double, 4> want = call.expected();
+  call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= 1.5e-3); });
+}
+
 TEMPLATE_TEST_CASE("triangle takes a floating mask of any size", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
   const double size = GENERATE(8.0, 1e4, 1e-4, -3.0);

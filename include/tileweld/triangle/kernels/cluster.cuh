@@ -132,7 +132,10 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
   if constexpr (arch::has_sm90a) {
     auto& shared = *arch::dynamic_shared<cluster_first_storage<T, Span>>();
     auto& rings = shared.rings;
-    if (threadIdx.x == 0) rings.init(mask_warps * warp_size, params.division.multipliers);
+    if (threadIdx.x == 0) {
+      rings.init(mask_warps * warp_size, params.division.multipliers);
+      shared.slots.init(params.division);
+    }
     arch::sync_cluster();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
@@ -140,7 +143,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     take_roles<multiplier_registers>(
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
-          if (warp > mask_warps) return;
+          if (warp > mask_warps) return shared.slots.store(params);
           unsigned turn = 0;
           for_each_piece(params.order, [&](unsigned piece) { rings.load(params, params.order.locate(piece), turn++); });
         },
@@ -160,8 +163,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     const widths width = params.weights.width;
     if (threadIdx.x == 0) {
       for (arch::mbarrier& each : shared.slot_is_ready) each.init(1);
-      const int busy_here = least(output_bands(width) - multiplier_number(0), int{multipliers});
-      shared.t_loaded.init(1, busy_here * warpgroup_size);
+      shared.t_loaded.init(1, busy_here(output_bands(width)) * warpgroup_size);
       rings.init(warpgroup_size, output_bands(width));
     }
     arch::sync_cluster();
@@ -197,29 +199,29 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       output_band<T, Span> mine(params, multiplier_number(multiplier));
       unsigned char* slot = shared.slots[multiplier];
       arch::mbarrier& slot_is_ready = shared.slot_is_ready[multiplier];
-      const auto prepare_slot = [&](piece_place place) {
+      const auto prepare_slot = [&](unsigned piece) {
         if (threadIdx.x % warpgroup_size != 0) return;
         arch::wait_for_store_reads();
         slot_is_ready.arrive_expecting(params.has_residual ? sizeof(shared.slots[0]) : 0);
         if (!params.has_residual) return;
-        mine.for_each_panel(slot, place, [&](std::uint32_t panel, const int (&box)[4]) {
+        mine.for_each_panel(slot, piece, [&](std::uint32_t panel, const int (&box)[4]) {
           arch::tma_load(panel, params.residual, box, slot_is_ready);
         });
       };
       tile::ring_position at;
       tile::ring_position from;
       int parity = 0;
-      for_each_piece(params.order, [&](unsigned /*piece*/) {
+      for_each_piece(params.order, [&](unsigned piece) {
         const auto t = wait_for_t(from);
         rings.ready.ring.wait(at);
         // A residual needs the products' time to arrive. Without one, the last store has that time to leave.
-        if (params.has_residual) prepare_slot(rings.ready.places[at.stage]);
+        if (params.has_residual) prepare_slot(piece);
         __syncwarp();
-        const piece_place place = mine.update(rings.ready, at, t);
+        mine.update(rings.ready, at, t);
         shared.t_loaded.release(from);
-        if (!params.has_residual) prepare_slot(place);
+        if (!params.has_residual) prepare_slot(piece);
         slot_is_ready.wait(parity);
-        mine.store(slot, place, multiplier);
+        mine.store(slot, piece, multiplier);
         parity ^= 1;
         from.advance(shared.t_stages);
         at.advance(rings.ready.stages);

@@ -104,62 +104,55 @@ class position_moments {
 };
 
 /// The second norm neither centres nor scales 16-bit t: its projection's rows are centred, so the mean drops out, and
-/// what remains is one unit for each position. A warp finds those of 16 positions, and a lane gets `units[half]` of
-/// position 8 half + lane / 4. `stored` is what a 1 of scaled t stands for at the lane's `measured_position`.
+/// what remains is one unit for each position. A warp finds those of a tile's 16 positions from `first` on, and leaves
+/// __half there. A lane returns the unit of its `measured_position`, where a 1 of scaled t stands for `stored`.
 ///
-/// `for_each_fragment(body)` calls `body(mma operands, first channel)` for all channels. Tapered ones become __half,
-/// and are then given to `keep` in the same way. A `Lean` warp has too few registers to measure them meanwhile.
-template <class Traits, bool Lean, class ForEachFragment, class Keep>
-TILEWELD_DEVICE void find_units(float (&units)[2], float stored, const packed_weights<float>& packed,
-                                const ForEachFragment& for_each_fragment, const Keep& keep) {
-  position_moments moments;
-  if constexpr (Traits::tapered) {
-    std::uint32_t largest[2] = {};
-    for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) largest[i / 2] = taper::reader::larger(largest[i / 2], b[i]);
-    });
-    const taper form(packed.tapers_t);
-    const taper::reader readers[] = {{form, largest[0]}, {form, largest[1]}};
-    for_each_fragment([&](std::uint32_t (&b)[4], int channel) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) b[i] = readers[i / 2](b[i]);
-      keep(b, channel);
-      if constexpr (!Lean) moments.add(b);
-    });
-    for (int half = 0; half < 2; ++half) units[half] = readers[half].unit;
-  }
-  if constexpr (Lean || !Traits::tapered) {
-    __syncwarp();
-    for_each_fragment([&](const std::uint32_t (&b)[4], int /*channel*/) { moments.add(b); });
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if constexpr (!Traits::tapered) units[half] = __shfl_sync(all_lanes, stored, half, 4);
-    const float variance = moments.variance(half, packed.width.hidden) * units[half] * units[half];
-    units[half] *= operand_scale * rsqrtf(variance + packed.epsilon);
-  }
-}
-
-/// The same for a tile's positions from `first` on. It leaves __half in the tile, and returns the unit of the lane's
-/// `measured_position`.
-template <bool Lean = false, class Traits>
+/// Tapered t is searched for its peaks, converted and measured. A tile kernel does the last two at once. The helpers of
+/// a resident kernel, which gives its `Span`, measure last: in a cluster to save registers, and in one block, which
+/// holds t in registers throughout, so as not to queue behind the multipliers' products.
+template <int Span = 0, class Traits>
 TILEWELD_DEVICE float measure_contracted(const operand_tile<Traits, contiguous::mn>& t, int first, float stored,
                                          const packed_weights<float>& packed) {
-  const auto for_each_fragment = [&](const auto& body) {
-#pragma unroll 1
-    for (int start = 0; start < t.depth(); start += slab_depth) {
-      std::uint32_t b[slab_depth / fragment_depth][4];
+  constexpr bool holds = Span == block_span;
+  constexpr bool measures_last = Span != 0 || !Traits::tapered;
+  constexpr int slab_fragments = slab_depth / fragment_depth;
+  std::uint32_t held[holds ? block_span / slab_depth : 1][slab_fragments][4];
+  const auto for_each_fragment = [&](bool is_first_pass, const auto& body) {
+#pragma unroll(holds ? block_span / slab_depth : 1)
+    for (int slab = 0; !holds || slab < block_span / slab_depth; ++slab) {
+      const int start = slab * slab_depth;
+      if (slab > 0 && start >= t.width) break;
+      auto& b = held[holds ? slab : 0];
 #pragma unroll
-      for (int k = 0; k < slab_depth; k += fragment_depth) t.load_fragments(b[k / fragment_depth], first, start + k, 0);
+      for (int k = 0; k < slab_fragments; ++k) {
+        if (is_first_pass || !holds) t.load_fragments(b[k], first, start + k * fragment_depth, 0);
+      }
 #pragma unroll
-      for (int k = 0; k < slab_depth; k += fragment_depth) body(b[k / fragment_depth], start + k);
+      for (int k = 0; k < slab_fragments; ++k) body(b[k], start + k * fragment_depth);
     }
   };
-  float found[2];
-  find_units<Traits, Lean>(found, stored, packed, for_each_fragment,
-                           [&](const auto& b, int channel) { t.store_fragments(b, first, channel); });
-  return arch::lane_index() % 2 == 0 ? found[0] : found[1];
+  const bool is_later = measured_position() >= 8;
+  position_moments moments;
+  if constexpr (Traits::tapered) {
+    taper::reader::peak peaks[2];
+    for_each_fragment(true, [&](const std::uint32_t (&b)[4], int /*channel*/) {
+      for (int half = 0; half < 2; ++half) peaks[half].add(b[2 * half], b[2 * half + 1]);
+    });
+    const taper form(packed.tapers_t);
+    const taper::reader readers[] = {{form, peaks[0].code()}, {form, peaks[1].code()}};
+    stored = is_later ? readers[1].unit : readers[0].unit;
+    for_each_fragment(false, [&](std::uint32_t (&b)[4], int channel) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i] = readers[i / 2](b[i]);
+      t.store_fragments(b, first, channel);
+      if constexpr (!measures_last) moments.add(b);
+    });
+    __syncwarp();
+  }
+  if constexpr (measures_last)
+    for_each_fragment(!Traits::tapered, [&](const std::uint32_t (&b)[4], int /*channel*/) { moments.add(b); });
+  const float variances[] = {moments.variance(0, t.width), moments.variance(1, t.width)};
+  return stored * operand_scale * rsqrtf((is_later ? variances[1] : variances[0]) * stored * stored + packed.epsilon);
 }
 
 }  // namespace detail::triangle

@@ -2,7 +2,7 @@
 //
 //     helpers      a warpgroup    TMA loads; the mask, or the units of t      --> the ready ring
 //     normaliser   a warpgroup    z to x                                      --> the ready ring
-//     multipliers  2 warpgroups   products and gates, then a TMA store
+//     multipliers  2 warpgroups   products and gates                          --> a TMA store, of planes by a helper
 #pragma once
 
 #include <tileweld/arch/cluster.cuh>
@@ -36,6 +36,9 @@ TILEWELD_DEVICE int cluster_blocks() { return static_cast<int>(gridDim.x); }
 /// Counts the multipliers through the cluster.
 TILEWELD_DEVICE int multiplier_number(int in_block) { return static_cast<int>(blockIdx.x) * multipliers + in_block; }
 
+/// How many of the cluster's `busy` multipliers are in this block.
+TILEWELD_DEVICE int busy_here(int busy) { return least(busy - multiplier_number(0), int{multipliers}); }
+
 /// Pieces that are ready to be multiplied. A stage is free once every multiplier of the cluster has released it. It
 /// starts on a 1024-byte boundary.
 template <class T, int Span, int Stages>
@@ -45,7 +48,6 @@ struct ready_ring {
   alignas(tile::vector_bytes) unsigned char x_data[Stages][piece_positions * Span * sizeof(operand)];
   float factors[Stages][piece_positions];
   float x_units[Stages][piece_positions];
-  piece_place places[Stages];
   tile::ring<Stages> ring;
 
   TILEWELD_DEVICE void init(int arrivals, int busy_multipliers) {
@@ -59,9 +61,14 @@ struct ready_ring {
   /// By a whole warp of a multiplier.
   TILEWELD_DEVICE void release(tile::ring_position at) { ring.release_as_warp(at, cluster_blocks()); }
 
+  /// The same without a fence, where no copy overwrites what the warp loaded: all but a cluster's `x_units`.
+  TILEWELD_DEVICE void release_after_wgmma(tile::ring_position at) {
+    __syncwarp();
+    ring.template release_after_wgmma<0>(at, cluster_blocks());
+  }
+
   /// By each thread that has a factor, once it has written it.
-  TILEWELD_DEVICE void publish_factors(tile::ring_position& at, piece_place place) {
-    if (threadIdx.x == 0) places[at.stage] = place;
+  TILEWELD_DEVICE void publish_factors(tile::ring_position& at) {
     ring.full[at.stage].arrive();
     at.advance(Stages);
   }

@@ -10,13 +10,13 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
 /// Whole pieces as they come from memory, each opening with z, and the ring that they are normalised into.
-template <class T, int StageBytes, int RingBytes>
+template <class T, int StageBytes, int RingBytes, int ReadyStages>
 struct block_rings {
   using z_layout = pair_piece<T, block_span>;
   static constexpr int stages = RingBytes / StageBytes;
 
   alignas(1024) unsigned char data[stages][StageBytes];
-  ready_ring<T, block_span, 2> ready;
+  ready_ring<T, block_span, ReadyStages> ready;
   tile::ring<stages> loaded;
 
   /// By a whole warp: the block's `turn`-th piece, if it has that many. `load_more(place, address, barrier)` brings
@@ -81,12 +81,12 @@ struct block_rings {
 template <class T>
 struct block_first_storage {
   plane_slots<T, block_span> slots;
-  block_rings<T, pair_piece<T, block_span>::bytes, 128 * 1024> rings;
+  block_rings<T, pair_piece<T, block_span>::bytes, 96 * 1024, 3> rings;
 };
 
 template <class T>
 using block_last_storage =
-    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024>;
+    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024, 2>;
 
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
@@ -98,15 +98,18 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     if (threadIdx.x == 0) {
       arch::prefetch_tensor_map(params.z);
       rings.loaded.init(1, warpgroup_size);
+      shared.slots.init(params.division);
       rings.ready.init(warpgroup_size + mask_warps * warp_size, params.division.multipliers);
     }
     __syncthreads();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    take_roles(
+    constexpr int multiplier_registers = 208;
+    constexpr int helper_registers = 24;
+    take_roles<multiplier_registers, helper_registers>(
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
-          if (warp > mask_warps) return;
+          if (warp > mask_warps) return shared.slots.store(params);
           unsigned turn = 0;
           for_each_piece(params.order, [&](unsigned /*piece*/) { rings.load(params, turn++, 0, do_nothing()); });
         },
@@ -171,11 +174,11 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       tile::ring_position at;
       tile::ring_position from;
       tile::ring_position stored{-1};
-      for_each_piece(params.order, [&](unsigned /*piece*/) {
+      for_each_piece(params.order, [&](unsigned piece) {
         rings.loaded.wait(from);
         rings.ready.ring.wait(at);
-        const piece_place place = mine.update(rings.ready, at, t_at(from));
-        if (mine.store(rings.data[from.stage] + band * pair_piece<T, band_rows>::bytes, place, band)) {
+        mine.update(rings.ready, at, t_at(from));
+        if (mine.store(rings.data[from.stage] + band * pair_piece<T, band_rows>::bytes, piece, band)) {
           arch::wait_for_store_reads<1>();
           if (stored.stage >= 0) rings.loaded.release(stored);
         }
@@ -185,8 +188,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       });
       arch::wait_for_store_reads();
     };
-    constexpr int multiplier_registers = 184;
-    constexpr int helper_registers = 64;
+    constexpr int multiplier_registers = 176;
+    constexpr int helper_registers = 80;
     take_roles<multiplier_registers, helper_registers>(help, normalise, multiply);
   }
 }

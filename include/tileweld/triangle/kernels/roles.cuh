@@ -3,36 +3,37 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/triangle/kernels/ready.cuh>
+#include <tileweld/triangle/kernels/tanh_gate.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
-/// By `mask_warps` warps. They call each mask to L2 one piece before they read it, and leave its `divisor_of`.
+/// By `mask_warps` warps. They call each mask to L2 one piece before they read it.
 template <class Ready>
 TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& ready) {
   const any_view<3>& mask = params.mask;
   const int position = static_cast<int>(threadIdx.x);
-  // That order is its own inverse, so a multiplier finds the divisors of its columns in runs.
+  // That order is its own inverse, so a multiplier finds the masks of its columns in runs.
   const int slot = run_order<piece_traits<operand>>()(position);
-  const auto address_in = [&](piece_place place) -> const void* {
-    if (place.column + position >= mask.extent(2)) return nullptr;
-    return static_cast<const char*>(mask.data()) +
-           mask.offset(place.entry, place.row, place.column + position) * size_of(mask.type());
+  const void* address = nullptr;
+  bool inside = false;
+  const auto look_at = [&](unsigned piece) {
+    const piece_place place = params.order.locate(piece);
+    inside = place.column + position < params.shape.columns;
+    address = nullptr;
+    if (place.column + position >= mask.extent(2)) return;
+    address = static_cast<const char*>(mask.data()) +
+              mask.offset(place.entry, place.row, place.column + position) * size_of(mask.type());
+    arch::prefetch_to_l2(address);
   };
-  piece_place next = params.order.locate(blockIdx.y);
-  const void* next_address = address_in(next);
+  look_at(blockIdx.y);
   tile::ring_position at;
   for_each_piece(params.order, [&](unsigned piece) {
-    const piece_place place = next;
-    const void* address = next_address;
-    next = params.order.locate(least(piece + gridDim.y, params.order.count - 1));
-    next_address = address_in(next);
-    if (next_address != nullptr) arch::prefetch_to_l2(next_address);
-    const bool inside = place.column + position < params.shape.columns;
     const float factor = address != nullptr ? load_element<float>(address, mask.type(), 0) : inside ? 1 : 0;
+    look_at(least(piece + gridDim.y, params.order.count - 1));
     ready.ring.wait_until_free(at);
-    ready.factors[at.stage][slot] = gated_value::divisor_of(factor);
-    ready.publish_factors(at, place);
+    ready.factors[at.stage][slot] = factor;
+    ready.publish_factors(at);
   });
 }
 
@@ -45,11 +46,11 @@ TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piec
   const float stored = piece_traits<T>::scaled
                            ? params.t_units.at(place.entry, place.row, place.column + first + measured_position())
                            : 1;
-  const float unit = measure_contracted<Span != block_span>(wait_for_t(), first, stored, params.weights);
+  const float unit = measure_contracted<Span>(wait_for_t(), first, stored, params.weights);
   arch::fence_async_shared();  // the multipliers release t for these warps too
   ready.ring.wait_until_free(at);
   if (arch::lane_index() % 4 < 2) ready.factors[at.stage][first + measured_position()] = unit;
-  ready.publish_factors(at, place);
+  ready.publish_factors(at);
 }
 
 /// Has a block's two multipliers take the tensor cores in turn, so that one's gates overlap the other's products. Left
@@ -79,9 +80,50 @@ class product_turns {
   bool in_use_;
 };
 
-/// Where the multipliers of the first stage gather their planes, in two slots each.
+/// Where the multipliers of the first stage gather their planes, for a helper to store.
 template <class T, int Span>
-using plane_slots = unsigned char[multipliers][2][plane_piece<T, held_bands(Span) * band_hidden>::bytes];
+struct plane_slots {
+  using layout = plane_piece<T, held_bands(Span) * band_hidden>;
+  static constexpr int stages = 2;
+
+  alignas(1024) unsigned char data[stages][multipliers][layout::bytes];
+  tile::ring<stages> ring;
+
+  TILEWELD_DEVICE void init(const band_division& division) {
+    ring.init(busy_here(division.multipliers) * warpgroup_warps, 1);
+  }
+
+  /// By a whole warp of a multiplier, once it has written its part.
+  TILEWELD_DEVICE void publish(tile::ring_position at) {
+    arch::fence_async_shared();
+    __syncwarp();
+    if (arch::elect_one()) ring.full[at.stage].arrive();
+  }
+
+  /// The role of one helper warp.
+  TILEWELD_DEVICE void store(const resident_first_params& params) {
+    tile::ring_position at;
+    for_each_piece(params.order, [&](unsigned piece) {
+      const piece_place place = params.order.locate(piece);
+      ring.wait(at);
+      __syncwarp();
+      if (arch::elect_one()) {
+#pragma unroll 1
+        for (int multiplier = 0; multiplier < busy_here(params.division.multipliers); ++multiplier) {
+          const band_share share = params.division.share_of(multiplier_number(multiplier), params.weights.width);
+          arch::tma_store(params.sides[share.side],
+                          {place.entry, share.first_band * band_hidden, place.row, place.column},
+                          arch::shared_address(data[at.stage][multiplier]));
+        }
+        arch::commit_stores();
+        arch::wait_for_store_reads();
+        ring.release(at);
+      }
+      __syncwarp();
+      at.advance(stages);
+    });
+  }
+};
 
 /// The amaxes of a warp's cells in one piece. A band's four cells share one, and lane 4 b + c keeps cell c of band b.
 class piece_amaxes {
@@ -113,9 +155,9 @@ template <class T, int Span, int Stages>
 TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_ring<T, Span, Stages>& ready,
                                     plane_slots<T, Span>& slots, int multiplier) {
   using traits = piece_traits<T>;
+  using layout = typename plane_slots<T, Span>::layout;
   constexpr int run = run_length<traits>;
   constexpr int max_bands = held_bands(Span);
-  using layout = plane_piece<T, max_bands * band_hidden>;
   const widths width = params.weights.width;
   const int number = multiplier_number(multiplier);
   if (number >= params.division.multipliers) return;
@@ -123,63 +165,73 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   const int depth = padded_depth(width.channels);
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   resident_band<T, Span, Span - slab_depth> weights[max_bands];
-  gated_value gated[max_bands];
+  halved_terms terms[max_bands];
 #pragma unroll
   for (int band = 0; band < max_bands; ++band) {
     const int packed_band = share.side * side_bands(width) + share.first_band + least(band, share.bands - 1);
     weights[band].load(params.weights.first, packed_band * (depth / slab_depth), depth);
-    gated[band] = gated_value(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
+    terms[band] = halved_terms(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
   const int partner = number ^ 1;
   const product_turns turns(multiplier, partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
-  const std::uint32_t rows[2] = {layout::offset(thread / warp_size * 8 + thread % 8, thread % warp_size / 8 * 8),
-                                 layout::offset(thread / warp_size * 8 + thread % 8, thread % warp_size / 8 * 8 + 32)};
-  tile::ring_position at;
-  int slot_number = 0;
+  const std::uint32_t row = layout::offset(thread / warp_size * 8 + thread % 8, thread % warp_size / 8 * 8);
+  tile::ring_position from;
+  tile::ring_position to;
   float sum[traits::sums] = {};
-  for_each_piece(params.order, [&](unsigned /*piece*/) {
-    const std::uint32_t slot = arch::shared_address(slots[multiplier][slot_number]);
+  const auto project_piece = [&](unsigned piece, int bands, int channels) {
+    const std::uint32_t slot = arch::shared_address(slots.data[to.stage][multiplier]);
     [[maybe_unused]] piece_amaxes amaxes;
-    ready.ring.wait(at);
+    float masks[2][run];
+    ready.ring.wait(from);
 #pragma unroll
     for (int band = 0; band < max_bands; ++band) {
-      if (band > 0 && band >= share.bands) break;
+      if (band > 0 && band >= bands) break;
       turns.wait();
-      weights[band].start(sum, ready.x(at, width));
+      weights[band].start(sum, ready.x(from, {channels, width.hidden}));
       turns.pass();
-      float divisors[2][run];  // read before the wait, or the gates would queue behind them
-      for (int half = 0; half < 2; ++half)
-        tile::load_vector(divisors[half], ready.factors[at.stage] + (4 * half + thread % 4) * run);
-      arch::wgmma_wait<0>(sum);
-      float values[traits::sums / 2];
-#pragma unroll
-      for (int i = 0; i < traits::sums / 2; ++i)
-        values[i] = gated[band](sum[i / 2 * 4 + i % 2], sum[i / 2 * 4 + i % 2 + 2], divisors[i / run][i % run]);
-      if constexpr (traits::scaled) amaxes.scale(band, values);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        std::uint32_t words[4];
-        tile::pack_operand<narrow_plane<T>>(words, values, half);
-        arch::store_matrices(slot + layout::plain_offset(band * band_hidden, 0) + rows[half], words);
+      if (band == 0) {
+        for (int half = 0; half < 2; ++half)
+          tile::load_vector(masks[half], ready.factors[from.stage] + (4 * half + thread % 4) * run);
       }
+      if (band == 0) slots.ring.wait_until_free(to);
+      arch::wgmma_wait<0>(sum);
+      float values[2 * run];
+      float logits[2 * run];
+#pragma unroll
+      for (int i = 0; i < 2 * run; ++i) {
+        logits[i] = terms[band].logit(sum[i / 2 * 4 + i % 2 + 2]);
+        values[i] = terms[band].value(sum[i / 2 * 4 + i % 2]) * masks[i / run][i % run];
+      }
+      with_gate(logits, [&](auto gate) {
+        float gated[2 * run];
+#pragma unroll
+        for (int i = 0; i < 2 * run; ++i) gated[i] = gate(values[i], logits[i]);
+        if constexpr (traits::scaled) amaxes.scale(band, gated);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          std::uint32_t words[4];
+          tile::pack_operand<narrow_plane<T>>(words, gated, half);
+          arch::store_matrices(
+              slot + layout::plain_offset(band * band_hidden, 0) + (row ^ layout::offset(0, 4 * run * half)), words);
+        }
+      });
     }
-    const piece_place place = ready.places[at.stage];
-    arch::wait_for_store_reads();  // which frees the other slot, for the next piece
-    ready.release(at);             // whose fence also publishes the slot
-    if (gather_for_store(multiplier)) {
-      arch::tma_store(params.sides[share.side], {place.entry, share.first_band * band_hidden, place.row, place.column},
-                      slot);
-      arch::commit_stores();
-    }
-    if constexpr (traits::scaled) amaxes.record(params, share, place);
-    at.advance(Stages);
-    slot_number ^= 1;
-  });
+    ready.release_after_wgmma(from);
+    slots.publish(to);
+    if constexpr (traits::scaled) amaxes.record(params, share, params.order.locate(piece));
+    from.advance(Stages);
+    to.advance(slots.stages);
+  };
+  // A multiplier whose registers are full of weights gets a loop without the branches on depth and bands.
+  if (Span == block_span && depth == Span && share.bands == max_bands) {
+    for_each_piece(params.order, [&](unsigned piece) { project_piece(piece, max_bands, Span); });
+  } else {
+    for_each_piece(params.order, [&](unsigned piece) { project_piece(piece, share.bands, width.channels); });
+  }
   turns.finish();
-  arch::wait_for_store_reads();
 }
 
 /// What a multiplier of the last stage holds: one band, which is 64 channels of the output.
@@ -189,8 +241,9 @@ class output_band {
   using traits = piece_traits<T>;
   using layout = pair_piece<T, band_rows>;
 
-  TILEWELD_DEVICE output_band(const resident_last_params& params, int band)
-      : params_(params), band_(band), mine_(params.weights, band) {
+  TILEWELD_DEVICE output_band(const resident_last_params& params, int band) : params_(params), band_(band) {
+    const channel_terms<float>* terms = params.weights.last_terms + band * band_rows + own_channel();
+    for (int i = 0; i < 2; ++i) terms_[i] = halved_terms(terms[i]);
     const widths width = params.weights.width;
     const int first_slab = band * (output_depth(width) / slab_depth);
     gate_.load(params.weights.last, first_slab, padded_depth(width.channels));
@@ -198,43 +251,56 @@ class output_band {
                      padded_depth(width.hidden));
   }
 
-  /// Computes the update of a ready piece, releases that, and returns its place.
+  /// Computes the update of a ready piece, and releases that.
   template <class Ready>
-  TILEWELD_DEVICE piece_place update(Ready& ready, tile::ring_position at, const piece_operand<T, contiguous::mn>& t) {
+  TILEWELD_DEVICE void update(Ready& ready, tile::ring_position at, const piece_operand<T, contiguous::mn>& t) {
     const auto x = ready.x(at, params_.weights.width);
     if constexpr (Span == block_span) {
-      float gates[traits::sums] = {};
-      gate_.start(gates, x);
+      float logits[traits::sums] = {};
+      gate_.start(logits, x);
       projection_.start(sum_, t);
-      arch::wgmma_wait<0>(gates, sum_);
+      arch::wgmma_wait<1>(logits);
+      if (params_.weights.gate_reads_raw) apply_units(logits, ready.x_units[at.stage]);
+#pragma unroll
+      for (int i = 0; i < traits::sums; ++i) logits[i] = terms_[i / 2 % 2].logit(logits[i]);
+      arch::wgmma_wait<0>(sum_);
       apply_units(sum_, ready.factors[at.stage]);
-      mine_.gate(sum_, sum_, gates, ready.x_units[at.stage]);
+      with_gate(logits, [&](auto gate) {
+#pragma unroll
+        for (int i = 0; i < traits::sums; ++i) sum_[i] = gate(terms_[i / 2 % 2].value(sum_[i]), logits[i]);
+      });
+      ready.release_after_wgmma(at);
     } else {
       projection_.multiply(sum_, t);
       apply_units(sum_, ready.factors[at.stage]);
-      // Wide weights leave registers for only half of the gates. Those are summed where the later values were.
+      // Wide weights leave registers for only half of the logits, which are summed where the later values were, and
+      // for only one kind of gate.
       constexpr int half = traits::sums / 2;
       auto& [earlier, later] = reinterpret_cast<float (&)[2][half]>(sum_);
       float later_values[half];
 #pragma unroll
       for (int i = 0; i < half; ++i) later_values[i] = later[i];
-      gate_.multiply(later, x);
-      mine_.gate(earlier, earlier, later, ready.x_units[at.stage]);
-      gate_.multiply(later, x, piece_positions / 2);
-      mine_.gate(later, later_values, later, ready.x_units[at.stage] + piece_positions / 2);
+      const auto gate_half = [&](float (&updates)[half], const float (&values)[half], float (&logits)[half],
+                                 int first) {
+        gate_.multiply(logits, x, first);
+        if (params_.weights.gate_reads_raw) apply_units(logits, ready.x_units[at.stage] + first);
+#pragma unroll
+        for (int i = 0; i < half; ++i)
+          updates[i] = gate_by_exponential()(terms_[i / 2 % 2].value(values[i]), terms_[i / 2 % 2].logit(logits[i]));
+      };
+      gate_half(earlier, earlier, later, 0);
+      gate_half(later, later_values, later, piece_positions / 2);
+      ready.release(at);
     }
-    const piece_place place = ready.places[at.stage];
-    ready.release(at);
-    return place;
   }
 
   /// Stores the update by way of `slot`, which holds the residual if there is one. Returns whether this thread did.
-  TILEWELD_DEVICE bool store(unsigned char* slot, piece_place place, int multiplier) {
+  TILEWELD_DEVICE bool store(unsigned char* slot, unsigned piece, int multiplier) {
     constexpr int pairs = traits::sums / 2;
     const auto first_of = [](int pair) { return pair / 2 * 4 + pair % 2; };  // the second channel's sum is 2 further
     const auto address_of = [&](int pair) {
       return reinterpret_cast<T*>(slot + layout::plain_offset(pair / 2 * 8, 0) +
-                                  layout::offset(sum_position(pair % 2), mine_.first % band_rows));
+                                  layout::offset(sum_position(pair % 2), own_channel()));
     };
     if (params_.has_residual) {
 #pragma unroll
@@ -251,7 +317,7 @@ class output_band {
     }
     arch::fence_async_shared();
     if (!gather_for_store(multiplier)) return false;
-    for_each_panel(slot, place,
+    for_each_panel(slot, piece,
                    [&](std::uint32_t panel, const int (&box)[4]) { arch::tma_store(params_.out, box, panel); });
     arch::commit_stores();
     return true;
@@ -259,7 +325,8 @@ class output_band {
 
   /// Calls `body(shared address, coordinates)` for each TMA box of the band.
   template <class Body>
-  TILEWELD_DEVICE void for_each_panel(unsigned char* slot, piece_place place, const Body& body) const {
+  TILEWELD_DEVICE void for_each_panel(unsigned char* slot, unsigned piece, const Body& body) const {
+    const piece_place place = params_.order.locate(piece);
 #pragma unroll
     for (int panel = 0; panel < layout::panels; ++panel) {
       const int box[] = {place.entry, place.row, place.column, band_ * band_rows + panel * layout::panel_columns};
@@ -268,9 +335,12 @@ class output_band {
   }
 
  private:
+  /// The first of the thread's two neighbouring channels, within the band.
+  TILEWELD_DEVICE static int own_channel() { return arch::fresh_thread_index() % warpgroup_size / 4 * 2; }
+
   const resident_last_params& params_;
   int band_;
-  output_channels<traits> mine_;
+  halved_terms terms_[2];
   resident_band<T, Span, Span - slab_depth> gate_;
   resident_band<T, max_resident_hidden(Span)> projection_;
   float sum_[traits::sums] = {};

@@ -29,29 +29,21 @@ struct natural_order {
   TILEWELD_HOST_DEVICE constexpr int operator()(int position) const { return position; }
 };
 
-/// value x sigmoid(logit), from one channel's sums. The sigmoid is not the cheaper form by tanh: that has no relative
-/// accuracy near 0, and the second norm magnifies whatever passes a shut gate.
+/// value x sigmoid(logit), from one channel's sums. It keeps its relative accuracy near 0, because the second norm
+/// magnifies whatever passes a shut gate.
 class gated_value {
  public:
-  gated_value() = default;
   TILEWELD_DEVICE explicit gated_value(const channel_terms<float>& terms)
       : terms_{terms.value_scale, terms.value_bias, terms.gate_scale * -tile::log2_e, terms.gate_bias * -tile::log2_e} {
   }
 
-  /// A mask costs nothing as the `divisor` of the sigmoid.
-  TILEWELD_DEVICE float operator()(float value_sum, float gate_sum, float divisor = 1) const {
+  TILEWELD_DEVICE float operator()(float value_sum, float gate_sum) const {
     const float odds = arch::exp2_approx(fmaf(gate_sum, terms_.gate_scale, terms_.gate_bias));
-    const float open = arch::reciprocal_approx(fmaf(odds, divisor, divisor));
-    return fmaf(value_sum, terms_.value_scale, terms_.value_bias) * open;
-  }
-
-  /// For 0 it is finite, or odds of 0 would make NaN. Its reciprocal is flushed to 0 all the same.
-  TILEWELD_DEVICE static float divisor_of(float mask) {
-    return fabsf(mask) < 0x1p-126F ? 0x1p127F : arch::reciprocal_approx(mask);
+    return fmaf(value_sum, terms_.value_scale, terms_.value_bias) * arch::reciprocal_approx(1 + odds);
   }
 
  private:
-  channel_terms<float> terms_{};
+  channel_terms<float> terms_;
 };
 
 /// What the first stage knows of each position.

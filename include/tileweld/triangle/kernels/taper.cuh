@@ -59,36 +59,48 @@ class taper {
 /// fine one.
 class taper::reader {
  public:
-  /// The larger magnitude in each half.
-  TILEWELD_DEVICE static std::uint32_t larger(std::uint32_t magnitudes, std::uint32_t codes) {
-    return __vmaxu2(magnitudes, codes & ~signs);
-  }
+  /// Finds the largest magnitude of some codes. Unsigned, a negative one wins; signed, a positive one.
+  class peak {
+   public:
+    TILEWELD_DEVICE void add(std::uint32_t codes, std::uint32_t more) {
+      negative_ = __vimax3_u16x2(negative_, codes, more);
+      positive_ = __vimax3_s16x2(positive_, codes, more);
+    }
 
-  /// `largest` is `larger` over this lane's codes. Four neighbouring lanes share the position.
-  TILEWELD_DEVICE reader(const taper& form, std::uint32_t largest) {
+    /// Over the four neighbouring lanes that share a position.
+    TILEWELD_DEVICE int code() const {
+      const std::uint32_t halves = __vmaxu2(negative_ & ~signs, positive_);
+      // Codes up to infinity's sort as the floats that begin with them.
+      const float own = __uint_as_float(greatest(halves << 16, halves & 0xffff0000));
+      return static_cast<int>(__float_as_uint(tile::max_over_lanes<4>(own)) >> 16);
+    }
+
+   private:
+    std::uint32_t negative_ = 0;
+    std::uint32_t positive_ = 0;
+  };
+
+  /// `top` is the position's `peak`.
+  TILEWELD_DEVICE reader(const taper& form, int top) {
     constexpr int half_bits = 10;
     constexpr int half_bias = 15;
     constexpr int top_exponent = 29;  // biased, as a __half
     constexpr int infinity = 0x7f80;
-    // Codes up to infinity's sort as the floats that begin with them.
-    const float own = __uint_as_float(greatest(largest << 16, largest & 0xffff0000));
-    const auto top = static_cast<int>(__float_as_uint(tile::max_over_lanes<4>(own)) >> 16);
     const int start = form.code_of(first_fine);
-    const int end = form.code_of(first_fine + form.binades_);
-    const int origin = coarse * form.zero_ - (coarse - fine) * start;
-    const int exponent = (coarse * top - (coarse - fine) * clamped(top, start, end) - origin) >> half_bits;
+    const int span = form.code_of(first_fine + form.binades_) - start;
+    const int exponent = (coarse * (top - form.zero_) - (coarse - fine) * clamped(top - start, 0, span)) >> half_bits;
     const int lowest = greatest(exponent - top_exponent, 0);
     floor_ = both * form.code_of(lowest);
-    start_ = both * start;
-    end_ = both * end;
-    origin_ = both * (origin + (lowest << half_bits));
+    minus_start_ = both * static_cast<std::uint16_t>(-start);
+    span_ = both * span;
+    origin_ = both * (coarse * form.zero_ + (lowest << half_bits));
     unit = top < infinity ? __uint_as_float((lowest + half_bias) << 23) : nanf("");
   }
 
   TILEWELD_DEVICE std::uint32_t operator()(std::uint32_t codes) const {
-    const std::uint32_t magnitudes = larger(floor_, codes);
-    const std::uint32_t held = __vminu2(__vmaxu2(magnitudes, start_), end_);
-    return (coarse * magnitudes - origin_ - (coarse - fine) * held) | (codes & signs);
+    const std::uint32_t magnitudes = __vmaxu2(codes & ~signs, floor_);
+    const std::uint32_t fine_codes = __viaddmin_s16x2_relu(magnitudes, minus_start_, span_);
+    return (coarse * magnitudes - origin_ - (coarse - fine) * fine_codes) | (codes & signs);
   }
 
   float unit = 0;  // what a 1 of those __half stands for
@@ -100,8 +112,8 @@ class taper::reader {
   static constexpr std::uint32_t signs = 0x8000 * both;
 
   std::uint32_t floor_ = 0;  // the code that becomes 0
-  std::uint32_t start_ = 0;
-  std::uint32_t end_ = 0;
+  std::uint32_t minus_start_ = 0;
+  std::uint32_t span_ = 0;
   std::uint32_t origin_ = 0;
 };
 
