@@ -9,7 +9,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
-using half_in_flight = in_flight<4, 16, 1>;
+using half_in_flight = in_flight<4, 0, 1>;
 
 struct half_filters {
   filter_bank<stored_square> spectra;
@@ -176,9 +176,8 @@ class half_long_tiles {
     return {task.tile << column_bits(), work_.outer.points, column_bits(), work_.piece_points};
   }
   TILEWELD_DEVICE auto mover(const long_task& task) const {
-    using runs = in_flight<half_in_flight::plain, 12, half_in_flight::filtered>;
-    return mover_for<runs>(x_, row_place(x_, task.row), outer_, columns(task), arch::fresh_thread_index(),
-                           half_long_threads);
+    return mover_for<half_in_flight>(x_, row_place(x_, task.row), outer_, columns(task), arch::fresh_thread_index(),
+                                     half_long_threads);
   }
   TILEWELD_DEVICE float* unscales(const long_task& task) const {
     return work_.unscales + task.slot * max_half_outer_tiles;

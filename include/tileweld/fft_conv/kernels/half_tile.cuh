@@ -115,6 +115,8 @@ class half_tile {
   struct unweighted {};
 
  public:
+  static constexpr bool is_linear = false;
+
   TILEWELD_DEVICE half_tile(unsigned char* shared, const half_tile_shape& shape) : shared_(shared), shape_(shape) {}
 
   TILEWELD_DEVICE unsigned char* byte(unsigned line, unsigned offset) const {

@@ -22,9 +22,10 @@ struct in_flight {
 /// Thread `rank` takes every `team`-th run.
 ///
 /// A position has the same place in the tile wherever the row lies in memory, so equal rows are rounded alike. Plain
-/// operands off their alignment therefore go element by element. That costs too much with short filters, or in teams
-/// that share a warp. Their vectors are aligned in memory, and so come `shift` floats early in the tile. Those that an
-/// end of the row or of a strip of the tile cuts are ragged, and are left to a thread for each element.
+/// operands off their alignment therefore go element by element. That costs too much with short filters, in teams that
+/// share a warp, and beside the transform in fp16. There vectors are aligned in memory, and so come `shift` floats
+/// early in the tile. Those that an end of the row or of a strip of the tile cuts are ragged, and are left to a thread
+/// for each element.
 ///
 ///   a strip, with a shift of 3     | e | v v v v | v v v v | v v v v | e e e |
 template <class T, class InFlight, class Layout, class Map>
@@ -172,8 +173,15 @@ class row_mover {
     } else if (is_even(0)) {
       in_batches<InFlight::plain, false>(vectors, f);
     } else {
-      for_each_scattered_run(vectors, f);
-      for_each_element<1>(elements, true, 0, f);
+      if constexpr (Layout::is_linear) {
+        for_each_scattered_run(vectors, f);
+      } else {
+        in_batches<InFlight::plain, true>(run_pair<T, vector, false, UsesB>(a, b, row_, end - shift_),
+                                          [&](const auto& runs, int index, int t, const auto& raw) {
+                                            if (!is_cut(t)) f(runs, shifted_run{index, shift_}, t, raw);
+                                          });
+      }
+      for_each_element<std::is_same_v<Map, column_map> ? 4 : 1>(elements, true, 0, f);
     }
   }
 
@@ -192,10 +200,13 @@ class row_mover {
 #pragma unroll
     for (int run = 0; run < InFlight::plain; ++run) {
       const int t = first + run * step;
-      const bool is_ragged = (run == 0 && t < 0) || is_inside(row_.length - 1 - t, vector - 1);
+      const bool is_ragged = (run == 0 && t < 0) || is_cut(t);
       if (!is_ragged) f(vectors, scattered_run<vector>{second, (run - 1) * pitch}, t, raw[run]);
     }
   }
+
+  /// Whether the row ends inside the vector at position `t`.
+  TILEWELD_DEVICE bool is_cut(int t) const { return is_inside(row_.length - 1 - t, vector - 1); }
 
   /// Whether the row is whole vectors with no shift, when it is cut at its length and at `cut`.
   TILEWELD_DEVICE bool is_even(int cut) const {

@@ -18,6 +18,7 @@ struct alignas(Width * sizeof(complex)) complex_run {
 /// warp go through one line or through the same 16 bytes of 32 lines, both without bank conflicts.
 struct lines {
   static constexpr int pitch = line_bytes / sizeof(float);
+  static constexpr bool is_linear = true;  // every line is as far from the next
   float* base;
 
   TILEWELD_DEVICE lines operator+(int line) const { return {base + line * pitch}; }

@@ -64,6 +64,11 @@ TILEWELD_DEVICE void write_shifted(const Layout& shared, int index, int shift, c
   });
 }
 
+struct shifted_run {
+  int index;
+  int shift;
+};
+
 /// One of a thread's runs that lie whole lines apart. Float by float, it takes no branch and few addresses.
 template <int Width>
 struct scattered_run {
@@ -80,6 +85,16 @@ template <int Width, class Layout>
 TILEWELD_DEVICE void read_run(float (&run)[Width], const Layout& /*shared*/, scattered_run<Width> at) {
 #pragma unroll
   for (int i = 0; i < Width; ++i) run[i] = at.places[i][at.offset];
+}
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void read_run(float (&run)[Width], const Layout& shared, shifted_run at) {
+  read_shifted(run, shared, at.index, at.shift);
+}
+
+template <int Width, class Layout>
+TILEWELD_DEVICE void write_run(const Layout& shared, shifted_run at, const float (&run)[Width]) {
+  write_shifted(shared, at.index, at.shift, run);
 }
 
 template <int Width, class Layout>

@@ -90,8 +90,7 @@ class half_block_method final : public half_method<T> {
     const launched_call<T> rows = launched(x);
     half_block_work work = work_;
     const int batch_points = kernel_.shape().threads * half_in_flight::plain * tile::vector_length<T>;
-    const bool is_even = rows.vectors && x.length() % tile::vector_length<T> == 0;
-    work.prefetches = work.tile.points > batch_points || !is_even || !rows.plain_inputs || !rows.plain_gates;
+    work.prefetches = work.tile.points > batch_points || !rows.vectors || !rows.plain_inputs || !rows.plain_gates;
     return kernel_.launch(x.rows(), stream, rows, this->filters(), work);
   }
 
