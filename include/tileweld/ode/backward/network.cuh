@@ -1,7 +1,6 @@
 // The network's weights in both directions, and the launches that take a chunk of steps backwards.
 #pragma once
 
-#include <tileweld/ode/backward/kernels/in_cluster.cuh>
 #include <tileweld/ode/backward/kernels/on_chip.cuh>
 #include <tileweld/ode/backward/kernels/walk.cuh>
 #include <tileweld/ode/backward/problem.cuh>
@@ -220,7 +219,8 @@ class network {
       TILEWELD_TRY(products_.multiply(at.layers[i].sums.slice(0, 0, rows), features, time_biases_[i].weight, stream,
                                       training::biases<real>::of_columns(time_biases_[i].bias)));
     }
-    return launch(recompute_, all, 0, all.steps, stream);
+    const walk_shape tiles(shape_, 0, index_t{all.batch} * all.steps, sizeof(G), device_);
+    return launch(recompute_, all, tiles, all.steps, stream);
   }
 
   /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
@@ -234,7 +234,11 @@ class network {
     TILEWELD_TRY(sums.launch());
     if (at.blocks_on_chip > 0) return retrace_on_chip(all, back, is_first, at, stream);
     TILEWELD_TRY(evaluate(all, at, stream));
-    TILEWELD_TRY(walk_back(all, back, stream));
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    walk_shape tiles(shape_, all.method.stages, all.batch, sizeof(G), device_);
+    if (!*partition) tiles.share_tiles(shape_, all.batch, sizeof(G), resident_);
+    TILEWELD_TRY(launch(tiles.cluster > 1 ? retrace_in_cluster_ : retrace_, all, tiles, 1, stream, back));
 
     const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
     for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
@@ -300,7 +304,7 @@ class network {
     recompute_ = {shape_.is_plain() ? recompute<G, Math, true> : recompute<G, Math, false>};
     retrace_ = {shape_.is_plain() ? retrace<G, Math, true> : retrace<G, Math, false>};
     if constexpr (!std::is_same_v<G, double>) {
-      if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {in_cluster::retrace<G, Math>};
+      if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {retrace<G, Math, true, true>};
     }
   }
 
@@ -323,23 +327,16 @@ class network {
 
   int time_columns() const { return shape_.time_features + time_remainders(shape_); }
 
-  status walk_back(const walk<G>& all, const adjoint<real>& back, cudaStream_t stream) const {
-    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
-    TILEWELD_TRY(partition);
-    const auto places = in_cluster::largest(shape_, all.method.stages, all.batch, back.inputs, sizeof(G), resident_);
-    if (*partition || !places) return launch(retrace_, all, all.method.stages, 1, stream, back);
-    // Beside another kernel, a cluster would get only what that leaves of L1.
-    return retrace_in_cluster_.reshaped({walk_threads, places->bytes(), launch_mode::plain, places->blocks})
-        .launch({places->blocks, ceil_div(all.batch, warp_samples)}, stream, all, back, *places);
-  }
-
   template <class Kernel, class... Others>
-  status launch(const Kernel& which, walk<G> all, int held_stages, int steps_at_once, cudaStream_t stream,
+  status launch(const Kernel& which, walk<G> all, const walk_shape& tiles, int steps_at_once, cudaStream_t stream,
                 const Others&... others) const {
-    all.shape = {shape_, held_stages, index_t{all.batch} * steps_at_once, sizeof(G), device_};
-    const int shared_bytes = all.shape.is_shared ? static_cast<int>(all.shape.block_bytes) : 0;
-    return which.reshaped({walk_threads, shared_bytes, launch_mode::overlapped})
-        .launch({ceil_div(all.batch, all.shape.samples), steps_at_once}, stream, all, others...);
+    all.shape = tiles;
+    // Beside another kernel, a cluster would get only what that leaves of L1.
+    const launch_mode mode = tiles.cluster > 1 ? launch_mode::plain : launch_mode::overlapped;
+    const launch_shape block{walk_threads, tiles.is_shared ? static_cast<int>(tiles.block_bytes) : 0, mode,
+                             tiles.cluster};
+    return which.reshaped(block).launch({ceil_div(all.batch, tiles.samples) * tiles.cluster, steps_at_once}, stream,
+                                        all, others...);
   }
 
   const network_shape& shape_;
@@ -356,7 +353,7 @@ class network {
   training::column_summer<G> summer_;
   kernel<void (*)(walk<G>)> recompute_;
   kernel<void (*)(walk<G>, adjoint<real>)> retrace_;
-  kernel<void (*)(walk<G>, adjoint<real>, in_cluster::layout)> retrace_in_cluster_;
+  kernel<void (*)(walk<G>, adjoint<real>)> retrace_in_cluster_;
   kernel<void (*)(walk<G>, adjoint<real>, on_chip::params)> on_chip_;
   int resident_[most_cluster_bits + 1] = {};  // its blocks, by the logarithm of the cluster
 };

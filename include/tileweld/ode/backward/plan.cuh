@@ -4,8 +4,6 @@
 #include <tileweld/ode/kernels/geometry.cuh>
 #include <tileweld/training/plan.cuh>
 
-#include <optional>
-
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
@@ -18,6 +16,7 @@ inline constexpr int walk_threads = 256;
 inline constexpr int max_chunk_steps = 64;  // which a kernel's parameters list
 
 inline constexpr int most_cluster_bits = 3;
+inline constexpr int cluster_barrier_bytes = 128;  // before the operands, which stay aligned
 
 /// One time in 16 bits is too coarse. What its rounding leaves is a further input, with the same weights.
 inline int time_remainders(const network_shape& shape) { return shape.time_features == 1 ? 1 : 0; }
@@ -36,8 +35,7 @@ inline int padded_width(const network_shape& shape, int layer) {
 struct output_parts {
   int first;
   int end;
-
-  TILEWELD_HOST_DEVICE int count() const { return end - first; }
+  bool is_divided;  // among a cluster's blocks, or else each computes all
 };
 
 /// Of the first layer's inputs, those that hold the state, and the conditioning if its gradient is wanted.
@@ -45,7 +43,8 @@ inline output_parts parts_of(const ode_columns& columns, bool with_conditioning)
   const column_range& state = columns.state;
   const column_range& other = with_conditioning ? columns.conditioning : state;
   return {static_cast<int>(least(state.first, other.first) / warp_outputs),
-          static_cast<int>(ceil_div(greatest(state.first + state.count, other.first + other.count), warp_outputs))};
+          static_cast<int>(ceil_div(greatest(state.first + state.count, other.first + other.count), warp_outputs)),
+          false};
 }
 
 namespace on_chip {
@@ -110,58 +109,24 @@ struct walk_shape {
     is_shared = block_bytes <= most_shared_bytes;
   }
 
-  int samples = warp_samples;  // of a block
+  /// Lets the most blocks share each tile that all have some outputs of every hidden layer, and that the card holds at
+  /// once: `resident[i]` in clusters of 2^i. They then have a third operand, for what is not exchanged.
+  void share_tiles(const network_shape& shape, index_t batch, int element_bytes,
+                   const int (&resident)[most_cluster_bits + 1]) {
+    const int parts = ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), warp_outputs);
+    for (int bits = 1; bits <= most_cluster_bits && is_shared && samples == warp_samples; ++bits) {
+      if (1 << bits <= parts && ceil_div(batch, samples) << bits <= resident[bits]) cluster = 1 << bits;
+    }
+    if (cluster > 1) block_bytes += cluster_barrier_bytes + index_t{samples} * widest * element_bytes;
+  }
+
+  int samples = warp_samples;  // of a block, or of its cluster
+  int cluster = 1;
   int widest = 0;
   int floats = 0;
   index_t block_bytes = 0;
   bool is_shared = true;
 };
-
-namespace in_cluster {
-
-/// The shared memory of a block of in_cluster.cuh: where its arrays start, in bytes, and their rows' lengths.
-struct layout {
-  static constexpr int header_bytes = 384;
-
-  layout(const network_shape& shape, int stages, output_parts wanted, int element_bytes, int cluster)
-      : blocks(cluster),
-        inputs(wanted.count() * warp_outputs),
-        state(round_up(static_cast<int>(shape.state()), warp_outputs)) {
-    const int column_bytes = warp_samples * element_bytes;
-    const int hidden = round_up(shape.widest_hidden(), warp_outputs);
-    own = d_outputs + padded_width(shape, shape.layers) * column_bytes;
-    floats = own + round_up(ceil_div(padded_width(shape, 1), blocks), warp_outputs) * column_bytes;
-    inboxes = floats + stages * warp_samples * state * 4;
-    inbox_bytes = greatest(hidden * column_bytes, blocks * warp_samples * inputs * 4);
-  }
-
-  int bytes() const { return inboxes + 2 * inbox_bytes; }
-
-  int blocks;
-  int inputs;
-  int state;
-  int d_outputs = header_bytes;
-  int own;
-  int floats;
-  int inboxes;
-  int inbox_bytes;
-};
-
-/// The largest cluster whose blocks all have some outputs of every hidden layer, and of which the card holds all at
-/// once: `resident[i]` blocks in clusters of 2^i.
-inline std::optional<layout> largest(const network_shape& shape, int stages, index_t batch, output_parts wanted,
-                                     int element_bytes, const int (&resident)[most_cluster_bits + 1]) {
-  constexpr int most_shared_bytes = 96 << 10;
-  const int parts = ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), warp_outputs);
-  for (int bits = most_cluster_bits; bits > 0; --bits) {
-    if (1 << bits > parts || ceil_div(batch, warp_samples) << bits > resident[bits]) continue;
-    const layout places(shape, stages, wanted, element_bytes, 1 << bits);
-    if (places.bytes() <= most_shared_bytes) return places;
-  }
-  return std::nullopt;
-}
-
-}  // namespace in_cluster
 
 }  // namespace detail::ode::backward
 TILEWELD_END_NAMESPACE

@@ -1,4 +1,5 @@
 // The network in both directions, for a chunk of steps. A block owns a few samples, and its warps share their outputs.
+// Where that would leave most of the card idle, a cluster owns them in `retrace`.
 //
 //     recompute   from each step's saved state, all steps at once: every layer's inputs, and the activations' slopes
 //     retrace     from the last step to the first, and through the tableau backwards: the slopes become the gradients
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(walk_threads, (recompute_blocks<G, IsPlain>))
           block.pass_on(activated, sample, column, values);
           tile::store_vector(slopes.at(sample, column), terms);
         };
-        block.multiply(layer.weight, {0, layer.width / warp_outputs}, layer.input_width, fetch, finish);
+        block.multiply(layer.weight, {0, layer.width / warp_outputs, true}, layer.input_width, false, fetch, finish);
         if (!IsPlain && layer.parts.any()) part_passes<walker, G>(block, all, index, evaluation).apply();
       }
     }
@@ -100,12 +101,13 @@ __global__ void __launch_bounds__(walk_threads, (recompute_blocks<G, IsPlain>))
 }
 
 /// A sample's floats are the gradients of each stage's inputs, and then that of its state.
-template <class G, gemm::math Math, bool IsPlain>
-__global__ void __launch_bounds__(walk_threads, (retrace_blocks<G, IsPlain>))
+template <class G, gemm::math Math, bool IsPlain, bool InCluster = false>
+__global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : retrace_blocks<G, IsPlain>))
     retrace(const __grid_constant__ walk<G> all, const __grid_constant__ adjoint<sum_t<G>> back) {
-  if constexpr (arch::has_sm80) {
+  static_assert(IsPlain || !InCluster, "a norm needs whole rows");
+  if constexpr (InCluster ? arch::has_sm90 : arch::has_sm80) {
     using real = sum_t<G>;
-    using walker = block_walker<G, Math>;
+    using walker = block_walker<G, Math, InCluster>;
     walker block(all);
     const walked_layer<G>& last = all.layer[all.layers - 1];
     const auto state = static_cast<int>(all.columns.state.count);
@@ -186,13 +188,15 @@ __global__ void __launch_bounds__(walk_threads, (retrace_blocks<G, IsPlain>))
             fetched.widen(terms);
 #pragma unroll
             for (int i = 0; i < walker::run; ++i) values[i] *= terms[i];
-            block.pass_on(slopes, sample, column, values);
+            block.share(slopes, sample, column, values);
           };
-          block.multiply(layer.transposed, {0, layer.input_width / warp_outputs}, layer.width, fetch, finish);
+          block.multiply(layer.transposed, {0, layer.input_width / warp_outputs, true}, layer.width,
+                         number + 1 < all.layers, fetch, finish);
           if (has_parts) part_passes<walker, G>(block, all, number - 1, evaluation).retrace();
         }
         block.multiply(
-            all.layer[0].transposed, back.inputs, all.layer[0].width, [](int /*sample*/, int /*column*/) { return 0; },
+            all.layer[0].transposed, {back.inputs.first, back.inputs.end, false}, all.layer[0].width, true,
+            [](int /*sample*/, int /*column*/) { return 0; },
             [&](int sample, int column, real(&values)[walker::run], int /*nothing*/) {
 #pragma unroll
               for (int i = 0; i < walker::run; ++i) {
@@ -205,13 +209,14 @@ __global__ void __launch_bounds__(walk_threads, (retrace_blocks<G, IsPlain>))
         __syncthreads();
       }
       add_stages(all.columns.state, [&](int sample, int column) -> real& { return d_state(sample)[column]; });
-      if (back.d_conditioning.data() != nullptr) {
+      if (back.d_conditioning.data() != nullptr && block.leads()) {
         add_stages(all.columns.conditioning,
                    [&](int sample, int column) -> real& { return back.d_conditioning(block.first + sample, column); });
       }
     }
-    for_each_element(
-        state, [&](int sample, int column) { back.d_state(block.first + sample, column) = d_state(sample)[column]; });
+    for_each_element(block.leads() ? state : 0, [&](int sample, int column) {
+      back.d_state(block.first + sample, column) = d_state(sample)[column];
+    });
   }
 }
 

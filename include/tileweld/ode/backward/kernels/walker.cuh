@@ -2,6 +2,8 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
+#include <tileweld/arch/barrier.cuh>
+#include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/ode/backward/plan.cuh>
 #include <tileweld/ode/kernels/inputs.cuh>
@@ -131,10 +133,16 @@ struct adjoint {
 };
 
 /// Samples count from the block's first.
-template <class G, gemm::math Math>
+///
+/// The blocks of a cluster have the same samples. They divide the hidden layers, so each one's weights are few enough
+/// for L1, and send their parts of the next operand to all. Two such operands take turns: a block has all of one only
+/// after every block is done with the one before.
+template <class G, gemm::math Math, bool InCluster = false>
 class block_walker {
   using real = sum_t<G>;
-  using product = training::warp_product<G, Math, warp_groups>;
+  static constexpr int groups = InCluster ? 1 : warp_groups;
+  static constexpr int own_operand = 2;  // in a cluster, the one that is not exchanged
+  using product = training::warp_product<G, Math, groups>;
 
  public:
   static constexpr int run = product::lane_outputs;
@@ -142,16 +150,27 @@ class block_walker {
   static constexpr int across = walk_threads / warp_samples;  // the lanes of a row
 
   TILEWELD_DEVICE explicit block_walker(const walk<G>& all)
-      : first(static_cast<int>(blockIdx.x) * all.shape.samples),
+      : first(static_cast<int>(InCluster ? blockIdx.x / all.shape.cluster : blockIdx.x) * all.shape.samples),
         all_(all),
         count_(least(all.shape.samples, all.batch - first)),
-        scratch_(all.shape.is_shared
-                     ? arch::dynamic_shared<G>()
+        scratch_(InCluster || all.shape.is_shared
+                     ? arch::dynamic_shared<G>() + (InCluster ? cluster_barrier_bytes / sizeof(G) : 0)
                      : reinterpret_cast<G*>(all.scratch +
-                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {}
+                                            (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {
+    if constexpr (InCluster) {
+      if (threadIdx.x == 0) {
+        arrivals(0).init(1), arrivals(1).init(1);
+        arch::fence_barrier_init();
+      }
+      arch::sync_cluster();
+    }
+  }
+
+  /// Whether this block writes what all of its cluster compute.
+  TILEWELD_DEVICE bool leads() const { return rank() == 0; }
 
   TILEWELD_DEVICE real* floats_of(int sample) const {
-    return reinterpret_cast<real*>(operand(2).data) + sample * all_.shape.floats;
+    return reinterpret_cast<real*>(operand(InCluster ? 3 : 2).data) + sample * all_.shape.floats;
   }
 
   /// Calls `body(sample, first column)` for runs of columns. A thread gets the same ones for the same width.
@@ -194,8 +213,8 @@ class block_walker {
 
   /// Writes part of the next product's operand, and of its copy in memory.
   TILEWELD_DEVICE void pass_on(const rows& copy, int sample, int column, const real (&values)[run]) const {
-    tile::store_vector(operand(turn_).at(sample, column), values);
-    tile::store_vector(copy.at(sample, column), values);
+    tile::store_vector(operand(InCluster ? own_operand : turn_).at(sample, column), values);
+    if (leads()) tile::store_vector(copy.at(sample, column), values);
   }
 
   /// The same for all of `copy`. `fill(values, column, first sample, count)` gives a column of every `warps`-th sample.
@@ -215,25 +234,57 @@ class block_walker {
     }
   }
 
-  /// After a barrier, multiplies what was passed on by `matrix`, and calls `finish(sample, first column, sums,
-  /// fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
+  /// `pass_on` for the results of a divided product.
+  TILEWELD_DEVICE void share(const rows& copy, int sample, int column, const real (&values)[run]) const {
+    if constexpr (InCluster) {
+      std::conditional_t<is_16_bit<G>, uint2, uint4> words;
+      if constexpr (is_16_bit<G>) {
+        words = {arch::pack<G>(values[0], values[1]), arch::pack<G>(values[2], values[3])};
+      } else {
+        memcpy(&words, values, sizeof words);
+      }
+      const std::uint32_t to = arch::shared_address(operand(turn_ % 2).at(sample, column));
+#pragma unroll 2
+      for (int block = 0; block < all_.shape.cluster; ++block) {
+        arch::store_async(arch::address_in_block(to, block), words,
+                          arch::address_in_block(arrivals(turn_ % 2).address(), block));
+      }
+      tile::store_vector(copy.at(sample, column), values);
+    } else {
+      pass_on(copy, sample, column, values);
+    }
+  }
+
+  /// After a barrier, multiplies what was passed on or `was_shared` by `matrix`, and calls `finish(sample, first
+  /// column, sums, fetched)`. That last is what `fetch(sample, first column)` gave, before the product.
   template <class Fetch, class Finish>
-  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, output_parts parts, int depth, const Fetch& fetch,
-                                const Finish& finish) {
-    constexpr int chunks_in_flight = is_16_bit<G> ? 4 : 2;
+  TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, output_parts parts, int depth, bool was_shared,
+                                const Fetch& fetch, const Finish& finish) {
+    constexpr int chunks_in_flight = (is_16_bit<G> ? 4 : 2) * (InCluster ? 2 : 1);
     const int chunks = depth / training::chunk_depth<G>;
-    const training::chunked_rows<G> inputs = operand(turn_);
-    const int down = all_.shape.samples / warp_samples;  // a power of two, like the warps
-    const int sample = (warp_ & (down - 1)) * warp_samples;
+    const bool arrives = InCluster && was_shared;
+    const int turn = turn_;
+    const training::chunked_rows<G> inputs = operand(InCluster && !was_shared ? own_operand : turn % 2);
+    const int down = InCluster ? warp_groups : all_.shape.samples / warp_samples;  // a power of two, like the warps
+    const int sample = (warp_ & (down - 1)) * groups * training::group_samples;
     const int shift = down / 2;  // its logarithm
-    turn_ ^= 1;
+    const int blocks = InCluster && parts.is_divided ? all_.shape.cluster : 1;
+    turn_ = InCluster ? turn + (was_shared ? 1 : 0) : turn ^ 1;
     __syncthreads();
-    for (int part = parts.first + (warp_ >> shift); part < parts.end && sample < count_; part += warps >> shift) {
+    if constexpr (InCluster) {
+      if (arrives && threadIdx.x == 0)
+        arrivals(turn % 2).arrive_expecting(count_ * depth * static_cast<int>(sizeof(G)));
+    }
+    for (int part = parts.first + (warp_ >> shift) * blocks + (blocks > 1 ? rank() : 0);
+         part < parts.end && sample < count_; part += (warps >> shift) * blocks) {
       const int column = part * warp_outputs + product::first_output();
       decltype(fetch(0, 0)) fetched[product::lane_samples];
 #pragma unroll
       for (int i = 0; i < product::lane_samples; ++i)
         fetched[i] = fetch(sample + product::sample(i) < count_ ? sample + product::sample(i) : sample, column);
+      if constexpr (InCluster) {
+        if (arrives) arrivals(turn % 2).wait(turn / 2 % 2);
+      }
       product sums;
       sums.template add<chunks_in_flight>(matrix + part * chunks, chunks, inputs, sample);
 #pragma unroll
@@ -247,8 +298,16 @@ class block_walker {
   int first;
 
  private:
+  TILEWELD_DEVICE static int rank() {
+    if constexpr (InCluster) return arch::cluster_rank();
+    return 0;
+  }
+
+  TILEWELD_DEVICE static arch::mbarrier& arrivals(int which) { return arch::dynamic_shared<arch::mbarrier>()[which]; }
+
   TILEWELD_DEVICE training::chunked_rows<G> operand(int which) const {
-    return {scratch_ + which * all_.shape.samples * all_.shape.widest, all_.shape.samples};
+    const int samples = InCluster ? warp_samples : all_.shape.samples;
+    return {scratch_ + which * samples * all_.shape.widest, samples};
   }
 
   const walk<G>& all_;
