@@ -190,7 +190,10 @@ class engine : public engine_base<problem> {
     } else if constexpr (has_fused) {
       kernels = compiled_kernels<arithmetic<T, precision::fp32>, Tiles>();
     }
-    if (has_wide) kernels.push_back({{ode_kernel::wide, device.hopper && has_fused ? path::hopper : path::portable}});
+    if (has_wide) {
+      kernels.push_back({{ode_kernel::wide, device.hopper && has_fused ? path::hopper : path::portable}});
+      kernels.back().shape.operand_bytes = sizeof(wide_element_t<T>);
+    }
     return kernels;
   }
 

@@ -1,8 +1,8 @@
 // A 16-bit layer of the `wide` kernel on Hopper, where whole tiles of the GEMM would leave much of the card idle.
 //
 // A cluster takes 64 outputs of 64 or 128 samples, and its blocks divide the depth. Each then sends every fragment of
-// its sums to the block that finishes it, where no warp has more than one. The weights do not wait for the layer
-// before.
+// its sums to the block that finishes it. A warp there has that one job, and has fetched the epilogue's terms
+// meanwhile. The first weights do not wait for the layer before.
 #pragma once
 
 #include <tileweld/gemm/kernels/ring_sm90.cuh>
@@ -12,8 +12,8 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::cluster_gemm {
 
 inline constexpr int side = 64;
-inline constexpr int warps = 8;
-inline constexpr int threads = (warps + 1) * warp_size;
+inline constexpr int warps = 8;  // that multiply; as many finish, and one more loads
+inline constexpr int threads = (2 * warps + 1) * warp_size;
 inline constexpr int most_slices = 8;
 inline constexpr int stages_ahead = 4;  // whose weights are loaded before the previous launch has ended
 
@@ -95,6 +95,38 @@ class slice {
   int end_;
 };
 
+/// By a warp, to the block that finishes the fragment.
+TILEWELD_DEVICE void send_fragment(const float* sums, unsigned fragment) {
+  storage& shared = *arch::dynamic_shared<storage>();
+  const unsigned block = fragment % gridDim.x;
+#pragma unroll
+  for (int i = 0; i < fragment_sums / 4; ++i) {
+    float4& to = shared.parts[fragment - block + blockIdx.x][i][arch::lane_index()];
+    if (block == blockIdx.x) {
+      to = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    } else {
+      uint4 bits;
+      memcpy(&bits, sums + 4 * i, sizeof bits);
+      arch::store_async(arch::address_in_block(arch::shared_address(&to), static_cast<int>(block)), bits,
+                        arch::address_in_block(shared.parts_have_come.address(), static_cast<int>(block)));
+    }
+  }
+}
+
+/// Waits for all slices' sums, and adds those of one fragment in their order.
+TILEWELD_DEVICE void add_parts(float (&totals)[fragment_sums], int first) {
+  storage& shared = *arch::dynamic_shared<storage>();
+  shared.parts_have_come.wait(0);
+#pragma unroll 1
+  for (unsigned block = 0; block < gridDim.x; ++block) {
+#pragma unroll
+    for (int i = 0; i < fragment_sums; i += 4) {
+      const float4 part = shared.parts[first + block][i / 4][arch::lane_index()];
+      totals[i] += part.x, totals[i + 1] += part.y, totals[i + 2] += part.z, totals[i + 3] += part.w;
+    }
+  }
+}
+
 /// Block (x, y, z) takes slice x of the outputs y and the samples z. A tile of 128 samples has two slices or more.
 template <class T, class Out, class Epilogue>
 __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_constant__ params<Out, Epilogue> p) {
@@ -109,7 +141,7 @@ __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_
     // They run down the tile, then across. Fragment f is summed by warp f % warps, and finished in block f % slices.
     const int down = p.samples / fragment_rows;
     const int fragments = down * (side / fragment_columns);
-    if (warp == warps && arch::elect_one()) {
+    if (warp == 2 * warps && arch::elect_one()) {
       arch::prefetch_tensor_map(p.weights);
       arch::prefetch_tensor_map(p.inputs);
       shared.parts_have_come.init(1 + warps * warp_size);
@@ -120,56 +152,33 @@ __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_
     __syncthreads();
     arch::cluster_arrive_relaxed();
     arch::let_next_grid_start();
-    if (warp == warps) {
+    if (warp == 2 * warps) {
       if (arch::elect_one()) own.produce(p, row, column);
       __syncwarp();
-      return arch::cluster_wait();
-    }
-
-    arch::wait_for_previous_grid();
-    const int finished = warp * slices + rank;
-    const fragment_finisher<Out, Epilogue> finisher(p.outputs, p.epilogue, row + finished % down * fragment_rows,
-                                                    column + finished / down * fragment_columns, finished < fragments);
-    float sums[2 * fragment_sums];
-    if (p.samples > side) {
-      own.multiply(sums, arch::warpgroup_index() * side, 0);
+      arch::cluster_wait();
+    } else if (warp < warps) {
+      float sums[2 * fragment_sums];
+      if (p.samples > side) {
+        own.multiply(sums, arch::warpgroup_index() * side, 0);
+      } else {
+        own.multiply(reinterpret_cast<float (&)[fragment_sums]>(sums), 0, arch::warpgroup_index() * fragment_columns);
+      }
+      arch::cluster_wait();
+      send_fragment(sums, warp);
+      if (p.samples > side) send_fragment(sums + fragment_sums, warps + warp);
+      shared.parts_have_come.arrive();
     } else {
-      own.multiply(reinterpret_cast<float (&)[fragment_sums]>(sums), 0, arch::warpgroup_index() * fragment_columns);
+      arch::cluster_wait();
+      const int first_part = (warp - warps) * slices;
+      const int fragment = first_part + rank;
+      if (fragment >= fragments) return;
+      arch::wait_for_previous_grid();
+      const fragment_finisher<Out, Epilogue> finisher(p.outputs, p.epilogue, row + fragment % down * fragment_rows,
+                                                      column + fragment / down * fragment_columns, true);
+      float totals[fragment_sums] = {};
+      add_parts(totals, first_part);
+      finisher.finish(p.outputs, p.epilogue, totals);
     }
-
-    arch::cluster_wait();
-    const int lane = arch::lane_index();
-#pragma unroll
-    for (int piece = 0; piece < 2; ++piece) {
-      const int fragment = piece * warps + warp;
-      if (fragment >= fragments) break;
-      const int block = fragment % slices;
-#pragma unroll
-      for (int i = 0; i < fragment_sums / 4; ++i) {
-        float4& to = shared.parts[fragment - block + rank][i][lane];
-        uint4 bits;
-        memcpy(&bits, sums + piece * fragment_sums + 4 * i, sizeof bits);
-        if (block == rank) {
-          memcpy(&to, &bits, sizeof bits);
-        } else {
-          arch::store_async(arch::address_in_block(arch::shared_address(&to), block), bits,
-                            arch::address_in_block(shared.parts_have_come.address(), block));
-        }
-      }
-    }
-    shared.parts_have_come.arrive();
-    if (finished >= fragments) return;
-    shared.parts_have_come.wait(0);
-    float totals[fragment_sums] = {};
-#pragma unroll 1
-    for (int block = 0; block < slices; ++block) {
-#pragma unroll
-      for (int i = 0; i < fragment_sums / 4; ++i) {
-        const float4 part = shared.parts[warp * slices + block][i][lane];
-        totals[4 * i] += part.x, totals[4 * i + 1] += part.y, totals[4 * i + 2] += part.z, totals[4 * i + 3] += part.w;
-      }
-    }
-    finisher.finish(p.outputs, p.epilogue, totals);
   }
 }
 

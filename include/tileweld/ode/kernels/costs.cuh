@@ -201,8 +201,11 @@ class estimate {
       }
       if (const sliced_tiles cut(batch, shape_.widths[layer + 1], shape_.widths[layer], device);
           cut.slices > 0 && !kernel_.scaled) {
-        constexpr double launch = 5500;  // from time stamps on an H200
-        total += launch + cut.cycles;
+        // From time stamps on an H200, where the other kernels' estimates come to this share of their cycles.
+        constexpr double fitted_share = 0.65;
+        constexpr double launch = 5200;
+        constexpr double scaling_launch = 4200;
+        total += fitted_share * (launch + cut.cycles + (kernel_.operand_bytes > 2 ? scaling_launch : 0));
         continue;
       }
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);

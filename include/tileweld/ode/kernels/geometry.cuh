@@ -39,10 +39,10 @@ struct candidate {
   int hidden = 0;
   int warpgroups = 1;
   int cluster = 1;
-  int resident = 1;       // blocks that the card holds at once; 0 rules the candidate out
-  bool scaled = false;    // whether the operands come from floats
-  int operand_bytes = 2;  // this and the next: of the spread kernel
-  layer_blocks division = {};
+  int resident = 1;            // blocks that the card holds at once; 0 rules the candidate out
+  bool scaled = false;         // whether the operands come from floats
+  int operand_bytes = 2;       // as the spread and wide kernels hand them from layer to layer
+  layer_blocks division = {};  // of the spread kernel
 
   int threads() const {
     if (family == ode_kernel::streaming) return (streaming_consumers + 1) * warpgroup_size;
