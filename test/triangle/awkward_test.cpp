@@ -30,6 +30,22 @@ TEST_CASE("triangle gates keep their relative accuracy as they shut", "[gpu]") {
   call.on_both_paths([&](const auto& got) { CHECK(support::relative_error(got, want) <= 1.5e-3); });
 }
 
+TEST_CASE("a masked position's shut gate changes no bit of another position", "[gpu]") {
+  REQUIRE_GPU();
+  constexpr index_t live = 24;
+  constexpr index_t padding = 16;
+  fixture<bf16> call({1, live + padding, 64, 32});
+  rescale(call.weights.gate_a.bias, 0, -5);
+  const auto mask = call.gpu.normal<float>({1, live + padding, live + padding}, 0, 1);
+  rescale(mask.slice(2, live, padding), 0);
+  call.args.mask = mask;
+  call.run();
+  const auto before = call.cpu.copy(call.args.out.slice(2, 0, live));
+  rescale(call.z.slice(2, live, padding), -1);
+  call.run();
+  CHECK(support::relative_error(call.cpu.copy(call.args.out.slice(2, 0, live)), before) == 0);
+}
+
 TEMPLATE_TEST_CASE("triangle takes a floating mask of any size", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
   const double size = GENERATE(8.0, 1e4, 1e-4, -3.0);

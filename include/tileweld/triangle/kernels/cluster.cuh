@@ -41,7 +41,7 @@ struct cluster_rings {
     for (unsigned number = (turn * quarters + blocks - 1 - blockIdx.x) / blocks;; ++number) {
       const auto quarter = static_cast<int>(number * blocks + blockIdx.x - turn * quarters);
       if (quarter >= quarters) break;
-      const tile::ring_position at = position_after<stages>(number);
+      const auto at = tile::ring_position::after<stages>(number);
       fill_stage(loaded, at, sizeof(data[0]), [&](arch::mbarrier& full) {
 #pragma unroll
         for (int box = 0; box < Span / quarter_box_channels; ++box) {
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       const auto load = [&](unsigned turn) {
         const unsigned piece = blockIdx.y + turn * gridDim.y;
         if (piece >= params.order.count) return;
-        const tile::ring_position at = position_after<t_stages>(turn);
+        const auto at = tile::ring_position::after<t_stages>(turn);
         if (warp == 0) rings.load(params, params.order.locate(piece), turn);
         if (warp == 1) load_t(params, params.order.locate(piece), shared.t_data[at.stage], shared.t_loaded, at);
       };
@@ -188,9 +188,9 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       for (unsigned turn = 0; turn + 1 < t_stages; ++turn) load(turn);
 #pragma unroll 1
       for (unsigned turn = 0; blockIdx.y + turn * gridDim.y < params.order.count; ++turn) {
-        tile::ring_position to = position_after<decltype(rings.ready)::stages>(turn);
+        auto to = tile::ring_position::after<decltype(rings.ready)::stages>(turn);
         prepare_t(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
-                  [&] { return wait_for_t(position_after<t_stages>(turn)); });
+                  [&] { return wait_for_t(tile::ring_position::after<t_stages>(turn)); });
         load(turn + t_stages - 1);
       }
     };

@@ -26,11 +26,6 @@ TILEWELD_DEVICE void for_each_piece(const piece_order& order, const Body& body) 
   for (unsigned piece = blockIdx.y; piece < order.count; piece += gridDim.y) body(piece);
 }
 
-template <int Stages>
-TILEWELD_DEVICE tile::ring_position position_after(unsigned uses) {
-  return {static_cast<int>(uses % Stages), static_cast<int>(uses / Stages % 2)};
-}
-
 TILEWELD_DEVICE int cluster_blocks() { return static_cast<int>(gridDim.x); }
 
 /// Counts the multipliers through the cluster.

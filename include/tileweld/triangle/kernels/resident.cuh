@@ -27,7 +27,7 @@ struct block_rings {
     if (piece >= params.order.count) return;
     const int panels = ceil_div(params.weights.width.channels, z_layout::panel_columns);
     const piece_place place = params.order.locate(piece);
-    const tile::ring_position at = position_after<stages>(turn);
+    const auto at = tile::ring_position::after<stages>(turn);
     const std::uint32_t to = arch::shared_address(data[at.stage]);
     fill_stage(loaded, at, panels * z_layout::panel_bytes + more_bytes, [&](arch::mbarrier& full) {
       load_more(place, to + z_layout::bytes, full);

@@ -2,8 +2,8 @@
 //
 //     value x sigmoid(logit) = value / 2 x (1 + tanh(logit / 2))
 //
-// On Hopper that is within 2e-4 of the true product down to a logit of -8, and 1e-2 off just below. So a warp that
-// meets a lower logit takes the exponential instead.
+// On Hopper that is within 2e-4 of the true product down to a logit of -8, and 1e-2 off just below. A lower logit
+// takes the exponential instead, which only a warp that meets one computes.
 #pragma once
 
 #include <tileweld/tile/activation.cuh>
@@ -26,15 +26,16 @@ class halved_terms {
   channel_terms<float> terms_{};
 };
 
-/// Whether any of the warp's halved logits is too low for tanh.
+inline constexpr float lowest_for_tanh = -4;  // of the halved logits
+
+/// Whether any of the warp's halved logits is lower.
 template <int Count>
 TILEWELD_DEVICE bool any_shut(const float (&logits)[Count]) {
-  constexpr float lowest = -4;
   std::uint32_t bits[2] = {};  // the lower a negative float, the greater its bits
 #pragma unroll
   for (int i = 0; i < Count; i += 2)
     bits[i / 2 % 2] = __vimax3_u32(bits[i / 2 % 2], __float_as_uint(logits[i]), __float_as_uint(logits[i + 1]));
-  return __any_sync(all_lanes, greatest(bits[0], bits[1]) > __float_as_uint(lowest));
+  return __any_sync(all_lanes, greatest(bits[0], bits[1]) > __float_as_uint(lowest_for_tanh));
 }
 
 // Each gives value x sigmoid(logit), from half of each.
@@ -51,11 +52,20 @@ struct gate_by_exponential {
   }
 };
 
+/// A gate's bits do not depend on its neighbours', which may be masked.
+struct guarded_gate {
+  TILEWELD_DEVICE float operator()(float value, float logit) const {
+    const float twice = arch::exp2_approx(fmaf(logit, 2 * tile::log2_e, 1));
+    const float open = gate_by_tanh()(value, logit);
+    return logit < lowest_for_tanh ? value * twice * fmaf(twice, -0.5F, 1) : open;
+  }
+};
+
 /// By a whole warp. Calls `body` with the cheaper gate that serves these halved logits.
 template <int Count, class Body>
 TILEWELD_DEVICE void with_gate(const float (&logits)[Count], const Body& body) {
   if (any_shut(logits)) {
-    body(gate_by_exponential());
+    body(guarded_gate());
   } else {
     body(gate_by_tanh());
   }
