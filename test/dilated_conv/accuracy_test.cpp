@@ -33,6 +33,18 @@ TEMPLATE_TEST_CASE("three loaders take a small call's slabs in turn", "[gpu][san
   }
 }
 
+TEMPLATE_TEST_CASE("tiles of 96 channels take their weights from packed tiles of 128", "[gpu]", float, __half) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  scenario filling(1, 40, 380, multiprocessors / 4 * 128 - 3, 3, 1);
+  filling.options.precision = tw::precision::tf32;
+  check_everywhere<TestType>(filling);
+  const fixture<TestType> made(filling);
+  const tw::description account = made.create().describe(made.args);
+  CHECK((account.path != tw::path::hopper || account.kernel.find("128x96") != std::string::npos));
+}
+
 TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", float, __half) {
   REQUIRE_GPU();
   check_everywhere<TestType>({7, 8, 8, 20011, 11, 4});

@@ -184,7 +184,7 @@ inline bool cut_taps(schedule& order, const filter_layout& layout, const tile_sh
   order.read_rows = tile.rows() + (order.slab_shifts - 1) / tile.pairing * order.shift_rows + order.lead_mask;
   order.slab_rows = round_up(order.read_rows, order.load == access::rows ? 8 : warp_size);
   if (round_up(order.slab_rows, warp_size) * tile.pairing > max_slab_rows) return false;
-  order.slab_bytes = tile.parts() * order.part_bytes();
+  order.slab_bytes = tile.parts() * order.part_bytes() + (order.load == access::rows ? 0 : slab_norm_bytes);
   return true;
 }
 
@@ -202,7 +202,8 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
   };
   // A slab more than the copies and the products need lets the loader work on during an epilogue. Where a tile has few
   // slabs, it would take the loader too far ahead of the residual.
-  constexpr int ample_piece_slots = 5;
+  const int ample_piece_slots =
+      order.load == access::columns ? 4 : 5;  // that loader is slower, and needs the slab more
   const int in_flight = slabs_in_flight(tile, order.load, layout.element_bytes);
   if (!tile.hopper) {
     fit(1);
@@ -251,6 +252,7 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
   made.shared_bytes = fill_shared_memory(order, call.layout, tile, rounds);
   if (made.shared_bytes == 0) return made;
 
+  order.packed_channels = divisor(packed.layout.tile_channels);
   made.blocks = tile.hopper ? least(order.tiles, multiprocessors) : order.tiles;
   if (tile.teams == 2 && rounds > 2) order.head_start = order.is_streaming() ? order.piece_slots / 2 : order.pieces;
   if (tile.teams == 2 && rounds == 2 && order.is_streaming()) order.head_start = 1;
@@ -267,7 +269,7 @@ template <class Consider>
 void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider& consider) {
   constexpr int longest_run = 64;
   const int shifts = call.layout.taps + tile.pairing - 1;
-  const int largest_piece = ceil_div(shifts, ceil_div(shifts, max_piece_bytes / call.layout.tap_bytes()));
+  const int largest_piece = ceil_div(shifts, ceil_div(shifts, max_piece_bytes(tile) / call.layout.tap_bytes()));
 
   // Only runs that divide the phases almost evenly are worth trying, and those that keep vectors of steps whole.
   const int phases = least(call.dilation, call.length);
@@ -285,11 +287,11 @@ void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider
 }
 
 inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const device_facts& device) {
-  const bool may_be_narrower = tile.hopper && !tile.split;
+  const bool may_be_narrower = tile.hopper && !tile.split && !layout.is_fixed && tile.channels < layout.tile_channels;
+  const int divided = may_straddle(tile) ? layout.padded_outputs() : layout.tile_channels;
   return tile.hopper == device.hopper && tile.split == (layout.parts == 2) &&
          (tile.loaders <= 1 || (!layout.is_fixed && layout.chunks() > 1)) &&
-         (tile.channels == layout.tile_channels ||
-          (may_be_narrower && !layout.is_fixed && layout.tile_channels % tile.channels == 0));
+         (tile.channels == layout.tile_channels || (may_be_narrower && divided % tile.channels == 0));
 }
 
 /// Calls `consider(tile index, cut)` for each way that is worth an estimate.

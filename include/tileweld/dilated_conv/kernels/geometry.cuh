@@ -62,11 +62,11 @@ TILEWELD_HOST_DEVICE constexpr int narrow_portable_tile(bool split) {
 }
 
 inline constexpr index_t max_tiles = index_t{1} << 30;
-inline constexpr int max_piece_bytes = 24 * 1024;  // before a pairing kernel's one extra tap
 inline constexpr int max_piece_slots = 16;
 inline constexpr int max_slab_slots = 6;
-inline constexpr int max_slab_rows = 1024;  // a thread keeps one bit for each of its rows
-inline constexpr int header_bytes = 2048;   // the Hopper kernel's barriers, and its channels' `finish`
+inline constexpr int slab_norm_bytes = 1024;  // after a slab, but for `access::rows`: each warp's copy of its norm
+inline constexpr int max_slab_rows = 1024;    // a thread keeps one bit for each of its rows
+inline constexpr int header_bytes = 2048;     // the Hopper kernel's barriers, and its channels' `finish`
 
 // A warp's scratch in the epilogue, with pitches in floats that avoid bank conflicts: see store.cuh.
 inline constexpr int element_pitch = warp_size + 1;
@@ -81,6 +81,15 @@ TILEWELD_HOST_DEVICE constexpr int scratch_floats(access store) {
 }
 
 TILEWELD_HOST_DEVICE constexpr int widest_tile(bool hopper, bool split) { return hopper && !split ? 128 : 64; }
+
+/// Before a pairing kernel's one extra tap. Each piece keeps Hopper's tensor cores waiting a little, so the plain tiles
+/// take seven taps of 64 channels at once.
+constexpr int max_piece_bytes(const tile_shape& tile) { return (tile.hopper && tile.parts() == 1 ? 28 : 24) * 1024; }
+
+/// Whether a tile's kernel can take its weights from two packed tiles.
+TILEWELD_HOST_DEVICE constexpr bool may_straddle(const tile_shape& tile) {
+  return widest_tile(tile.hopper, tile.split) % tile.channels != 0;
+}
 
 /// `fixed_channels` is 0 for automatic tiles: the width that pads the outputs least, counting what narrow tiles cost.
 inline filter_layout choose_layout(const layer_shape& shape, int element_bytes, bool split, bool hopper,

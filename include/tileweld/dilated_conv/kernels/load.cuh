@@ -83,10 +83,9 @@ class slab_loader {
   };
 
   TILEWELD_DEVICE slab_loader(const layer_call<T>& call, const schedule& order) : call_(call), order_(order) {
-    const int warp = arch::warp_index() % 4;
+    warp_ = arch::warp_index() % 4;
     const int lane = arch::lane_index();
-    first_row_ = by_rows ? 0 : warp * pass_rows;
-    row_ = (by_rows ? warp * 8 : 0) + lane / vectors_per_row;
+    row_ = (by_rows ? warp_ * 8 : 0) + lane / vectors_per_row;
     channel_ = lane % vectors_per_row * length;
     offset_ = vector_offset(row_, lane % vectors_per_row);
   }
@@ -123,10 +122,15 @@ class slab_loader {
     if constexpr (by_columns) first.time -= lead_rows(call_, order_, first_shift);
     const int channel = chunk * Tile::chunk_channels + channel_;
     const int end = channel < call_.filter.layout.inputs ? end_ : 0;
+    if constexpr (!by_rows) {
+      copy_norm(slab, chunk);
+      for_each_batch(slab, [&](auto /*size*/, int start) {
+        by_columns ? copy_columns(slab, first, chunk, start) : copy_elements(slab, first, chunk, start);
+      });
+      if (first.time >= 0 && order_.time(first, order_.slab_rows - 1) < end_) return {chunk, all_lanes};
+    }
     std::uint32_t live = 0;
-    for_each_batch([&](auto size, int start) {
-      if constexpr (by_columns) copy_columns(slab, first, chunk, start);
-      if constexpr (Mode == access::elements) copy_elements(slab, first, chunk, start);
+    for_each_batch(slab, [&](auto size, int start) {
       const row_mark mark = order_.after(first, start + row_);
       std::uint32_t bits = 0;
 #pragma unroll
@@ -143,23 +147,31 @@ class slab_loader {
     return {chunk, live};
   }
 
-  /// Without the offsets of a 16-bit type, which seldom has any.
+  /// With `access::rows`, for `activate`. The other accesses copy the norm with the slab, and so keep no load in
+  /// flight. Neither includes the offsets of a 16-bit type, which seldom has any.
   TILEWELD_DEVICE vector_norm load_norm(int chunk) const {
     vector_norm norm{};
-    if constexpr (!is_16_bit<T>) load_part(norm.offset, call_.norm.offset, chunk);
-    load_part(norm.scale, call_.norm.scale, chunk);
-    load_part(norm.shift, call_.norm.shift, chunk);
+    if constexpr (by_rows) {
+      if constexpr (!is_16_bit<T>) load_part(norm.offset, call_.norm.offset, chunk);
+      load_part(norm.scale, call_.norm.scale, chunk);
+      load_part(norm.shift, call_.norm.shift, chunk);
+    }
     return norm;
   }
 
   /// Applies the norm and the activation to what `copy` brought, and zeroes the padding.
   TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw,
                                 const input_work& work) const {
-    if constexpr (by_rows && !Tile::split) {
+    if constexpr (!by_rows) {
+      __syncwarp();
+      const float* copied = arch::shared_pointer<const float>(norm_of(slab)) + channel_;
+      tile::load_vector(norm.scale, copied);
+      tile::load_vector(norm.shift, copied + Tile::chunk_channels);
+      if constexpr (!is_16_bit<T>) tile::load_vector(norm.offset, copied + 2 * Tile::chunk_channels);
+    } else if constexpr (!Tile::split) {
       if (work.is_done) return zero_padding(slab, raw.live);
     }
     const bool is_short = is_linear_in_parts(work.function);
-    if constexpr (!by_rows) __syncwarp();
     if constexpr (is_16_bit<T>) {
       if (is_short && !work.has_offsets) return activate_short<false>(slab, norm, raw.live, work.function);
       if (work.has_offsets) load_part(norm.offset, call_.norm.offset, raw.chunk);
@@ -172,6 +184,19 @@ class slab_loader {
   }
 
  private:
+  /// Where the warp keeps its copy of a slab's scales, shifts and offsets.
+  TILEWELD_DEVICE std::uint32_t norm_of(std::uint32_t slab) const {
+    return slab + order_.slab_bytes - slab_norm_bytes + warp_ * (slab_norm_bytes / 4);
+  }
+
+  TILEWELD_DEVICE void copy_norm(std::uint32_t slab, int chunk) const {
+    const int value = arch::fresh_thread_index() % warp_size * tile::vector_length<float>;
+    const int part = value / Tile::chunk_channels;
+    const float* from = part == 0 ? call_.norm.scale : is_16_bit<T> || part == 1 ? call_.norm.shift : call_.norm.offset;
+    arch::copy_async_if(part < (is_16_bit<T> ? 2 : 3), norm_of(slab) + value * sizeof(float),
+                        from + static_cast<unsigned>(chunk * Tile::chunk_channels + value % Tile::chunk_channels));
+  }
+
   TILEWELD_DEVICE void load_part(float (&to)[length], const float* by_channel, int chunk) const {
     tile::load_vector(to, by_channel + static_cast<unsigned>(chunk * Tile::chunk_channels + channel_));
   }
@@ -192,15 +217,21 @@ class slab_loader {
   }
 
   /// Of that batch, in `live`.
-  TILEWELD_DEVICE int first_bit(int start) const {
-    return static_cast<int>(static_cast<unsigned>(start - first_row_) / (pass_rows / parts));
+  TILEWELD_DEVICE static int first_bit(int start) {
+    const auto row = static_cast<unsigned>(start);
+    return static_cast<int>(by_rows ? row / (pass_rows / parts) : row / batch_rows * batch_size);
+  }
+
+  /// Of the warp's first batch. The warps' turns run on from slab to slab, so that they share the odd passes.
+  TILEWELD_DEVICE int first_row(std::uint32_t slab) const {
+    return by_rows ? 0 : static_cast<int>((warp_ - slab / pass_bytes) % 4 * pass_rows);
   }
 
   /// Calls `body(size, first row)` for the thread's whole batches, and then for each of its rows that remain.
   template <class Body>
-  TILEWELD_DEVICE void for_each_batch(const Body& body) const {
+  TILEWELD_DEVICE void for_each_batch(std::uint32_t slab, const Body& body) const {
     constexpr bool single = by_rows && Tile::rows == batch_rows;
-    int start = first_row_;
+    int start = first_row(slab);
 #pragma unroll 1
     do {
       body(std::integral_constant<int, batch_size>(), start);
@@ -223,13 +254,15 @@ class slab_loader {
     // The tensor's length is whole vectors, so a vector may pass the sample's end.
     const bool wanted = is_inside(t, end_) && row < order_.read_rows;
     const T* source = stepped(sample_ + t, call_.x.stride(1), channel);
+    const int channels = call_.filter.layout.inputs - channel;
+    const auto place = [&](int i) { return place_of(slab + (lane * vector_bytes ^ i * 8 * sizeof(T)), start, i); };
 #pragma unroll
-    for (int i = 0; i < vectors_per_row; ++i) {
-      const std::uint32_t to = place_of(slab + (lane * vector_bytes ^ i * 8 * sizeof(T)), start, i);
-      if (channel + i * length >= call_.filter.layout.inputs) *arch::shared_pointer<uint4>(to) = {};
-      arch::copy_async_if(wanted && channel + i * length < call_.filter.layout.inputs, to,
-                          stepped(source, call_.x.stride(1), i * length));
-    }
+    for (int i = 0; i < vectors_per_row; ++i)
+      arch::copy_async_if(wanted && i * length < channels, place(i), stepped(source, call_.x.stride(1), i * length));
+    if ((chunk + 1) * Tile::chunk_channels <= call_.filter.layout.inputs) return;
+#pragma unroll 1
+    for (int i = ceil_div(greatest(channels, 0), length); i < vectors_per_row; ++i)
+      *arch::shared_pointer<uint4>(place(i)) = {};
   }
 
   /// Gathers a pass. Padding repeats the sample's nearest step, which `live` undoes. Dense tensors whose rows are
@@ -341,7 +374,7 @@ class slab_loader {
   template <bool Offsets, bool Relu, class Function>
   TILEWELD_DEVICE void activate_batches(std::uint32_t slab, const vector_norm& norm, std::uint32_t live,
                                         const Function& function) const {
-    for_each_batch([&](auto size, int start) {
+    for_each_batch(slab, [&](auto size, int start) {
       uint4 raw[decltype(size)::value * parts];
       read_batch(raw, slab, start);
       const std::uint32_t bits = live >> first_bit(start);
@@ -358,7 +391,7 @@ class slab_loader {
   /// The long functions are compiled once, for four values.
   TILEWELD_DEVICE void activate_one_by_one(std::uint32_t slab, const vector_norm& norm, std::uint32_t live) const {
 #pragma unroll 1
-    for (int start = first_row_; start + row_ < order_.slab_rows; start += by_rows ? pass_rows : batch_rows) {
+    for (int start = first_row(slab); start + row_ < order_.slab_rows; start += by_rows ? pass_rows : batch_rows) {
       if constexpr (by_columns) {
         uint4 raw[batch_size];
         read_batch(raw, slab, start);
@@ -385,7 +418,7 @@ class slab_loader {
 
   const layer_call<T>& call_;
   const schedule& order_;
-  int first_row_;         // of the warp's first batch
+  int warp_;              // in the team
   int row_;               // the thread's first, in a batch
   int channel_;           // its first, in a chunk
   std::uint32_t offset_;  // of that vector, in a batch

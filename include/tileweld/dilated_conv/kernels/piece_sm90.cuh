@@ -17,7 +17,12 @@ TILEWELD_DEVICE std::uint64_t weights_descriptor(std::uint32_t tap) {
   return tile::descriptor<row_bytes>(tap, vector_bytes, group_bytes);
 }
 
-/// Starts the products of one shift.
+/// A descriptor as a value that the compiler holds on to rather than working it out at every use. By a whole warp.
+TILEWELD_DEVICE std::uint64_t held_descriptor(std::uint64_t operand) {
+  return operand >> 32 << 32 | __shfl_sync(all_lanes, static_cast<std::uint32_t>(operand), 0);
+}
+
+/// Starts the products of one shift. Sums of whole descriptors take fewer instructions here than `tile::advance`.
 template <class T, int Products, int Count>
 TILEWELD_DEVICE void issue_shift(float (&sums)[Products][Count], std::uint64_t input, std::uint64_t weights,
                                  bool accumulate = true) {
@@ -27,30 +32,30 @@ TILEWELD_DEVICE void issue_shift(float (&sums)[Products][Count], std::uint64_t i
   for (int k = 0; k < row_bytes; k += depth_bytes) {
 #pragma unroll
     for (int m = 0; m < Products; ++m)
-      arch::wgmma<T>(sums[m], tile::advance(input, m * group_bytes + k), tile::advance(weights, k),
+      arch::wgmma<T>(sums[m], input + (m * group_bytes + k) / vector_bytes, weights + k / vector_bytes,
                      accumulate || k > 0);
   }
   arch::wgmma_commit();
 }
 
-/// A multiplying warpgroup's walk through one slab.
+/// A multiplying warpgroup's walk through its slabs.
 template <class Tile>
 class slab_multiplier {
   using T = typename Tile::element;
   using sums_t = typename Tile::sums;
 
  public:
-  /// `rows` is where the first shift's input starts.
-  TILEWELD_DEVICE slab_multiplier(const schedule& order, std::uint32_t rows)
-      : order_(order), input_{input_descriptor<Tile>(rows), 0} {}
+  TILEWELD_DEVICE explicit slab_multiplier(const schedule& order) : order_(order) {}
+
+  /// Turns to a new slab, whose first shift has this input.
+  TILEWELD_DEVICE void open(std::uint64_t input) { input_ = {input, 0}; }
 
   /// Whether a piece's products may start before the last one's end. The others move their sums between pieces.
   static constexpr bool overlaps_pieces = !Tile::split && Tile::pairing == 1;
 
   /// Starts the slab's next `count` shifts, and calls `meanwhile` once the first is under way.
   template <class Meanwhile>
-  TILEWELD_DEVICE void start_piece(sums_t& sums, std::uint32_t piece, int count, const Meanwhile& meanwhile) {
-    std::uint64_t weights = weights_descriptor(piece);
+  TILEWELD_DEVICE void start_piece(sums_t& sums, std::uint64_t weights, int count, const Meanwhile& meanwhile) {
     issue_shift<T>(sums, take(input_), weights);
     meanwhile();
     weights = tile::advance(weights, Tile::tap_bytes);
@@ -58,8 +63,7 @@ class slab_multiplier {
   }
 
   /// Adds the slab's next `count` shifts, and waits for them. `first_shift` counts from the chunk's first.
-  TILEWELD_DEVICE void add_piece(sums_t& sums, std::uint32_t piece, int first_shift, int count) {
-    std::uint64_t weights = weights_descriptor(piece);
+  TILEWELD_DEVICE void add_piece(sums_t& sums, std::uint64_t weights, int first_shift, int count) {
     if constexpr (Tile::split) {
       // The tensor cores truncate as they add. So the small terms go first, and each piece has a sum of its own.
       sums_t partial;
@@ -142,7 +146,7 @@ class slab_multiplier {
   }
 
   const schedule& order_;
-  input_cursor input_;
+  input_cursor input_{};
 };
 
 }  // namespace detail::dilated_conv

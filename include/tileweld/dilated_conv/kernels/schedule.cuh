@@ -57,7 +57,8 @@ struct tile_place {
 struct schedule {
   static constexpr int fraction_bits = 20;
 
-  int tiles = 0;  // for each tile of output channels
+  int tiles = 0;            // for each tile of output channels
+  divisor packed_channels;  // of a tile of weights, which may be wider
   bool backwards = false;
   divisor tiles_per_sample;
   divisor strips;  // of a sample
@@ -90,7 +91,8 @@ struct schedule {
   int first_slot_bytes = 0;  // from the start
   int piece_bytes = 0;
   int piece_slots = 0;
-  int head_start = 0;  // the pieces by which the first of two teams leads
+  int head_start = 0;      // the pieces by which the first of two teams leads
+  bool rehearses = false;  // a team with several loaders fetches its epilogue's code while it waits for a slab
 
   TILEWELD_HOST_DEVICE bool is_streaming() const { return piece_slots < pieces; }
   TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
@@ -107,6 +109,9 @@ struct schedule {
     const int in_run = row - runs * run.value();
     return {sample, {first_phase + row + runs * gap, first_phase + in_run, in_run * row_fraction}};
   }
+
+  /// A tile that owns no row.
+  TILEWELD_HOST_DEVICE tile_place nowhere() const { return {0, {0, phases, 0}}; }
 
   TILEWELD_HOST_DEVICE row_mark after(const row_mark& mark, int rows) const {
     return {mark.time + rows, mark.phase + rows, mark.position + rows * row_fraction};

@@ -39,21 +39,28 @@ class hopper_block {
     tile::ring<max_slab_slots> slabs[Tile::teams];
     arch::mbarrier piece_full[max_piece_slots];
     unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
-    const unsigned char* weights;             // the tile's first
     bool needs_scale;                         // whether any channel's is not 1
     bool needs_shift;                         // or not 0
     bool has_offsets;                         // whether any in the input's norm may not be 0
   };
   static_assert(sizeof(header) <= header_bytes);
 
+  /// A multiplier's places in its two rings, and the operands in their first slots.
   struct positions {
-    tile::ring_position slab;
-    tile::ring_position piece;
+    std::uint64_t first_input;
+    std::uint64_t first_weights;
+    int streams;  // 1 or 0
+    tile::ring_position slab = {};
+    tile::ring_position piece = {};
   };
 
  public:
   TILEWELD_DEVICE hopper_block(const layer_call<T>& call, const schedule& order)
-      : call_(call), order_(order), base_(arch::held_shared_address()), team_(arch::warpgroup_index() % Tile::teams) {}
+      : call_(call),
+        order_(order),
+        base_(arch::held_shared_address()),
+        team_(arch::warpgroup_index() % Tile::teams),
+        weights_(weights_of(call, order)) {}
 
   /// By the whole block. It reads only the packed weights, so it need not wait for the previous launch.
   TILEWELD_DEVICE void start() const {
@@ -69,10 +76,6 @@ class hopper_block {
       copy_finish(thread);
     } else if (thread == 2 * warpgroup_size - 1) {
       shared().has_offsets = call_.norm.offset_count == nullptr || *call_.norm.offset_count != 0;
-    } else if (thread == warp_size) {
-      const filter_layout& layout = call_.filter.layout;
-      shared().weights = call_.filter.weights + first_channel() % layout.tile_channels * row_bytes +
-                         layout.offset(first_channel() / layout.tile_channels, 0, order_.chunks, 0);
     }
     if (order_.chunks > 1) prefetch_norm(thread);
     __syncthreads();
@@ -109,21 +112,30 @@ class hopper_block {
     const int warp = arch::warp_index() % team_warps;
     float* scratch =
         arch::shared_pointer<float>(slot(order_.piece_slots)) + (team_ * team_warps + warp) * scratch_floats(Mode);
-    positions at;
+    positions at{held_descriptor(input_descriptor<Tile>(slab(0))), held_descriptor(weights_descriptor(slot(0))),
+                 __shfl_sync(all_lanes, order_.is_streaming() ? 1 : 0, 0)};
     // Reading these for each tile waits for the busy port of shared memory, but takes no register.
     const bool may_finish =
         !Tile::has_spare_registers || __any_sync(all_lanes, shared().needs_scale || shared().needs_shift) != 0;
     // Teams that start apart stay apart, so their epilogues do not coincide.
     int head_start = team_ == 0 ? order_.head_start : 0;
-    arch::wait_for_previous_grid();
+    constexpr bool may_rehearse = Tile::loaders > 1 && Mode != access::elements;
+    if constexpr (!may_rehearse) arch::wait_for_previous_grid();
     if (team_ == 1 && order_.head_start > 0) arch::sync_threads(head_start_barrier, 2 * warpgroup_size);
+    // A rehearsal is a tile before the first, without products or rows, and so need not wait for the previous launch.
+    const int start = first_tile() - (may_rehearse && order_.rehearses ? tiles_per_round() : 0);
 #pragma unroll 1
-    for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
-      tile_writer<Tile, Mode> writer(call_, order_, order_.place(tile, Tile::rows), first_channel(), warp);
+    for (int tile = start; tile < order_.tiles; tile += tiles_per_round()) {
+      const bool is_rehearsal = may_rehearse && tile < 0;
+      if (may_rehearse && !is_rehearsal) arch::wait_for_previous_grid();
+      tile_writer<Tile, Mode> writer(call_, order_, is_rehearsal ? order_.nowhere() : order_.place(tile, Tile::rows),
+                                     first_channel(), warp);
       sums_t sums;
       map::start(sums, shared().offset);
-      accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
-      head_start = 0;
+      if (!is_rehearsal) {
+        accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
+        head_start = 0;
+      }
       if (may_finish && shared().needs_scale) map::scale(sums, shared().scale);
       if (may_finish && shared().needs_shift) map::shift(sums, shared().shift);
       writer.write(sums, scratch);
@@ -157,8 +169,6 @@ class hopper_block {
     int chunk = 0;
     int first_shift = 0;
     int to_copy = 0;  // of the tile's slabs
-    // The norm is read ahead of the copies, behind which it would queue, unless they need its registers.
-    constexpr bool early_norm = Mode != access::elements;
     arch::wait_for_previous_grid();
     auto norm = loader.load_norm(0);
 
@@ -185,7 +195,6 @@ class hopper_block {
         --filling;
       } else {
         if (queued-- == 0) break;
-        if constexpr (!early_norm) norm = loader.load_norm(in_flight[0].chunk);
         arch::wait_for_copies<depth - 1>();
         loader.activate(slab(activating.stage), norm, in_flight[0], work);
         arch::fence_async_shared();
@@ -209,8 +218,9 @@ class hopper_block {
           activating = copying;
         }
       }
+      // The norm is read ahead of the copies, behind which it would queue.
       const int next_chunk = depth > 1 ? in_flight[0].chunk : to_copy > 0 ? chunk : 0;
-      if (early_norm && order_.chunks > 1 && !work.is_done) norm = loader.load_norm(next_chunk);
+      if (order_.chunks > 1 && !work.is_done) norm = loader.load_norm(next_chunk);
       if (to_copy > 0) {
         ring().wait_until_free(copying);
         in_flight[depth - 1] = loader.copy(slab(copying.stage), chunk, first_shift);
@@ -260,15 +270,33 @@ class hopper_block {
     const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
     const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
     const int count = least(shift + order_.piece_shifts, taps) - first_tap;
-    const int packed_bytes = call_.filter.layout.tile_channels * (Tile::tap_bytes / Tile::channels);  // of a tap
-    const unsigned char* from = shared().weights + (index_t{chunk} * taps + first_tap) * packed_bytes;
+    const auto packed_bytes =
+        static_cast<unsigned>(call_.filter.layout.tile_channels * (Tile::tap_bytes / Tile::channels));
+    const unsigned char* from =
+        weights_ + std::uint64_t{static_cast<unsigned>(chunk * taps + first_tap)} * packed_bytes;
     arch::mbarrier& full = shared().piece_full[index];
     full.arrive_expecting(count * Tile::tap_bytes);
-    if (packed_bytes == Tile::tap_bytes) return arch::bulk_load(slot(index), from, count * Tile::tap_bytes, full);
-    // A narrower tile than the packed ones takes its part of each tap.
+    if (Tile::channels == widest_tile(true, Tile::split) || packed_bytes == Tile::tap_bytes)
+      return arch::bulk_load(slot(index), from, count * Tile::tap_bytes, full);
+    // A narrower tile than the packed ones takes its part of each tap, which may run on into the next packed tile.
+    constexpr bool straddles = may_straddle(Tile::shape);
+    const int skipped = order_.packed_channels.remainder(first_channel()) * row_bytes;
+    const int bytes = straddles ? least(static_cast<int>(packed_bytes) - skipped, +Tile::tap_bytes) : Tile::tap_bytes;
+    std::uint32_t to = slot(index);
+    const std::uint32_t end = to + count * Tile::tap_bytes;
 #pragma unroll 1
-    for (int tap = 0; tap < count; ++tap, from += packed_bytes)
-      arch::bulk_load(slot(index) + tap * Tile::tap_bytes, from, Tile::tap_bytes, full);
+    do {
+      arch::bulk_load(to, from, bytes, full);
+      if (bytes < Tile::tap_bytes)
+        arch::bulk_load(to + bytes, from + (index_t{order_.chunks} * taps * packed_bytes - skipped),
+                        Tile::tap_bytes - bytes, full);
+      from += packed_bytes;
+    } while ((to += Tile::tap_bytes) != end);
+  }
+
+  TILEWELD_DEVICE static const unsigned char* weights_of(const layer_call<T>& call, const schedule& order) {
+    return call.filter.weights + order.packed_channels.remainder(first_channel()) * row_bytes +
+           call.filter.layout.offset(order.packed_channels.quotient(first_channel()), 0, order.chunks, 0);
   }
 
   /// By one lane of each warp that has read `piece`. `tiles_left` counts from the first team's tile in this round.
@@ -282,48 +310,47 @@ class hopper_block {
   }
 
   /// Adds every piece of a tile. Where it can, a team hands a piece back only once the next one's products are under
-  /// way, so that it keeps the tensor cores busy alone.
+  /// way, so that it keeps the tensor cores busy alone. They queue few, so every instruction here counts.
   TILEWELD_DEVICE void accumulate(sums_t& sums, int tiles_left, int head_start, positions& at) const {
     constexpr bool overlaps = slab_multiplier<Tile>::overlaps_pieces;
-    const bool streaming = order_.is_streaming();
+    slab_multiplier<Tile> multiplier(order_);
     int piece = 0;
     int shift = 0;
-    positions last;  // of the piece before `piece`
-    bool last_ends_slab = false;
+    // The slots that the piece before `piece` leaves free, or -1.
+    int read_slab = -1;
+    int read_piece = -1;
+    bool opens_slab = true;
     const auto hand_back = [&](auto pending) {
       constexpr int groups = decltype(pending)::value;
-      if (last_ends_slab) ring().template release_after_wgmma<groups>(last.slab);
-      if (streaming) {
-        arch::wgmma_wait<groups>();
-        if (arch::elect_one()) refill_if_last(last.piece.stage, piece - 1, tiles_left);
-      }
+      if (read_slab >= 0) ring().template release_after_wgmma<groups>({read_slab});
+      if (read_piece < 0) return;
+      arch::wgmma_wait<groups>();
+      if (arch::elect_one()) refill_if_last(read_piece, piece - 1, tiles_left);
       __syncwarp();
     };
 #pragma unroll 1
     do {
-      const int lead = Tile::pairing == 1 ? lead_rows(call_, order_, shift) : 0;
-      slab_multiplier<Tile> multiplier(order_, slab(at.slab.stage) + lead * row_bytes);
-      const int slab_end = least(shift + order_.slab_shifts, order_.shifts);
-      ring().wait(at.slab);
-#pragma unroll 1
-      do {
-        const int count = least(order_.piece_shifts, slab_end - shift);
-        shared().piece_full[at.piece.stage].wait(streaming ? at.piece.parity : 0);
-        if constexpr (overlaps) {
-          multiplier.start_piece(sums, slot(at.piece.stage), count, [&] {
-            if (piece > 0) hand_back(std::integral_constant<int, 1>());
-          });
-        } else {
-          multiplier.add_piece(sums, slot(at.piece.stage), shift, count);
-        }
-        shift += count;
-        last = at, last_ends_slab = shift == slab_end;
-        at.piece.advance(order_.piece_slots);
-        if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
-        if constexpr (!overlaps) hand_back(std::integral_constant<int, 0>());
-      } while (shift < slab_end);
-      at.slab.advance(order_.slab_slots);
-      if (shift == order_.shifts) shift = 0;
+      if (opens_slab) {
+        const int lead = Tile::pairing == 1 ? lead_rows(call_, order_, shift) : 0;
+        multiplier.open(tile::advance(at.first_input, at.slab.stage * order_.slab_bytes + lead * row_bytes));
+        ring().wait(at.slab);
+      }
+      const int count = least(order_.piece_shifts, order_.shifts - shift);
+      const std::uint64_t weights = tile::advance(at.first_weights, at.piece.stage * order_.piece_bytes);
+      shared().piece_full[at.piece.stage].wait(at.piece.parity & at.streams);
+      if constexpr (overlaps) {
+        multiplier.start_piece(sums, weights, count, [&] { hand_back(std::integral_constant<int, 1>()); });
+      } else {
+        multiplier.add_piece(sums, weights, shift, count);
+      }
+      shift = shift + count == order_.shifts ? 0 : shift + count;
+      opens_slab = shift == 0 || order_.slab_shifts < order_.shifts;
+      read_slab = opens_slab ? at.slab.stage : -1;
+      read_piece = at.streams != 0 ? at.piece.stage : -1;
+      if (opens_slab) at.slab.advance(order_.slab_slots);
+      at.piece.advance(order_.piece_slots);
+      if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
+      if constexpr (!overlaps) hand_back(std::integral_constant<int, 0>());
     } while (piece < order_.pieces);
     if constexpr (overlaps) {
       arch::wgmma_wait<0>(sums);
@@ -335,6 +362,7 @@ class hopper_block {
   const schedule& order_;
   std::uint32_t base_;  // of shared memory
   int team_;
+  const unsigned char* weights_;  // the tile's first
 };
 
 template <class T, int Index>

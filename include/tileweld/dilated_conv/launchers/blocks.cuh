@@ -123,6 +123,7 @@ class block_launcher {
     for (int i = 0; i < part_count(block.shape); ++i, own.copy_room = nullptr) {
       const plan& each = chosen[static_cast<std::size_t>(i)];
       TILEWELD_TRY(layers_.enqueue(block.first_layer + i, layer_of(block, i, call, around), each, own));
+      context.used_tiles.set(static_cast<std::size_t>(each.tile));
       own.follows_own_launch = context.follows_own_launch = context.follows_own_launch || each.blocks > 0;
     }
     context.backwards = !context.backwards;  // the next block starts where this one ends, on what is still in L2

@@ -10,6 +10,7 @@
 #include <tileweld/dilated_conv/planner.cuh>
 
 #include <algorithm>
+#include <bitset>
 #include <string>
 #include <utility>
 #include <vector>
@@ -53,7 +54,8 @@ struct launch_context {
   bool backwards = false;
   any_mutable_view<1> mean = {};
   any_mutable_view<1> variance = {};
-  void* copy_room = nullptr;  // for an `activated_copy`
+  void* copy_room = nullptr;                // for an `activated_copy`
+  std::bitset<tile_count> used_tiles = {};  // by earlier launches, which have brought their code to L2
 };
 
 inline std::string name_of(const plan& chosen) {
@@ -158,6 +160,7 @@ class layer_launcher {
         TILEWELD_TRY(activate(given, copy, {}, context.stream));
       const grid_size grid(chosen.blocks, ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels));
       chosen.order.backwards = context.backwards || call.is_activated;
+      chosen.order.rehearses = !context.used_tiles[static_cast<std::size_t>(chosen.tile)] && has_short_epilogue(call);
       const launch_mode mode =
           context.follows_own_launch || call.is_activated ? launch_mode::overlapped : launch_mode::plain;
       return tiled_[chosen.tile]
@@ -193,6 +196,13 @@ class layer_launcher {
   }
 
  private:
+  /// One with a long activation would outlast the wait that a rehearsal is meant to fill.
+  static bool has_short_epilogue(const layer_call<T>& call) {
+    return std::all_of(call.steps, call.steps + call.step_count, [](const output_step<T>& step) {
+      return is_linear_in_parts(step.first) && is_linear_in_parts(step.last);
+    });
+  }
+
   /// Points the call at its activated copy, if it takes one and there is room, and returns that.
   view<T, 3> read_copy(layer_call<T>& call, void* room) const {
     const view<T, 3> shape = activated_copy(call, device_);
