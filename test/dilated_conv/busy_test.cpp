@@ -77,7 +77,10 @@ TEST_CASE("a stack's overlapping launches and its chains are steady on a busy ca
   stages[3].output = 0;
   tw::common_options variant;
   variant.force_portable = GENERATE(false, true);
-  if (GENERATE(false, true)) stages = branching_stages<__half>(gpu, 32, 1, 2);
+  if (GENERATE(false, true)) {
+    stages = branching_stages<__half>(gpu, 32, 1, 2);
+    stages.back().weights = random_weights<__half>(gpu, 4, 32, 3);
+  }
   tw::dilated_conv_stack<__half> stack = create_stack<__half>(stages, variant);
   const index_t ends = stages[0].weights.weight.extent(1);
   const tw::dilated_conv_stack_args<__half> args{

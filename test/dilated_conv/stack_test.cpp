@@ -237,6 +237,9 @@ TEMPLATE_TEST_CASE("narrow branches run as one chain, over several tiles", "[gpu
   std::vector<stage> stages = branching_stages<TestType>(gpu, channels, 2, 2);
   stages[2].weights.norm = {};  // which leaves a bare leaky ReLU
   stages[4].weights.norm_after = random_norm(gpu, channels);
+  stages[5].weights = random_weights<TestType>(gpu, 4, channels, 4);
+  stages[5].weights.norm_after = random_norm(gpu, 4);
+  stages[5].dilation = 3;
   const std::vector<int> lengths = {1100, 7};
   const tw::view<TestType, 3> x = gpu.normal<TestType>({2, 4, 1100});
   poison_tails(x, lengths);

@@ -12,9 +12,9 @@ namespace detail::dilated_conv::stack {
 inline constexpr int chain_threads = 4 * warpgroup_size;
 inline constexpr int chain_buffers = 2;
 inline constexpr int chain_tile_bytes = 64 * 1024;  // of a buffer, and of the operand
-inline constexpr int max_chain_links = 8;
+inline constexpr int max_chain_links = 7;
 inline constexpr int max_chain_channels = 2 * block_channels;
-inline constexpr int max_head_outputs = 4;
+inline constexpr int max_head_columns = 16;   // its outputs times its taps
 inline constexpr int max_chain_padding = 64;  // of a stage, on either side
 
 /// In the place of a buffer: for an input, the previous stage's result; for a residual, the input.
@@ -42,7 +42,25 @@ struct chain {
   bool has_head = false;  // the last stage writes one of the call's outputs, of a few channels
 
   int last() const { return first + static_cast<int>(links.size()) - 1; }
+
+  /// Whether a stage leaves alone, after its products, the buffer that the next link loads, in this tile or the next.
+  bool frees_next_input_early(int stage) const {
+    const auto number = static_cast<std::size_t>(stage - first);
+    const link_buffers& own = links[number].buffers;
+    const int loaded = links[(number + 1) % links.size()].buffers.loaded;
+    return loaded != own.addend && (loaded != own.result || stage == last());
+  }
 };
+
+/// The stages as they are packed: a head as one tap, whose outputs go round once for each of its own.
+inline std::vector<dilated_conv::problem> packed_stages(const problem& stack, const std::vector<chain>& chains) {
+  std::vector<dilated_conv::problem> stages(stack.stages.begin(), stack.stages.end());
+  for (const chain& each : chains) {
+    layer_shape& shape = stages[static_cast<std::size_t>(each.last())].shape;
+    if (each.has_head) shape = {shape.inputs, shape.outputs * shape.taps, 1};
+  }
+  return stages;
+}
 
 /// The bytes of a step, padded; a tile has `chain_tile_bytes` of them.
 inline int chain_step_bytes(int channels, int element_bytes) {
@@ -118,9 +136,9 @@ class chain_finder {
   bool is_head(int index) const {
     const wired_stage& stage = stack_.at(index);
     const dilated_conv_stage& given = stage.given;
-    return stage.shape.outputs <= max_head_outputs && stage.shape.inputs <= block_channels && stage.slot == none &&
-           stage.residual == none && stage.addend == none && given.output_scale == 1 && !given.accumulate &&
-           given.scale == 1;
+    return stage.shape.outputs <= max_head_columns / stage.shape.taps && stage.shape.inputs <= block_channels &&
+           stage.slot == none && stage.residual == none && stage.addend == none && given.output_scale == 1 &&
+           !given.accumulate && given.scale == 1;
   }
 
   /// With more taps or wider steps, a stage's products take longer than what a launch of its own adds.

@@ -31,9 +31,6 @@ class engine : public engine_base<problem> {
   using engine_base::engine_base;
 
   status load(const dilated_conv_stack_options& options, cudaStream_t /*stream*/) {
-    TILEWELD_TRY(blocks_.load(problem.stages, options.precision, device));
-    for (int index = 0; index < problem.count(); ++index)
-      statistics_bytes_ = greatest(statistics_bytes_, blocks_.statistics_bytes(index));
     if constexpr (has_chains) {
       const bool is_split = std::is_same_v<T, float> && options.precision == precision::fp32;
       if (!is_split && device.hopper) chains_ = find_chains(problem, sizeof(T));
@@ -42,6 +39,9 @@ class engine : public engine_base<problem> {
         wide_chain_ = chain_kernel<max_chain_channels>();
       }
     }
+    TILEWELD_TRY(blocks_.load(packed_stages(problem, chains_), options.precision, device));
+    for (int index = 0; index < problem.count(); ++index)
+      statistics_bytes_ = greatest(statistics_bytes_, blocks_.statistics_bytes(index));
     return load_kernels(device, narrow_chain_, wide_chain_, prefetch_);
   }
 
@@ -209,13 +209,13 @@ class engine : public engine_base<problem> {
             static_cast<float>(problem.at(index).given.scale),
             each.buffers,
             loaded.data(),
-            loaded.stride(0)};
+            loaded.stride(0),
+            found.frees_next_input_early(index)};
       }
       call.channels = problem.channels(found.first);
       call.chunks = blocks_.first_layer(found.first).filter.layout.chunks();
       const wired_stage& last = problem.at(found.last());
-      call.has_head = found.has_head;
-      call.after_head = last.layer.after;
+      if (found.has_head) call.head = {last.shape.taps, last.shape.dilation, last.shape.left, last.layer.after};
       call.to = found.has_head ? args.outputs[static_cast<std::size_t>(last.given.output)]
                                : kept(found.last(), args, workspace);
       call.lengths = lengths_of(found.last(), args, workspace);

@@ -8,6 +8,8 @@
 // Four warpgroups have a quarter of the rows each. A thread has the same vectors throughout, those of its sums, so only
 // the operand needs barriers. Its registers hold a stage's input, then its residual, and then its result, which takes a
 // buffer only if it is more than the next stage's input.
+//
+// The tensor cores stand still between two stages, so the constants are fetched and judged once for all tiles.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -18,6 +20,14 @@
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
+
+/// A head's link has one tap, with a column for each of the head's taps and outputs. The sum over those taps follows.
+struct chain_head {
+  int taps = 0;  // 0 without a head
+  int dilation = 0;
+  int left = 0;
+  activation after;
+};
 
 /// Tensors are channels last, with dense steps, but for a head's output.
 template <class T>
@@ -34,14 +44,14 @@ struct chain_call {
     link_buffers buffers;
     const T* loads;
     index_t sample_stride;
+    bool frees_next_input_early;
   };
 
   link links[max_chain_links];
   int link_count;
   int channels;
   int chunks;
-  bool has_head;
-  activation after_head;
+  chain_head head;
   view<T, 3> to;
   sample_lengths lengths;
   int left;
@@ -74,34 +84,50 @@ class chain_block {
   static constexpr int margin_bytes = max_chain_padding * row_bytes;
   static constexpr int tap_bytes = Channels * row_bytes;
   static constexpr int piece_bytes = max_chain_channels * row_bytes;
-  static constexpr int piece_slots = 5;
+  static constexpr int piece_slots = 6;
   static constexpr int operand_barrier = 1;
   static constexpr int warps = chain_threads / warp_size;
   using values = float[length];
   using vectors = uint4[count];
 
-  struct link_constants {
+  struct alignas(vector_bytes) link_constants {
     float offset[Channels];
     float scale[Channels];
     float shift[Channels];
   };
 
-  /// The next piece to fetch. Every warp follows it, and they fetch in turn.
+  /// What a link needs beyond the shortest way.
+  enum need : unsigned {
+    input_norm = 1,
+    input_offsets = 2,
+    output_scales = 4,
+    output_rest = 8,  // the one of `packed_filter::finish`'s other two steps that `finish_of` seldom uses
+  };
+
+  /// Taps read past the operand's ends, for rows that are spoilt anyway. The constants lie there.
+  union margin {
+    link_constants of[max_chain_links];
+    unsigned char rows[margin_bytes];
+  };
+
+  /// The warps fetch the pieces in turn. This is a warp's next one.
   struct piece_cursor {
     int tile;
-    int link;
-    int bytes;  // of its weights from here on; 0 after the last tile
-    int turns;  // before this warp's
-    tile::ring_position slot = {};
+    int turns = 0;  // the pieces to be freed before its slot is
+    int link = 0;
+    int bytes = 0;       // into the link's weights, and perhaps past them
+    unsigned place = 0;  // in two laps of the ring
   };
 
  public:
   struct storage {
     unsigned char pieces[piece_slots][piece_bytes];
-    unsigned char operand[margin_bytes + chain_tile_bytes + margin_bytes];  // a plane for each chunk
-    uint4 buffers[chain_buffers][count][chain_threads];
-    link_constants constants[2][2];  // of every other link: the input's, and the result's
     tile::ring<piece_slots> ring;
+    unsigned needs[max_chain_links];
+    margin input_norms;
+    alignas(group_bytes) unsigned char operand[chain_tile_bytes];  // a plane for each chunk
+    margin finishes;
+    uint4 buffers[chain_buffers][count][chain_threads];
   };
 
   TILEWELD_DEVICE explicit chain_block(const chain_call<T>& call)
@@ -110,67 +136,26 @@ class chain_block {
   TILEWELD_DEVICE void run() const {
     int tile = static_cast<int>(blockIdx.x);
     if (threadIdx.x == 0) shared().ring.init(1, warps);
-    fetch_constants(call_.links[0], 0);
+    fetch_constants();
     __syncthreads();
-    piece_cursor coming{tile, 0, call_.links[0].bytes, warp_ % 4 * 4 + warp_ / 4};
-#pragma unroll 1
-    for (int slot = 1; slot < piece_slots; ++slot) fetch_piece(coming);
+    const int first_piece = warp_ % 4 * 4 + warp_ / 4;
+    piece_cursor coming{tile, first_piece - piece_slots, 0, first_piece * piece_bytes,
+                        static_cast<unsigned>(first_piece) % (2 * piece_slots)};
+    if (coming.turns < 0) fetch_piece(coming);
     arch::wait_for_previous_grid();
     fetch_input(call_.links[0], tile);
+    arch::wait_for_copies<1>();
+    if (warp_ < call_.link_count) find_needs(warp_);
+    __syncthreads();
 
     tile::ring_position at;
     vectors held = {};
 #pragma unroll 1
-    for (int number = 0, turn = 0; tile < call_.tiling.tiles; turn ^= 1) {
-      const link& own = call_.links[number];
-      const bool is_last = ++number == call_.link_count;
-      if (is_last) number = 0;
-      const link& next = call_.links[number];
-      const int next_tile = is_last ? tile + static_cast<int>(gridDim.x) : tile;
-      const bool writes_vectors = is_last && (Channels > block_channels || !call_.has_head);
-      const bool fetches_early =
-          next.buffers.loaded != own.buffers.addend && (writes_vectors || next.buffers.loaded != own.buffers.result);
-
-      const place where = place_of(tile);
-      const bool has_rows = warp_ / 4 * 64 * Tile::products < where.steps + call_.spoilt_rows;
-      const auto fetch_next = [&] {
-        fetch_constants(next, turn ^ 1);
-        if (fetches_early) fetch_input(next, next_tile);
-      };
-
-      arch::commit_copies();
-      arch::wait_for_copies();
-      __syncthreads();
-      if (has_rows) {
-        const link_constants& ending = shared().constants[turn][1];
-        if (own.buffers.input != in_registers) read(held, own.buffers.input);
-        activate(held, own, shared().constants[turn][0], where);
-        if (own.buffers.residual != in_registers) read(held, own.buffers.residual);
-        sums_t sums;
-        const bool scales = map::any_differs(ending.scale, 1);
-        start(sums, ending.offset, held, scales);
-        arch::fence_async_shared();
-        arch::sync_threads(operand_barrier, chain_threads);
-        fetch_next();
-        multiply(sums, own, at, coming);
-        finish(sums, own, ending, held, scales);
-        if (writes_vectors) {
-          write_result(held, place_of(tile));
-        } else if (Channels == block_channels && is_last) {
-          write_head(sums, own.buffers.result, place_of(tile));
-        } else if (own.buffers.result != none) {
-          write(own.buffers.result, held);
-        }
-      } else {
-        arch::sync_threads(operand_barrier, chain_threads);
-        fetch_next();
-        pass_pieces(own, at, coming);
-      }
-      if (!fetches_early) fetch_input(next, next_tile);
-      tile = next_tile;
+    for (; tile < call_.tiling.tiles; tile += static_cast<int>(gridDim.x)) {
+      const share own = share_of(tile);
+#pragma unroll 1
+      for (int number = 0; number < call_.link_count; ++number) take_link(number, own, held, at, coming);
     }
-    arch::commit_copies();
-    arch::wait_for_copies();
   }
 
  private:
@@ -181,10 +166,58 @@ class chain_block {
     int steps;  // that the tile writes
   };
 
+  /// A warp's part of a tile.
+  struct share {
+    int tile;
+    bool has_rows;
+    bool has_padding;
+  };
+
+  TILEWELD_DEVICE void take_link(int number, const share& part, vectors& held, tile::ring_position& at,
+                                 piece_cursor& coming) const {
+    const link& own = call_.links[number];
+    const link_constants& ending = shared().finishes.of[number];
+    const bool is_last = number + 1 == call_.link_count;
+    const bool is_head = Channels == block_channels && is_last && call_.head.taps > 0;
+    const auto fetch_next = [&] {
+      fetch_input(call_.links[is_last ? 0 : number + 1], part.tile + (is_last ? static_cast<int>(gridDim.x) : 0));
+    };
+    arch::wait_for_copies();
+    if (part.has_rows) {
+      const unsigned needs = __shfl_sync(all_lanes, shared().needs[number], 0);
+      if (own.buffers.input != in_registers) read(held, own.buffers.input);
+      activate(held, own, shared().input_norms.of[number], needs, part, at);
+      if (own.buffers.residual != in_registers) read(held, own.buffers.residual);
+      sums_t sums;
+      if constexpr (is_16_bit<T>) start(sums, ending, needs, held);
+      arch::fence_async_shared();
+      arch::sync_threads(operand_barrier, chain_threads);
+      if (own.frees_next_input_early) fetch_next();
+      multiply(sums, is_16_bit<T> && !is_head, own, at, coming);
+      if (is_head) {
+        spread_head(sums, at);
+      } else {
+        finish(sums, own, ending, needs, held);
+        if (is_last) {
+          write_result(held, place_of(part.tile));
+        } else if (own.buffers.result != none) {
+          write(own.buffers.result, held);
+        }
+      }
+    } else {
+      arch::sync_threads(operand_barrier, chain_threads);
+      pass_pieces(own, at, coming);
+    }
+    if (!part.has_rows || !own.frees_next_input_early) fetch_next();
+    if (is_head) write_head(ending, place_of(part.tile));
+  }
+
   TILEWELD_DEVICE storage& shared() const { return *arch::shared_pointer<storage>(base_); }
   TILEWELD_DEVICE std::uint32_t piece(int slot) const { return base_ + slot * piece_bytes; }
-  TILEWELD_DEVICE std::uint32_t operand() const { return piece(piece_slots) + margin_bytes; }
-  TILEWELD_DEVICE static int lane() { return arch::fresh_thread_index() % warp_size; }
+  TILEWELD_DEVICE std::uint32_t operand() const { return arch::shared_address(shared().operand); }
+  TILEWELD_DEVICE static int lane() {
+    return is_16_bit<T> ? arch::fresh_thread_index() % warp_size : arch::lane_index();
+  }
   TILEWELD_DEVICE static int channel_of(int chunk) { return chunk * map::span + lane() % 4 * length; }
   TILEWELD_DEVICE int row() const { return warp_ * map::groups * 8 + lane() / 4; }
 
@@ -216,37 +249,66 @@ class chain_block {
     return {own.sample, own.first - call_.left + row(), call_.lengths.of(own.sample), own.steps};
   }
 
-  TILEWELD_DEVICE void fetch_piece(piece_cursor& next) const {
-    if (next.bytes == 0) return;
-    if (next.turns-- == 0) {
-      next.turns = warps - 1;
-      const link& own = call_.links[next.link];
-      const unsigned char* from = own.weights + (own.bytes - next.bytes);
-      const int bytes = least(next.bytes, +piece_bytes);
-      shared().ring.wait_until_free(next.slot);
-      if (arch::elect_one()) {
-        arch::mbarrier& full = shared().ring.full[next.slot.stage];
-        full.arrive_expecting(bytes);
-        arch::bulk_load(piece(next.slot.stage), from, bytes, full);
-      }
-      __syncwarp();
-    }
-    next.slot.advance(piece_slots);
-    next.bytes -= piece_bytes;
-    if (next.bytes <= 0) {
-      if (++next.link == call_.link_count) next.link = 0, next.tile += static_cast<int>(gridDim.x);
-      next.bytes = next.tile < call_.tiling.tiles ? call_.links[next.link].bytes : 0;
-    }
+  /// The votes also tell the compiler that the warp's lanes agree.
+  TILEWELD_DEVICE share share_of(int tile) const {
+    const place at = place_of(tile);
+    const bool has_rows = warp_ / 4 * 64 * Tile::products < at.steps + call_.spoilt_rows;
+    const bool has_padding = at.time < 0 || at.time + 8 * (map::groups - 1) >= at.end || call_.channels < Channels;
+    return {tile, __any_sync(all_lanes, has_rows) != 0, __any_sync(all_lanes, has_padding) != 0};
   }
 
-  TILEWELD_DEVICE void fetch_constants(const link& own, int turn) const {
+  TILEWELD_DEVICE void fetch_piece(piece_cursor& next) const {
+    next.turns += warps;
+#pragma unroll 1
+    while (next.bytes >= call_.links[next.link].bytes) {
+      next.bytes -= static_cast<int>(round_up<unsigned>(call_.links[next.link].bytes, piece_bytes));
+      if (++next.link == call_.link_count) next.link = 0, next.tile += static_cast<int>(gridDim.x);
+    }
+    if (next.tile >= call_.tiling.tiles) return;
+    const link& own = call_.links[next.link];
+    const int bytes = least(own.bytes - next.bytes, +piece_bytes);
+    const int lap = next.place >= piece_slots ? 1 : 0;
+    const tile::ring_position slot{static_cast<int>(next.place) - lap * piece_slots, lap};
+    shared().ring.wait_until_free(slot);
+    if (arch::elect_one()) {
+      arch::mbarrier& full = shared().ring.full[slot.stage];
+      full.arrive_expecting(bytes);
+      arch::bulk_load(piece(slot.stage), own.weights + next.bytes, bytes, full);
+    }
+    __syncwarp();
+    next.bytes += warps * piece_bytes;
+    next.place = (next.place + warps) % (2 * piece_slots);
+  }
+
+  /// After the warp has freed a piece.
+  TILEWELD_DEVICE void fetch_in_turn(piece_cursor& next) const {
+    if (--next.turns < 0) fetch_piece(next);
+  }
+
+  /// A warp for each link.
+  TILEWELD_DEVICE void fetch_constants() const {
     constexpr int floats = tile::vector_length<float>;
-    const int index = arch::fresh_thread_index() * floats;
-    const int array = index / Channels;
-    if (array >= 6) return;
-    const bool exists = array >= 3 || index % Channels < call_.chunks * map::span;
-    arch::copy_async(arch::shared_address(shared().constants[turn]) + index * sizeof(float),
-                     own.constants[array] + (exists ? index % Channels : 0));
+#pragma unroll 1
+    for (int index = lane() * floats; warp_ < call_.link_count && index < 6 * Channels; index += warp_size * floats) {
+      const int array = index / Channels;
+      const bool exists = array >= 3 || index % Channels < call_.chunks * map::span;
+      const margin& to = array < 3 ? shared().input_norms : shared().finishes;
+      arch::copy_async(arch::shared_address(&to.of[warp_]) + index % (3 * Channels) * sizeof(float),
+                       call_.links[warp_].constants[array] + (exists ? index % Channels : 0));
+    }
+    arch::commit_copies();
+  }
+
+  /// By the warp that fetched the link's constants.
+  TILEWELD_DEVICE void find_needs(int number) const {
+    const link_constants& norm = shared().input_norms.of[number];
+    const link_constants& ending = shared().finishes.of[number];
+    __syncwarp();
+    unsigned needs = map::any_differs(norm.offset, 0) ? input_norm | input_offsets : 0;
+    if (map::any_differs(norm.scale, 1) || map::any_differs(norm.shift, 0)) needs |= input_norm;
+    if (map::any_differs(ending.scale, 1)) needs |= output_scales;
+    if (map::any_differs(is_16_bit<T> ? ending.shift : ending.offset, 0)) needs |= output_rest;
+    if (lane() == 0) shared().needs[number] = needs;
   }
 
   /// Starts the copy of a result from before the chain, if the link reads a new one.
@@ -262,31 +324,42 @@ class chain_block {
                           arch::shared_address(&vector_of(own.buffers.loaded, i)),
                           stepped(sample + channel, call_.channels, time));
     }
+    arch::commit_copies();
   }
 
   /// The tensor cores wait for this, so a leaky ReLU without a norm, a vocoder's, goes straight from the registers.
-  TILEWELD_DEVICE void activate(const vectors& input, const link& own, const link_constants& norm,
-                                const place& at) const {
+  TILEWELD_DEVICE void activate(const vectors& input, const link& own, const link_constants& norm, unsigned needs,
+                                const share& part, tile::ring_position next_piece) const {
     constexpr float least_slope = 0x1p-8F;  // for `leaky_operand`
-    const bool offsets = map::any_differs(norm.offset, 0);
-    const bool scales = map::any_differs(norm.scale, 1);
-    const bool has_norm = map::any_differs(norm.shift, 0) || scales || offsets;
     const float slope = own.before.kind == activation_kind::leaky_relu ? own.before.negative_slope : 0;
     const std::uint32_t corner = operand_corner();
-    if (has_norm || !(slope >= least_slope && slope <= 1)) {
+    if ((needs & input_norm) != 0 || !(slope >= least_slope && slope <= 1)) {
+      wait_for_operand(next_piece);
 #pragma unroll
       for (int i = 0; i < count; ++i) *arch::shared_pointer<uint4>(corner + operand_offset(i)) = input[i];
-      return activate_in_place(own, norm, at, has_norm, offsets);
+      return activate_in_place(own, norm, place_of(part.tile), (needs & input_norm) != 0, (needs & input_offsets) != 0);
     }
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const uint4& x = input[i];
-      const int end = channel_of(i / map::groups) < call_.channels ? at.end : 0;
-      arch::store_shared_or_zero(
-          corner + operand_offset(i),
-          {leaky_operand(x.x, slope), leaky_operand(x.y, slope), leaky_operand(x.z, slope), leaky_operand(x.w, slope)},
-          is_inside(at.time + i % map::groups * 8, end));
+      const uint4 activated{leaky_operand(x.x, slope), leaky_operand(x.y, slope), leaky_operand(x.z, slope),
+                            leaky_operand(x.w, slope)};
+      if (i == 0) wait_for_operand(next_piece);
+      *arch::shared_pointer<uint4>(corner + operand_offset(i)) = activated;
     }
+    if (!part.has_padding) return;
+    const place at = place_of(part.tile);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      if (!is_inside(at.time + i % map::groups * 8, at.end) || channel_of(i / map::groups) >= call_.channels)
+        *arch::shared_pointer<uint4>(corner + operand_offset(i)) = {};
+    }
+  }
+
+  /// Until every warp has freed the piece before `next`, and so has read the operand for the last time.
+  TILEWELD_DEVICE void wait_for_operand(tile::ring_position next) const {
+    shared().ring.wait_until_free(next.stage == 0 ? tile::ring_position{piece_slots - 1, next.parity}
+                                                  : tile::ring_position{next.stage - 1, next.parity ^ 1});
   }
 
   /// Of one word. Halves stay in pairs, and meet the slope in two parts, so that it is not rounded.
@@ -369,29 +442,41 @@ class chain_block {
     }
   }
 
-  /// While a warpgroup waits for a piece's products, the others' keep the tensor cores busy.
-  TILEWELD_DEVICE void multiply(sums_t& sums, const link& own, tile::ring_position& at, piece_cursor& coming) const {
-    const int taps = own.taps;
-    const int tap_step = own.dilation * row_bytes;
-    std::uint32_t rows = operand() + (warp_ / 4 * 64 * Tile::products - own.left) * row_bytes;
+  /// A piece is freed once the next one's products are under way. Without `has_start`, the first overwrite the sums.
+  TILEWELD_DEVICE void multiply(sums_t& sums, bool has_start, const link& own, tile::ring_position& at,
+                                piece_cursor& coming) const {
+    constexpr int piece_taps = piece_bytes / tap_bytes;
+    const int taps = __shfl_sync(all_lanes, own.taps, 0);
+    const int tap_step = __shfl_sync(all_lanes, own.dilation * row_bytes, 0);
+    std::uint64_t plane = input_descriptor<Tile>(operand() + (warp_ / 4 * 64 * Tile::products - own.left) * row_bytes);
+    const std::uint64_t first_weights = weights_descriptor(piece(0));
     int tap = 0;
     int left = call_.chunks * taps;
-#pragma unroll 1
-    do {
-      std::uint64_t weights = weights_descriptor(piece(at.stage));
-      const int rest = greatest(left - piece_bytes / tap_bytes, 0);
+    const auto issue_piece = [&](int& taps_left, bool accumulate, const auto& after_first_tap) {
+      const std::uint64_t weights = tile::advance(first_weights, at.stage * piece_bytes);
       shared().ring.wait(at);
+#pragma unroll
+      for (int i = 0; i < piece_taps; ++i) {
+        if (i > 0 && taps_left == 0) break;
+        issue_shift<T>(sums, tile::advance(plane, tap * tap_step), weights + i * tap_bytes / vector_bytes,
+                       accumulate || i > 0);
+        if (++tap == taps) tap = 0, plane = tile::advance(plane, plane_bytes);
+        --taps_left;
+        if (i == 0) after_first_tap();
+      }
+    };
+    issue_piece(left, has_start, [] {});
 #pragma unroll 1
-      do {
-        issue_shift<T>(sums, input_descriptor<Tile>(rows + tap * tap_step), weights);
-        weights = tile::advance(weights, tap_bytes);
-        if (++tap == taps) tap = 0, rows += plane_bytes;
-      } while (--left > rest && piece_bytes > tap_bytes);
-      shared().ring.template release_after_wgmma<0>(at);
-      arch::pin(sums);
+    while (left > 0) {
+      const tile::ring_position read = at;
       at.advance(piece_slots);
-      fetch_piece(coming);
-    } while (left > 0);
+      issue_piece(left, true, [&] { shared().ring.template release_after_wgmma<1>(read); });
+      fetch_in_turn(coming);
+    }
+    shared().ring.template release_after_wgmma<0>(at);
+    arch::pin(sums);
+    at.advance(piece_slots);
+    fetch_in_turn(coming);
   }
 
   /// A warp without rows still frees the pieces, and takes its turns to fetch them.
@@ -401,7 +486,7 @@ class chain_block {
       shared().ring.wait(at);
       shared().ring.release_as_warp(at);
       at.advance(piece_slots);
-      fetch_piece(coming);
+      fetch_in_turn(coming);
     }
   }
 
@@ -418,37 +503,34 @@ class chain_block {
     }
   }
 
-  /// Starting from the residual saves an instruction for each sum, but then every addition rounds at its magnitude.
-  /// A 16-bit result hides that.
-  TILEWELD_DEVICE static bool starts_from_residual(bool scales) { return is_16_bit<T> && !scales; }
-
-  TILEWELD_DEVICE static void start(sums_t& sums, const float* by_channel, const vectors& residual, bool scales) {
+  /// For a 16-bit type. Starting from the residual saves an instruction for each sum, but then every addition rounds at
+  /// its magnitude, which only such a result hides.
+  TILEWELD_DEVICE void start(sums_t& sums, const link_constants& ending, unsigned needs, const vectors& held) const {
     values offsets[map::vectors];
 #pragma unroll
     for (int chunk = 0; chunk < map::vectors; ++chunk)
-      tile::load_vector(offsets[chunk], by_channel + channel_of(chunk));
-    if (starts_from_residual(scales)) {
-      for_each_pair(sums, residual, [&](float& sum, float x, int chunk, int i) { sum = x + offsets[chunk][i]; });
+      tile::load_vector(offsets[chunk], ending.offset + channel_of(chunk));
+    if ((needs & output_scales) == 0) {
+      for_each_pair(sums, held, [&](float& sum, float x, int chunk, int i) { sum = x + offsets[chunk][i]; });
     } else {
-      for_each_pair(sums, residual, [&](float& sum, float /*x*/, int chunk, int i) { sum = offsets[chunk][i]; });
+      for_each_pair(sums, held, [&](float& sum, float /*x*/, int chunk, int i) { sum = offsets[chunk][i]; });
       arch::pin(sums);  // which keeps this a branch
     }
     arch::pin(sums);
   }
 
   /// `held` is the residual, and becomes the result.
-  TILEWELD_DEVICE void finish(sums_t& sums, const link& own, const link_constants& norm, vectors& held,
-                              bool scales) const {
+  TILEWELD_DEVICE void finish(sums_t& sums, const link& own, const link_constants& ending, unsigned needs,
+                              vectors& held) const {
     const auto add_held = [&](float scale) {
       for_each_pair(sums, held, [&](float& sum, float x, int /*chunk*/, int /*i*/) { sum = fmaf(sum, scale, x); });
     };
-    if (scales) map::scale(sums, norm.scale);
-    if (map::any_differs(norm.shift, 0)) map::shift(sums, norm.shift);
-    if (!starts_from_residual(scales)) add_held(1);
-    if (own.buffers.addend != none || own.scale != 1) {
-      read(held, own.buffers.addend);
-      add_held(own.scale);
-    }
+    const bool scales = (needs & output_scales) != 0;
+    if (!is_16_bit<T> && (needs & output_rest) != 0) map::shift(sums, ending.offset);
+    if (scales) map::scale(sums, ending.scale);
+    if (!is_16_bit<T> || (needs & output_rest) != 0) map::shift(sums, ending.shift);
+    if (!is_16_bit<T> || scales) add_held(1);
+    if (own.buffers.addend != none || own.scale != 1) read(held, own.buffers.addend), add_held(own.scale);
 #pragma unroll
     for (int index = 0; index < count; ++index) {
       values x;
@@ -470,27 +552,45 @@ class chain_block {
     }
   }
 
-  /// Every fourth lane has all of a row's sums. They pass through its vectors of `buffer`, to a lane for each row.
-  TILEWELD_DEVICE void write_head(sums_t& sums, int buffer, const place& at) const {
+  /// A head's sums take the operand's place, a row of floats for each step. No lane returns early, which would cost
+  /// the products' loop its uniform registers.
+  TILEWELD_DEVICE void spread_head(sums_t& sums, tile::ring_position next_piece) const {
+    constexpr int floats = tile::vector_length<float>;
+    static_assert(max_head_columns * sizeof(float) == row_bytes);
+    wait_for_operand(next_piece);
 #pragma unroll
-    for (int group = 0; group < map::groups; ++group) {
-      const auto bits = [&](int i) { return __float_as_uint(map::at(sums, group, 0, i)); };
-      vector_of(buffer, group) = {bits(0), bits(1), bits(2), bits(3)};
+    for (int first = 0; first < length; first += floats) {
+      const std::uint32_t corner = operand() + vector_offset(row(), (channel_of(0) + first) / floats);
+#pragma unroll
+      for (int group = 0; group < map::groups; ++group) {
+        const auto sum = [&](int i) { return map::at(sums, group, 0, first + i); };
+        if (map::span <= max_head_columns || channel_of(0) < max_head_columns)
+          *arch::shared_pointer<float4>(corner + group * group_bytes) = {sum(0), sum(1), sum(2), sum(3)};
+      }
     }
-    __syncwarp();
-    const int first_row = row() - lane() / 4;
+  }
+
+  /// By the whole block, with a thread for each step.
+  TILEWELD_DEVICE void write_head(const link_constants& ending, const place& at) const {
+    const chain_head& head = call_.head;
+    const auto outputs = static_cast<int>(call_.to.extent(1));
+    const int first_time = at.time - row() + call_.left;
+    __syncthreads();
 #pragma unroll 1
-    for (int i = lane(); i < call_.to.extent(1) * map::groups * 8; i += warp_size) {
-      const int channel = i / (map::groups * 8);
-      const int own = i % (map::groups * 8);
-      const uint4& from = shared().buffers[buffer][own / 8][warp_ * warp_size + own % 8 * 4];
-      float x[] = {__uint_as_float(reinterpret_cast<const std::uint32_t*>(&from)[channel])};
-      tile::activate_each<tile::accuracy::full>(call_.after_head, x);
-      const int time = at.time - lane() / 4 + own;
-      if (is_inside(first_row + own - call_.left, at.steps))
-        call_.to(at.sample, channel, time) = convert<T>(time < at.end ? x[0] : 0.0F);
+    for (int output = 0; output < outputs; ++output) {
+#pragma unroll 1
+      for (int step = arch::fresh_thread_index(); step < at.steps; step += chain_threads) {
+        float x[] = {ending.offset[output]};
+        std::uint32_t place = (call_.left + step - head.left) * row_bytes + output * sizeof(float);
+#pragma unroll 4
+        for (int tap = 0; tap < head.taps; ++tap, place += head.dilation * row_bytes + outputs * sizeof(float))
+          x[0] += *arch::shared_pointer<const float>(operand() + tile::swizzled<row_bytes>(place));
+        x[0] = fmaf(x[0], ending.scale[output], ending.shift[output]);
+        tile::activate_each<tile::accuracy::full>(head.after, x);
+        call_.to(at.sample, output, first_time + step) = convert<T>(first_time + step < at.end ? x[0] : 0.0F);
+      }
     }
-    __syncwarp();
+    __syncthreads();
   }
 
   const chain_call<T>& call_;
