@@ -10,13 +10,13 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
 /// Whole pieces as they come from memory, each opening with z, and the ring that they are normalised into.
-template <class T, int StageBytes, int RingBytes, int ReadyStages>
+template <class T, int StageBytes, int RingBytes>
 struct block_rings {
   using z_layout = pair_piece<T, block_span>;
   static constexpr int stages = RingBytes / StageBytes;
 
   alignas(1024) unsigned char data[stages][StageBytes];
-  ready_ring<T, block_span, ReadyStages> ready;
+  ready_ring<T, block_span, 2> ready;
   tile::ring<stages> loaded;
 
   /// By a whole warp: the block's `turn`-th piece, if it has that many. `load_more(place, address, barrier)` brings
@@ -81,12 +81,12 @@ struct block_rings {
 template <class T>
 struct block_first_storage {
   plane_slots<T, block_span> slots;
-  block_rings<T, pair_piece<T, block_span>::bytes, 96 * 1024, 3> rings;
+  block_rings<T, pair_piece<T, block_span>::bytes, 128 * 1024> rings;
 };
 
 template <class T>
 using block_last_storage =
-    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024, 2>;
+    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024>;
 
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
@@ -188,8 +188,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       });
       arch::wait_for_store_reads();
     };
-    constexpr int multiplier_registers = 176;
-    constexpr int helper_registers = 80;
+    constexpr int multiplier_registers = 184;
+    constexpr int helper_registers = 64;
     take_roles<multiplier_registers, helper_registers>(help, normalise, multiply);
   }
 }

@@ -181,16 +181,16 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
   tile::ring_position from;
   tile::ring_position to;
   float sum[traits::sums] = {};
-  const auto project_piece = [&](unsigned piece, int bands, int channels) {
+  for_each_piece(params.order, [&](unsigned piece) {
     const std::uint32_t slot = arch::shared_address(slots.data[to.stage][multiplier]);
     [[maybe_unused]] piece_amaxes amaxes;
     float masks[2][run];
     ready.ring.wait(from);
 #pragma unroll
     for (int band = 0; band < max_bands; ++band) {
-      if (band > 0 && band >= bands) break;
+      if (band > 0 && band >= share.bands) break;
       turns.wait();
-      weights[band].start(sum, ready.x(from, {channels, width.hidden}));
+      weights[band].start(sum, ready.x(from, width));
       turns.pass();
       if (band == 0) {
         for (int half = 0; half < 2; ++half)
@@ -224,13 +224,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     if constexpr (traits::scaled) amaxes.record(params, share, params.order.locate(piece));
     from.advance(Stages);
     to.advance(slots.stages);
-  };
-  // A multiplier whose registers are full of weights gets a loop without the branches on depth and bands.
-  if (Span == block_span && depth == Span && share.bands == max_bands) {
-    for_each_piece(params.order, [&](unsigned piece) { project_piece(piece, max_bands, Span); });
-  } else {
-    for_each_piece(params.order, [&](unsigned piece) { project_piece(piece, share.bands, width.channels); });
-  }
+  });
   turns.finish();
 }
 
