@@ -22,18 +22,21 @@ TILEWELD_DEVICE std::uint64_t held_descriptor(std::uint64_t operand) {
   return operand >> 32 << 32 | __shfl_sync(all_lanes, static_cast<std::uint32_t>(operand), 0);
 }
 
-/// Starts the products of one shift. Sums of whole descriptors take fewer instructions here than `tile::advance`.
-template <class T, int Products, int Count>
+/// Starts the products of one shift. Sums of whole descriptors take fewer instructions here than `tile::advance`,
+/// but in a pairing kernel's loop they lengthen the way to the first product.
+template <class T, int Pairing = 1, int Products, int Count>
 TILEWELD_DEVICE void issue_shift(float (&sums)[Products][Count], std::uint64_t input, std::uint64_t weights,
                                  bool accumulate = true) {
   constexpr int depth_bytes = 32;
+  const auto on = [](std::uint64_t operand, int bytes) {
+    return Pairing == 1 ? operand + bytes / vector_bytes : tile::advance(operand, bytes);
+  };
   arch::wgmma_fence(sums);
 #pragma unroll
   for (int k = 0; k < row_bytes; k += depth_bytes) {
 #pragma unroll
     for (int m = 0; m < Products; ++m)
-      arch::wgmma<T>(sums[m], input + (m * group_bytes + k) / vector_bytes, weights + k / vector_bytes,
-                     accumulate || k > 0);
+      arch::wgmma<T>(sums[m], on(input, m * group_bytes + k), on(weights, k), accumulate || k > 0);
   }
   arch::wgmma_commit();
 }
@@ -110,7 +113,7 @@ class slab_multiplier {
   TILEWELD_DEVICE void issue_shifts(sums_t& sums, input_cursor& input, std::uint64_t& weights, int count) const {
 #pragma unroll 1
     do {
-      issue_shift<T>(sums, take(input), weights);
+      issue_shift<T, Tile::pairing>(sums, take(input), weights);
       weights = tile::advance(weights, Tile::tap_bytes);
     } while (--count > 0);
   }
@@ -139,7 +142,7 @@ class slab_multiplier {
     for (int i = 0; i < Tile::products * count; ++i) {
       own[i / count][i % count] = FirstColumn == 0 ? sum(i) : sum(i) + 0.0F;
     }
-    issue_shift<T>(own, input, weights);
+    issue_shift<T, Tile::pairing>(own, input, weights);
     arch::wgmma_wait<0>(own);
 #pragma unroll
     for (int i = 0; i < Tile::products * count; ++i) sum(i) = own[i / count][i % count] + 0.0F;

@@ -347,10 +347,10 @@ class hopper_block {
       opens_slab = shift == 0 || order_.slab_shifts < order_.shifts;
       read_slab = opens_slab ? at.slab.stage : -1;
       read_piece = at.streams != 0 ? at.piece.stage : -1;
-      if (opens_slab) at.slab.advance(order_.slab_slots);
-      at.piece.advance(order_.piece_slots);
       if (++piece == head_start) arch::arrive_threads(head_start_barrier, 2 * warpgroup_size);
       if constexpr (!overlaps) hand_back(std::integral_constant<int, 0>());
+      if (opens_slab) at.slab.advance(order_.slab_slots);
+      at.piece.advance(order_.piece_slots);
     } while (piece < order_.pieces);
     if constexpr (overlaps) {
       arch::wgmma_wait<0>(sums);
