@@ -114,10 +114,17 @@ struct state_tile {
   bool writes = true;  // false where another block holds the same
 };
 
+/// Runs `evaluate`. A kernel that `Parks` keeps a few values of `x` in shared memory meanwhile.
+template <bool Parks, class Mlp, class Evaluate>
+TILEWELD_DEVICE void beside_state(float (&x)[Mlp::values], const Evaluate& evaluate) {
+  if constexpr (Parks) Mlp::park(x);
+  evaluate();
+  if constexpr (Parks) Mlp::unpark(x);
+}
+
 /// Solves one tile of samples. An `Mlp` says which values a thread holds, through `sample` and `feature`, and evaluates
 /// the network on them; if it `takes_activation`, the solve is compiled for each choice that `any_activation` narrows
 /// to. The state stays in registers from the load to the store. second_solve.cuh says when it takes a second solve.
-/// Only a kernel that `Parks` keeps a few values in shared memory during each evaluation.
 template <int Threads, bool Parks = false, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
@@ -158,9 +165,7 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
     terms.first_sample = own.first;
     const auto solve = [&](auto... activation) {
       const auto field = [&](const float (&point)[values], float t, float (&velocity)[values]) {
-        if constexpr (Parks) mlp.park(x);
-        mlp(activation..., point, t, terms, own.live, velocity);
-        if constexpr (Parks) mlp.unpark(x);
+        beside_state<Parks, Mlp>(x, [&] { mlp(activation..., point, t, terms, own.live, velocity); });
         terms.row += terms.row_pitch;
       };
       take_steps<Threads>(p, x, field,

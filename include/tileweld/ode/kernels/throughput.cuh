@@ -141,6 +141,11 @@ class warpgroup_mlp {
   }
 
  private:
+  static constexpr bool always_scales = Arithmetic::scaled && !scales_on_request;
+  /// The sums that pass through the fast SiLU together. Without scales they need nothing from each other, and parts
+  /// take fewer registers.
+  static constexpr int silu_part = always_scales ? hidden / 2 : hidden == 256 ? 64 : all_unrolled;
+
   template <int Depth>
   using operands = std::uint32_t[Depth / slab_depth][planes][4];
 
@@ -232,16 +237,14 @@ class warpgroup_mlp {
   TILEWELD_DEVICE float2 activate_to_operands(operands<hidden>& a, float (&sums)[hidden / 2], float2 factors,
                                               const float* biases, int layer,
                                               plain_silu<tile::accuracy::fast> /*silu*/) const {
-    constexpr bool has_scales = Arithmetic::scaled && !scales_on_request;
     const float unscale = weight_unscale<Arithmetic>(network_, layer);
-    // Without scales the parts need nothing from each other, and take fewer registers.
-    constexpr int count = has_scales ? hidden / 2 : hidden == 256 ? 64 : all_unrolled;
     float2 scales;
 #pragma unroll
-    for (int first = 0; first < hidden / 2; first += count) {
-      auto& part = reinterpret_cast<float (&)[count]>(sums[first]);
+    for (int first = 0; first < hidden / 2; first += silu_part) {
+      auto& part = reinterpret_cast<float (&)[silu_part]>(sums[first]);
       add_biases(part, factors, biases + 2 * first);
-      scales = silu_to_operands<Arithmetic, has_scales>(reinterpret_cast<operands<2 * count>&>(a[first / 8]), part);
+      scales =
+          silu_to_operands<Arithmetic, always_scales>(reinterpret_cast<operands<2 * silu_part>&>(a[first / 8]), part);
     }
     return inverses_of(scales, unscale);
   }
