@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/hyena/backward/kernels/stream.cuh>
+#include <tileweld/tile/run_column.cuh>
 #include <tileweld/training/plan.cuh>
 #include <tileweld/training/transfers.cuh>
 #include <tileweld/training/types.cuh>
@@ -47,8 +48,9 @@ class stream_launcher {
                         to.input, source.filter, sums};
     pass.filter.size = greatest(pass.filter.size, 1);
     const index_t blocks = ceil_div(sums.extent(0) * sums.extent(1), tile::run_threads / warp_size);
+    const auto in_vectors = tile::has_whole_runs<tile::vector_length<G>, const G>;
     const bool is_even =
-        has_even_rows(pass.d) && has_even_rows(pass.factor) && has_even_rows(pass.input) && has_even_rows(pass.d_input);
+        in_vectors(pass.d) && in_vectors(pass.factor) && in_vectors(pass.input) && in_vectors(pass.d_input);
     TILEWELD_TRY((is_even ? even_ : any_).launch({blocks, pass.bands()}, stream, pass));
 
     const view<real, 2> terms(sums.data(), sums.extent(0) * sums.extent(1), sums.extent(2));
@@ -60,12 +62,6 @@ class stream_launcher {
   }
 
  private:
-  static bool has_even_rows(const view<const G, 3>& tensor) {
-    return !tensor.present() ||
-           (tensor.stride(2) == 1 && is_aligned(tensor.data(), tile::vector_bytes) &&
-            (tensor.stride(0) | tensor.stride(1) | tensor.extent(2)) % tile::vector_length<G> == 0);
-  }
-
   kernel<void (*)(stream_pass<G>)> even_{stream_kernel<G, true>, tile::run_launch};
   kernel<void (*)(stream_pass<G>)> any_{stream_kernel<G, false>, tile::run_launch};
   index_t warps_ = 1;
