@@ -3,6 +3,7 @@
 
 #include <tileweld/dilated_conv/launchers/blocks.cuh>
 #include <tileweld/dilated_conv/stack/kernels/chain.cuh>
+#include <tileweld/dilated_conv/stack/kernels/prefetch.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {

@@ -15,49 +15,12 @@
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/core/kernel.cuh>
 #include <tileweld/dilated_conv/kernels/piece_sm90.cuh>
-#include <tileweld/dilated_conv/stack/chains.cuh>
+#include <tileweld/dilated_conv/stack/kernels/chain_call.cuh>
+#include <tileweld/dilated_conv/stack/kernels/chain_input.cuh>
 #include <tileweld/tile/pipeline.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv::stack {
-
-/// A head's link has one tap, with a column for each of the head's taps and outputs. The sum over those taps follows.
-struct chain_head {
-  int taps = 0;  // 0 without a head
-  int dilation = 0;
-  int left = 0;
-  activation after;
-};
-
-/// Tensors are channels last, with dense steps, but for a head's output.
-template <class T>
-struct chain_call {
-  struct link {
-    const unsigned char* weights;
-    int bytes;
-    const float* constants[6];  // the input's `packed_norm`, and then `packed_filter::finish`
-    activation before;
-    int taps;
-    int dilation;
-    int left;
-    float scale;
-    link_buffers buffers;
-    const T* loads;
-    index_t sample_stride;
-    bool frees_next_input_early;
-  };
-
-  link links[max_chain_links];
-  int link_count;
-  int channels;
-  int chunks;
-  chain_head head;
-  view<T, 3> to;
-  sample_lengths lengths;
-  int left;
-  int spoilt_rows;  // of a tile, at both ends
-  chain_tiling tiling;
-};
 
 /// What `sum_map` and `store_operand` need to know of a warpgroup's rows.
 template <class T, int Channels>
@@ -89,12 +52,7 @@ class chain_block {
   static constexpr int warps = chain_threads / warp_size;
   using values = float[length];
   using vectors = uint4[count];
-
-  struct alignas(vector_bytes) link_constants {
-    float offset[Channels];
-    float scale[Channels];
-    float shift[Channels];
-  };
+  using link_constants = affine_constants<Channels>;
 
   /// What a link needs beyond the shortest way.
   enum need : unsigned {
@@ -342,8 +300,8 @@ class chain_block {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const uint4& x = input[i];
-      const uint4 activated{leaky_operand(x.x, slope), leaky_operand(x.y, slope), leaky_operand(x.z, slope),
-                            leaky_operand(x.w, slope)};
+      const uint4 activated{leaky_operand<T>(x.x, slope), leaky_operand<T>(x.y, slope), leaky_operand<T>(x.z, slope),
+                            leaky_operand<T>(x.w, slope)};
       if (i == 0) wait_for_operand(next_piece);
       *arch::shared_pointer<uint4>(corner + operand_offset(i)) = activated;
     }
@@ -362,23 +320,6 @@ class chain_block {
                                                   : tile::ring_position{next.stage - 1, next.parity ^ 1});
   }
 
-  /// Of one word. Halves stay in pairs, and meet the slope in two parts, so that it is not rounded.
-  TILEWELD_DEVICE static std::uint32_t leaky_operand(std::uint32_t word, float slope) {
-    const auto leaky = [&](float x) { return fmaxf(x, slope * x); };
-    if constexpr (std::is_same_v<T, __half>) {
-      const __half2 high = __float2half2_rn(slope);
-      const __half2 low = __float2half2_rn(slope - __low2float(high));
-      const __half2 x = reinterpret_cast<const __half2&>(word);
-      const __half2 y = __hmax2(x, __hfma2(x, high, __hmul2(x, low)));
-      return reinterpret_cast<const std::uint32_t&>(y);
-    } else if constexpr (is_16_bit<T>) {
-      const float2 x = arch::unpack<T>(word);
-      return arch::pack<T>(leaky(x.x), leaky(x.y));
-    } else {
-      return arch::pack_tf32<false>(leaky(__uint_as_float(word)));
-    }
-  }
-
   /// Most layers need only some of these steps, so each is a branch round a whole batch of values.
   TILEWELD_DEVICE void activate_in_place(const link& own, const link_constants& norm, const place& at, bool has_norm,
                                          bool offsets) const {
@@ -390,54 +331,13 @@ class chain_block {
       values x[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) widen<T>(x[i], *arch::shared_pointer<const uint4>(corner + operand_offset(i)));
-      if (has_norm) normalise(x, norm, channel, offsets);
-      apply(own.before, x);
+      if (has_norm) normalise_vectors(x, norm, channel, offsets);
+      activate_vectors(own.before, x);
       const int end = channel < call_.channels ? at.end : 0;
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         store_operand<Tile>(corner + operand_offset(i), 0, x[i],
                             is_inside(at.time + (first % map::groups + i) * 8, end));
-      }
-    }
-  }
-
-  template <int Count>
-  TILEWELD_DEVICE static void normalise(values (&x)[Count], const link_constants& norm, int channel, bool offsets) {
-    values scale;
-    values shift;
-    if (offsets) {
-      tile::load_vector(shift, norm.offset + channel);
-#pragma unroll
-      for (int i = 0; i < Count * length; ++i) x[i / length][i % length] += shift[i % length];
-    }
-    tile::load_vector(scale, norm.scale + channel);
-    tile::load_vector(shift, norm.shift + channel);
-#pragma unroll
-    for (int i = 0; i < Count * length; ++i)
-      x[i / length][i % length] = fmaf(x[i / length][i % length], scale[i % length], shift[i % length]);
-  }
-
-  /// The vectors take turns in the first, for which alone the long functions are compiled.
-  template <int Count>
-  TILEWELD_DEVICE static void apply(const activation& function, values (&x)[Count]) {
-    if (function.kind == activation_kind::leaky_relu) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i)
-        tile::activate_each<activation_kind::leaky_relu, tile::accuracy::full>(x[i], function.negative_slope);
-    } else if (function.kind == activation_kind::relu) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) tile::activate_each<activation_kind::relu, tile::accuracy::full>(x[i]);
-    } else if (function.kind != activation_kind::none) {
-#pragma unroll 1
-      for (int turn = 0; turn < Count; ++turn) {
-        values own;
-#pragma unroll
-        for (int i = 0; i < length; ++i) own[i] = x[0][i];
-        tile::activate_each<tile::accuracy::full>(function, own);
-#pragma unroll
-        for (int i = 0; i < Count * length; ++i)
-          x[i / length][i % length] =
-              i / length + 1 < Count ? x[(i / length + 1) % Count][i % length] : own[i % length];
       }
     }
   }
@@ -605,15 +505,6 @@ __global__ void __launch_bounds__(hopper_bound(chain_threads), 1)
     arch::let_next_grid_start();
     chain_block<T, Channels>(call).run();
   }
-}
-
-/// A small call would otherwise wait for memory at each stage. The next launch waits for this one alone, so it ends
-/// only after the one before it. One block does that, and the others leave their room to the next launch.
-template <int LineBytes>
-__global__ void prefetch_weights(const char* weights, index_t lines) {
-  arch::let_next_grid_start();
-  for_each_index(lines, [&](index_t line) { arch::prefetch_to_l2(weights + line * LineBytes); });
-  if (blockIdx.x == 0) arch::wait_for_previous_grid();
 }
 
 }  // namespace detail::dilated_conv::stack
