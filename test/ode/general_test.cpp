@@ -1,4 +1,6 @@
 // What only the general kernel has: the layers' further parts, divergences and adaptive steps.
+#include <random>
+
 #include "fixture.hpp"
 #include "ode/sbi.hpp"
 
@@ -151,6 +153,46 @@ TEST_CASE("ode: adaptive steps meet their tolerance, and a sample's do not depen
   make_adaptive(test, {1e-6, 1e-6});
   test.run(solver);
   CHECK(support::same_bits(test.args.y, together));
+}
+
+TEMPLATE_TEST_CASE("ode: adaptive steps on drawn networks, times and strides", "[gpu][property]", fp32, bf16, fp64) {
+  REQUIRE_GPU();
+  using real = typename fixture<TestType>::real;
+  constexpr bool is_double = std::is_same_v<real, double>;
+  for (int seed = 0; seed < tw::detail::ceil_div(support::property_cases(24), 3); ++seed) {
+    INFO("seed " << seed);
+    std::seed_seq seeds{seed, static_cast<int>(tw::element_type_of<typename TestType::type>)};
+    std::mt19937 random(seeds);
+    const auto draw = [&](index_t low, index_t high) { return std::uniform_int_distribution(low, high)(random); };
+    const auto place = [&](int rank) { return support::random_placement(random, rank); };
+    fixture<TestType> test({}, seed + 1);
+    test.options.force_portable = draw(0, 1) == 0;
+    const index_t batch = draw(0, 3) == 0 ? draw(60, 150) : draw(1, 12);
+    const index_t state = draw(1, 20);
+    draw_network(test, batch, state, draw(0, 3) == 0 ? draw(120, 160) : draw(16, 48));
+    test.args.y = test.gpu.template normal<real>({batch, state}, 1, 0, place(2));
+    test.args.x = draw(0, 2) == 0 ? test.args.y : test.gpu.template normal<real>({batch, state}, 1, 0, place(2));
+    for (index_t count = draw(2, 4); count > 0; --count)
+      test.args.times.push_back(static_cast<double>(draw(0, 5)) / 10);
+    if (draw(0, 1) == 0) {
+      test.args.trajectory_steps = {draw(0, 1)};
+      test.args.trajectory = test.gpu.template poisoned<real>({1, batch, state}, place(3));
+    }
+    if (draw(0, 1) == 0) {
+      test.args.divergence = test.gpu.template poisoned<real>({batch}, place(1));
+      if (state > 4) test.args.noise = test.gpu.template normal<real>({batch, state}, 1, 0, place(2));
+    }
+
+    // Double takes the reference's very steps. Float takes its own, and is held to a finer solve.
+    make_adaptive(test, is_double ? tw::ode_adaptive{1e-4, 1e-5} : tw::ode_adaptive{1e-8, 1e-8});
+    const tw::ode_args<double> host = test.solve_on_host();
+    if (!is_double) test.args.adaptive = {1e-6, 1e-6};
+    CHECK(test.error(test.create(), host) <= (is_double ? 1e-9 : 1e-5));
+    if (is_double)
+      CHECK(support::relative_error(test.template some_samples<int>(test.args.step_counts), host.step_counts) == 0);
+    CHECK(support::device_values(support::footprint::of(test.args.arrived)) == std::vector<double>(batch, 1));
+    CHECK(test.gpu.guards_intact());
+  }
 }
 
 TEST_CASE("ode: a sample that does not arrive says so, gives NaN, and leaves the others alone", "[gpu]") {
