@@ -114,7 +114,8 @@ struct state_tile {
   bool writes = true;  // false where another block holds the same
 };
 
-/// Runs `evaluate`. A kernel that `Parks` keeps a few values of `x` in shared memory meanwhile.
+/// Runs `evaluate`. A kernel that `Parks` keeps a few values of `x` in shared memory meanwhile. In a generic lambda,
+/// CUDA 12.1 would compile these branches for the other kernels too.
 template <bool Parks, class Mlp, class Evaluate>
 TILEWELD_DEVICE void beside_state(float (&x)[Mlp::values], const Evaluate& evaluate) {
   if constexpr (Parks) Mlp::park(x);

@@ -143,7 +143,7 @@ class warpgroup_mlp {
  private:
   static constexpr bool always_scales = Arithmetic::scaled && !scales_on_request;
   /// The sums that pass through the fast SiLU together. Without scales they need nothing from each other, and parts
-  /// take fewer registers.
+  /// take fewer registers. As a local constant in an array's bound, it would crash CUDA 12.1.
   static constexpr int silu_part = always_scales ? hidden / 2 : hidden == 256 ? 64 : all_unrolled;
 
   template <int Depth>
