@@ -104,6 +104,26 @@ TEMPLATE_TEST_CASE("gru integrates through a nearly shut gate for 2000 steps", "
   check_call(call.gpu, call.layers, {}, call.args);
 }
 
+TEST_CASE("gru stays near plain float's error on inputs with a large offset", "[gru][gpu]") {
+  REQUIRE_GPU();
+  const auto [sizes, allowance] = GENERATE(table<shape, double>({{{10, 9, 3, 102, "b"}, 1.2},
+                                                                 {{10, 9, 20, 102, "b"}, 1.2},
+                                                                 {{10, 9, 32, 102, "b"}, 1.2},
+                                                                 {{10, 9, 33, 102, "b"}, 2.5},
+                                                                 {{10, 9, 129, 102, "b"}, 2.5},
+                                                                 {{1, 90, 20, 102, "b"}, 2.5},
+                                                                 {{1, 380, 20, 490, "f"}, 2.5}}));
+  awkward_call<float> call(sizes);
+  rescale(call.args.x, 1, 500);
+  expectation expected(call.layers, {}, call.args);
+  const expectation plain(call.layers, {}, call.args, plain_gru<float>);
+  for (const bool portable : {false, true}) {
+    const std::string kernel = run(call.layers, options_for(portable), call.args);
+    CAPTURE(sizes.text(), kernel);
+    CHECK(expected.output_error(call.args) <= allowance * support::relative_error(plain.y, expected.y));
+  }
+}
+
 TEMPLATE_TEST_CASE("gru resolves samples that are tiny throughout", "[gru][gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   awkward_call<TestType> call(GENERATE(from_range(kernel_shapes())), false);

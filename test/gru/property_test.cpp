@@ -17,7 +17,7 @@ TEMPLATE_TEST_CASE("gru matches the reference on drawn shapes, strides and optio
     const auto sometimes = [&] { return draw(0, 3) == 0; };
     const auto anywhere = [&](int rank) { return support::random_placement(random, rank); };
     const bool wide = draw(0, 15) == 0;
-    shape sizes{draw(1, wide ? 3 : 14), draw(1, wide || sometimes() ? 80 : 10), draw(1, 40),
+    shape sizes{draw(1, wide ? 3 : 14), draw(1, wide || sometimes() ? 80 : 10), draw(1, seed % 5 == 4 ? 150 : 40),
                 wide ? draw(300, 600) : draw(8, sometimes() ? 280 : 130), std::string(1, "frb"[draw(0, 2)])};
     for (index_t more = wide ? 0 : draw(0, 2); more > 0; --more)
       sizes.layers += sometimes() ? "frb"[draw(0, 2)] : sizes.layers.back();

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <tileweld/core/calls.cuh>
-#include <tileweld/gemm/engine.cuh>
+#include <tileweld/gru/launchers/projection.cuh>
 #include <tileweld/gru/launchers/recurrent.cuh>
 #include <tileweld/gru/launchers/step.cuh>
 #include <tileweld/gru/launchers/tiny.cuh>
 #include <tileweld/gru/pack.cuh>
 
-#include <algorithm>
 #include <string>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -150,8 +149,8 @@ class engine : public engine_base<problem> {
           }
           sources.x[direction] = first == 0 ? x.slice(0, walk.begin, count) : below;
           if (part.is_tiny()) continue;
-          TILEWELD_TRY(
-              project(job, sources.x[direction], sources.projections[direction], work.projection(direction, 0, 0)));
+          TILEWELD_TRY(projection_.run(sources.x[direction], sources.projections[direction],
+                                       work.projection(direction, 0, 0), copier_, job.memory.inputs, job.stream));
         }
         TILEWELD_TRY(part.is_tiny() ? tiny_.run(work, sources, job.stream)
                                     : recurrent_.run(work, part, initial_state, job.memory.rescue, job.stream));
@@ -164,7 +163,7 @@ class engine : public engine_base<problem> {
 
   const kernel_menu& menu() const { return recurrent_.menu(); }
   const packed_stack<T>& packed() const { return packed_; }
-  const gemm::by_precision<T>& projection() const { return projection_; }
+  const gemm::by_precision<T>& projection() const { return projection_.multiplier(); }
 
   result<description> describe(const gru_args<T>& args) const {
     description account{path::portable, "", device.why_portable};
@@ -253,27 +252,7 @@ class engine : public engine_base<problem> {
     return work;
   }
 
-  /// W_ih x for a chunk, as one GEMM.
-  status project(const call& job, view<const T, 3> x, const view<const T, 2>& weights, T* to) const {
-    const index_t steps = x.extent(0);
-    const index_t batch = x.extent(1);
-    if (!fits_tma(x)) TILEWELD_TRY(align_rows(copier_, x, job.memory.inputs, job.stream));
-    const index_t width = weights.extent(0);
-    gemm::arguments<T, T> operands;
-    operands.a = x;
-    operands.c = view(to, steps, batch, width);
-    if (x.stride(0) == batch * x.stride(1)) {
-      operands.a = {x.data(), {1, steps * batch, x.extent(2)}, {0, x.stride(1), x.stride(2)}};
-      operands.c = view(to, 1, steps * batch, width);
-    } else if (steps > batch) {
-      operands.a = operands.a.transposed(0, 1);
-      operands.c = operands.c.transposed(0, 1);
-    }
-    operands.b = weights.broadcast(0, operands.a.extent(0));
-    return projection_.run(operands, {}, job.stream);
-  }
-
-  gemm::by_precision<T> projection_;
+  projection_launcher<T> projection_;
   copier<T> copier_;
   recurrent_launcher<T> recurrent_;
   step_launcher<T> step_;

@@ -146,6 +146,16 @@ TILEWELD_DEVICE float4 low_part(const float4& x) {
   return {low(x.x), low(x.y), low(x.z), low(x.w)};
 }
 
+/// Up to this depth a float sum is more than twice as accurate as that, so both parts are rounded, for a store more.
+inline constexpr int short_sum_stages = 4;
+
+TILEWELD_DEVICE void split_in_place(float4& x, float4& low) {
+  const tile::halves parts[] = {tile::split_tf32(x.x), tile::split_tf32(x.y), tile::split_tf32(x.z),
+                                tile::split_tf32(x.w)};
+  reinterpret_cast<uint4&>(x) = {parts[0].high, parts[1].high, parts[2].high, parts[3].high};
+  reinterpret_cast<uint4&>(low) = {parts[0].low, parts[1].low, parts[2].low, parts[3].low};
+}
+
 /// A warp transposes half of a box of 32 x 32 floats in place, a square of 4 x 4 in each lane. Eight lanes take the
 /// squares (i, i ^ diagonal), which change places among themselves and meet no bank twice.
 template <bool Split>
@@ -166,9 +176,12 @@ TILEWELD_DEVICE void transpose_half_box(unsigned char* box, unsigned char* low_b
   }
 }
 
-/// Turns a float b along k and makes its low part, as far as it needs either, in a stage as it arrives.
+/// Turns a float b along k and makes its low part, as far as it needs either, in a stage as it arrives. Its sum
+/// has so many `stages`.
 template <class Traits, int Width>
-TILEWELD_DEVICE void prepare_stage(hopper_storage<Traits, Width>& shared, tile::ring_position at, int thread) {
+TILEWELD_DEVICE void prepare_stage(hopper_storage<Traits, Width>& shared, tile::ring_position at,
+                                   [[maybe_unused]] int stages, int thread) {
+  [[maybe_unused]] constexpr unsigned vectors = Width * line_bytes / sizeof(float4);
   unsigned char* high = shared.stages[at.stage].b[0];
   unsigned char* low = shared.stages[at.stage].b[Traits::split ? 1 : 0];
   shared.ring.wait(at);
@@ -177,9 +190,13 @@ TILEWELD_DEVICE void prepare_stage(hopper_storage<Traits, Width>& shared, tile::
 #pragma unroll 1
     for (int half = thread / warp_size; half < 2 * Width * line_bytes / box_bytes; half += preparing_warps)
       transpose_half_box<Traits::split>(high + half / 2 * box_bytes, low + half / 2 * box_bytes, half % 2);
+  } else if (stages <= short_sum_stages) {
+#pragma unroll 2
+    for (unsigned i = thread; i < vectors; i += preparing_warps * warp_size)
+      split_in_place(reinterpret_cast<float4*>(high)[i], reinterpret_cast<float4*>(low)[i]);
   } else {
 #pragma unroll 4
-    for (unsigned i = thread; i < Width * line_bytes / sizeof(float4); i += preparing_warps * warp_size)
+    for (unsigned i = thread; i < vectors; i += preparing_warps * warp_size)
       reinterpret_cast<float4*>(low)[i] = low_part(reinterpret_cast<const float4*>(high)[i]);
   }
   arch::fence_async_shared();
@@ -190,7 +207,8 @@ template <class Traits, int Width>
 TILEWELD_DEVICE void prepare_b(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int thread) {
   tile::ring_position at;
   params.for_each_unit([&](unsigned /*unit*/) {
-    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size)) prepare_stage(shared, at, thread);
+    for (int stage = 0; stage < params.stages; ++stage, at.advance(shared.ring_size))
+      prepare_stage(shared, at, params.stages, thread);
   });
 }
 

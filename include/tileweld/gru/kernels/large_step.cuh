@@ -62,7 +62,7 @@ struct large_step_block {
   TILEWELD_DEVICE void split_weights(int thread) const {
     tile::ring_position at;
     for (int left = job.of_state.stages + job.of_input.stages; left > 0; --left, at.advance(storage::ring_size))
-      gemm::prepare_stage(shared, at, thread);
+      gemm::prepare_stage(shared, at, (left > job.of_input.stages ? job.of_state : job.of_input).stages, thread);
   }
 
   /// By a warpgroup, for 64 samples. A thread has two of them, and of each a pair of units in every eight.
