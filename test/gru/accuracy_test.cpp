@@ -70,6 +70,14 @@ TEMPLATE_TEST_CASE("gru's warpgroups take turns on the wide kernel without Hoppe
   CHECK(check_ragged<TestType>(sizes, options_for(true)).kernel.find("wide") != std::string::npos);
 }
 
+TEMPLATE_TEST_CASE("gru takes large batches as a wavefront on the wide kernel", "[gru][gpu][shapes]", float, __half) {
+  REQUIRE_GPU();
+  const tw::description chosen = check_ragged<TestType>(
+      GENERATE(shape{6, 300, 8, 200, "ffff"}, shape{2, 900, 8, 250, "rr"}, shape{5, 190, 8, 330, "rrr"}));
+  CAPTURE(chosen.kernel);
+  CHECK((chosen.kernel.find("layers, wide") != std::string::npos || !chosen.note.empty()));
+}
+
 TEST_CASE("gru's large step kernel, at its smallest", "[gru][gpu][sanitize]") {
   REQUIRE_GPU();
   const shape sizes{1, 380, 8, 490, "f"};

@@ -71,6 +71,11 @@ TEST_CASE("gru's warpgroups take turns steadily on a busy card", "[gru][gpu][bus
   require_steady<__half>("wide", {5, 1000, 8, 330, "b"}, options_for(true));
 }
 
+TEST_CASE("gru's wide wavefront is steady on a busy card", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<__half>("layers, wide", {6, GENERATE(24, 50), 8, 780, "rr"});
+}
+
 TEST_CASE("gru's kernels read new weights straight after the packers, on a busy card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
   require_steady<float>("step", {1, 2, 8, 40, "ff"}, {}, true);

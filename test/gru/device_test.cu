@@ -109,6 +109,7 @@ TEST_CASE("gru takes fixed tiles, and the grid kernel where they do not fit", "[
   check_kernel<__half, paired_tiles>("wavefront of 2 layers, cluster 64/2", {10, 2, 8, 20, "rr"});
   check_kernel<__half, tw::gru_grid_tiles>("grid", {1, 2, 8, 20, "f"});
   check_kernel<__half, tw::gru_wide_tiles>("wide", {3, 9, 8, 20, "f"});
+  check_kernel<__half, tw::gru_wide_tiles>("wavefront of 3 layers, wide", {7, 9, 8, 70, "rrr"});
 }
 
 TEST_CASE("gru picks each kind of kernel for some small call", "[gru][gpu][sanitize]") {

@@ -215,6 +215,7 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
     check(gru_model{30, 75, 32, 500, "f"});
     check(gru_model{12, 20, 32, 1100, "b"});
     check(gru_model{301, 11, 32, 280, "ffff", false, {}, false, {}, true});
+    check(gru_model{20, 300, 32, 250, "ffff"});
   }
 }
 

@@ -22,7 +22,8 @@ inline std::string text_of(const segment& part) {
   if (choice.kind == kernel_kind::tiny) return "tiny kernel";
   if (choice.kind == kernel_kind::grid) return chain + "grid kernel";
   if (choice.kind == kernel_kind::wide) {
-    return "wide kernel on " + counted(choice.wide.blocks, " block") + " for " + counted(choice.wide.rows, " sample");
+    return chain + "wide kernel on " + counted(choice.wide.blocks, " block") + " for " +
+           counted(choice.wide.rows, " sample");
   }
   const resident_shape& shape = choice.team.shape;
   return chain + (shape.clustered() ? "cluster " : "resident ") + std::to_string(shape.width()) + "/" +
@@ -61,10 +62,8 @@ class engine : public engine_base<problem> {
   /// A backward pass asks for `plain` matrices.
   void carve(arena& places, bool plain = false) {
     const kernel_menu& menu = recurrent_.menu();
-    const bool can_chain = (menu.grid_chains && 2 * tile_count(problem.hidden) <= device.multiprocessors) ||
-                           std::any_of(menu.teams.begin(), menu.teams.end(),
-                                       [&](const team_shape& team) { return team.can_chain(device); });
-    packed_.carve(places, problem, menu.parts, problem.layers.size() > 1 && can_chain, plain || limits().in_large > 0);
+    const bool can_chain = problem.layers.size() > 1 && menu.can_chain(problem.hidden, device);
+    packed_.carve(places, problem, menu.parts, can_chain, plain || limits().in_large > 0);
   }
 
   status pack(const std::vector<gru_layer>& layers, cudaStream_t stream) {

@@ -55,6 +55,18 @@ struct kernel_menu {
     }
   }
 
+  /// The most that a block of the wide kernel can take.
+  int wide_tiles(const device_facts& device) const { return !wide ? 0 : device.hopper && parts == 1 ? 2 : 1; }
+
+  /// Whether some batch could take two layers as a wavefront.
+  bool can_chain(int hidden, const device_facts& device) const {
+    bool can = grid_chains && 2 * tile_count(hidden) <= device.multiprocessors;
+    for (int tiles = 1; tiles <= wide_tiles(device); ++tiles)
+      can = can || shape_wide(hidden, 1, 2, parts, tiles, true, device).teams > 0;
+    return can ||
+           std::any_of(teams.begin(), teams.end(), [&](const team_shape& team) { return team.can_chain(device); });
+  }
+
   /// The kernels that run in any share of the card, and need the same workspace in each.
   kernel_menu for_any_share() const {
     return {{}, false, step, tiny, false, reset_before, false, parts, single_layers};
@@ -79,7 +91,7 @@ struct recurrence {
     const double launch = choice.kind == kernel_kind::grid
                               ? step_cycles(choice.grid, hidden, parts, choice.chained, cost)
                           : choice.kind == kernel_kind::wide
-                              ? step_cycles(choice.wide, parts, cost)
+                              ? step_cycles(choice.wide, parts, choice.chained, cost)
                               : static_cast<double>(waves(choice.team, choice.samples, choice.chained, device)) *
                                     step_cycles(choice.team, hidden, choice.samples, choice.chained, cost);
     return choice.chained ? launch
@@ -103,10 +115,14 @@ inline kernel_choice choose_kernel(const kernel_menu& menu, const recurrence& wo
     if (chain.grid.tasks == chain.grid.blocks) consider(chain);
   }
 
-  const int most_tiles = !menu.wide ? 0 : device.hopper && menu.parts == 1 ? 2 : 1;
-  for (int tiles = 1; tiles <= most_tiles; ++tiles) {
-    const wide_shape wide = shape_wide(work.hidden, work.batch, work.directions, menu.parts, tiles, device);
-    if (wide.teams > 0) consider({kernel_kind::wide, false, {}, 0, wide});
+  for (int tiles = 1; tiles <= menu.wide_tiles(device); ++tiles) {
+    for (const bool chained : {false, true}) {
+      // A single group is faster on the grid kernel's wavefront.
+      if (chained && (work.layers == 1 || work.batch <= group_samples)) continue;
+      const int cells = chained ? work.layers : work.directions;
+      const wide_shape wide = shape_wide(work.hidden, work.batch, cells, menu.parts, tiles, chained, device);
+      if (wide.teams > 0) consider({kernel_kind::wide, chained, {}, 0, wide});
+    }
   }
 
   for (const team_shape& team : menu.teams) {
@@ -243,7 +259,7 @@ struct step_scratch {
 /// The kernel for double has one counter, and the wide kernel one for each group.
 inline index_t counters_of(const segment& part, int batch) {
   if (part.choice.kind == kernel_kind::wide) {
-    return index_t{part.directions} * part.choice.wide.groups * wide_counter_spacing;
+    return index_t{part.pass_cells()} * part.choice.wide.groups * wide_counter_spacing;
   }
   if (!part.choice.chained || part.choice.kind == kernel_kind::grid) return 1;
   return (1 + index_t{ceil_div(batch, part.choice.samples)} * part.layers * part.choice.team.blocks) * block_counters;
@@ -289,7 +305,7 @@ struct scratch {
       word_count = greatest(word_count, words_for(rows / batch) * cell_rows);
       counter_count = greatest(counter_count, counters_of(part, batch));
       const wide_shape& wide = part.choice.wide;
-      operand_size = greatest(operand_size, index_t{2} * part.directions * wide.groups * wide.image_bytes());
+      operand_size = greatest(operand_size, index_t{2} * part.pass_cells() * wide.groups * wide.image_bytes());
       operand_size = greatest(operand_size, mail_bytes<T>(part, stack.hidden, call.menu.parts, rows / batch));
       if (call.is_last(part)) return status();
       sequence_pitch = greatest(sequence_pitch, row_pitch<T>(part.directions * stack.hidden));

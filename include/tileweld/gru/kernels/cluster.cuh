@@ -191,7 +191,7 @@ struct cluster_block {
                                         (first_tile + row / tile_rows) * tile_units + row % tile_units);
     }
     __syncwarp();
-    const index_t stride = drain_warps * job.step_stride(work);
+    const index_t stride = drain_warps * work.step_stride(job.cell);
     T* to = work.projection(job.cell + 1, work.time_of(job.cell, stage), job.first_sample + sample) +
             projection_column(0, first_tile * tile_units + fragment_unit(lane, 0));
 #pragma unroll 1
@@ -227,7 +227,7 @@ struct cluster_block {
     const int lane = arch::lane_index();
     const int bytes = tiles * tile_rows * element_bytes;
     const int state_bytes = job.count * Parts * work.weights.padded * half_bytes;
-    const index_t stride = job.step_stride(work);
+    const index_t stride = work.step_stride(job.cell);
     const T* from = work.projection(job.cell, work.time_of(job.cell, 0), job.sample(lane)) + first_tile * tile_rows;
     const std::uint32_t to = arch::shared_address(arch::dynamic_shared() + team.memory.ring) + lane * row_bytes();
     const int stage = lane % drain_warps;

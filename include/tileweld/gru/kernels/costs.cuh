@@ -31,6 +31,9 @@ struct costs {
   double wide_group = 1760;
   double wide_row = 3.31;
   double paired_group_share = 0.679;
+  // In a chain. On an H100, a step of three layers at H = 512 takes 2.3, 2.7 and 4.0 us for 16, 64 and 128 samples.
+  double lone_feed_share = 0.4;
+  double fed_pair = 700;
 
   // Without Hopper. On an H200, 8 or 16 samples take 2.5, 3.5 and 5.0 us at H = 256, 512 and 1024, and 128 take 8 us at
   // H = 1024.
@@ -65,7 +68,7 @@ inline double step_cycles(const team_shape& team, int hidden, int samples, bool 
          exchange + feeding;
 }
 
-inline double step_cycles(const wide_shape& wide, int parts, const costs& cost) {
+inline double step_cycles(const wide_shape& wide, int parts, bool chained, const costs& cost) {
   const int groups = ceil_div(wide.groups, wide.teams);
   if (wide.stages == 0) {
     const int warps = least(groups, wide_warpgroups) * ceil_div(wide.rows, 16);
@@ -77,8 +80,10 @@ inline double step_cycles(const wide_shape& wide, int parts, const costs& cost) 
       wide.panel_bytes * greatest(cost.ring_round_trip / (wide.stages * wide.stage_bytes), cost.panel_kilobyte / kilo);
   const double product = wide.panels * greatest(tensor, loading);
   const int pairs = groups / wide_warpgroups;
+  const double feeding =
+      (cost.lone_feed_share * (groups % wide_warpgroups) + pairs) * wide.panels * tensor + cost.fed_pair * pairs;
   return (groups - pairs) * (cost.wide_group + cost.wide_row * wide.rows * wide.tiles * parts + product) +
-         cost.paired_group_share * pairs * product;
+         cost.paired_group_share * pairs * product + (chained ? feeding : 0);
 }
 
 /// A round's work hides the trips of those before it.

@@ -159,10 +159,11 @@ inline grid_shape choose_grid(int hidden, int batch, int cells, bool reset_befor
   return {tiles * shares, least(tiles * shares, device.multiprocessors), shares, groups, reset_before};
 }
 
-/// The wide kernel has two warpgroups, each for a group of at most 64 samples, and on Hopper a warp that loads.
+/// The wide kernel has two warpgroups, each for a group of at most 64 samples, and on Hopper a third that loads and
+/// counts.
 inline constexpr int wide_warpgroups = 2;
 TILEWELD_HOST_DEVICE constexpr int wide_threads(bool is_hopper) {
-  return wide_warpgroups * warpgroup_size + (is_hopper ? warp_size : 0);
+  return (wide_warpgroups + (is_hopper ? 1 : 0)) * warpgroup_size;
 }
 inline constexpr int wide_samples = 64;
 inline constexpr int wide_counter_spacing = 32;  // a cache line for each group
@@ -186,30 +187,39 @@ struct wide_shape {
   int panels = 0;
   int panel_bytes = 0;  // of the state
   int stage_bytes = 0;
-  int stages = 0;  // none without Hopper
+  int stages = 0;      // none without Hopper
+  int image_turn = 0;  // the stages by which a state moves the ring on
   int shared_bytes = 0;
 
   /// One copy of a group's state as operands.
   TILEWELD_HOST_DEVICE int image_bytes() const { return panels * panel_bytes; }
 };
 
-inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int tiles, const device_facts& device) {
+/// `chained` cells hold two matrices, and a whole state in their ring.
+inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int tiles, bool chained,
+                             const device_facts& device) {
   constexpr int fewest_stages = 2;
   wide_shape wide;
   wide.tiles = tiles;
   wide.blocks = tile_count(hidden) / tiles;
+  wide.panels = ceil_div(hidden, panel_depth);
+  const int stage_panels = panels_per_stage(parts, tiles);
+  const int row_bytes = parts * panel_depth * half_bytes;  // in a panel
+  const int fixed_bytes = wide_header_bytes + (chained ? 2 : 1) * wide.panels * tiles * tile_rows * row_bytes;
+  const int ring_bytes = device.hopper ? device.shared_bytes - fixed_bytes : 0;
+  const int ring_rows = ring_bytes / (round_up(wide.panels, stage_panels) * row_bytes) / group_samples * group_samples;
+  const int most_rows = chained ? least(ring_rows, wide_samples) : wide_samples;
   const int most_teams = device.multiprocessors / (cells * wide.blocks);
-  if (most_teams == 0) return wide;
+  if (most_teams == 0 || most_rows <= 0) return wide;
 
-  const int needed = ceil_div(batch, most_teams * wide_samples);
+  const int needed = ceil_div(batch, most_teams * most_rows);
   const int team_groups = needed == 1 ? 1 : round_up(needed, wide_warpgroups);
   wide.rows = round_up(ceil_div(batch, most_teams * team_groups), group_samples);
   wide.groups = ceil_div(batch, wide.rows);
-  wide.panels = ceil_div(hidden, panel_depth);
-  wide.panel_bytes = parts * wide.rows * panel_depth * half_bytes;
-  const int fixed_bytes = wide_header_bytes + wide.panels * tiles * parts * tile_rows * panel_depth * half_bytes;
-  wide.stage_bytes = panels_per_stage(parts, tiles) * wide.panel_bytes;
-  if (device.hopper) wide.stages = least((device.shared_bytes - fixed_bytes) / wide.stage_bytes, wide_max_stages);
+  wide.panel_bytes = wide.rows * row_bytes;
+  wide.stage_bytes = stage_panels * wide.panel_bytes;
+  wide.stages = least(ring_bytes / wide.stage_bytes, wide_max_stages);
+  wide.image_turn = ceil_div(wide.panels, stage_panels) % greatest(wide.stages, 1);
   wide.shared_bytes = fixed_bytes + wide.stages * wide.stage_bytes;
   if (device.hopper ? wide.stages >= fewest_stages : fixed_bytes <= device.shared_bytes)
     wide.teams = least(most_teams, wide.groups);

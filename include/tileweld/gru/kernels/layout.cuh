@@ -157,6 +157,11 @@ struct pass {
     return projections + ((index_t{cell} * cell_steps + time) * batch + sample) * projection_width();
   }
 
+  /// From one step's projections to the next one's.
+  TILEWELD_HOST_DEVICE index_t step_stride(int cell) const {
+    return index_t{sweep_of(cell).reverse ? -batch : batch} * projection_width();
+  }
+
   TILEWELD_HOST_DEVICE index_t row_of(int cell, int sample) const { return index_t{cell} * batch + sample; }
 
   TILEWELD_HOST_DEVICE sum_t<T>* state(int cell, int sample, int copy = 0) const {

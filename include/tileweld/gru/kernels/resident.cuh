@@ -82,7 +82,7 @@ TILEWELD_DEVICE void run_resident(const pass<T>& work, const team_launch& team, 
   const auto sample = [&](int half) { return lane % lane_samples + half * half_group; };
   const int first_time = work.time_of(job.cell, 0);
   const int direction = work.sweep_of(job.cell).reverse ? -1 : 1;
-  const index_t step_stride = job.step_stride(work);
+  const index_t step_stride = work.step_stride(job.cell);
 
   held_constants<Parts, units> constants(work.weights.from(job.cell), unit);
   owned_state<T, Parts, units> states[halves];

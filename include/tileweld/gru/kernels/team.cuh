@@ -31,12 +31,6 @@ struct assignment {
 
   /// A thread whose sample lies past the team's last shadows the first one.
   TILEWELD_DEVICE int sample(int in_team) const { return first_sample + (in_team < count ? in_team : 0); }
-
-  /// From one step's projections to the next one's.
-  template <class T>
-  TILEWELD_DEVICE index_t step_stride(const pass<T>& work) const {
-    return index_t{work.sweep_of(cell).reverse ? -work.batch : work.batch} * work.projection_width();
-  }
 };
 
 /// Zeroes the state buffers, whose padding and spare columns enter every product.

@@ -4,8 +4,7 @@
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/gru/kernels/geometry.cuh>
-#include <tileweld/gru/kernels/owned_state.cuh>
+#include <tileweld/gru/kernels/team.cuh>
 #include <tileweld/tile/chunk_product.cuh>
 #include <tileweld/tile/pipeline.cuh>
 #include <tileweld/tile/swizzle.cuh>
@@ -18,7 +17,7 @@ struct wide_header {
   /// Each warpgroup has its own, or it could mistake a phase of the other's turn for its own.
   arch::mbarrier full[wide_warpgroups][wide_max_stages];
   arch::mbarrier empty[wide_max_stages];
-  float constants[step_constants][2 * tile_units];
+  float constants[unit_constants][2 * tile_units];  // the unscales of W_ih are the next layer's
 };
 static_assert(sizeof(wide_header) <= wide_header_bytes);
 
@@ -38,6 +37,7 @@ struct wide_block {
   static constexpr int threads = wide_threads(IsHopper);
   static constexpr int panel_fragments = panel_depth / fragment_depth;
   static constexpr int stage_panels = panels_per_stage(Parts, Tiles);
+  static constexpr int counting_threads = warpgroup_size + (IsHopper ? warp_size : 0);
   static constexpr int first_turn_barrier = 1 + wide_warpgroups;
   /// Its rows are [part][gate][position of the unit].
   using panel = tile::swizzled_tile<__half, Parts * part_rows, panel_depth>;
@@ -49,13 +49,22 @@ struct wide_block {
   int team;
   int rank;
 
+  TILEWELD_DEVICE bool is_fed() const { return IsHopper && work.chained && cell > 0 && work.steps > 0; }
+  TILEWELD_DEVICE bool feeds() const { return IsHopper && work.cells_above(cell) > 0 && work.steps > 0; }
+
+  /// A block that feeds also multiplies the last state.
+  TILEWELD_DEVICE int multiplied_states() const { return work.steps + (feeds() ? 1 : 0); }
+
   /// A unit's row within its gate, such that a lane's sums are of neighbouring units.
   TILEWELD_DEVICE static int position(int unit) { return unit % lane_units / 2 * 8 + unit / lane_units * 2 + unit % 2; }
 
   TILEWELD_DEVICE unsigned char* stage(int i) const {
     return arch::dynamic_shared() + wide_header_bytes + i * wide.stage_bytes;
   }
-  TILEWELD_DEVICE unsigned char* panels() const { return stage(wide.stages); }
+  /// Of W_hh, or with `above` = 1 of the next layer's W_ih.
+  TILEWELD_DEVICE unsigned char* panels(int above = 0) const {
+    return stage(wide.stages) + above * wide.panels * panel::bytes;
+  }
   TILEWELD_DEVICE int part_bytes() const { return wide.panel_bytes / Parts; }
   TILEWELD_DEVICE int piece_bytes() const { return wide.rows * piece_row_bytes; }
 
@@ -64,20 +73,21 @@ struct wide_block {
     return (depth / piece_units * panel::rows + row) * piece_row_bytes + depth % piece_units * half_bytes;
   }
 
-  TILEWELD_DEVICE unsigned* counter(int group) const {
-    return work.counters + (index_t{cell} * wide.groups + group) * wide_counter_spacing;
+  TILEWELD_DEVICE unsigned* counter(int group, int below = 0) const {
+    return work.counters + (index_t{cell - below} * wide.groups + group) * wide_counter_spacing;
   }
   TILEWELD_DEVICE unsigned char* image(int group, int step) const {
     return work.operands + ((index_t{cell} * wide.groups + group) * 2 + step % 2) * wide.image_bytes();
   }
 
   /// Turns the block's packed fragments into panels. Depths past the last tile are zero.
-  TILEWELD_DEVICE void load_weights() const {
+  TILEWELD_DEVICE void load_weights(int above) const {
     constexpr int count = Tiles * Parts * gates;
-    const packed_cells<float> packed = work.weights.from(cell);
+    const packed_cells<float> packed = work.weights.from(cell + above);
     const int lane = arch::lane_index();
     const int depths = tile_count(work.hidden);
-    const uint4* fragments = packed.recurrent + rank * Tiles * tile_fragments(Parts, work.hidden) + lane;
+    const uint4* fragments =
+        (above == 0 ? packed.recurrent : packed.input) + rank * Tiles * tile_fragments(Parts, work.hidden) + lane;
 #pragma unroll 2
     for (int k = arch::warp_index(); k < wide.panels * panel_fragments; k += threads / warp_size) {
       uint4 loaded[count] = {};
@@ -95,12 +105,13 @@ struct wide_block {
           const int unit = i / gates / Parts * tile_units + fragment_unit(lane, word);
           const int row = i % (Parts * gates) * block_units + position(unit);
           const int depth = k % panel_fragments * fragment_depth + fragment_k(lane, word);
-          *reinterpret_cast<std::uint32_t*>(panels() + k / panel_fragments * panel::bytes + in_panel(row, depth)) =
+          *reinterpret_cast<std::uint32_t*>(panels(above) + k / panel_fragments * panel::bytes + in_panel(row, depth)) =
               words[word];
         }
       }
     }
-    if (const int i = static_cast<int>(threadIdx.x); i < step_constants * block_units) {
+    const int i = above * step_constants * block_units + static_cast<int>(threadIdx.x);
+    if (i < (above == 0 ? step_constants : unit_constants) * block_units) {
       header.constants[i / block_units][i % block_units] =
           packed.constant(i / block_units, rank * block_units + i % block_units);
     }
@@ -110,14 +121,21 @@ struct wide_block {
     wait_until_reached(counter(group), (step + 1) * static_cast<unsigned>(wide.blocks));
   }
 
+  /// The layer below makes step t's projections from its state t + 1, and counts them with its state t + 3, or with one
+  /// count more at its end.
+  TILEWELD_DEVICE void await_projections(int group, int step) const {
+    wait_until_reached(counter(group, 1), (least(step + 3, work.steps + 1) + 1) * static_cast<unsigned>(wide.blocks));
+  }
+
   /// By one thread: copies each state into the ring as soon as the whole team has written it. The warpgroups take
-  /// turns.
+  /// turns. One that has a state may read the projections of the step after.
   TILEWELD_DEVICE void load_states() const {
     tile::ring_position at;
     for (int first = team; first < wide.groups; first += wide_warpgroups * wide.teams) {
-      for (int step = 0; step < work.steps; ++step) {
+      for (int step = 0; step < multiplied_states(); ++step) {
         for (int turn = 0, group = first; turn < wide_warpgroups && group < wide.groups; ++turn, group += wide.teams) {
           const unsigned char* from = image(group, step);
+          if (is_fed()) await_projections(group, step + 1);
           await_state(group, step);
           arch::fence_async_global();
 #pragma unroll 1
@@ -133,12 +151,34 @@ struct wide_block {
     }
   }
 
+  /// Calls `body(group)` for each of a warpgroup's groups.
+  template <class Body>
+  TILEWELD_DEVICE void for_each_group(int turn, const Body& body) const {
+    for (int group = team + turn * wide.teams; group < wide.groups; group += wide_warpgroups * wide.teams) body(group);
+  }
+
+  /// By a warp, for a warpgroup, which a release would hold up for 700 cycles.
+  TILEWELD_DEVICE void count_states(int turn) const {
+    for_each_group(turn, [&](int group) {
+      for (int state = 0; state <= multiplied_states(); ++state) {
+        arch::sync_threads(1 + turn, counting_threads);
+        if (arch::lane_index() == 0) arch::add_release(counter(group), 1);
+        __syncwarp();
+      }
+    });
+  }
+
   /// A warpgroup's place in the ring, with the parity of each of its own `full` barriers as a bit.
   struct ring_reader {
     int turn;
     int stage = 0;
     unsigned parities = 0;
   };
+
+  /// At most once around. A remainder would take the stage out of the uniform registers, and every descriptor with it.
+  TILEWELD_DEVICE void skip(ring_reader& ring, int stages) const {
+    ring.stage += ring.stage + stages < wide.stages ? stages : stages - wide.stages;
+  }
 
   /// The product of the state with the weights' parts, and that of the state's low part with their high one.
   struct product {
@@ -156,12 +196,13 @@ struct wide_block {
     }
   };
 
-  TILEWELD_DEVICE void multiply(product& into, ring_reader& ring) const {
+  /// With `panels(above)`. If it `keeps` the state, the ring stays as it was.
+  TILEWELD_DEVICE void multiply(product& into, ring_reader& ring, int above, bool keeps) const {
     constexpr int unswizzled = 16;
-    const bool releases = arch::lane_index() == 0;
+    const bool releases = arch::lane_index() == 0 && !keeps;
     const std::uint64_t first_state =
         tile::descriptor<unswizzled>(arch::shared_address(stage(0)), piece_bytes(), 8 * tile::vector_bytes);
-    std::uint64_t weights = panel::k_major(arch::shared_address(panels()));
+    std::uint64_t weights = panel::k_major(arch::shared_address(panels(above)));
     int previous = 0;
     arch::pin(into.sums);
     arch::pin(into.low_sums);
@@ -188,11 +229,12 @@ struct wide_block {
         if (first > 0 && releases) header.empty[previous].arrive();
       }
       previous = ring.stage;
-      ring.parities ^= 1U << ring.stage;
-      ring.stage = ring.stage + 1 == wide.stages ? 0 : ring.stage + 1;
+      if (!keeps) ring.parities ^= 1U << ring.stage;
+      skip(ring, 1);
     }
     arch::wgmma_wait<0>(into.sums, into.low_sums);
     if (releases) header.empty[previous].arrive();
+    if (keeps) skip(ring, wide.stages - wide.image_turn);
   }
 
   /// Some pieces of a lane's two rows of the state.
@@ -260,8 +302,21 @@ struct wide_block {
     }
   }
 
-  /// By one warpgroup: takes a group through all the steps. `skipped` stages of each step are the other warpgroup's.
-  TILEWELD_DEVICE void run_group(int group, ring_reader& ring, int skipped) const {
+  /// Writes one of a lane's two rows of the next layer's projections. `scale` is that of the state.
+  TILEWELD_DEVICE void hand_on(T* to, const product& sums, int half, float scale, int unit) const {
+#pragma unroll
+    for (int gate = 0; gate < gates; ++gate) {
+      float values[lane_units];
+      tile::load_vector(values, &header.constants[input_unscales + gate][unit]);
+#pragma unroll
+      for (int u = 0; u < lane_units; ++u) values[u] = sums.total(gate, half, u) * values[u] * exact_inverse(scale);
+      tile::store_vector(to + gate * tile_units, values);
+    }
+  }
+
+  /// By one warpgroup: takes a group through all the steps.
+  TILEWELD_DEVICE void run_group(int group, ring_reader& ring) const {
+    const bool paired = ring.turn == 1 || group + wide.teams < wide.groups;
     const int thread = static_cast<int>(threadIdx.x) % warpgroup_size;
     const int unit_in_block = thread % 4 * lane_units;
     const int unit = rank * block_units + unit_in_block;
@@ -270,21 +325,22 @@ struct wide_block {
     const auto owned = [&](int half) { return row(half) < wide.rows && group * wide.rows + row(half) < work.batch; };
     owned_state<T, Parts, lane_units> states[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) states[half] = {work, cell, sample(half), unit, owned(half)};
+    for (int half = 0; half < 2; ++half)
+      states[half] = {work, cell, sample(half), unit, owned(half), work.cells_above(cell)};
 
-    const auto place = [&] {
-      const unsigned own = rank * block_units + arch::fresh_thread_index() % 4 * lane_units;
-      return own / panel_depth * wide.panel_bytes + own % panel_depth / piece_units * piece_bytes() +
-             own % piece_units * half_bytes;
+    const int place = unit / panel_depth * wide.panel_bytes + unit % panel_depth / piece_units * piece_bytes() +
+                      row(0) * piece_row_bytes + unit % piece_units * half_bytes;
+    const auto count = [&] {
+      arch::sync_threads(1 + ring.turn, counting_threads);
+      if (!IsHopper && thread == 0) arch::add_release(counter(group), 1);
     };
     const auto publish = [&](int step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        unsigned char* to = image(group, step) + place() + row(half) * piece_row_bytes;
+        unsigned char* to = image(group, step) + place + half * 8 * piece_row_bytes;
         if (row(half) < wide.rows) states[half].store_operands(to, part_bytes());
       }
-      arch::sync_threads(1 + ring.turn, warpgroup_size);
-      if (thread == 0) arch::add_release(counter(group), 1);
+      count();
     };
 
     // Where H ends in the middle of a panel, the last block zeroes the rest of both images.
@@ -296,49 +352,69 @@ struct wide_block {
       }
     }
     publish(0);
+    if (is_fed()) await_projections(group, 0);
 
+    T* projections[2];  // of the lane's units, at the step in hand
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      projections[half] = work.projection(cell, work.time_of(cell, 0), sample(half)) + projection_column(0, unit);
+    const index_t stride = work.step_stride(cell);
+    const index_t to_next_layer = work.projection(1, 0, 0) - work.projections - stride;
     product sums{};
-#pragma unroll 1
-    for (int step = 0; step < work.steps; ++step) {
+    const auto take_step = [&](int step) {
       const int time = work.time_of(cell, step);
       tile::vector<T, lane_units> inputs[2][gates];
 #pragma unroll
       for (int i = 0; i < 2 * gates; ++i) {
-        inputs[i / gates][i % gates] = *reinterpret_cast<const tile::vector<T, lane_units>*>(
-            work.projection(cell, time, sample(i / gates)) + projection_column(i % gates, unit));
+        inputs[i / gates][i % gates] =
+            *reinterpret_cast<const tile::vector<T, lane_units>*>(projections[i / gates] + i % gates * tile_units);
       }
 
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         states[half].fetch_reset(work, step, [&] { return work.row_of(cell, sample(half)); });
       if constexpr (IsHopper) {
-        if (ring.turn == 1) ring.stage = (ring.stage + skipped) % wide.stages;
-        multiply(sums, ring);
+        multiply(sums, ring, 0, feeds() && step > 0);
       } else {
-        multiply(sums, group, step, row(0), ring.turn, skipped > 0);
+        multiply(sums, group, step, row(0), ring.turn, paired);
       }
+      const held_constants<Parts, lane_units> constants({nullptr, nullptr, header.constants[0], 0, 2 * tile_units},
+                                                        unit_in_block);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        states[half].advance(step_word::bit_of(step), time, [&](int u) {
-          unit_terms<Parts> terms{};
+        float input[gates][lane_units];
+        float totals[gates][lane_units];
 #pragma unroll
-          for (int kind = 0; kind < step_constants; ++kind) {
-            terms.constants[kind] = header.constants[kind][unit_in_block + u];
-          }
-#pragma unroll
-          for (int gate = 0; gate < gates; ++gate) {
-            terms.input[gate] = convert<float>(inputs[half][gate].items[u]);
-            terms.sum[gate] = sums.total(gate, half, u);
-          }
-          return terms;
-        });
+        for (int i = 0; i < gates * lane_units; ++i) {
+          input[i / lane_units][i % lane_units] = convert<float>(inputs[half][i / lane_units].items[i % lane_units]);
+          totals[i / lane_units][i % lane_units] = sums.total(i / lane_units, half, i % lane_units);
+        }
+        states[half].advance(step_word::bit_of(step), time, [&](int u) { return constants.terms(input, totals, u); });
       }
       publish(step + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) states[half].write_output(time);
-      if (IsHopper && ring.turn == 0) ring.stage = (ring.stage + skipped) % wide.stages;
+    };
+#pragma unroll 1
+    for (int step = 0; step < multiplied_states(); ++step) {
+      if (IsHopper && ring.turn == 1) skip(ring, wide.image_turn);
+      if (!IsHopper || step < work.steps) take_step(step);
+      if constexpr (IsHopper) {
+        if (feeds() && step > 0) {
+          multiply(sums, ring, 1, false);
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            if (owned(half))
+              hand_on(projections[half] + to_next_layer, sums, half, states[half].scale(), unit_in_block);
+          }
+        }
+        if (ring.turn == 0 && paired) skip(ring, wide.image_turn);
+      }
+#pragma unroll
+      for (T*& each : projections) each += stride;
     }
-    if (!IsHopper && ring.turn == 0 && skipped > 0 && work.steps > 0) arch::sync_threads(first_turn_barrier, threads);
+    if (feeds()) count();
+    if (!IsHopper && ring.turn == 0 && paired && work.steps > 0) arch::sync_threads(first_turn_barrier, threads);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -352,9 +428,13 @@ struct wide_block {
 // units, and keeps their state in float.
 //
 //     1 thread loads:       wait for the group's counter -> copy its state from L2 into the ring
-//     2 warpgroups step:    wgmma -> gates -> the block's units of the state to L2 -> counter
+//     2 warpgroups step:    wgmma -> gates -> the block's units of the state to L2
+//     2 warps count:        wait for a warpgroup -> counter
 //
-// Without Hopper there is no ring: each warp waits for the counter itself, and multiplies by mma.
+// In a chain of layers, a block also holds the same units of the next layer's W_ih. While the new state makes its trip,
+// the warpgroup multiplies the old one, which is still in the ring, and writes that layer's projections.
+//
+// Without Hopper there is no ring and no chain: each warp waits for the counter itself, and multiplies by mma.
 //
 // The launch is cooperative, so the blocks that a counter waits for are all running. Where a team has two groups, one's
 // product hides the other's trip through L2.
@@ -362,12 +442,15 @@ template <class T, int Parts, int Tiles, bool IsHopper>
 __global__ void __launch_bounds__(IsHopper ? hopper_bound(wide_threads(true)) : wide_threads(false), 1)
     wide_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ wide_shape wide) {
   if constexpr (IsHopper ? arch::has_sm90a : arch::has_sm80) {
+    [[maybe_unused]] constexpr int stepping_registers = 232;
+    [[maybe_unused]] constexpr int loading_registers = 40;
     using block_type = wide_block<T, Parts, Tiles, IsHopper>;
     wide_header& header = *arch::dynamic_shared<wide_header>();
     const int index = static_cast<int>(blockIdx.x);
     const int team = index / wide.blocks;
     const block_type block{work, wide, header, team / wide.teams, team % wide.teams, index % wide.blocks};
-    block.load_weights();
+#pragma unroll 1
+    for (int above = 0; above <= (block.feeds() ? 1 : 0); ++above) block.load_weights(above);
     if constexpr (IsHopper) {
       if (threadIdx.x < wide_max_stages) {
         for (auto& barriers : header.full) barriers[threadIdx.x].init(1);
@@ -381,14 +464,16 @@ __global__ void __launch_bounds__(IsHopper ? hopper_bound(wide_threads(true)) : 
     typename block_type::ring_reader ring{arch::warpgroup_index()};
     if (ring.turn == wide_warpgroups) {
       if constexpr (IsHopper) {
-        if (arch::elect_one()) block.load_states();
+        arch::release_registers<loading_registers>();
+        if (const int warp = arch::warp_index() - block_warps; warp < wide_warpgroups) {
+          block.count_states(warp);
+        } else if (warp == wide_warpgroups && arch::elect_one()) {
+          block.load_states();
+        }
       }
     } else {
-      for (int group = block.team + ring.turn * wide.teams; group < wide.groups;
-           group += wide_warpgroups * wide.teams) {
-        const bool shares_ring = ring.turn == 1 || group + wide.teams < wide.groups;
-        block.run_group(group, ring, shares_ring ? ceil_div(wide.panels, block_type::stage_panels) : 0);
-      }
+      if constexpr (IsHopper) arch::claim_registers<stepping_registers>();
+      block.for_each_group(ring.turn, [&](int group) { block.run_group(group, ring); });
     }
   }
 }
