@@ -24,7 +24,12 @@ struct element {
 /// An epilogue may also have `template <class Body> void visit(Sum row_term, Body body) const`, which calls `body` with
 /// the functor to use for a thread's part of a fragment, given the term of its first row. That takes a run-time choice,
 /// such as an activation's, out of the loop over elements.
+///
+/// One that `takes_fragments` has `fetch(fragment_terms&)` for the elements' terms, and `apply(const fragment_terms&,
+/// sums, of_column)` in the place of the functor and `finish`. It can then find a row's address once, and move pairs.
 struct identity {
+  static constexpr bool takes_fragments = false;
+
   // NOLINTBEGIN(readability-convert-member-functions-to-static): their types tell whether an epilogue hides them.
   TILEWELD_DEVICE float row_term(int /*batch*/, int /*row*/) const { return 0; }
   TILEWELD_DEVICE float column_term(int /*batch*/, int /*column*/) const { return 0; }
@@ -66,7 +71,7 @@ inline constexpr bool has_column_terms =
 
 template <class Epilogue>
 inline constexpr bool has_element_terms =
-    !std::is_same_v<decltype(&Epilogue::element_term), decltype(&identity::element_term)>;
+    Epilogue::takes_fragments || !std::is_same_v<decltype(&Epilogue::element_term), decltype(&identity::element_term)>;
 
 struct any_body {
   template <class Functor>
@@ -102,14 +107,29 @@ struct fragment_terms {
 
   template <class Epilogue>
   TILEWELD_DEVICE void fetch_elements(const Epilogue& epilogue) {
+    if constexpr (Epilogue::takes_fragments) {
+      epilogue.fetch(*this);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Count; ++i)
-      of_element[i] = inside(i) ? epilogue.element_term(batch, row_of(i), column_of(i)) : 0;
+      for (int i = 0; i < Count; ++i)
+        of_element[i] = inside(i) ? epilogue.element_term(batch, row_of(i), column_of(i)) : 0;
+    }
   }
 
   /// Replaces each sum by its result. `of_column` holds the terms of the thread's columns, in order.
   template <class Epilogue>
   TILEWELD_DEVICE void apply(const Epilogue& epilogue, Sum (&sums)[Count], const Sum (&of_column)[Count / 2]) const {
+    if constexpr (Epilogue::takes_fragments) {
+      epilogue.apply(*this, sums, of_column);
+    } else {
+      apply_to_each(epilogue, sums, of_column);
+      epilogue.finish(sums);
+    }
+  }
+
+  template <class Epilogue>
+  TILEWELD_DEVICE void apply_to_each(const Epilogue& epilogue, Sum (&sums)[Count],
+                                     const Sum (&of_column)[Count / 2]) const {
     const auto apply_each = [&](const auto& functor) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
@@ -122,7 +142,6 @@ struct fragment_terms {
     } else {
       apply_each(epilogue);
     }
-    epilogue.finish(sums);
   }
 };
 
