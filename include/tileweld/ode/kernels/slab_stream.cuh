@@ -17,9 +17,12 @@ struct slab_ring {
   tile::ring<size> barriers;
 };
 
-/// A stage holds a block's rows of as many slabs as fit, where each consumer computes `slice` outputs.
+/// A stage holds a block's rows of some slabs, where each consumer computes `slice` outputs. Their count is a power of
+/// two, so that a block's own inputs are whole stages.
 TILEWELD_HOST_DEVICE constexpr int slabs_in_stage(int slice) {
-  return slab_ring::stage_bytes / (streaming_consumers * slice * slab_row_bytes);
+  int slabs = 1;
+  while (2 * slabs * streaming_consumers * slice * slab_row_bytes <= slab_ring::stage_bytes) slabs *= 2;
+  return slabs;
 }
 
 /// Each layer as [slabs, groups of eight rows, a group's elements]. Past its edges, TMA reads zeros.
@@ -72,12 +75,12 @@ TILEWELD_DEVICE void stream_layer(slab_ring& ring, tile::ring_position& at, cons
                                   const packed_network& network, int layer, int rank) {
   const stage_order order = order_of<Planes, Width, Slice>(network, layer, rank);
   const int first_group = rank * (streaming_consumers * Slice / slab_maps::group_rows);
+  constexpr int slabs = slabs_in_stage(Slice);
   const auto load_stages = [&](int first, int end) {
 #pragma unroll 1
     for (int stage = first; stage < end; ++stage, at.advance(slab_ring::size)) {
-      arch::tma_load(arch::shared_address(ring.stages[at.stage]), maps.of_layer[layer],
-                     {stage * slabs_in_stage(Slice), first_group, 0},
-                     ring.barriers.acquire(at, slab_ring::stage_bytes));
+      arch::tma_load(arch::shared_address(ring.stages[at.stage]), maps.of_layer[layer], {stage * slabs, first_group, 0},
+                     ring.barriers.acquire(at, slabs * streaming_consumers * Slice * slab_row_bytes));
     }
   };
   load_stages(order.own_first, order.stages);

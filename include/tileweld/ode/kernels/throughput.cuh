@@ -27,7 +27,9 @@ class warpgroup_mlp {
   static constexpr int hidden = Tiles::hidden;
   static constexpr int warps = warpgroup_size / warp_size;
   static constexpr int state_depth = round_up(Tiles::state, slab_depth);
-  static_assert(hidden % 64 == 0 && hidden <= 256, "Tiles::hidden is 64, 128, 192 or 256");
+  // Split weights of 112 are the widest of which four middle layers fit in shared memory.
+  static_assert((hidden % 64 == 0 && hidden <= 256) || (Arithmetic::split && hidden == 112),
+                "Tiles::hidden is 64, 128, 192 or 256");
   static_assert(Tiles::state == 8 || (Tiles::state % 16 == 0 && Tiles::state <= least(hidden, 128)),
                 "Tiles::state is 8, 16, 32, 48, 64, 96 or 128, and at most Tiles::hidden");
   static constexpr throughput_layout layout{planes, Tiles::state, hidden, Tiles::warpgroups};
@@ -192,14 +194,18 @@ class warpgroup_mlp {
     const int thread = is_crowded ? static_cast<int>(computed_here(threadIdx.x)) : static_cast<int>(threadIdx.x);
     float* row = bias_row(max_layers + (is_crowded ? arch::warp_index() : warp_));
     const int column = 2 * (thread & (warp_size - 1));
-    float2 biases[hidden / 64];
+    constexpr int runs = ceil_div(hidden, 64);
+    float2 biases[runs];
 #pragma unroll
-    for (int i = 0; i < hidden / 64; ++i) {
+    for (int i = 0; i < runs; ++i) {
       biases[i] = first_biases(terms, t, least(64 * i + column, terms.pitch - 2), scale);
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < hidden / 64; ++i) *reinterpret_cast<float2*>(row + 64 * i + bias_slot(column)) = biases[i];
+    for (int i = 0; i < runs; ++i) {
+      if (hidden % 64 == 0 || 64 * i + column < hidden)
+        *reinterpret_cast<float2*>(row + 64 * i + bias_slot(column)) = biases[i];
+    }
     __syncwarp();
     return row;
   }

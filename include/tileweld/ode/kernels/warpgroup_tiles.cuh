@@ -39,12 +39,15 @@ TILEWELD_DEVICE void add_biases(float (&sums)[Count], float2 factors, const floa
 /// Where the branches of a choice meet, their results are copied, so each takes only a part of the sums.
 template <int Count, class Choice>
 TILEWELD_DEVICE void add_biases_and_activate(float (&sums)[Count], float2 factors, const float* row, Choice choice) {
-#pragma unroll
-  for (int first = 0; first < Count; first += all_unrolled) {
-    auto& part = reinterpret_cast<float (&)[all_unrolled]>(sums[first]);
+  const auto take = [&](auto& part, int first) {
     add_biases(part, factors, row + 2 * first);
-    activate<all_unrolled>(choice, part);
-  }
+    activate<sizeof part / sizeof(float)>(choice, part);
+  };
+#pragma unroll
+  for (int first = 0; first + all_unrolled <= Count; first += all_unrolled)
+    take(reinterpret_cast<float (&)[all_unrolled]>(sums[first]), first);
+  if constexpr (constexpr int rest = Count % all_unrolled; rest > 0)
+    take(reinterpret_cast<float (&)[rest]>(sums[Count - rest]), Count - rest);
 }
 
 /// Unscales the first layer's sums from column `first` on, and adds each sample's projected conditioning. Columns of

@@ -108,7 +108,7 @@ std::vector<compiled_kernel> compiled_kernels() {
     // As many warpgroups as the registers allow.
     if constexpr (Arithmetic::split) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 3>,
-                             throughput_tiles<64, 128, 2>>(kernels);
+                             throughput_tiles<16, 112, 2>, throughput_tiles<64, 128, 2>>(kernels);
       add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     } else {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, Arithmetic::scaled_weights ? 6 : 4>,
@@ -121,6 +121,7 @@ std::vector<compiled_kernel> compiled_kernels() {
     if constexpr (!Arithmetic::scaled_weights) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<64, 192, 2>>(kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
+      add_streaming_kernels<Arithmetic, 192>(kernels);
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
