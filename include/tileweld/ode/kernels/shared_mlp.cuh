@@ -18,6 +18,8 @@ class shared_mlp {
   using sums_block = partial_sums<unit_width>;
   static constexpr int groups = Samples / mma_samples;
   static constexpr int group_values = 8;
+  // Weights from L2 come only as fast as there are registers to wait in.
+  static constexpr int held_units = (Arithmetic::scaled && groups * Arithmetic::planes > 2 ? 1 : 2) * prefetched_units;
 
   struct header {
     warp_task tasks[max_layers][block_warps];
@@ -126,37 +128,49 @@ class shared_mlp {
   }
   TILEWELD_DEVICE header& shared() const { return *at<header>(0); }
 
-  /// Loads as many of the `count` units from `first` on as there are registers for.
-  TILEWELD_DEVICE void fetch(int first, int count) {
+  /// Fills held units `First` to `End` with up to `count` units, from `unit` on.
+  template <int First = 0, int End = held_units>
+  TILEWELD_DEVICE void fetch(int unit, int count) {
     constexpr int vectors = unit_vectors<typename Arithmetic::element>;
-    const uint4* from = lane_of_unit<typename Arithmetic::element>(network_, first);
+    const uint4* from = lane_of_unit<typename Arithmetic::element>(network_, unit);
 #pragma unroll
-    for (int i = 0; i < 2 * prefetched_units; ++i) {
-      if (i / 2 < count) units_[i / 2][i % 2].load(from + i / 2 * vectors, i % 2);
+    for (int i = 0; i < 2 * (End - First); ++i) {
+      if (i / 2 < count) units_[First + i / 2][i % 2].load(from + i / 2 * vectors, i % 2);
     }
   }
 
-  template <int Count>
+  template <int First, int Count>
   TILEWELD_DEVICE void multiply_units(float (&sums)[values], const block* inputs) const {
 #pragma unroll
     for (int i = 0; i < Count * groups; ++i)
-      multiply(sums + i % groups * group_values, units_[i / groups], inputs[i], arch::lane_index());
+      multiply(sums + i % groups * group_values, units_[First + i / groups], inputs[i], arch::lane_index());
+  }
+
+  /// Multiplies the held units from `First` on, and replaces them two by two. It returns whether the job has more.
+  template <int First = 0>
+  TILEWELD_DEVICE bool multiply_held(float (&sums)[values], int unit, int depth, const block* inputs) {
+    static_assert(prefetched_units == 2, "at most one unit is left");
+    constexpr int next = First + prefetched_units;
+    if (depth < next) {
+      if (depth > First) multiply_units<First, 1>(sums, inputs + First * groups);
+      return false;
+    }
+    multiply_units<First, prefetched_units>(sums, inputs + First * groups);
+    if (depth == next) return false;
+    fetch<First, next>(unit + held_units + First, depth - held_units - First);
+    if constexpr (next < held_units) {
+      return multiply_held<next>(sums, unit, depth, inputs);
+    } else {
+      return true;
+    }
   }
 
   TILEWELD_DEVICE void multiply_job(float (&sums)[values], int unit, int depth, const block* inputs) {
 #pragma unroll
     for (int i = 0; i < values; ++i) sums[i] = 0;
 #pragma unroll 1
-    while (depth >= prefetched_units) {
-      multiply_units<prefetched_units>(sums, inputs);
-      depth -= prefetched_units;
-      if (depth == 0) return;
-      unit += prefetched_units;
-      fetch(unit, depth);
-      inputs += prefetched_units * groups;
-    }
-    static_assert(prefetched_units == 2, "at most one unit is left");
-    if (depth > 0) multiply_units<1>(sums, inputs);
+    while (multiply_held(sums, unit, depth, inputs))
+      unit += held_units, depth -= held_units, inputs += held_units * groups;
   }
 
   /// Where the weights are uneven, applies the factors of one block of features.
@@ -233,7 +247,7 @@ class shared_mlp {
   int cluster_;
   int warp_ = arch::warp_index();
   exchange_sequence exchanges_{shared().barriers, cluster_};
-  half_unit<Arithmetic> units_[prefetched_units][2] = {};
+  half_unit<Arithmetic> units_[held_units][2] = {};
 };
 
 }  // namespace detail::ode
