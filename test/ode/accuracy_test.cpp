@@ -42,7 +42,7 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
        {kernel::cluster, 20, 500, 3, "in registers"},
        {kernel::cluster, 40, 250, 3, "cluster of 4"},
        {kernel::cluster, 40, 250, 1000, "cluster of"},
-       {kernel::streaming, 70, 300, 70, "hidden 512, cluster of"}}));
+       {kernel::streaming, 100, 300, 70, "hidden 512, cluster of"}}));
   fixture<TestType> test;
   test.options.kernel = family;
   if (!available(test.options)) return;
@@ -82,11 +82,26 @@ TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", fp
   test.check();
 }
 
+TEST_CASE("ode: many evaluations of a wide network in one launch", "[gpu]") {
+  REQUIRE_GPU();
+  fixture<bf16> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  const auto [widths, batch] = GENERATE(table<std::vector<index_t>, index_t>(
+      {{{38, 131, 37}, 5}, {{71, 190, 200, 130, 70}, 130}, {{512, 2048, 2111, 511}, 129}}));
+  test.draw_weights(widths);
+  test.draw_state(batch, widths.back());
+  test.args.steps = batch == 5 ? 19 : 4;
+  test.check();
+}
+
 TEMPLATE_TEST_CASE("ode: networks of many shapes", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
   const auto widths = GENERATE(values<std::vector<index_t>>({{2, 64, 1},
                                                              {21, 40, 64, 33, 20},
                                                              {33, 100, 128, 32},
+                                                             {14, 100, 112, 97, 100, 100, 13},
+                                                             {91, 300, 380, 90},
+                                                             {151, 700, 520, 150},
                                                              {51, 128, 100, 50},
                                                              {41, 190, 160, 192, 40},
                                                              {65, 256, 256, 64},

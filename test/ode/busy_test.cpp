@@ -54,6 +54,16 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
   require_steady(test);
 }
 
+TEST_CASE("ode: the chain of layers on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  fixture<bf16> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  test.draw_weights({71, 190, 200, 70});
+  test.draw_state(130, 70);
+  test.args.steps = 4;
+  require_steady(test);
+}
+
 TEMPLATE_TEST_CASE("ode: the general kernel and its packers on a busy card", "[gpu][busy]", fp32, fp16) {
   REQUIRE_GPU();
   fixture<TestType> test;

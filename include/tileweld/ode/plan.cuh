@@ -135,7 +135,8 @@ struct wide_scratch {
         operand(memory.take<element>(round_up(chunk, band_samples) * pitch)),
         hidden(memory.take<element>(round_up(chunk, band_samples) * hidden_pitch)),
         spare(memory.take<T>(round_up(chunk, band_samples) * spare_pitch(shape))),
-        unscales(memory.take<float>(scales_rows<T> ? chunk : 0)) {}
+        unscales(memory.take<float>(scales_rows<T> ? chunk : 0)),
+        counters(memory.take<unsigned>(is_chained<T> ? counted_bands(chunk) * counter_pitch : 0)) {}
 
   int spare_pitch(const network_shape& shape) const {
     if (scales_rows<T>) return greatest(pitch, hidden_pitch);
@@ -151,6 +152,7 @@ struct wide_scratch {
   element* hidden;
   T* spare;  // the scaled rows, or else every other hidden layer
   float* unscales;
+  unsigned* counters;
 };
 
 /// One routine both sizes and carves the workspace of a call on some kernel.

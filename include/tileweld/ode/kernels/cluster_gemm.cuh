@@ -20,13 +20,12 @@ inline constexpr int stages_ahead = 4;  // whose weights are loaded before the p
 /// It takes a whole multiprocessor. Two smaller blocks would often share one, and hold up all others.
 struct storage {
   static constexpr int ring_size = 7;
-  using fragment = float4[fragment_sums / 4][warp_size];
 
   struct {
     unsigned char inputs[2 * side * gemm::line_bytes];
     unsigned char weights[side * gemm::line_bytes];
   } stages[ring_size];
-  fragment parts[2 * warps + most_slices - 1];  // by the warp that finishes them, and by their slice
+  fragment_part parts[2 * warps + most_slices - 1];  // by the warp that finishes them, and by their slice
   tile::ring<ring_size> ring;
   arch::mbarrier parts_have_come;
 };
@@ -99,18 +98,8 @@ class slice {
 TILEWELD_DEVICE void send_fragment(const float* sums, unsigned fragment) {
   storage& shared = *arch::dynamic_shared<storage>();
   const unsigned block = fragment % gridDim.x;
-#pragma unroll
-  for (int i = 0; i < fragment_sums / 4; ++i) {
-    float4& to = shared.parts[fragment - block + blockIdx.x][i][arch::lane_index()];
-    if (block == blockIdx.x) {
-      to = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    } else {
-      uint4 bits;
-      memcpy(&bits, sums + 4 * i, sizeof bits);
-      arch::store_async(arch::address_in_block(arch::shared_address(&to), static_cast<int>(block)), bits,
-                        arch::address_in_block(shared.parts_have_come.address(), static_cast<int>(block)));
-    }
-  }
+  fragment_part& to = shared.parts[fragment - block + blockIdx.x];
+  block == blockIdx.x ? store_part(to, sums) : send_part(to, sums, static_cast<int>(block), shared.parts_have_come);
 }
 
 /// Waits for all slices' sums, and adds those of one fragment in their order.
@@ -118,13 +107,7 @@ TILEWELD_DEVICE void add_parts(float (&totals)[fragment_sums], int first) {
   storage& shared = *arch::dynamic_shared<storage>();
   shared.parts_have_come.wait(0);
 #pragma unroll 1
-  for (unsigned block = 0; block < gridDim.x; ++block) {
-#pragma unroll
-    for (int i = 0; i < fragment_sums; i += 4) {
-      const float4 part = shared.parts[first + block][i / 4][arch::lane_index()];
-      totals[i] += part.x, totals[i + 1] += part.y, totals[i + 2] += part.z, totals[i + 3] += part.w;
-    }
-  }
+  for (unsigned block = 0; block < gridDim.x; ++block) add_part(totals, shared.parts[first + block]);
 }
 
 /// Block (x, y, z) takes slice x of the outputs y and the samples z. A tile of 128 samples has two slices or more.
@@ -147,7 +130,7 @@ __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_
       shared.parts_have_come.init(1 + warps * warp_size);
       shared.ring.init(1, warps);
       shared.parts_have_come.arrive_expecting(ceil_div(fragments - rank, slices) * (slices - 1) *
-                                              static_cast<int>(sizeof(storage::fragment)));
+                                              static_cast<int>(sizeof(fragment_part)));
     }
     __syncthreads();
     arch::cluster_arrive_relaxed();

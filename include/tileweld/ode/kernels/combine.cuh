@@ -19,6 +19,7 @@ struct combination {
   real weights[ode_tableau::max_stages] = {};
   real low = -std::numeric_limits<real>::infinity();
   real high = std::numeric_limits<real>::infinity();
+  unsigned* counters = nullptr;  // of layer_chain.cuh, to be cleared
 };
 
 template <class T>
@@ -31,6 +32,8 @@ __global__ void combine_kernel(const __grid_constant__ combination<T> job) {
     job.to(sample, feature) = clamped(value, job.low, job.high);
     if (job.operand.data() != nullptr) job.operand(sample, feature) = convert<wide_element_t<T>>(value);
   });
+  if (job.counters != nullptr)
+    for_each_index(counted_bands(job.to.extent(0)), [&](index_t band) { job.counters[band * counter_pitch] = 0; });
 }
 
 template <class T>

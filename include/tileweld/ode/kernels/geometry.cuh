@@ -143,6 +143,25 @@ struct sliced_tiles {
   double cycles = 0;
 };
 
+inline constexpr int chained_depth = 128;  // of a stage
+
+/// The pairs of blocks that layer_chain.cuh takes for a network, or 0 where a launch for each layer is faster.
+inline index_t chained_pairs(const network_shape& shape, index_t batch, const device_facts& device) {
+  constexpr double chained_layer = 3860;  // these three are cycles, from timings of four networks on an H100
+  constexpr double chained_stage = 825;
+  constexpr double launch = 4500;
+  index_t pairs = 0;
+  double saved = 0;
+  for (int i = 0; i < shape.layers; ++i) {
+    pairs = greatest(pairs, ceil_div(batch, 2 * sliced_side) * ceil_div(shape.widths[i + 1], sliced_side));
+    saved += launch + sliced_tiles(batch, shape.widths[i + 1], shape.widths[i], device).cycles - chained_layer -
+             chained_stage * ceil_div(shape.widths[i], 2 * chained_depth);
+  }
+  return device.hopper && 2 * pairs <= device.multiprocessors && saved > 0 ? pairs : 0;
+}
+
+inline constexpr int counter_pitch = 32;  // from one band's to the next, so that each has a line of L2
+
 /// Whether the network is narrow enough for a packed form to be of any use.
 inline bool has_packed_form(const network_shape& shape) {
   return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;
@@ -157,12 +176,19 @@ struct alignas(16) listed_step {
 /// half of a tile, spread it over twice as many.
 inline constexpr int band_samples = 64;
 
+/// In layer_chain.cuh, which takes them in twos.
+TILEWELD_HOST_DEVICE index_t counted_bands(index_t batch) { return round_up(ceil_div(batch, band_samples), 2); }
+
 /// How the wide kernels store the input of a GEMM. __half has too little range before a row's amax is known.
 template <class T>
 using wide_element_t = std::conditional_t<std::is_same_v<T, __half>, float, T>;
 
 template <class T>
 inline constexpr bool scales_rows = !std::is_same_v<T, wide_element_t<T>>;
+
+/// Whether layer_chain.cuh takes the type.
+template <class T>
+inline constexpr bool is_chained = is_16_bit<T> && !scales_rows<T>;
 
 }  // namespace detail::ode
 TILEWELD_END_NAMESPACE

@@ -10,6 +10,12 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
+template <class T>
+status map_sliced(CUtensorMap& to, const view<const T, 3>& operand, const device_facts& device) {
+  return make_tensor_map(to, device, operand, {1, sliced_side, sliced_side}, gemm::line_bytes, false,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
 template <class T, class Out, class Epilogue>
 class small_layer {
   using arguments = gemm::arguments<T, Out>;
@@ -22,9 +28,8 @@ class small_layer {
         in_clusters_ = {cluster_gemm::kernel<T, Out, Epilogue>,
                         {cluster_gemm::threads, sizeof(cluster_gemm::storage), launch_mode::overlapped}};
       } else {
-        in_squares_ = {
-            small_gemm::kernel<T, Out, Epilogue>,
-            {small_gemm::warps * warp_size, small_gemm::ring_size * small_gemm::stage_bytes, launch_mode::overlapped}};
+        in_squares_ = {small_gemm::kernel<T, Out, Epilogue>,
+                       {small_gemm::threads, sizeof(small_gemm::storage), launch_mode::overlapped}};
       }
     }
     return load_kernels(device, in_clusters_, in_squares_);
@@ -45,12 +50,8 @@ class small_layer {
     }
     const sliced_tiles cut = tiles_for(args, device);
     cluster_params params{{}, {}, args.c, cut.samples, static_cast<int>(gemm::count_stages(args.a)), epilogue};
-    const auto map = [&](CUtensorMap& to, const view<const T, 3>& operand) {
-      return make_tensor_map(to, device, operand, {1, sliced_side, sliced_side}, gemm::line_bytes, false,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-    };
-    TILEWELD_TRY(map(params.inputs, args.a));
-    TILEWELD_TRY(map(params.weights, args.b));
+    TILEWELD_TRY(map_sliced(params.inputs, args.a, device));
+    TILEWELD_TRY(map_sliced(params.weights, args.b, device));
     return in_clusters_.in_clusters_of(cut.slices)
         .launch({cut.slices, along(2, sliced_side), along(1, cut.samples)}, stream, params);
   }

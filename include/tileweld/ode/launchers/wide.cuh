@@ -4,6 +4,7 @@
 #include <tileweld/ode/kernels/combine.cuh>
 #include <tileweld/ode/kernels/wide.cuh>
 #include <tileweld/ode/launchers/first_layer.cuh>
+#include <tileweld/ode/launchers/layer_chain.cuh>
 #include <tileweld/ode/launchers/small_layer.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -27,21 +28,71 @@ class wide_launcher {
     if constexpr (scales_rows<T>) scale_rows_ = {scale_rows<T>};
     TILEWELD_TRY(hidden_.load(device));
     TILEWELD_TRY(output_.load(device));
+    if constexpr (is_chained<T>) {
+      if (device.hopper) {
+        chain_ = {layer_chain::kernel<T>,
+                  {layer_chain::threads, sizeof(layer_chain::storage), launch_mode::cooperative, 2}};
+        TILEWELD_TRY(chain_.load(device));
+        const result<int> blocks = chain_.resident_blocks(device);
+        TILEWELD_TRY(blocks);
+        most_pairs_ = *blocks / 2;
+      }
+    }
     return load_kernels(device, combine_, scale_rows_, small_hidden_, small_output_);
   }
 
   status solve(const chunk_call<T>& job, const wide_scratch<T>& scratch, cudaStream_t stream) const {
-    const call<T>& args = job.args;
-    const auto matrix = [&](auto* data, int width) { return view(data, {job.count, width}, {scratch.pitch, 1}); };
-    const view<real, 2> state = matrix(scratch.state, shape_.outputs());
     const result<std::optional<device_facts>> partition = partition_of(stream, device_);
     TILEWELD_TRY(partition);
     device_facts share = partition->value_or(device_);
     if (*partition) share.hopper = false;  // it may have no room for a cluster
+    if constexpr (is_chained<T>) {
+      const index_t pairs = has_long_runs(job.args) ? chained_pairs(shape_, job.count, share) : 0;
+      if (pairs > 0 && pairs <= most_pairs_) {
+        chained_evaluations<T> chain(chain_, pairs, stream);
+        TILEWELD_TRY(chain.begin(
+            *weights_, job.terms, [&](int layer) { return product_of(layer, job.count, scratch); }, scratch.counters,
+            share));
+        return take_steps(
+            job, scratch, stream,
+            [&](const first_layer_terms<real>& terms, real t, const auto& update) {
+              return chain.add({terms.row, t, update});
+            },
+            [&] { return chain.launch(); });
+      }
+    }
+    return take_steps(
+        job, scratch, stream,
+        [&](const first_layer_terms<real>& terms, real t, const auto& update) {
+          return launch_layers(job.count, scratch, terms, t, update, share, stream);
+        },
+        [] { return status(); });
+  }
+
+ private:
+  /// Whether enough evaluations follow each other with no other kernel between, to pay for a cooperative launch.
+  static bool has_long_runs(const call<T>& args) {
+    constexpr index_t least_run = 4;
+    const auto runs = static_cast<index_t>(args.trajectory_steps.size()) + 1;
+    return args.method.stages() == 1 && !args.keeps_every_step && step_count(args) >= least_run * runs;
+  }
+
+  /// `evaluate(terms, t, update)` may leave its launches to a later `flush()`.
+  template <class Evaluate, class Flush>
+  status take_steps(const chunk_call<T>& job, const wide_scratch<T>& scratch, cudaStream_t stream,
+                    const Evaluate& evaluate, const Flush& flush) const {
+    const call<T>& args = job.args;
+    const auto matrix = [&](auto* data, int width) { return view(data, {job.count, width}, {scratch.pitch, 1}); };
+    const auto combine = [&](const combination<T>& terms) {
+      TILEWELD_TRY(flush());
+      return combine_.run(terms, stream);
+    };
+    const view<real, 2> state = matrix(scratch.state, shape_.outputs());
     // This launch overlaps no other, so those after it may read the weights before they wait.
-    TILEWELD_TRY(combine_.run(
-        {job.samples_of(args.x), matrix(scratch.state, shape_.state()), matrix(scratch.operand, shape_.state())},
-        stream));
+    combination<T> start{job.samples_of(args.x), matrix(scratch.state, shape_.state()),
+                         matrix(scratch.operand, shape_.state())};
+    start.counters = is_chained<T> ? scratch.counters : nullptr;
+    TILEWELD_TRY(combine(start));
 
     if (job.args.wanted == goal::field) {
       const std::size_t bytes = sizeof(real) * job.count * scratch.pitch;
@@ -54,23 +105,22 @@ class wide_launcher {
       const double end = time_after(args, step + 1);
       for (int stage = 0; stage < args.method.stages(); ++stage, terms.row += terms.row_pitch) {
         const result<update_epilogue<T>> update =
-            prepare_update(job, scratch, stage, job.args.wanted == goal::field ? 1 : end - begin, stream);
+            prepare_update(job, scratch, stage, job.args.wanted == goal::field ? 1 : end - begin, combine);
         TILEWELD_TRY(update);
         const double offset = args.method.c[stage];
         const double t = offset == 1 ? end : begin + offset * (end - begin);
-        TILEWELD_TRY(evaluate(job.count, scratch, terms, static_cast<real>(t), *update, share, stream));
+        TILEWELD_TRY(evaluate(terms, static_cast<real>(t), *update));
       }
-      if (const int slot = trajectory_slot(args, step + 1); slot >= 0) {
-        TILEWELD_TRY(combine_.run({state, job.samples_of(args.trajectory).select(0, slot)}, stream));
-      }
+      if (const int slot = trajectory_slot(args, step + 1); slot >= 0)
+        TILEWELD_TRY(combine({state, job.samples_of(args.trajectory).select(0, slot)}));
     }
-    return combine_.run(clamped_copy(args, state, job.samples_of(args.y)), stream);
+    return combine(clamped_copy(args, state, job.samples_of(args.y)));
   }
 
- private:
   /// What follows from a stage's slope. Where earlier slopes count too, a launch adds them up beforehand.
+  template <class Combine>
   result<update_epilogue<T>> prepare_update(const chunk_call<T>& job, const wide_scratch<T>& scratch, int stage,
-                                            double length, cudaStream_t stream) const {
+                                            double length, const Combine& combine) const {
     const auto weight = [&](int j) { return static_cast<real>(length * slope_weight(job.args.method, stage + 1, j)); };
     const index_t slope_size = job.count * scratch.pitch;
     update_epilogue<T> update;
@@ -91,43 +141,47 @@ class wide_launcher {
       earlier.weights[j] = weight(j);
       if (weight(j) != 0) update.base = scratch.base;
     }
-    if (update.base == scratch.base && stage > 0) TILEWELD_TRY(combine_.run(earlier, stream));
+    if (update.base == scratch.base && stage > 0) TILEWELD_TRY(combine(earlier));
     return update;
   }
 
-  status evaluate(index_t count, const wide_scratch<T>& scratch, const first_layer_terms<real>& terms, real t,
-                  const update_epilogue<T>& update, const device_facts& share, cudaStream_t stream) const {
-    const auto matrix = [](auto* data, index_t rows, int columns, index_t pitch) {
-      return view(data, {1, rows, columns}, {0, pitch, 1});
-    };
-    view<element, 3> stored = matrix(scratch.operand, count, shape_.state(), scratch.pitch);
+  /// Of a layer, or for the count of layers, of the next evaluation.
+  view<element, 3> stored_inputs(int layer, index_t count, const wide_scratch<T>& scratch) const {
+    const bool is_hidden = layer > 0 && layer < shape_.layers;
+    element* data = is_hidden ? scratch.hidden : scratch.operand;
+    if constexpr (!scales_rows<T>) data = is_hidden && layer % 2 == 0 ? scratch.spare : data;
+    return {data, {1, count, shape_.widths[layer]}, {0, is_hidden ? scratch.hidden_pitch : scratch.pitch, 1}};
+  }
+
+  gemm::arguments<T, element> product_of(int layer, index_t count, const wide_scratch<T>& scratch) const {
+    const view<element, 3> stored = stored_inputs(layer, count, scratch);
+    T* inputs = scratch.spare;
+    if constexpr (!scales_rows<T>) inputs = stored.data();
+    const view<T, 2>& dense = weights_->dense[layer];
+    return {view(inputs, {1, count, stored.extent(2)}, {0, stored.stride(1), 1}),
+            view(dense.data(), {1, shape_.widths[layer + 1], shape_.widths[layer]}, {0, dense.stride(0), 1}),
+            stored_inputs(layer + 1, count, scratch)};
+  }
+
+  status launch_layers(index_t count, const wide_scratch<T>& scratch, const first_layer_terms<real>& terms, real t,
+                       const update_epilogue<T>& update, const device_facts& share, cudaStream_t stream) const {
     for (int layer = 0;; ++layer) {
-      view<T, 3> inputs;
-      element* next = scratch.hidden;
+      const gemm::arguments<T, element> product = product_of(layer, count, scratch);
       if constexpr (scales_rows<T>) {
-        inputs = matrix(scratch.spare, count, shape_.widths[layer], stored.stride(1));
         constexpr int most_warps = 16;
         const int warps = least(ceil_div(shape_.widths[layer], warp_size * tile::vector_length<float>), most_warps);
         TILEWELD_TRY(scale_rows_.reshaped({warps * warp_size, 0, launch_mode::overlapped})
-                         .launch(count, stream, stored, inputs, scratch.unscales));
-      } else {
-        inputs = stored;
-        if (layer % 2 == 1) next = scratch.spare;
+                         .launch(count, stream, stored_inputs(layer, count, scratch), scratch.spare, scratch.unscales));
       }
-      const int width = shape_.widths[layer + 1];
-      const view<T, 2>& dense = weights_->dense[layer];
-      const view<T, 3> weights = matrix(dense.data(), width, shape_.widths[layer], dense.stride(0));
       if (layer == shape_.layers - 1) {
-        const view<element, 3> outputs = matrix(scratch.operand, count, width, scratch.pitch);
-        if (small_output_.suits({inputs, weights, outputs}, share))
-          return small_output_.run({inputs, weights, outputs}, update, share, stream);
+        if (small_output_.suits(product, share)) return small_output_.run(product, update, share, stream);
         const index_t bands = ceil_div(count, band_samples);
         const auto in_bands = [&](const auto& rows) {
           if (bands == 1 || bands > most_bands_) return rows;
           return view(rows.data(), {bands, index_t{band_samples}, rows.extent(2)},
                       {band_samples * rows.stride(1), rows.stride(1), index_t{1}});
         };
-        return output_.run({in_bands(inputs), weights, in_bands(outputs)}, update, stream);
+        return output_.run({in_bands(product.a), product.b, in_bands(product.c)}, update, stream);
       }
       activating epilogue;
       epilogue.terms =
@@ -135,8 +189,6 @@ class wide_launcher {
       epilogue.unscales = scratch.unscales;
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
-      stored = matrix(next, count, width, scratch.hidden_pitch);
-      const gemm::arguments<T, element> product{inputs, weights, stored};
       TILEWELD_TRY(small_hidden_.suits(product, share) ? small_hidden_.run(product, epilogue, share, stream)
                                                        : hidden_.run(product, epilogue, stream));
     }
@@ -149,10 +201,12 @@ class wide_launcher {
   gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
   small_layer<T, element, activating> small_hidden_;
   small_layer<T, element, update_epilogue<T>> small_output_;
-  kernel<void (*)(view<const float, 3>, view<T, 3>, float*)> scale_rows_;
+  kernel<void (*)(view<const float, 3>, T*, float*)> scale_rows_;
+  chain_kernel<T> chain_;
   combiner<T> combine_;
   network_shape shape_;
   device_facts device_;
+  int most_pairs_ = 0;  // of `chain_`
   int most_bands_ = 0;  // whose tiles are one wave
   const stored_weights<T>* weights_ = nullptr;
 };
