@@ -126,6 +126,38 @@ TEST_CASE("ode: methods, grids, conditioning and the trajectory", "[gpu]") {
   check_step(field_model{{35, 6, {140, 140}, kind::silu, 3, 0, false, true}}, how);
 }
 
+/// In float, a row and a column of each layer lie far below the others.
+struct uneven_model : ode_model {
+  template <class T>
+  step<traits<T>> draw(book& from) const {
+    step<traits<T>> made = ode_model::draw<T>(from);
+    for (index_t i = 0; std::is_same_v<T, float> && i < static_cast<index_t>(made.weights.layers.size()); ++i) {
+      const tw::any_view<2>& weight = made.weights.layers[static_cast<std::size_t>(i)].linear.weight;
+      for (const tw::any_view<1>& line : {weight.select(0, i), weight.select(1, i + 2)}) {
+        for (index_t k = 0; k < line.size(); ++k) {
+          float* element = static_cast<float*>(const_cast<void*>(line.data())) + line.offset(k);
+          const float value = 1e-6F * static_cast<float>(k % 5 + 1);
+          support::check_cuda(cudaMemcpy(element, &value, sizeof value, cudaMemcpyHostToDevice));
+        }
+      }
+    }
+    return made;
+  }
+};
+
+TEST_CASE("ode: a small batch, with the weights in registers", "[gpu]") {
+  REQUIRE_GPU();
+  setting how = next_setting();
+  check_step(ode_model{{19, 64, {256, 200}}, 2, tw::ode_method::rk4, {0, 1}, true}, how);
+  check_step(ode_model{{9, 33, {130}, kind::tanh}, 66, {}, {1, 65}}, how);
+  check_step(ode_model{{17, 3, {70, 30, 250, 64}, kind::gelu}, 2, tw::ode_method::midpoint}, how);
+  check_step(uneven_model{}, how);
+  for (const double scale : {0x1p-20, 0x1p15}) {
+    how.drawing.incoming_scale = scale;
+    check_step(ode_model{}, how);
+  }
+}
+
 /// Enough for any network that the backward pass can hold on chip.
 index_t on_chip_batch() {
   int multiprocessors = 0;
@@ -182,6 +214,8 @@ TEST_CASE("the kernels that few shapes take, at their smallest", "[gpu][sanitize
   check_step(ode_model{{3, 2, {8, 8}, kind::silu, 2, 0, false, true}, 1}, how);
   check_step(ode_model{{on_chip_batch(), 2, {8, 8}}, 1}, how);
   check_step(ode_model{{3, 2, {33, 40}}, 2}, how);
+  check_step(ode_model{{3, 2, {33, 40}, kind::silu, 1, 2}, 2}, how);
+  check_step(ode_model{{on_chip_batch() / 4, 2, {8}}, 2}, how);
   check_step(gru_model{3, 2, 4, 8, "f", false, {}, true}, how);
   check_step(gru_model{4, 10, 4, 70, "f"}, how);
   check_step(gru_model{4, 5, 4, 130, "f"}, how);

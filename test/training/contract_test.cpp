@@ -217,6 +217,8 @@ TEST_CASE("a training step gives the same bits on a busy card", "[gpu][busy]") {
   }
   SECTION("dilated_conv") { check_steady(conv_model{{16, 16, 3, measured}, {2, 700}}); }
   SECTION("ode") { check_steady(ode_model{{70, 8, {64, 64}}, 2, tw::ode_method::heun}); }
+  SECTION("ode, with weights from the caches") { check_steady(ode_model{{70, 8, {64, 64}, kind::silu, 1, 2}, 2}); }
+  SECTION("ode, with many samples for each block") { check_steady(ode_model{{1000, 8, {64}}, 7}); }
   SECTION("gru") { check_steady(gru_model{9, 20, 16, 64, "b"}); }
 }
 

@@ -96,9 +96,9 @@ class engine : public engine_base<problem> {
     if (!is_general_) weights_.carve(places, problem, function_);
   }
 
-  status pack(const ode_weights& weights, cudaStream_t stream) {
-    TILEWELD_TRY(general_.pack(weights, stream));
-    return is_general_ ? status() : weights_.pack(weights, problem, stream);
+  status pack(const ode_weights& given, cudaStream_t stream) {
+    TILEWELD_TRY(general_.pack(given, stream));
+    return is_general_ ? status() : weights_.pack(given, problem, stream);
   }
 
   /// It also covers some kernel that runs in any share of the card.
@@ -144,6 +144,7 @@ class engine : public engine_base<problem> {
     return {};
   }
 
+  const stored_weights<T>& weights() const { return weights_; }
   const candidate_list& candidates() const { return candidates_; }
 
   result<description> describe(const call<T>& args) const {

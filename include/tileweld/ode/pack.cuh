@@ -50,7 +50,7 @@ inline grid_size side_by_side(int jobs, index_t count) {
   return {least(ceil_div(count, launch_shape{}.threads), most_blocks), jobs};
 }
 
-/// From dense matrices of whole units, to both packed forms. Block (x, y) takes layer y.
+/// From matrices of whole units, to both packed forms, unless `slabs` is null. Block (x, y) takes layer y.
 template <class T>
 __global__ void pack_weights(const __grid_constant__ dense_layers<T> all) {
   if constexpr (arch::has_sm80) {
@@ -69,12 +69,15 @@ __global__ void pack_weights(const __grid_constant__ dense_layers<T> all) {
       const int input = unit % across * unit_width + at.input;
       const auto write = [&](int plane, std::uint32_t pair) {
         units[(unit * stored_planes<T> + plane) * plane_words + word] = pair;
+        if (slabs == nullptr) return;
         slabs[(input / slab_depth * stored_planes<T> + plane) * slab_words +
               offset_in_slab(output, input % slab_depth) / 4] = pair;
       };
-      const T* pair = &dense(output, input);
+      const T pair[] = {dense(output, input), dense(output, input + 1)};
       if constexpr (is_16_bit<T>) {
-        write(0, *reinterpret_cast<const std::uint32_t*>(pair));
+        std::uint32_t both;
+        memcpy(&both, pair, sizeof both);
+        write(0, both);
       } else {
         const auto scaled = [&](int k) {
           return pair[k] == 0 ? 0 : pair[k] / scales.rows[output] / scales.columns[input + k] / *scales.unscale;
@@ -130,6 +133,13 @@ struct stored_weights {
   /// The padded width of the first layer.
   int pitch() const { return packed.blocks[1] * unit_width; }
 
+  /// Only floats have any.
+  layer_scales scales_of(int layer) const {
+    if (unscales == nullptr) return {};
+    return {unscales + layer, const_cast<float*>(packed.row_factors(layer)),
+            const_cast<float*>(packed.column_factors(layer))};
+  }
+
   status pack(const ode_weights& weights, const network_shape& shape, cudaStream_t stream) const {
     const auto first_layer = [&](column_range range) {
       return weights.layers[0].linear.weight.slice(1, range.first, range.count);
@@ -171,10 +181,7 @@ struct stored_weights {
     dense_layers<T> all{};
     for (int i = 0; i < shape.layers; ++i) {
       const index_t first = index_t{packed.first_unit[i]} * unit_vectors<T>;
-      all.layer[i] = {dense[i], shape.widths[i], {}, &units[first].x, &slabs[first].x};
-      if (!balance_) continue;
-      all.layer[i].scales = {unscales + i, const_cast<float*>(packed.row_factors(i)),
-                             const_cast<float*>(packed.column_factors(i))};
+      all.layer[i] = {dense[i], shape.widths[i], scales_of(i), &units[first].x, &slabs[first].x};
     }
     if (balance_) TILEWELD_TRY(balance_.launch(shape.layers, stream, all, traits));
     return pack_.launch(side_by_side(shape.layers, largest / 2), stream, all);

@@ -23,6 +23,8 @@ class engine : public training::engine_base<problem> {
     forward_ = *std::move(made);
     forward_->keep_to_plain_calls();
     TILEWELD_TRY(load_kernels(device, transfer, through_clamp_));
+    if constexpr (std::is_same_v<T, gradient>)
+      TILEWELD_TRY(network_.load_resident(options.precision, forward_->weights()));
     return network_.load(training::gradient_precision<T>(options.precision), options.activation);
   }
 
@@ -70,6 +72,7 @@ class engine : public training::engine_base<problem> {
                                          at.states.select(0, steps), static_cast<real>(args.clamp_low),
                                          static_cast<real>(args.clamp_high)));
     walk<gradient> all = network_.walk_for(args, at.chunk);
+    training::transfers sums(transfer, stream);
     for (index_t end = steps; end > 0 || end == steps; end -= at.chunk.steps) {
       all.steps = static_cast<int>(least<index_t>(at.chunk.steps, end));
       const index_t first = end - all.steps;
@@ -84,13 +87,13 @@ class engine : public training::engine_base<problem> {
             args.time_features.slice(0, first * all.method.stages, index_t{all.steps} * all.method.stages)
                 .broadcast(1, all.batch);
       }
-      TILEWELD_TRY(network_.retrace_chunk(all, {{}, back.d_trajectory, {}, {}}, back.d_weights,
-                                          back.d_conditioning.present(), end == steps, at.chunk, stream));
+      TILEWELD_TRY(
+          network_.retrace_chunk(all, {{}, back.d_trajectory, {}, {}}, back, end == steps, at.chunk, sums, stream));
     }
-    training::transfers sums(transfer, stream);
-    if (slot_after(0) == 0) sums.copy_or_add(at.chunk.d_state, back.d_trajectory.select(0, 0), true);
-    TILEWELD_TRY(sums.launch());
-    return network_.report(back, at.chunk, stream);
+    training::transfers start(transfer, stream);
+    if (slot_after(0) == 0) start.copy_or_add(at.chunk.d_state, back.d_trajectory.select(0, 0), true);
+    TILEWELD_TRY(start.launch());
+    return network_.report(back, at.chunk, sums);
   }
 
  private:
@@ -137,12 +140,11 @@ class field_engine : public training::engine_base<problem> {
   }
 
   status backward(const ode_field_backward_args<T>& back, const room& at, cudaStream_t stream) const {
-    training::transfers zeros(transfer, stream);
-    zeros.copy(at.d_state, any_view<2>());
-    TILEWELD_TRY(zeros.launch());
-    TILEWELD_TRY(network_.retrace_chunk(walk_for(back.forward, at), {back.d_y, {}, {}, {}}, back.d_weights,
-                                        back.d_conditioning.present(), true, at, stream));
-    return network_.report(back, at, stream);
+    training::transfers sums(transfer, stream);
+    sums.copy(at.d_state, any_view<2>());
+    TILEWELD_TRY(
+        network_.retrace_chunk(walk_for(back.forward, at), {back.d_y, {}, {}, {}}, back, true, at, sums, stream));
+    return network_.report(back, at, sums);
   }
 
  private:

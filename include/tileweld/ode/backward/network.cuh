@@ -4,6 +4,7 @@
 #include <tileweld/ode/backward/kernels/on_chip.cuh>
 #include <tileweld/ode/backward/kernels/walk.cuh>
 #include <tileweld/ode/backward/problem.cuh>
+#include <tileweld/ode/backward/resident.cuh>
 #include <tileweld/ode/launchers/inputs.cuh>
 #include <tileweld/training/kernels/runs.cuh>
 #include <tileweld/training/products.cuh>
@@ -14,6 +15,7 @@ namespace detail::ode::backward {
 template <class G>
 class network {
   using real = sum_t<G>;
+  static constexpr bool has_resident = !std::is_same_v<G, double>;
 
  public:
   network(const network_shape& shape, const device_facts& device, const training::transfer_kernel& transfer)
@@ -29,19 +31,27 @@ class network {
       if (on_chip::holds(shape_, device_))
         on_chip_ = {on_chip::kernel<G>, {on_chip::threads, sizeof(on_chip::storage), launch_mode::overlapped}};
     }
-    TILEWELD_TRY(
-        load_kernels(device_, recompute_, retrace_, retrace_in_cluster_, on_chip_, summer_, list_features_, inputs_));
-    for (int bits = 1; retrace_in_cluster_ && bits <= most_cluster_bits; ++bits) {
+    TILEWELD_TRY(load_kernels(device_, recompute_, recompute_many_, retrace_, retrace_in_cluster_, on_chip_, summer_,
+                              list_features_, inputs_));
+    for (int size = 2; retrace_in_cluster_ && size <= largest_cluster; ++size) {
       // So much shared memory counts one block on each multiprocessor.
-      const launch_shape block{walk_threads, device_.shared_bytes / 4 * 3, {}, 1 << bits};
+      const launch_shape block{walk_threads, device_.shared_bytes / 4 * 3, {}, size};
       const result<int> blocks = retrace_in_cluster_.reshaped(block).resident_blocks(device_);
       TILEWELD_TRY(blocks);
-      resident_[bits] = *blocks;
+      clustered_blocks_[size] = *blocks;
     }
     return {};
   }
 
+  /// For a solve whose forward pass stores its weights as G. Those are carved and packed first.
+  status load_resident(precision mode, const stored_weights<G>& forward) {
+    if constexpr (has_resident)
+      return resident_.load(shape_, forward, std::is_same_v<G, float> && mode == precision::fp32, device_);
+    return {};
+  }
+
   void carve(arena& places) {
+    if constexpr (has_resident) resident_.carve(places, shape_);
     for (int i = 0; i < shape_.layers; ++i) {
       packed_[i] = {width(i),
                     width(i + 1),
@@ -90,6 +100,7 @@ class network {
       copy_padded(time_biases_[i].bias, weights.layers[i].time_bias.bias);
     }
     TILEWELD_TRY(inputs_.pack(weights, stream));
+    if constexpr (has_resident) TILEWELD_TRY(resident_.pack(copies, stream));
     TILEWELD_TRY(copies.launch());
     return packer_.pack(matrices, 2 * shape_.layers, stream);
   }
@@ -114,7 +125,7 @@ class network {
     view<G, 2> d_normed;
     real* inverse_deviations;
     summed_matrix d_weight;
-    summed_vector d_bias;
+    view<real, 1> d_bias;
     summed_matrix d_time_weight;
     summed_vector d_time_bias;
     summed_vector d_norm_weight;
@@ -122,8 +133,11 @@ class network {
   };
 
   struct room {
-    int steps;  // of a chunk
+    int steps;          // of a chunk
+    bool is_one_chunk;  // whose sums then go straight to the caller
     layer_room layers[max_layers];
+    view<G, 2> gradients;  // of all layers
+    view<real, 3> bias_partials;
     index_t blocks_on_chip;
     on_chip::partial_sums on_chip;
     view<G, 2> time_features;
@@ -140,6 +154,11 @@ class network {
     at.blocks_on_chip = on_chip_ ? on_chip::blocks_for(shape_, steps, stages, batch, device_) : 0;
     at.steps = at.blocks_on_chip > 0 ? max_chunk_steps : chunk_steps(shape_, steps, stages, batch, sizeof(G));
     const index_t rows = at.blocks_on_chip == 0 ? index_t{at.steps} * stages * batch : evaluates ? batch : 0;
+    const index_t rows_ahead = rows > 0 && resident_.suits(batch) ? batch : 0;
+    const int columns_of_all = first_gradient(shape_.layers);
+    at.is_one_chunk = steps <= at.steps;
+    at.gradients = take_matrix<G>(memory, rows_ahead + rows, columns_of_all).slice(0, rows_ahead, rows);
+    at.bias_partials = training::take_column_sums<real>(memory, 1, columns_of_all, device_);
     for (int i = 0; i < shape_.layers; ++i) {
       const layer_parts& parts = shape_.parts[i];
       const index_t outputs = shape_.widths[i + 1];
@@ -155,13 +174,13 @@ class network {
                                        training::take_vector<real>(memory, outputs)};
       };
       at.layers[i] = {take_matrix<G>(memory, rows, width(i)),
-                      take_rows(true),
+                      at.gradients.slice(1, first_gradient(i), width(i + 1)),
                       take_rows(parts.any()),
                       take_rows(parts.norm),
                       take_rows(parts.norm),
                       memory.take<real>(parts.norm ? rows : 0),
                       matrix(true, inputs(i)),
-                      vector(true),
+                      training::take_vector<real>(memory, outputs),
                       matrix(parts.time_bias, shape_.time_features),
                       vector(parts.time_bias),
                       vector(parts.norm),
@@ -197,6 +216,7 @@ class network {
       all.layer[i].inverse_deviations = at.layers[i].inverse_deviations;
       all.widths[i] = shape_.widths[i + 1];
     }
+    all.gradient_pitch = first_gradient(shape_.layers);
     all.scratch = at.scratch;
     all.function = function_;
     all.epsilon = static_cast<real>(shape_.epsilon);
@@ -220,73 +240,52 @@ class network {
                                       training::biases<real>::of_columns(time_biases_[i].bias)));
     }
     const walk_shape tiles(shape_, 0, index_t{all.batch} * all.steps, sizeof(G), device_);
-    return launch(recompute_, all, tiles, all.steps, stream);
+    return launch(tiles.samples > warp_samples && recompute_many_ ? recompute_many_ : recompute_, all, tiles, all.steps,
+                  stream);
   }
 
-  /// `back` needs only the caller's gradients. The first chunk starts the weights' sums.
-  status retrace_chunk(const walk<G>& all, adjoint<real> back, const ode_gradients& wanted, bool wants_conditioning,
-                       bool is_first, const room& at, cudaStream_t stream) const {
-    training::transfers sums(transfer_, stream);
+  /// `back` needs only the caller's gradients. The first chunk starts the weights' sums. Those of an only chunk stay in
+  /// `sums`, for `report` to launch.
+  template <class Back>
+  status retrace_chunk(const walk<G>& all, adjoint<real> back, const Back& wanted, bool is_first, const room& at,
+                       training::transfers& sums, cudaStream_t stream) const {
     back.d_state = at.d_state;
-    if (wants_conditioning) back.d_conditioning = at.d_conditioning;
-    back.inputs = parts_of(shape_.columns, wants_conditioning);
+    if (wanted.d_conditioning.present()) back.d_conditioning = at.d_conditioning;
+    back.inputs = parts_of(shape_.columns, wanted.d_conditioning.present());
     if (is_first) sums.copy(back.d_conditioning, any_view<2>());
     TILEWELD_TRY(sums.launch());
-    if (at.blocks_on_chip > 0) return retrace_on_chip(all, back, is_first, at, stream);
-    TILEWELD_TRY(evaluate(all, at, stream));
-    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
-    TILEWELD_TRY(partition);
-    walk_shape tiles(shape_, all.method.stages, all.batch, sizeof(G), device_);
-    if (!*partition) tiles.share_tiles(shape_, all.batch, sizeof(G), resident_);
-    TILEWELD_TRY(launch(tiles.cluster > 1 ? retrace_in_cluster_ : retrace_, all, tiles, 1, stream, back));
-
-    const index_t rows = index_t{all.steps} * all.method.stages * all.batch;
-    for (std::size_t i = 0; i < wanted.layers.size(); ++i) {
-      const layer_room& layer = at.layers[i];
-      const auto used = [&](const view<G, 2>& matrix, index_t columns) {
-        return matrix.slice(0, 0, rows).slice(1, 0, columns);
-      };
-      const auto sum_products = [&](const any_mutable_view<2>& to, const summed_matrix& own,
-                                    const view<G, 2>& gradients, const view<G, 2>& operand) {
-        if (!to.present()) return status();
-        const auto terms = products_.gradient(own.partials, used(gradients, to.extent(0)).transposed(),
-                                              used(operand, to.extent(1)).transposed(), stream);
-        if (terms) sums.sum(own.total, *terms, !is_first);
-        return terms.error();
-      };
-      const auto sum_columns = [&](const any_mutable_view<1>& to, const summed_vector& own, const view<G, 2>& from) {
-        if (!to.present()) return status();
-        const auto terms = summer_.run(own.partials, used(from, to.extent(0)), device_, stream);
-        if (terms) sums.sum(own.total, *terms, !is_first);
-        return terms.error();
-      };
-      const ode_layer_gradients& to = wanted.layers[i];
-      TILEWELD_TRY(sum_products(to.linear.weight, layer.d_weight, layer.gradients, layer.inputs));
-      TILEWELD_TRY(sum_columns(to.linear.bias, layer.d_bias, layer.gradients));
-      TILEWELD_TRY(sum_products(to.time_bias.weight, layer.d_time_weight, layer.sums, at.time_features));
-      TILEWELD_TRY(sum_columns(to.time_bias.bias, layer.d_time_bias, layer.sums));
-      TILEWELD_TRY(sum_columns(to.norm.weight, layer.d_norm_weight, layer.standard));
-      TILEWELD_TRY(sum_columns(to.norm.bias, layer.d_norm_bias, layer.d_normed));
+    const auto add = [&](const auto& to, const auto& total, const auto& terms) {
+      if (to.present()) at.is_one_chunk ? sums.sum(to, terms, wanted.accumulate) : sums.sum(total, terms, !is_first);
+    };
+    const std::vector<ode_layer_gradients>& layers = wanted.d_weights.layers;
+    if (at.blocks_on_chip > 0) {
+      TILEWELD_TRY(retrace_on_chip(all, back, at, stream));
+      for (std::size_t i = 0; i < layers.size(); ++i) {
+        add(layers[i].linear.weight, at.layers[i].d_weight.total, at.on_chip.weights[i]);
+        add(layers[i].linear.bias, at.layers[i].d_bias, at.on_chip.biases[i]);
+      }
+    } else {
+      TILEWELD_TRY(walk_back(all, back, at, stream));
+      TILEWELD_TRY(sum_over_rows(index_t{all.steps} * all.method.stages * all.batch, layers, add, at, stream));
     }
-    return sums.launch();
+    return at.is_one_chunk ? status() : sums.launch();
   }
 
   template <class Back>
-  status report(const Back& back, const room& at, cudaStream_t stream) const {
-    training::transfers copies(transfer_, stream);
+  status report(const Back& back, const room& at, training::transfers& copies) const {
     copies.copy(back.d_x, at.d_state);
     if (back.d_conditioning.extent(0) == 1) {
       copies.sum(back.d_conditioning.select(0, 0), at.d_conditioning);
     } else {
       copies.copy(back.d_conditioning, at.d_conditioning);
     }
-    for (std::size_t i = 0; i < back.d_weights.layers.size(); ++i) {
+    for (std::size_t i = 0; i < back.d_weights.layers.size() && !at.is_one_chunk; ++i) {
       const ode_layer_gradients& to = back.d_weights.layers[i];
       const layer_room& from = at.layers[i];
       const auto give = [&](const auto& gradient, const auto& own) {
         copies.copy_or_add(gradient, own.total, back.accumulate);
       };
-      give(to.linear.weight, from.d_weight), give(to.linear.bias, from.d_bias);
+      give(to.linear.weight, from.d_weight), copies.copy_or_add(to.linear.bias, from.d_bias, back.accumulate);
       give(to.time_bias.weight, from.d_time_weight), give(to.time_bias.bias, from.d_time_bias);
       give(to.norm.weight, from.d_norm_weight), give(to.norm.bias, from.d_norm_bias);
     }
@@ -303,26 +302,81 @@ class network {
   void choose_kernels() {
     recompute_ = {shape_.is_plain() ? recompute<G, Math, true> : recompute<G, Math, false>};
     retrace_ = {shape_.is_plain() ? retrace<G, Math, true> : retrace<G, Math, false>};
+    if constexpr (is_16_bit<G> || Math == gemm::math::split) {
+      if (shape_.is_plain()) recompute_many_ = {recompute<G, Math, true, 2 * warp_groups>};
+    }
     if constexpr (!std::is_same_v<G, double>) {
       if (shape_.is_plain() && device_.clusters) retrace_in_cluster_ = {retrace<G, Math, true, true>};
     }
   }
 
-  status retrace_on_chip(const walk<G>& all, const adjoint<real>& back, bool is_first, const room& at,
-                         cudaStream_t stream) const {
+  status walk_back(const walk<G>& all, const adjoint<real>& back, const room& at, cudaStream_t stream) const {
+    const result<std::optional<device_facts>> partition = partition_of(stream, device_);
+    TILEWELD_TRY(partition);
+    if constexpr (has_resident) {
+      if (resident_.suits(all.batch) && !*partition && back.d_conditioning.data() == nullptr) {
+        walk<G> ahead = all;
+        for (int i = 0; i + 1 < all.layers; ++i) ahead.layer[i].gradients -= index_t{all.batch} * all.gradient_pitch;
+        TILEWELD_TRY(evaluate(ahead, at, stream));
+        return resident_.run(all, back, stream);
+      }
+    }
+    TILEWELD_TRY(evaluate(all, at, stream));
+    walk_shape tiles(shape_, all.method.stages, all.batch, sizeof(G), device_);
+    if (!*partition) tiles.share_tiles(shape_, all.batch, sizeof(G), clustered_blocks_);
+    return launch(tiles.cluster > 1 ? retrace_in_cluster_ : retrace_, all, tiles, 1, stream, back);
+  }
+
+  /// Calls `add(gradient, its total, its terms)` for each gradient of the weights.
+  template <class Add>
+  status sum_over_rows(index_t rows, const std::vector<ode_layer_gradients>& wanted, const Add& add, const room& at,
+                       cudaStream_t stream) const {
+    const auto used = [&](const view<G, 2>& matrix, index_t columns) {
+      return matrix.slice(0, 0, rows).slice(1, 0, columns);
+    };
+    const auto sum_products = [&](const any_mutable_view<2>& to, const summed_matrix& own, const view<G, 2>& gradients,
+                                  const view<G, 2>& operand) {
+      if (!to.present()) return status();
+      const auto terms = products_.gradient(own.partials, used(gradients, to.extent(0)).transposed(),
+                                            used(operand, to.extent(1)).transposed(), stream);
+      if (terms) add(to, own.total, *terms);
+      return terms.error();
+    };
+    const auto sum_columns = [&](const any_mutable_view<1>& to, const summed_vector& own, const view<G, 2>& from) {
+      if (!to.present()) return status();
+      const auto terms = summer_.run(own.partials, used(from, to.extent(0)), device_, stream);
+      if (terms) add(to, own.total, *terms);
+      return terms.error();
+    };
+    if (std::any_of(wanted.begin(), wanted.end(), [](const auto& to) { return to.linear.bias.present(); })) {
+      const auto terms = summer_.run(at.bias_partials, at.gradients.slice(0, 0, rows), device_, stream);
+      TILEWELD_TRY(terms);
+      for (int i = 0; i < shape_.layers; ++i)
+        add(wanted[i].linear.bias, at.layers[i].d_bias, terms->slice(1, first_gradient(i), shape_.widths[i + 1]));
+    }
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      const layer_room& layer = at.layers[i];
+      const ode_layer_gradients& to = wanted[i];
+      TILEWELD_TRY(sum_products(to.linear.weight, layer.d_weight, layer.gradients, layer.inputs));
+      TILEWELD_TRY(sum_products(to.time_bias.weight, layer.d_time_weight, layer.sums, at.time_features));
+      TILEWELD_TRY(sum_columns(to.time_bias.bias, layer.d_time_bias, layer.sums));
+      TILEWELD_TRY(sum_columns(to.norm.weight, layer.d_norm_weight, layer.standard));
+      TILEWELD_TRY(sum_columns(to.norm.bias, layer.d_norm_bias, layer.d_normed));
+    }
+    return {};
+  }
+
+  status retrace_on_chip(const walk<G>& all, const adjoint<real>& back, const room& at, cudaStream_t stream) const {
     on_chip::params own{{}, at.on_chip, activation_form(function_.kind)};
-    training::transfers sums(transfer_, stream);
     for (int i = 0; i < on_chip::layers; ++i) {
       TILEWELD_TRY(
           make_tensor_map(own.weights[i], device_, dense_[i], {on_chip::panel, on_chip::panel}, gemm::line_bytes));
-      sums.sum(at.layers[i].d_weight.total, at.on_chip.weights[i], !is_first);
-      sums.sum(at.layers[i].d_bias.total, at.on_chip.biases[i], !is_first);
     }
-    TILEWELD_TRY(on_chip_.launch(at.blocks_on_chip, stream, all, back, own));
-    return sums.launch();
+    return on_chip_.launch(at.blocks_on_chip, stream, all, back, own);
   }
 
   int width(int layer) const { return padded_width(shape_, layer); }
+  int first_gradient(int layer) const { return layer == 0 ? 0 : first_gradient(layer - 1) + width(layer); }
   index_t inputs(int layer) const { return layer == 0 ? shape_.all_columns() : shape_.widths[layer]; }
 
   int time_columns() const { return shape_.time_features + time_remainders(shape_); }
@@ -352,10 +406,12 @@ class network {
   training::products<G> products_;
   training::column_summer<G> summer_;
   kernel<void (*)(walk<G>)> recompute_;
+  kernel<void (*)(walk<G>)> recompute_many_;  // whose warps take twice the samples
   kernel<void (*)(walk<G>, adjoint<real>)> retrace_;
   kernel<void (*)(walk<G>, adjoint<real>)> retrace_in_cluster_;
   kernel<void (*)(walk<G>, adjoint<real>, on_chip::params)> on_chip_;
-  int resident_[most_cluster_bits + 1] = {};  // its blocks, by the logarithm of the cluster
+  int clustered_blocks_[largest_cluster + 1] = {};  // that the card holds, by the size of their clusters
+  resident_retracer<G> resident_;
 };
 
 }  // namespace detail::ode::backward

@@ -15,7 +15,7 @@ inline constexpr int most_block_samples = 4 * warp_samples;
 inline constexpr int walk_threads = 256;
 inline constexpr int max_chunk_steps = 64;  // which a kernel's parameters list
 
-inline constexpr int most_cluster_bits = 3;
+inline constexpr int largest_cluster = 8;
 inline constexpr int cluster_barrier_bytes = 128;  // before the operands, which stay aligned
 
 /// One time in 16 bits is too coarse. What its rounding leaves is a further input, with the same weights.
@@ -78,6 +78,32 @@ inline index_t blocks_for(const network_shape& shape, index_t steps, int stages,
 
 }  // namespace on_chip
 
+namespace resident {
+
+inline constexpr int state = 64;
+inline constexpr int hidden = 256;
+
+/// Split weights take the registers of two blocks.
+TILEWELD_HOST_DEVICE constexpr resident_layout layout_of(int planes, bool scaled) {
+  return {planes, scaled, planes, state, hidden, planes};
+}
+
+/// Whether the kernel of resident.cuh can take a network.
+inline bool holds(const network_shape& shape, const resident_layout& layout, const device_facts& device) {
+  return shape.is_plain() && shape.state() <= state && shape.outputs() == shape.state() &&
+         shape.widest_hidden() <= hidden && (layout.cluster == 1 || device.clusters) &&
+         layout.shared_bytes() <= device.shared_bytes;
+}
+
+/// `retrace` catches up the sooner, the more of the registers is padding, and the more layers are loaded in each step.
+inline index_t most_samples(const network_shape& shape, const resident_layout& layout, const device_facts& device) {
+  const bool is_deep = shape.layers > 3;
+  const int waves = shape.widest_hidden() > hidden / 2 ? (is_deep ? 1 : 4) : (is_deep ? 0 : 1);
+  return index_t{waves} * device.multiprocessors / layout.cluster * layout.groups * mma_samples;
+}
+
+}  // namespace resident
+
 /// Every layer's inputs and gradients are kept for each evaluation of a chunk, until the weights' gradients are summed.
 inline int chunk_steps(const network_shape& shape, index_t steps, int stages, index_t batch, int element_bytes) {
   constexpr index_t budget_bytes = index_t{256} << 20;
@@ -109,13 +135,16 @@ struct walk_shape {
     is_shared = block_bytes <= most_shared_bytes;
   }
 
-  /// Lets the most blocks share each tile that all have some outputs of every hidden layer, and that the card holds at
-  /// once: `resident[i]` in clusters of 2^i. They then have a third operand, for what is not exchanged.
+  /// Lets as many blocks share each tile as shorten its way, of which all have some outputs of every hidden layer, and
+  /// which the card holds at once: `resident[i]` in clusters of i. They then have a third operand, for what is not
+  /// exchanged.
   void share_tiles(const network_shape& shape, index_t batch, int element_bytes,
-                   const int (&resident)[most_cluster_bits + 1]) {
-    const int parts = ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), warp_outputs);
-    for (int bits = 1; bits <= most_cluster_bits && is_shared && samples == warp_samples; ++bits) {
-      if (1 << bits <= parts && ceil_div(batch, samples) << bits <= resident[bits]) cluster = 1 << bits;
+                   const int (&resident)[largest_cluster + 1]) {
+    const int fewest_parts = ceil_div(*std::min_element(shape.widths + 1, shape.widths + shape.layers), warp_outputs);
+    const int most_parts = ceil_div(shape.widest_hidden(), warp_outputs);
+    for (int size = 2; size <= least(fewest_parts, +largest_cluster) && is_shared && samples == warp_samples; ++size) {
+      const bool shortens = ceil_div(most_parts, size) < ceil_div(most_parts, cluster);
+      if (shortens && ceil_div(batch, samples) * size <= resident[size]) cluster = size;
     }
     if (cluster > 1) block_bytes += cluster_barrier_bytes + index_t{samples} * widest * element_bytes;
   }

@@ -26,6 +26,7 @@ class resident_mlp {
   static constexpr int state_halves = weights::state_halves;
   static constexpr int own_blocks = weights::own_blocks;
   static constexpr int own_width = Hidden / Cluster;
+  static constexpr int pair_blocks = least(own_blocks, 2);  // that the pairs of one warp cover
   static constexpr int bias_width = greatest(own_width, State);
   static constexpr int first_jobs = weights::first_jobs;
   static_assert(state_blocks <= 2 && pair_warps <= block_warps &&
@@ -136,6 +137,12 @@ class resident_mlp {
   }
   TILEWELD_DEVICE bool holds_pairs() const { return pair_warps == block_warps || warp_ < pair_warps; }
   TILEWELD_DEVICE int pair_group() const { return groups == 1 ? 0 : warp_ / group_pairs; }
+  TILEWELD_DEVICE auto place_of(int layer, int unit, int group) const {
+    return [this, layer, unit, group] {
+      const int lane = short_lived_lane();
+      return quad_place{layer, unit * unit_width + lane / 4 * 2, group * mma_samples + lane % 4 * 2};
+    };
+  }
 
   TILEWELD_DEVICE float factor_of(int layer, float unscaled) const {
     return Arithmetic::scaled_weights ? shared().unscales[layer] : unscaled;
@@ -200,6 +207,10 @@ class resident_mlp {
       const int unit = least(thread / warp_size * first_jobs + i / 2, network_.blocks[1] - 1);
       return unit * unit_width + thread % warp_size / 4 * 2 + i % 2 * 16;
     };
+    activation_job<8, Activation> jobs[groups * first_jobs];
+#pragma unroll
+    for (int i = 0; i < groups * first_jobs; ++i)
+      jobs[i].prepare(activation, place_of(0, warp_ * first_jobs + i % first_jobs, i / first_jobs));
     float4* own_terms = shared().first_terms + warp_ * halves * 8 + lane_ / 4;
     if (__builtin_expect(!has_first_terms_, false)) {
       has_first_terms_ = terms.row_pitch == 0;
@@ -247,7 +258,7 @@ class resident_mlp {
     for (int i = 0; i < groups * first_jobs; ++i) {
       float* job = sums[i / first_jobs] + i % first_jobs * 8;
       mark_overflow<resident_mlp, Activation>(job[0], job[1]);
-      activate<8>(activation, job);
+      jobs[i].finish(activation, job);
       scale_job<first_jobs>(activation, job, network_.column_factors(1), i % first_jobs);
       shared().hidden[0][warp_ * first_jobs + i % first_jobs][i / first_jobs].publish(job, lane_, scaled());
     }
@@ -269,6 +280,8 @@ class resident_mlp {
       });
     };
     if constexpr (Cluster == 1) {
+      activation_job<8, Activation> job;
+      job.prepare(activation, place_of(layer, warp_, 0));
       float sums[8] = {};
       multiply_group(sums, 0);
       scale_job<1>(activation, sums, network_.row_factors(layer));
@@ -277,7 +290,7 @@ class resident_mlp {
         add_bias(sums + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
       }
       mark_overflow<resident_mlp, Activation>(sums[0], sums[1]);
-      activate<8>(activation, sums);
+      job.finish(activation, sums);
       scale_job<1>(activation, sums, network_.column_factors(layer + 1));
       outputs[warp_][0].publish(sums, lane_, scaled());
       __syncwarp();
@@ -285,6 +298,13 @@ class resident_mlp {
       weights_.load_middle(layer + 1);
       __syncthreads();
     } else {
+      activation_job<4, Activation> jobs[own_blocks / pair_blocks];
+#pragma unroll
+      for (int i = 0; i < own_blocks / pair_blocks; ++i) {
+        jobs[i].prepare(activation, [&] {
+          return quad_place{layer, rank_ * own_width + i * pair_blocks * unit_width + 2 * fresh_lane(), 2 * warp_};
+        });
+      }
 #pragma unroll 1
       for (int group = 0; group < groups; ++group) {
         float sums[8] = {};
@@ -294,7 +314,7 @@ class resident_mlp {
         for (int i = 0; i < 2; ++i) partial.of_lane(warp_ % own_blocks * 2 + i, lane_) = as_vector(sums + 4 * i);
       }
       __syncthreads();
-      if (holds_pairs()) finish_own_outputs(activation, layer, factor, outputs);
+      if (holds_pairs()) finish_own_outputs(activation, jobs, layer, factor, outputs);
       __syncthreads();
       if (!More) return;
 
@@ -308,12 +328,12 @@ class resident_mlp {
   }
 
   template <class Activation>
-  TILEWELD_DEVICE void finish_own_outputs(Activation activation, int layer, float factor, group_blocks* outputs) const {
-    constexpr int blocks = least(own_blocks, 2);  // that the pairs of one warp cover
-    quad totals[own_blocks / blocks];
+  TILEWELD_DEVICE void finish_own_outputs(Activation activation, const activation_job<4, Activation>* jobs, int layer,
+                                          float factor, group_blocks* outputs) const {
+    quad totals[own_blocks / pair_blocks];
 #pragma unroll
-    for (int i = 0; i < own_blocks / blocks; ++i) {
-      const int first = i * blocks * unit_width;
+    for (int i = 0; i < own_blocks / pair_blocks; ++i) {
+      const int first = i * pair_blocks * unit_width;
       const auto scale = [&](const float* factors) {
         if (activation.traits.uneven)
           scale_quad(totals[i], factors + rank_ * own_width + first + 2 * fresh_lane() % own_width);
@@ -322,11 +342,11 @@ class resident_mlp {
       scale(network_.row_factors(layer));
       add_bias(totals[i], factor, biases_of(layer, first + 2 * lane_ % own_width));
       mark_overflow<resident_mlp, Activation>(totals[i][0], totals[i][1]);
-      activate<4>(activation, totals[i]);
+      jobs[i].finish(activation, totals[i]);
       scale(network_.column_factors(layer + 1));
     }
 #pragma unroll
-    for (int i = 0; i < own_blocks / blocks; ++i) publish_pairs<blocks>(totals[i], outputs + i * blocks);
+    for (int i = 0; i < own_blocks / pair_blocks; ++i) publish_pairs<pair_blocks>(totals[i], outputs + i * pair_blocks);
   }
 
   TILEWELD_DEVICE void last_layer(bool uneven, const group_blocks* own, int live, quad& velocity) {

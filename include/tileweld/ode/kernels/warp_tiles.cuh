@@ -21,6 +21,23 @@ namespace detail::ode {
 /// Element i is of feature i / 2 and sample i % 2.
 using quad = float[4];
 
+/// Of a thread's first quad of a hidden layer. Its others follow 16 features apart.
+struct quad_place {
+  int layer;
+  int feature;
+  int sample;
+};
+
+/// The activation of `Count` values. It is prepared before their product, for a choice that has something to fetch.
+template <int Count, class Choice>
+class activation_job {
+ public:
+  /// `find()` gives the `quad_place`.
+  template <class Find>
+  TILEWELD_DEVICE void prepare(const Choice& /*choice*/, const Find& /*find*/) {}
+  TILEWELD_DEVICE void finish(const Choice& choice, float* values) const { activate<Count>(choice, values); }
+};
+
 /// 32 features of 8 samples, rounded. The rows' pitch keeps both the stores and ldmatrix free of bank conflicts.
 template <class Arithmetic>
 struct operand_block {

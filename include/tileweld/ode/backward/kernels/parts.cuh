@@ -117,10 +117,10 @@ class part_passes {
           tile::store_vector(rows(layer_.sums).at(sample, column), gradients);
         }
         values slopes;
-        tile::load_vector(slopes, rows(layer_.gradients).at(sample, column));
+        tile::load_vector(slopes, block_.gradients_of(layer_, evaluation_).at(sample, column));
 #pragma unroll
         for (int i = 0; i < Walker::run; ++i) gradients[i] *= slopes[i];
-        block_.pass_on(rows(layer_.gradients), sample, column, gradients);
+        block_.pass_on(block_.gradients_of(layer_, evaluation_), sample, column, gradients);
       });
     });
   }

@@ -56,12 +56,12 @@ TILEWELD_DEVICE void enter_inputs(const Walker& block, const walk<G>& all, int n
 }
 
 /// Block (x, y) takes step y.
-template <class G, gemm::math Math, bool IsPlain>
+template <class G, gemm::math Math, bool IsPlain, int Groups = warp_groups>
 __global__ void __launch_bounds__(walk_threads, (recompute_blocks<G, IsPlain>))
     recompute(const __grid_constant__ walk<G> all) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<G>;
-    using walker = block_walker<G, Math>;
+    using walker = block_walker<G, Math, false, Groups>;
     walker block(all);
     const auto number = static_cast<int>(blockIdx.y);
     arch::wait_for_previous_grid();
@@ -70,32 +70,38 @@ __global__ void __launch_bounds__(walk_threads, (recompute_blocks<G, IsPlain>))
       const int evaluation = number * all.method.stages + stage;
       __syncthreads();
       enter_inputs<IsPlain>(block, all, number, stage);
-      for (int index = 0; index < all.layers - (stage < all.output_stages ? 0 : 1); ++index) {
-        const walked_layer<G> layer = all.layer[index];
-        const bool is_last = index + 1 == all.layers;
-        const auto activated = block.rows_of(all.layer[is_last ? index : index + 1].inputs, evaluation, layer.width);
-        const auto slopes = block.rows_of(layer.gradients, evaluation, layer.width);
-        const auto fetch = [&](int /*sample*/, int column) { return layer.bias + column; };
-        const auto finish = [&](int sample, int column, real(&values)[walker::run], const real* bias) {
+      // Calls `finish(sample, first column, sums)` with the biases added.
+      const auto multiply = [&](const walked_layer<G>& layer, const auto& finish) {
+        block.multiply(
+            layer.weight, {0, layer.width / warp_outputs, true}, layer.input_width, false,
+            [&](int /*sample*/, int column) {
+              return tile::fetched_vector<real, walker::run>::from(layer.bias + column);
+            },
+            [&](int sample, int column, real(&values)[walker::run], const auto& fetched) {
+              real biases[walker::run];
+              fetched.widen(biases);
+#pragma unroll
+              for (int i = 0; i < walker::run; ++i) values[i] += biases[i];
+              finish(sample, column, values);
+            });
+      };
+      for (int index = 0; index + 1 < all.layers; ++index) {
+        const walked_layer<G>& layer = all.layer[index];
+        multiply(layer, [&](int sample, int column, real(&values)[walker::run]) {
           real terms[walker::run];
-          tile::load_vector(terms, bias);
-#pragma unroll
-          for (int i = 0; i < walker::run; ++i) values[i] += terms[i];
-          if (is_last) {
-#pragma unroll
-            for (int i = 0; i < walker::run; ++i) {
-              if (column + i < all.outputs.extent(2))
-                all.outputs(evaluation, block.first + sample, column + i) = values[i];
-            }
-            return;
-          }
           tile::differentiate(all.function, values, terms);
-          block.pass_on(activated, sample, column, values);
-          tile::store_vector(slopes.at(sample, column), terms);
-        };
-        block.multiply(layer.weight, {0, layer.width / warp_outputs, true}, layer.input_width, false, fetch, finish);
+          block.pass_on(block.rows_of(all.layer[index + 1].inputs, evaluation, layer.width), sample, column, values);
+          tile::store_vector(block.gradients_of(layer, evaluation).at(sample, column), terms);
+        });
         if (!IsPlain && layer.parts.any()) part_passes<walker, G>(block, all, index, evaluation).apply();
       }
+      if (stage >= all.output_stages) continue;
+      multiply(all.layer[all.layers - 1], [&](int sample, int column, const real(&values)[walker::run]) {
+#pragma unroll
+        for (int i = 0; i < walker::run; ++i) {
+          if (column + i < all.outputs.extent(2)) all.outputs(evaluation, block.first + sample, column + i) = values[i];
+        }
+      });
     }
   }
 }
@@ -165,12 +171,12 @@ __global__ void __launch_bounds__(walk_threads, (InCluster ? 1 : retrace_blocks<
       }
       for (int stage = stages - 1; stage >= 0; --stage) {
         const int evaluation = index * stages + stage;
-        enter(step, stage, block.rows_of(last.gradients, evaluation, last.width));
+        enter(step, stage, block.gradients_of(last, evaluation));
         for (int number = all.layers - 1; number > 0; --number) {
           const walked_layer<G>& layer = all.layer[number];
-          const auto slopes = block.rows_of(all.layer[number - 1].gradients, evaluation, layer.input_width);
+          const auto slopes = block.gradients_of(all.layer[number - 1], evaluation);
           const bool has_parts = !IsPlain && all.layer[number - 1].parts.any();
-          const index_t to_next = evaluation == 0 ? 0 : index_t{all.batch} * layer.input_width;
+          const index_t to_next = evaluation == 0 ? 0 : index_t{all.batch} * all.gradient_pitch;
           const auto fetch = [&](int sample, int column) {
             arch::prefetch_to_l2(slopes.at(sample, column) - to_next);
             return tile::fetched_vector<G, walker::run>::from(slopes.at(sample, column));

@@ -15,7 +15,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode::backward {
 
-/// Padded matrices. Those of the chunk are dense, with a row for each sample of each evaluation.
+/// Padded matrices. Those of the chunk have a row for each sample of each evaluation, and all but `gradients` are
+/// dense.
 template <class G>
 struct walked_layer {
   int input_width;
@@ -24,7 +25,7 @@ struct walked_layer {
   training::weight_chunk* transposed;
   sum_t<G>* bias;
   G* inputs;
-  G* gradients;  // before the activation
+  G* gradients;  // before the activation. All layers' lie side by side, so one launch sums their columns
   layer_parts parts = {};
   G* sums = nullptr;  // with any of those: the time biases, and later the gradients before the norm
   // With a norm:
@@ -47,6 +48,7 @@ struct walk {
 
   int layers;
   walked_layer<G> layer[max_layers];
+  int gradient_pitch;
   activation function;
   real epsilon;
   int widths[max_layers];  // without padding
@@ -137,12 +139,13 @@ struct adjoint {
 /// The blocks of a cluster have the same samples. They divide the hidden layers, so each one's weights are few enough
 /// for L1, and send their parts of the next operand to all. Two such operands take turns: a block has all of one only
 /// after every block is done with the one before.
-template <class G, gemm::math Math, bool InCluster = false>
+template <class G, gemm::math Math, bool InCluster = false, int Groups = InCluster ? 1 : warp_groups>
 class block_walker {
   using real = sum_t<G>;
-  static constexpr int groups = InCluster ? 1 : warp_groups;
+  static constexpr int product_samples = Groups * training::group_samples;
+  static constexpr bool is_always_shared = InCluster || product_samples > warp_samples;  // the scratch
   static constexpr int own_operand = 2;  // in a cluster, the one that is not exchanged
-  using product = training::warp_product<G, Math, groups>;
+  using product = training::warp_product<G, Math, Groups>;
 
  public:
   static constexpr int run = product::lane_outputs;
@@ -153,7 +156,7 @@ class block_walker {
       : first(static_cast<int>(InCluster ? blockIdx.x / all.shape.cluster : blockIdx.x) * all.shape.samples),
         all_(all),
         count_(least(all.shape.samples, all.batch - first)),
-        scratch_(InCluster || all.shape.is_shared
+        scratch_(is_always_shared || all.shape.is_shared
                      ? arch::dynamic_shared<G>() + (InCluster ? cluster_barrier_bytes / sizeof(G) : 0)
                      : reinterpret_cast<G*>(all.scratch +
                                             (index_t{blockIdx.y} * gridDim.x + blockIdx.x) * all.shape.block_bytes)) {
@@ -211,6 +214,10 @@ class block_walker {
     return {matrix + (index_t{evaluation} * all_.batch + first) * width, width};
   }
 
+  TILEWELD_DEVICE rows gradients_of(const walked_layer<G>& layer, int evaluation) const {
+    return rows_of(layer.gradients, evaluation, all_.gradient_pitch);
+  }
+
   /// Writes part of the next product's operand, and of its copy in memory.
   TILEWELD_DEVICE void pass_on(const rows& copy, int sample, int column, const real (&values)[run]) const {
     tile::store_vector(operand(InCluster ? own_operand : turn_).at(sample, column), values);
@@ -220,12 +227,13 @@ class block_walker {
   /// The same for all of `copy`. `fill(values, column, first sample, count)` gives a column of every `warps`-th sample.
   template <class Fill>
   TILEWELD_DEVICE void pass_on_columns(const rows& copy, const Fill& fill) const {
-    const int count = ceil_div(count_ - warp_, warps);
+    const int warp = arch::warp_index();
+    const int count = ceil_div(count_ - warp, warps);
 #pragma unroll 1
     for (int column = arch::fresh_thread_index() % warp_size; column < copy.width && count > 0; column += warp_size) {
       real values[most_block_samples / warps];
-      fill(values, column, first + warp_, count);
-      G* to[] = {operand(turn_).at(warp_, column), copy.at(warp_, column)};
+      fill(values, column, first + warp, count);
+      G* to[] = {operand(turn_).at(warp, column), copy.at(warp, column)};
 #pragma unroll
       for (int i = 0; i < most_block_samples / warps; ++i) {
         if (i < count)
@@ -260,13 +268,14 @@ class block_walker {
   template <class Fetch, class Finish>
   TILEWELD_DEVICE void multiply(const training::weight_chunk* matrix, output_parts parts, int depth, bool was_shared,
                                 const Fetch& fetch, const Finish& finish) {
-    constexpr int chunks_in_flight = (is_16_bit<G> ? 4 : 2) * (InCluster ? 2 : 1);
+    constexpr int chunks_in_flight = (is_16_bit<G> ? 4 : 2) * warp_groups / Groups;
+    const int warp = arch::warp_index();
     const int chunks = depth / training::chunk_depth<G>;
     const bool arrives = InCluster && was_shared;
     const int turn = turn_;
     const training::chunked_rows<G> inputs = operand(InCluster && !was_shared ? own_operand : turn % 2);
-    const int down = InCluster ? warp_groups : all_.shape.samples / warp_samples;  // a power of two, like the warps
-    const int sample = (warp_ & (down - 1)) * groups * training::group_samples;
+    const int down = InCluster ? warp_groups : all_.shape.samples / product_samples;  // a power of two, like the warps
+    const int sample = (warp & (down - 1)) * product_samples;
     const int shift = down / 2;  // its logarithm
     const int blocks = InCluster && parts.is_divided ? all_.shape.cluster : 1;
     turn_ = InCluster ? turn + (was_shared ? 1 : 0) : turn ^ 1;
@@ -275,7 +284,7 @@ class block_walker {
       if (arrives && threadIdx.x == 0)
         arrivals(turn % 2).arrive_expecting(count_ * depth * static_cast<int>(sizeof(G)));
     }
-    for (int part = parts.first + (warp_ >> shift) * blocks + (blocks > 1 ? rank() : 0);
+    for (int part = parts.first + (warp >> shift) * blocks + (blocks > 1 ? rank() : 0);
          part < parts.end && sample < count_; part += (warps >> shift) * blocks) {
       const int column = part * warp_outputs + product::first_output();
       decltype(fetch(0, 0)) fetched[product::lane_samples];
@@ -313,7 +322,6 @@ class block_walker {
   const walk<G>& all_;
   int count_;
   G* scratch_;
-  int warp_ = arch::warp_index();
   int turn_ = 0;
 };
 
