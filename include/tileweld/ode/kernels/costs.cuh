@@ -193,9 +193,9 @@ class estimate {
     double total = shape_.layers * cost_.wide_launch;
     for (int layer = 0; layer < shape_.layers; ++layer) {
       if (const small_squares cut(batch, shape_.widths[layer + 1], device); cut.side > 0 && !kernel_.scaled) {
-        constexpr double launch = 6400;  // these three were fitted to five shapes on an H200
-        constexpr double square = 2000;
-        constexpr double input = 4.2;
+        constexpr double launch = 5800;  // these three come from timings of two networks on an H100
+        constexpr double square = 1500;
+        constexpr double input = 2.9;
         total += launch + static_cast<double>(cut.waves) * (square + input * cut.side * shape_.widths[layer]);
         continue;
       }
