@@ -32,6 +32,7 @@ TEST_CASE("fft_conv: short filters on a busy card", "[fft_conv][gpu][busy]") {
   REQUIRE_GPU();
   check_on_busy_card<float>({2051, 37});
   check_on_busy_card<__nv_bfloat16>({2051, 37});
+  check_on_busy_card<__nv_bfloat16>({100, 37});
   check_on_busy_card<double>({600, 37});
 }
 

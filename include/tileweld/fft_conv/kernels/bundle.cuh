@@ -2,6 +2,7 @@
 // neighbours.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/target.cuh>
 #include <tileweld/fft_conv/kernels/runs.cuh>
@@ -19,6 +20,7 @@ struct bundle_work {
   divisor channels;
   divisor fastest;  // the count of whichever neighbouring blocks differ in: bundles if `is_across`, or else tiles
   bool is_across;   // whether neighbouring channels are closer in memory than neighbouring positions
+  int early;        // how far before its row the first tile starts, in whole steps
 
   TILEWELD_HOST_DEVICE int points() const { return reach.before + bundle_points + reach.after; }
   /// Eight rows' 16 bytes fall in different banks.
@@ -31,6 +33,7 @@ template <class T>
 class bundle_tile {
   static constexpr int run = direct_reach::step;
   static constexpr int runs_step = bundle_warps * run;
+  static constexpr int warp_rows = warp_size / bundle_warps;
   using reader = gathering_reader<T, run>;
 
  public:
@@ -38,12 +41,14 @@ class bundle_tile {
     const unsigned fast = work.fastest.remainder(blockIdx.x);
     const unsigned slow = work.fastest.quotient(blockIdx.x);
     first_row_ = (work.is_across ? fast : slow) * warp_size;
-    start_ = static_cast<int>(work.is_across ? slow : fast) * bundle_points;
+    start_ = static_cast<int>(work.is_across ? slow : fast) * bundle_points - work.early;
   }
 
   TILEWELD_DEVICE void load() const {
     const int origin = start_ - work_.reach.before;
+    if (x_.plain_inputs) return load_along(origin);
     const row_place row = place_of(moved_row());
+    if (work_.is_across) prefetch_post_gate(row);
     const auto ones = [](float (&w)[run], const float* /*at*/) {
 #pragma unroll
       for (float& each : w) each = 1;
@@ -69,6 +74,13 @@ class bundle_tile {
   }
 
   TILEWELD_DEVICE void store() const {
+    if (!x_.plain_gates) multiply_by_gates();
+    if (x_.y.stride(2) == 1) store_along();
+  }
+
+ private:
+  /// Dense rows stay in the tile. Others are written.
+  TILEWELD_DEVICE void multiply_by_gates() const {
     const row_place row = place_of(moved_row());
     const bool is_dense = x_.y.stride(2) == 1;
     const auto sums = [](float (&y)[run], const float* at) { tile::load_vector(y, at); };
@@ -80,13 +92,19 @@ class bundle_tile {
 #pragma unroll
                     for (int i = 0; i < run; ++i) {
                       T* element = reinterpret_cast<T*>(to + static_cast<index_t>(t + i) * stride);
-                      if (t + i < row.extent) *element = convert<T>(y[i]);
+                      if (is_inside(t + i, row.extent)) *element = convert<T>(y[i]);
                     }
                   });
-    if (is_dense) store_dense_rows();
+    if (is_dense) __syncthreads();
   }
 
- private:
+  /// Across rows, a position's gates are neighbours, so a thread asks for one position's.
+  TILEWELD_DEVICE void prefetch_post_gate(const row_place& row) const {
+    const int t = start_ + static_cast<int>(threadIdx.x);
+    if (x_.post_gate.present() && is_inside(t, row.length))
+      arch::prefetch_to_l2(&x_.post_gate.data(row.sample, row.channel, t));
+  }
+
   TILEWELD_DEVICE float* shared_row(int row) const { return arch::dynamic_shared<float>() + row * work_.pitch(); }
 
   TILEWELD_DEVICE row_place place_of(int row) const {
@@ -136,18 +154,84 @@ class bundle_tile {
     }
   }
 
-  TILEWELD_DEVICE void store_dense_rows() const {
-    __syncthreads();
-#pragma unroll 2
-    for (int i = arch::warp_index(); i < warp_size; i += bundle_warps) {
-      const row_place row = place_of(i);
-      T* to = row.start(x_.y) + start_ + arch::lane_index();
-      const float* from = shared_row(i) + arch::lane_index();
+  // Along dense rows, a warp takes its `warp_rows` one by one, a line to a request. Lane i finds row i for all lanes.
+  using elements = run_reader<T, 1, false>;
+  using fetched_lines = std::uint32_t[warp_rows][bundle_warps];
+
+  template <class Item>
+  TILEWELD_DEVICE static Item* from_lane(Item* address, int lane) {
+    return held(reinterpret_cast<Item*>(__shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(address), lane)));
+  }
+
+  /// A tile's worth of positions, the lane's from `t` on. They are zeros outside the rows.
+  TILEWELD_DEVICE static void fetch_along(fetched_lines& raw, const operand<T>& source, const row_place& own, int t) {
+    const auto* start = reinterpret_cast<const typename elements::bits*>(own.start(source.data));
 #pragma unroll
-      for (int k = 0; k < bundle_points; k += warp_size) {
-        if (start_ + k + arch::lane_index() < row.extent) to[k] = convert<T>(from[k]);
+    for (int i = 0; i < warp_rows; ++i) {
+      const auto* from = from_lane(start, i) + t;
+      const int length = __shfl_sync(all_lanes, own.length, i);
+#pragma unroll
+      for (int k = 0; k < bundle_warps; ++k)
+        raw[i][k] = is_inside(t + k * line_points, length) ? __ldcs(from + k * line_points) : 0U;
+    }
+  }
+
+  TILEWELD_DEVICE void load_along(int origin) const {
+    const int lane = arch::lane_index();
+    const int warp = arch::warp_index();
+    const row_place own = place_of(warp * warp_rows + lane % warp_rows);
+    const float zeros[quad_floats] = {};
+#pragma unroll 1
+    for (int at = warp * quad_floats; at < work_.points(); at += bundle_warps * quad_floats) {
+      if (!is_inside(origin + at, round_up(x_.length(), bundle_points)))
+        tile::store_vector(shared_row(lane) + at, zeros);
+    }
+    const int end = least(origin + work_.points(), round_up(x_.length(), bundle_points));
+#pragma unroll 1
+    for (int first = greatest(origin, 0); first < end; first += bundle_points) {
+      const int t = first + lane;
+      fetched_lines values;
+      fetched_lines gates;
+      float w[warp_rows][bundle_warps];
+      fetch_along(values, x_.value, own, t);
+      if (x_.pre_gate.present()) fetch_along(gates, x_.pre_gate, own, t);
+      for_each_line([&](int i, int k) { w[i][k] = elements::widen(values[i][k]); });
+      if (x_.pre_gate.present()) for_each_line([&](int i, int k) { w[i][k] *= elements::widen(gates[i][k]); });
+      for_each_line([&](int i, int k) {
+        if (t + k * line_points < end) shared_row(warp * warp_rows + i)[t - origin + k * line_points] = w[i][k];
+      });
+    }
+  }
+
+  TILEWELD_DEVICE void store_along() const {
+    const int lane = arch::lane_index();
+    const int warp = arch::warp_index();
+    const row_place own = place_of(warp * warp_rows + lane % warp_rows);
+    const int t = start_ + lane;
+    float y[warp_rows][bundle_warps];
+    for_each_line([&](int i, int k) { y[i][k] = shared_row(warp * warp_rows + i)[lane + k * line_points]; });
+    if (x_.plain_gates && x_.post_gate.present()) {
+      fetched_lines gates;
+      fetch_along(gates, x_.post_gate, own, t);
+      for_each_line([&](int i, int k) { y[i][k] *= elements::widen(gates[i][k]); });
+    }
+    T* const start = own.start(x_.y);
+#pragma unroll
+    for (int i = 0; i < warp_rows; ++i) {
+      T* to = from_lane(start, i) + t;
+      const int length = __shfl_sync(all_lanes, own.length, i);
+      const int extent = __shfl_sync(all_lanes, own.extent, i);
+#pragma unroll
+      for (int k = 0; k < bundle_points; k += line_points) {
+        if (is_inside(t + k, extent)) to[k] = convert<T>(t + k < length ? y[i][k / line_points] : 0.0F);
       }
     }
+  }
+
+  template <class F>
+  TILEWELD_DEVICE static void for_each_line(const F& f) {
+#pragma unroll
+    for (int i = 0; i < warp_rows * bundle_warps; ++i) f(i / bundle_warps, i % bundle_warps);
   }
 
   const launched_call<T>& x_;

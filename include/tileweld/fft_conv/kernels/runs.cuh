@@ -18,7 +18,6 @@ TILEWELD_DEVICE T* held(T* address) {
 template <class T, int Width, bool Filtered, bool Dense = (Width > 1 || !Filtered)>
 class run_reader {
  protected:
-  using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
   // These taps around the centre are applied from registers: that covers both common forms of size 3. They come first
   // at either width, since the width that a position gets depends on the row's address.
   static constexpr int near_before = Filtered ? 2 : 0;
@@ -26,6 +25,8 @@ class run_reader {
   static constexpr int near_taps = near_before + 1 + near_after;
 
  public:
+  using bits = std::conditional_t<is_16_bit<T>, std::uint16_t, std::uint32_t>;
+
   /// A run as it was loaded. Nothing waits for it until it is evaluated.
   struct fetched {
     std::uint32_t run[Width == 1 ? 1 : 4] = {};
@@ -76,6 +77,14 @@ class run_reader {
     for (int i = 0; i < Width; ++i) values[i] *= factors[i];
   }
 
+  TILEWELD_DEVICE static float widen(std::uint32_t word, int half = 0) {
+    if constexpr (is_16_bit<T>) {
+      return half == 0 ? arch::unpack<T>(word).x : arch::unpack<T>(word).y;
+    } else {
+      return __uint_as_float(word);
+    }
+  }
+
  protected:
   TILEWELD_DEVICE bool is_filtered() const { return Filtered && source_.filter.taps != nullptr; }
   TILEWELD_DEVICE bool has_tap(int k) const { return is_inside(source_.filter.left + k, source_.filter.size); }
@@ -88,14 +97,6 @@ class run_reader {
     return start_ + (Dense ? t : static_cast<unsigned>(t) * source_.data.stride(2));
   }
   TILEWELD_DEVICE float element(int t) const { return widen(is_inside(t, length_) ? *address(t) : 0); }
-
-  TILEWELD_DEVICE static float widen(std::uint32_t word, int half = 0) {
-    if constexpr (is_16_bit<T>) {
-      return half == 0 ? arch::unpack<T>(word).x : arch::unpack<T>(word).y;
-    } else {
-      return __uint_as_float(word);
-    }
-  }
 
   /// Further taps read element by element, and mostly from L1: the neighbours have just loaded the same lines.
   TILEWELD_DEVICE void filter(float (&values)[Width], const std::uint32_t (&beside)[near_taps], int t) const {

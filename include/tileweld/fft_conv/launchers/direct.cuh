@@ -72,8 +72,11 @@ class direct_method final : public method<T> {
     const bool is_across = value.extent(1) > 1 && std::llabs(value.stride(1)) < std::llabs(value.stride(2));
     const auto bundles = static_cast<int>(ceil_div(x.rows(), warp_size));
     const int tiles = ceil_div(x.length(), bundle_points);
+    // A row of one tile ends with a full line: its last meets the most taps.
+    const int early =
+        tiles > 1 ? 0 : (bundle_points - x.length()) % line_points / direct_reach::step * direct_reach::step;
     const bundle_work work{reach_, divisor(static_cast<int>(value.extent(1))), divisor(is_across ? bundles : tiles),
-                           is_across};
+                           is_across, early};
     return bundles_.reshaped({bundle_warps * warp_size, work.shared_bytes(), launch_mode::overlapped})
         .launch(index_t{bundles} * tiles, stream, launched(x), tables, work);
   }
