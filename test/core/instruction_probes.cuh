@@ -224,6 +224,8 @@ TILEWELD_DEVICE void moves(const bench& at, recorder& out) {
     return float4{with_number(bits[0]), with_number(bits[1]), with_number(bits[2]), with_number(bits[3])};
   };
   __syncthreads();
+  if (mine * sizeof(u32) % arch::cache_line_bytes == 0) arch::discard_line(at.scratch + mine);
+  __syncthreads();
   *reinterpret_cast<float4*>(at.scratch + mine) = numbers(vectors[0]);
   arch::add_to_global(at.scratch + mine, numbers(vectors[1]));
   out.row(*reinterpret_cast<const uint4*>(at.scratch + mine));

@@ -145,7 +145,7 @@ TEST_CASE("instructions: loads and stores", "[gpu][instructions]") {
       {"store_shared_or_zero", 0x88acbe40},
       {"load_once and load_and_keep", 0xa27e4f37},
       {"store_if, store_global and store_once", 0x49f6309c},
-      {"add_to_global", 0xa44c9765},
+      {"discard_line and add_to_global", 0xa44c9765},
       {"counters and named barriers", 0x3d7649c7},
   });
 }

@@ -42,9 +42,14 @@ TILEWELD_DEVICE void store_global(void* to, uint4 x) {
   if constexpr (Streaming) {
     asm("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
   } else {
-    asm("st.global.wb.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+    asm("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
   }
 }
+
+inline constexpr int cache_line_bytes = 128;
+
+/// Leaves an aligned cache line undefined until it is written again, so that L2 need not write it back.
+TILEWELD_DEVICE void discard_line(void* start) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(start) : "memory"); }
 
 /// Adds to four aligned floats of global memory, in L2 and without waiting. Subnormals count as zeros.
 TILEWELD_DEVICE void add_to_global(void* to, float4 x) {

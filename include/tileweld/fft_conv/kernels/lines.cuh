@@ -1,7 +1,7 @@
 // Where points wait between the passes of a transform: lines of shared memory, and slots of the workspace.
 #pragma once
 
-#include <tileweld/arch/target.cuh>
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/fft_conv/kernels/dft.cuh>
 #include <tileweld/fft_conv/kernels/geometry.cuh>
 
@@ -84,7 +84,15 @@ struct slot_lines {
   }
   template <int Width>
   TILEWELD_DEVICE void write(int line, int run, complex_run<Width> value) const {
-    reinterpret_cast<complex_run<Width>*>(base + line * pitch)[run] = value;
+    auto* to = reinterpret_cast<complex_run<Width>*>(base + line * pitch) + run;
+    if constexpr (Width == 1) {
+      *to = value;
+    } else {
+      // An assignment would become a store for each point, which sends every sector to L2 twice.
+      const auto [a, b] = value.points;
+      arch::store_global<false>(
+          to, {__float_as_uint(a.re), __float_as_uint(a.im), __float_as_uint(b.re), __float_as_uint(b.im)});
+    }
   }
 };
 

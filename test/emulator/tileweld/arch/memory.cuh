@@ -26,6 +26,16 @@ void store_global(void* to, uint4 x) {
   *static_cast<uint4*>(to) = x;
 }
 
+inline constexpr int cache_line_bytes = 128;
+
+inline void discard_line(void* start) {
+  struct alignas(cache_line_bytes) line {
+    unsigned char bytes[cache_line_bytes];
+  } undefined{};
+  std::memset(&undefined, 0xFF, sizeof undefined);
+  *static_cast<line*>(start) = undefined;
+}
+
 inline void add_to_global(void* to, float4 x) {
   const auto flushed = [](float value) { return std::isnormal(value) || !std::isfinite(value) ? value : value * 0; };
   const auto add = [&](float a, float b) { return flushed(flushed(a) + flushed(b)); };
