@@ -30,8 +30,8 @@ struct host_call {
 void check_schedule(int outer_tiles, int inner_tiles, std::size_t slot_bytes) {
   constexpr int resident_blocks = 500;
   constexpr std::size_t l2_bytes = std::size_t{128} << 20;
-  const fft::long_schedule schedule = fft::choose_schedule(outer_tiles, inner_tiles, fft::max_rows, resident_blocks,
-                                                           static_cast<int>(l2_bytes / slot_bytes));
+  const fft::long_schedule schedule = fft::choose_schedule({outer_tiles, inner_tiles, outer_tiles}, fft::max_rows,
+                                                           resident_blocks, static_cast<int>(l2_bytes / slot_bytes));
   CHECK(schedule.slots > 2 * schedule.lag);
   CHECK(slot_bytes * schedule.slots < max_workspace_bytes);
 }

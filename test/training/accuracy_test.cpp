@@ -33,6 +33,14 @@ TEST_CASE("fft_conv: every transform, and short filters", "[gpu]") {
   check_step(fft_conv_model{2, 2, 4096}, how);
 }
 
+TEST_CASE("fft_conv: rows of whole vectors, whose spectra are made again", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(fft_conv_model{3, 2, 264, 264, 1, 40, true, false, false}, how);
+  check_step(fft_conv_model{2, 3, 1016, 500, 3, 0, false, true, false}, how);
+  check_step(fft_conv_model{2, 1, 2056, 2056, 1, 0, true, false, true}, how);
+}
+
 TEST_CASE("fft_conv: long rows", "[gpu][sanitize]") {
   REQUIRE_GPU();
   const auto [length, lead] = GENERATE(std::pair(17'001, 900), std::pair(300'000, 0));
@@ -231,6 +239,7 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
   SECTION("fft_conv") {
     check(fft_conv_model{2100, 132, 131, 131, 66});
     check(fft_conv_model{6, 500, 4096});
+    check(fft_conv_model{4, 264, 8192});
     check(fft_conv_model{4, 24, 40'000});
   }
   SECTION("hyena") { check(hyena_model{{3, 264, 3001, hyena_form::base}}); }

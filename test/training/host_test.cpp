@@ -176,12 +176,13 @@ TEST_CASE("rows add up their filter's gradient only with their own filter's, and
   constexpr int resident = 528;
   for (index_t filter_rows = 1; filter_rows < 40; ++filter_rows) {
     for (const index_t filters : {1, 13, 768}) {
-      const int summed = choose_summed_rows(filters * filter_rows, filter_rows, resident);
+      const int summed = choose_summed_rows(filters * filter_rows, filter_rows, resident, filters % 2 == 0);
       CHECK(filter_rows % summed == 0);
       CHECK((summed == 1 || filters * filter_rows > resident));
     }
   }
-  CHECK(choose_summed_rows(12'288, 16, resident) == 4);
+  CHECK(choose_summed_rows(12'288, 16, resident, false) == 4);
+  CHECK(choose_summed_rows(12'288, 16, resident, true) == 8);
 }
 
 TEST_CASE("a convolution's steps each have one row, and an output's taps read neighbouring rows") {

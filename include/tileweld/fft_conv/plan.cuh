@@ -57,9 +57,9 @@ constexpr int rows_per_block(const transform_shape& shape) {
 
 /// The lag lets a tile's inputs be finished by the time it is taken. Spare slots save the waiting that remains, half by
 /// a longer lag and half by resting between a merge and the next split, while all of them fit in two fifths of L2.
-constexpr long_schedule choose_schedule(int outer_tiles, int inner_tiles, index_t rows, int resident_blocks,
+constexpr long_schedule choose_schedule(const long_tile_counts& tiles, index_t rows, int resident_blocks,
                                         int slots_in_l2) {
-  long_schedule schedule{outer_tiles, inner_tiles};
+  long_schedule schedule{tiles};
   const int least_lag = ceil_div(resident_blocks * 5 / 4, schedule.tiles_per_step());
   const int least_slots = 2 * least_lag + 1;
   const int spare = clamped(slots_in_l2 * 2 / 5 - least_slots, 0, least_lag);

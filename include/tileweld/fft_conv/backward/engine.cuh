@@ -63,7 +63,7 @@ class engine : public training::engine_base<problem> {
   room carve_call(training::call_memory& places, const fft_conv_args<T>& args) const {
     const index_t batch = args.u.extent(0);
     const index_t length = args.u.extent(2);
-    return {take_saved(places.saved, batch, length, args.post_gate.present()),
+    return {take_saved(places.saved, batch, length, args.post_gate.present(), !args.lengths.present()),
             places.workspace.take<char>(static_cast<index_t>(workspace_bytes(batch, length)))};
   }
 
@@ -77,10 +77,14 @@ class engine : public training::engine_base<problem> {
         at.saved, at.workspace, stream);
   }
 
-  saved_rows<T> take_saved(arena& places, index_t batch, index_t length, bool has_post_gate) const {
+  /// Plain inputs have no short filters and no `lengths`. Addresses and strides have no say in what is saved.
+  saved_rows<T> take_saved(arena& places, index_t batch, index_t length, bool has_post_gate, bool is_plain) const {
     if (!keeps_ || direct_) return {};
     const index_t rows = batch * problem.channels;
-    saved_rows<T> saved{places.take<basic_complex<real>>(rows * spectral_for(length).points())};
+    const spectral_filter<T>& spectral = spectral_for(length);
+    saved_rows<T> saved;
+    if (!is_plain || !spectral.can_hold(length))
+      saved.spectra = places.take<basic_complex<real>>(rows * spectral.points());
     if (has_post_gate) saved.ungated = {places.take<T>(rows * length), batch, problem.channels, length};
     return saved;
   }

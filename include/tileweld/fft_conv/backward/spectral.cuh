@@ -7,17 +7,21 @@
 //     the kept spectra of a filter, added up         --> d_filter, whose present tap's is also d_skip
 //
 // The first falls away where `forward` has saved W and v. The second then also multiplies v by d_y, for d_post_gate.
+// Where a block has room for two spectra, W is not saved: the second finds w in its gates, and transforms it last.
 #pragma once
 
 #include <tileweld/fft_conv/backward/problem.cuh>
 #include <tileweld/fft_conv/backward/transform.cuh>
+#include <tileweld/tile/run_column.cuh>
 #include <tileweld/training/calls.cuh>
 #include <tileweld/training/plan.cuh>
+
+#include <algorithm>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv::backward {
 
-/// Both are absent where nothing is saved.
+/// Either may be absent.
 template <class T>
 struct saved_rows {
   basic_complex<sum_t<T>>* spectra = nullptr;  // [channels, batch, points]
@@ -35,6 +39,7 @@ class spectral_filter {
 
   int length() const { return length_; }
   int points() const { return shape_.points(); }
+  bool can_hold(index_t length) const { return rows_.can_hold() && length % tile::vector_length<T> == 0; }
 
   status load(const device_facts& device) {
     TILEWELD_TRY(rows_.load(shape_, device));
@@ -64,15 +69,20 @@ class spectral_filter {
     pass<T> work = filtering(0, skip, saved.spectra, x.y.extent(0));
     work.what = saved.spectra == nullptr ? exchange::none : exchange::store;
     work.has_output = true;
-    if (saved.ungated.present()) work.second = launched<T>({x.value, x.pre_gate, {}, {}, saved.ungated, x.lengths});
+    if (saved.ungated.present()) {
+      work.second = launched<T>({x.value, x.pre_gate, {}, {}, saved.ungated, x.lengths});
+      work.both[0] = {x.post_gate.data, x.y};
+      work.both[1] = {{}, saved.ungated};
+      work.stores_both = are_even(x, {x.post_gate, {x.y, {}}, {saved.ungated, {}}});
+    }
     return rows_.run(x, work, workspace, stream);
   }
 
   /// Whether `backward` can make d_post_gate from a saved v as it loads d_y.
   static bool multiplies_on_the_way(const gradient_call<T>& back) {
     const bool transforms = back.d_value.present() || back.d_pre_gate.present() || back.d_weights.filter.present();
-    return !std::is_same_v<T, double> && transforms && back.d_post_gate.present() && !back.forward.lengths.present() &&
-           moves_as_vectors(back.from_ungated()) && back.d_y.extent(2) % tile::vector_length<T> == 0;
+    return transforms && back.d_post_gate.present() &&
+           are_even(back.forward, {{back.d_y, {}}, back.forward.post_gate, {back.ungated, {}}, {back.d_post_gate, {}}});
   }
 
   status backward(const gradient_call<T>& back, const real* skip, const point* saved, void* workspace,
@@ -89,9 +99,10 @@ class spectral_filter {
       const gradient_call<T> part = back.on_channels(channel, count * group_channels());
       pass<T> work = filtering(first, skip == nullptr ? nullptr : skip + channel, room.kept, batch);
       work.partners = saved == nullptr ? room.kept : saved + channel * batch * points();
-      if (saved == nullptr) TILEWELD_TRY(through_w(part, work, room, stream));
-      if (d_filter.present()) work.summed_rows = rows_.summed_rows(count * filter_rows, filter_rows);
-      TILEWELD_TRY(through_d_v(part, work, room, stream));
+      const bool holds = saved == nullptr && holds_for(part);
+      if (saved == nullptr && !holds) TILEWELD_TRY(through_w(part, work, room, stream));
+      if (d_filter.present()) work.summed_rows = rows_.summed_rows(count * filter_rows, filter_rows, holds);
+      TILEWELD_TRY(through_d_v(part, work, holds, room, stream));
       if (d_filter.present())
         TILEWELD_TRY(to_d_filter(part, d_filter.slice(0, first, count), work.summed_rows, room, transfer, stream));
     }
@@ -168,18 +179,45 @@ class spectral_filter {
     return {};
   }
 
+  static bool are_even(const call<T>& x, std::initializer_list<operand<T>> tensors) {
+    const auto is_even = [](const operand<T>& each) {
+      return each.filter.taps == nullptr && tile::has_whole_runs<tile::vector_length<T>>(each.data);
+    };
+    return !std::is_same_v<T, double> && !x.lengths.present() && std::all_of(tensors.begin(), tensors.end(), is_even);
+  }
+
+  static bool has_even_outputs(const gradient_call<T>& back) {
+    const call<T>& x = back.forward;
+    return are_even(x, {x.value, x.pre_gate, {back.d_value, {}}, {back.d_pre_gate, {}}});
+  }
+
+  static bool recomputes_v(const gradient_call<T>& back) {
+    return back.d_post_gate.present() && !back.ungated.present();
+  }
+
+  /// Whether the transform of d_v can make W too.
+  bool holds_for(const gradient_call<T>& back) const {
+    return rows_.can_hold() && back.d_weights.filter.present() && !recomputes_v(back) &&
+           (back.d_value.present() || back.d_pre_gate.present()) && has_even_outputs(back);
+  }
+
   status through_w(const gradient_call<T>& part, pass<T> work, const scratch& room, cudaStream_t stream) const {
     work.what = part.d_weights.filter.present() ? exchange::store : exchange::none;
-    work.has_output = part.d_post_gate.present();
+    work.has_output = recomputes_v(part);
     return run_if_needed(part.of_w(), work, room, stream);
   }
 
-  status through_d_v(const gradient_call<T>& part, pass<T> work, const scratch& room, cudaStream_t stream) const {
-    work.what = part.d_weights.filter.present() ? exchange::correlate : exchange::none;
+  status through_d_v(const gradient_call<T>& part, pass<T> work, bool holds, const scratch& room,
+                     cudaStream_t stream) const {
+    work.what = holds ? exchange::hold : part.d_weights.filter.present() ? exchange::correlate : exchange::none;
     work.filter_sign = -1;
     work.has_output = part.d_value.present() || part.d_pre_gate.present();
-    if (part.ungated.present() && part.d_post_gate.present()) work.product = launched(part.from_ungated());
-    if (part.d_value.present() && part.d_pre_gate.present()) work.second = launched(part.to_d_pre_gate());
+    if (part.ungated.present()) work.on_the_way = {part.ungated, part.d_post_gate};
+    const bool has_two_outputs = part.d_value.present() && part.d_pre_gate.present();
+    if (has_two_outputs) work.second = launched(part.to_d_pre_gate());
+    work.both[0] = {part.forward.pre_gate.data, part.d_value};
+    work.both[1] = {part.forward.value.data, part.d_pre_gate};
+    work.stores_both = holds || (has_two_outputs && has_even_outputs(part));
     return run_if_needed(part.d_value.present() ? part.to_d_value() : part.to_d_pre_gate(), work, room, stream);
   }
 

@@ -14,24 +14,40 @@ class row_transform {
  public:
   status load(const transform_shape& shape, const device_facts& device) {
     is_long_ = shape.is_long();
-    return is_long_ ? long_.load(shape, device) : block_.load(shape, device);
+    if (is_long_) return long_.load(shape, device);
+    TILEWELD_TRY(block_.load(shape, device));
+    const int points = rows_per_block(shape) * shape.points();
+    if (shared_bytes_for(points) + points * static_cast<int>(sizeof(complex)) > device.shared_bytes) return {};
+    TILEWELD_TRY(holding_.load(shape, device, sizeof(complex)));
+    can_hold_ = pays_to_hold(holding_.resident_rows(), block_.resident_rows());
+    return {};
   }
+
+  /// Whether it takes `exchange::hold`.
+  bool can_hold() const { return can_hold_; }
 
   /// For a `pass` over `rows`, of which each `filter_rows` share a filter.
-  int summed_rows(index_t rows, index_t filter_rows) const {
-    return is_long_ ? 1 : choose_summed_rows(rows, filter_rows, block_.resident_rows());
+  int summed_rows(index_t rows, index_t filter_rows, bool holds) const {
+    return is_long_ ? 1 : choose_summed_rows(rows, filter_rows, block_for(holds).resident_rows(), holds);
   }
 
-  std::size_t workspace_bytes(index_t rows) const { return is_long_ ? long_.workspace_bytes(rows) : 0; }
+  std::size_t workspace_bytes(index_t rows) const {
+    return is_long_ ? greatest(long_.workspace_bytes(rows), long_.workspace_bytes(rows, {true, false})) : 0;
+  }
 
   status run(const call<T>& x, const pass<T>& work, void* workspace, cudaStream_t stream) const {
-    return is_long_ ? long_.run(x, work, workspace, stream) : block_.run(x, work, workspace, stream);
+    return is_long_ ? long_.run(x, work, workspace, stream, {work.splits(), work.merges()})
+                    : block_for(work.refills()).run(x, work, workspace, stream);
   }
 
  private:
+  const block_launcher<T, pass<T>, true>& block_for(bool holds) const { return holds ? holding_ : block_; }
+
   block_launcher<T, pass<T>, true> block_;
+  block_launcher<T, pass<T>, true> holding_;  // the same kernel, with more shared memory
   long_launcher<T, pass<T>> long_;
   bool is_long_ = false;
+  bool can_hold_ = false;
 };
 
 /// A template, so that its kernels are compiled only where it is used.
@@ -43,7 +59,8 @@ class plain_row_transform {
     return load_kernels(device, ends_, exchange_);
   }
 
-  static int summed_rows(index_t /*rows*/, index_t /*filter_rows*/) { return 1; }
+  static bool can_hold() { return false; }
+  static int summed_rows(index_t /*rows*/, index_t /*filter_rows*/, bool /*holds*/) { return 1; }
 
   std::size_t workspace_bytes(index_t rows) const {
     arena workspace;

@@ -56,33 +56,37 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
       }
     };
 
+    // One loop for turns and refills, so that the code holds the transform once.
 #pragma unroll 1
-    for (int turn = 0; turn < filters.turns(); ++turn) {
+    for (int round = 0; round < 2 * filters.turns(); round += filters.refills() ? 1 : 2) {
+      const int turn = round / 2;
+      const bool is_refill = round % 2 != 0;
       const auto row = [&] { return (arch::fresh_block_index() * work.rows + local_row) * filters.turns() + turn; };
+      const auto own_mover_of = [&](const launched_call<T>& tensors) { return mover_of(tensors, row()); };
       const row_place place(x, row());
       block_rows<Lines, Radices> block(tile, Lines == line_points ? 1 : work.rows, work.radix, rank());
-      const auto step = filters.template step_of<false>(place, turn);
-      filters.for_new_spectrum(place, [&](const complex* spectrum) {
-        prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines, Lines);
-      });
-      if (turn > 0) block.synchronize();
-      filters.for_each_product([&](const auto& tensors) { mover_of(tensors, row()).multiply(); });
-      if (filters.splits()) mover_of(x, row()).load();
-      if (!arch::has_sm90a || rank() == 0) {
-        if (work.is_alone) team_mover_of(x, row()).prefetch_post_gates();
-        // Prefetched rows would push the sums of several turns out of L2.
-        if (work.rows_ahead > 0 && filters.turns() == 1) team_mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+      const auto step = filters.template step_of<false>(place, turn, is_refill);
+      if (!is_refill) {
+        filters.for_new_spectrum(place, [&](const complex* spectrum) {
+          prefetch_bytes(spectrum + block.segment_start(), Lines * line_points * sizeof(complex), rank() % Lines,
+                         Lines);
+        });
+        if (turn > 0) block.synchronize();
+        if (filters.splits()) filters.load(x, own_mover_of);
+        if (!arch::has_sm90a || rank() == 0) {
+          if (work.is_alone) team_mover_of(x, row()).prefetch_post_gates();
+          // Prefetched rows would push the sums of several turns out of L2.
+          if (work.rows_ahead > 0 && filters.turns() == 1) team_mover_of(x, row() + work.rows_ahead).prefetch_inputs();
+        }
       }
       block.convolve(step);
-      if (!filters.merges()) continue;
+      if (!step.merges()) continue;
       if (filters.late_skips != nullptr) {
         const float late_skip = filters.late_skips[row_place(x, row()).channel];
-        if (late_skip != 0) mover_of(x, row()).add_inputs(late_skip);
+        if (late_skip != 0) own_mover_of(x).add_inputs(late_skip);
         block.synchronize();
       }
-      filters.for_each_output(x, [&](const launched_call<T>& tensors) {
-        mover_of(tensors, row()).template store<Filters::streams_results>();
-      });
+      filters.template store<Filters::crowds_l2>(x, own_mover_of);
     }
   }
 }

@@ -68,15 +68,20 @@ TILEWELD_HOST_DEVICE constexpr int spectrum_index(int line, int k, int lines) {
 
 constexpr int shared_bytes_for(int points) { return points / line_points * line_bytes; }
 
+/// Of one long row. A row that is not split, or not merged, has no tiles of that kind.
+struct long_tile_counts {
+  int split_tiles = 0;
+  int inner_tiles = 0;
+  int merge_tiles = 0;
+};
+
 /// The order of a long transform's work. Step s holds the splits of row s, the convolutions of row s - lag and the
 /// merges of row s - 2 lag, and row r lives in slot r % slots of the workspace.
-struct long_schedule {
-  int outer_tiles = 0;  // of one row, in each direction
-  int inner_tiles = 0;
+struct long_schedule : long_tile_counts {
   int lag = 0;
   int slots = 0;
 
-  TILEWELD_HOST_DEVICE constexpr int tiles_per_step() const { return 2 * outer_tiles + inner_tiles; }
+  TILEWELD_HOST_DEVICE constexpr int tiles_per_step() const { return split_tiles + inner_tiles + merge_tiles; }
   constexpr index_t tickets(index_t rows) const { return (rows + 2 * lag) * tiles_per_step(); }
 };
 

@@ -188,7 +188,7 @@ class half_long_tiles {
     float amax = 0;
     float total = 0;
 #pragma unroll 1
-    for (int i = arch::fresh_thread_index() % warp_size; i < work_.office.schedule.outer_tiles; i += warp_size) {
+    for (int i = arch::fresh_thread_index() % warp_size; i < work_.office.schedule.split_tiles; i += warp_size) {
       amax = fmaxf(amax, scalars().unscales[i]);
       total += scalars().unscales[i];
     }
@@ -220,7 +220,7 @@ class half_long_tiles {
     });
     arch::commit_copies();
     const int i = arch::fresh_thread_index();
-    if (i < work_.office.schedule.outer_tiles) scalars().unscales[i] = __ldcg(unscales(task) + i);
+    if (i < work_.office.schedule.split_tiles) scalars().unscales[i] = __ldcg(unscales(task) + i);
     arch::wait_for_copies();
   }
 

@@ -34,8 +34,16 @@ class row_mover {
   static constexpr bool takes_elements = InFlight::elements > 0;
 
  public:
+  static constexpr int plain_runs = InFlight::plain;
+
   TILEWELD_DEVICE row_mover(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team)
       : x_(x), row_(row), shared_(shared), map_(map), rank_(rank), team_(team), shift_(shift_at(x, row, 0)) {}
+
+  TILEWELD_DEVICE const row_place& row() const { return row_; }
+  TILEWELD_DEVICE const Layout& shared() const { return shared_; }
+  TILEWELD_DEVICE const Map& map() const { return map_; }
+  TILEWELD_DEVICE int rank() const { return rank_; }
+  TILEWELD_DEVICE int team() const { return team_; }
 
   /// Fills the tile with value times pre_gate. Returns the largest magnitude that this thread saw.
   TILEWELD_DEVICE float load() const {
@@ -130,17 +138,6 @@ class row_mover {
     }
   }
 
-  /// Writes value times pre_gate to y, past the tile. It takes whole rows of vectors, without filters.
-  TILEWELD_DEVICE void multiply() const {
-    T* start = held(row_.start(x_.y));
-    const run_pair<T, vector, false, true> vectors(x_.value, x_.pre_gate, row_, map_.position(map_.points));
-    in_batches<InFlight::plain, false>(vectors, [&](const auto& runs, int /*index*/, int t, const auto& raw) {
-      float y[vector];
-      runs.evaluate_product(y, raw, t);
-      if (t < row_.extent) write<true>(start + t, y);
-    });
-  }
-
   TILEWELD_DEVICE void prefetch_inputs() const {
     prefetch(x_.value);
     prefetch(x_.pre_gate);
@@ -148,6 +145,22 @@ class row_mover {
   TILEWELD_DEVICE void prefetch_post_gates() const {
     prefetch(x_.post_gate);
     prefetch(x_.second_post_gate);
+  }
+
+  template <bool Streaming, int Width>
+  TILEWELD_DEVICE static void write(T* to, const float (&y)[Width]) {
+    if constexpr (Width == 1 && Streaming) {
+      const T rounded = convert<T>(y[0]);
+      std::conditional_t<is_16_bit<T>, T, __half2> bits;  // clang has no __stcs for float
+      memcpy(static_cast<void*>(&bits), &rounded, sizeof bits);
+      __stcs(reinterpret_cast<decltype(bits)*>(to), bits);
+    } else if constexpr (Width == 1) {
+      *to = convert<T>(y[0]);
+    } else {
+      uint4 rounded;
+      tile::store_vector(reinterpret_cast<T*>(&rounded), y);
+      arch::store_global<Streaming>(to, rounded);
+    }
   }
 
  private:
@@ -285,22 +298,6 @@ class row_mover {
   }
 
   TILEWELD_DEVICE bool leaves_strip(int index) const { return map_.column(index) < shift_; }
-
-  template <bool Streaming, int Width>
-  TILEWELD_DEVICE static void write(T* to, const float (&y)[Width]) {
-    if constexpr (Width == 1 && Streaming) {
-      const T rounded = convert<T>(y[0]);
-      std::conditional_t<is_16_bit<T>, T, __half2> bits;  // clang has no __stcs for float
-      memcpy(static_cast<void*>(&bits), &rounded, sizeof bits);
-      __stcs(reinterpret_cast<decltype(bits)*>(to), bits);
-    } else if constexpr (Width == 1) {
-      *to = convert<T>(y[0]);
-    } else {
-      uint4 rounded;
-      tile::store_vector(reinterpret_cast<T*>(&rounded), y);
-      arch::store_global<Streaming>(to, rounded);
-    }
-  }
 
   TILEWELD_DEVICE void prefetch(const operand<T>& source) const {
     if (!source.present() || source.data.stride(2) != 1) return;

@@ -25,10 +25,10 @@ struct long_storage {
 };
 
 /// A split or merge by Radix between a tile and a slot. The tile holds `groups` polynomials of Radix pieces of
-/// 2^column_bits points; in the slot, the pieces are `stride` apart.
+/// 2^column_bits points; in the slot, the pieces are `stride` apart. After their last use they are discarded.
 template <direction Way, bool FromSlot, int Radix, class Angle>
 TILEWELD_DEVICE void slot_pass(lines tile, complex* slot, int groups, int column_bits, int stride,
-                               const Angle& angle_of) {
+                               const Angle& angle_of, bool is_last_use = false) {
   constexpr int width = Radix < (Way == forward ? 32 : 16) ? 2 : 1;  // the columns that registers have room for
 #pragma unroll 1
   for (int i = arch::fresh_thread_index() * width; i < groups << column_bits; i += long_threads * width) {
@@ -48,6 +48,16 @@ TILEWELD_DEVICE void slot_pass(lines tile, complex* slot, int groups, int column
           FromSlot ? in_block[n % 2].write(line_of(n), 0, run) : in_slot.write(n, 0, run);
         },
         [&](complex* v) { Way == forward ? transform<forward, Radix>(v, angle) : merge<Radix>(v, angle); });
+    if (FromSlot && is_last_use) {
+      // Neighbouring lanes have read one cache line of each piece.
+      constexpr int lanes = arch::cache_line_bytes / sizeof(complex_run<width>);
+      const int rank = i / width % lanes;
+      __syncwarp();
+#pragma unroll
+      for (int n = 0; n < Radix; n += lanes) {
+        if (n + rank < Radix) arch::discard_line(in_slot.base - rank * width + (n + rank) * in_slot.pitch);
+      }
+    }
   }
 }
 
@@ -73,9 +83,7 @@ class long_tiles {
       : x_(x), filters_(filters), work_(work), tile_(tile) {}
 
   TILEWELD_DEVICE void split(const long_task& task) const {
-    if (!filters_.splits()) return task.sync_and_claim_slot();
-    filters_.for_each_product([&](const auto& tensors) { mover(tensors, task).multiply(); });
-    mover(x_, task).load();
+    filters_.load(x_, [&](const launched_call<T>& tensors) { return mover(tensors, task); });
     __syncthreads();
     first_pass<forward>();
     task.sync_and_claim_slot();
@@ -101,7 +109,7 @@ class long_tiles {
     const auto step = filters_.template step_of<true>(row_place(x_, task.row));
 
     if (shared_piece && step.splits()) {
-      slot_pass<forward, true, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle);
+      slot_pass<forward, true, long_inner_radix>(tile_, start, 1, warp_bits, warp_points, piece_angle, !step.merges());
       __syncthreads();
     }
     float_warp<line_points, false> points(in_block, shared_piece ? child_angle(angle, warp, long_inner_radix) : angle);
@@ -113,7 +121,6 @@ class long_tiles {
   }
 
   TILEWELD_DEVICE void merge(const long_task& task) const {
-    if (!filters_.merges()) return task.sync_and_leave_slot();
     second_pass<inverse>(task);
     task.sync_and_leave_slot();
     first_pass<inverse>();
@@ -123,7 +130,7 @@ class long_tiles {
       mover(x_, task).add_inputs(late_skip);
       __syncthreads();
     }
-    filters_.for_each_output(x_, [&](const launched_call<T>& tensors) { mover(tensors, task).template store<true>(); });
+    filters_.template store<true>(x_, [&](const launched_call<T>& tensors) { return mover(tensors, task); });
   }
 
  private:
@@ -152,7 +159,7 @@ class long_tiles {
     with_radix(work_.shape.outer, outer_radices{}, [&](auto radix) {
       slot_pass<Way, Way == inverse, decltype(radix)::value>(
           tile_, slot(task) + map.offset, first, map.column_bits, map.stride,
-          [&](int group) { return child_angle(row_angle, group, first); });
+          [&](int group) { return child_angle(row_angle, group, first); }, Filters::crowds_l2);
     });
   }
 

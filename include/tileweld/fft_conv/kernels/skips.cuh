@@ -16,8 +16,8 @@ struct float_filters {
   /// What a multiprocessor should have registers for. Short segments need fewer, which makes room for another block.
   static constexpr int short_segment_threads = 640;
 
-  /// Whether the block kernel's results are the first to be evicted from L2.
-  static constexpr bool streams_results = false;
+  /// Whether so much passes through L2 that the block kernel's results go first, and used slots are discarded.
+  static constexpr bool crowds_l2 = false;
 
   filter_bank<complex> spectra;  // with their skips, both scaled by 1 / points
   const float* late_skips;
@@ -28,8 +28,12 @@ struct float_filters {
   /// How many neighbouring rows a team of the block kernel takes, one after another.
   TILEWELD_HOST_DEVICE static constexpr int turns() { return 1; }
 
+  /// Whether `store` leaves another row in the tile, for one more split.
+  TILEWELD_DEVICE static constexpr bool refills() { return false; }
+
   template <bool Streaming>
-  TILEWELD_DEVICE multiply_step<Streaming> step_of(const row_place& row, int /*turn*/ = 0) const {
+  TILEWELD_DEVICE multiply_step<Streaming> step_of(const row_place& row, int /*turn*/ = 0,
+                                                   bool /*is_refill*/ = false) const {
     return {spectra.of(row), spectra.skip_of(row)};
   }
 
@@ -39,14 +43,15 @@ struct float_filters {
     if (row.sample == 0) prefetch(spectra.of(row));
   }
 
-  /// Calls `multiply` with any elementwise product that is to be written as the rows are loaded.
-  template <class Multiply>
-  TILEWELD_DEVICE static void for_each_product(const Multiply& /*multiply*/) {}
+  /// The two ends of a row's transform. `mover_of(call)` gives the thread's `row_mover`.
+  template <class Call, class MoverOf>
+  TILEWELD_DEVICE static void load(const Call& x, const MoverOf& mover_of) {
+    mover_of(x).load();
+  }
 
-  /// Calls `store` with each call whose gates and y take the result.
-  template <class Call, class Store>
-  TILEWELD_DEVICE static void for_each_output(const Call& x, const Store& store) {
-    store(x);
+  template <bool Streaming, class Call, class MoverOf>
+  TILEWELD_DEVICE static void store(const Call& x, const MoverOf& mover_of) {
+    mover_of(x).template store<Streaming>();
   }
 };
 

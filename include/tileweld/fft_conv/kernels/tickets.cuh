@@ -34,8 +34,8 @@ struct long_task {
   TILEWELD_DEVICE long_task(unsigned ticket, const ticket_office& office) {
     const long_schedule& schedule = office.schedule;
     const int index = static_cast<int>(office.tiles_per_step.remainder(ticket));
-    const int stage = index < schedule.outer_tiles ? 0 : index < schedule.outer_tiles + schedule.inner_tiles ? 1 : 2;
-    const int earlier = (stage > 0 ? schedule.outer_tiles : 0) + (stage > 1 ? schedule.inner_tiles : 0);
+    const int stage = index < schedule.split_tiles ? 0 : index < schedule.split_tiles + schedule.inner_tiles ? 1 : 2;
+    const int earlier = (stage > 0 ? schedule.split_tiles : 0) + (stage > 1 ? schedule.inner_tiles : 0);
     // While the pipeline fills, this wraps to past the last row.
     row = office.tiles_per_step.quotient(ticket) - stage * schedule.lag;
     role = row < office.rows ? static_cast<long_role>(stage) : long_role::none;

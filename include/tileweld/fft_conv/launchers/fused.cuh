@@ -11,10 +11,11 @@ namespace detail::fft_conv {
 template <class T, class Filters, bool SmallTransforms>
 class block_launcher {
  public:
-  status load(const transform_shape& shape, const device_facts& device) {
+  status load(const transform_shape& shape, const device_facts& device, int spare_point_bytes = 0) {
     const int rows = rows_per_block(shape);
     const int points = rows * shape.points();
-    const launch_shape blocks{points / line_points, shared_bytes_for(points), launch_mode::overlapped};
+    const launch_shape blocks{points / line_points, shared_bytes_for(points) + spare_point_bytes * points,
+                              launch_mode::overlapped};
     kernel_ = {block_kernel<T, line_points, first_radices, Filters>, blocks};
     if constexpr (SmallTransforms) {
       if (shape.first == 1) kernel_ = {block_kernel<T, line_points, radices<1>, Filters>, blocks};

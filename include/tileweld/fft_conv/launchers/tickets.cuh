@@ -11,6 +11,12 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
+/// A launch that does not split starts from spectra, and one that does not merge ends in them.
+struct long_ends {
+  bool splits = true;
+  bool merges = true;
+};
+
 /// What a long row takes.
 struct long_row {
   int points;
@@ -36,15 +42,15 @@ class ticket_launcher {
     return resident.error();
   }
 
-  std::size_t workspace_bytes(index_t rows) const {
+  std::size_t workspace_bytes(index_t rows, long_ends ends = {}) const {
     arena workspace;
-    work_for(rows, workspace);
+    work_for(rows, ends, workspace);
     return workspace.bytes();
   }
 
-  status run(const call<T>& x, const Filters& filters, void* memory, cudaStream_t stream) const {
+  status run(const call<T>& x, const Filters& filters, void* memory, cudaStream_t stream, long_ends ends = {}) const {
     arena workspace(memory);
-    const Work work = work_for(x.rows(), workspace);
+    const Work work = work_for(x.rows(), ends, workspace);
     const long_schedule& schedule = work.office.schedule;
     if (schedule.tickets(x.rows()) > INT_MAX) {
       return fail(errc::unsupported,
@@ -58,8 +64,10 @@ class ticket_launcher {
   }
 
  private:
-  Work work_for(index_t rows, arena& workspace) const {
-    const long_schedule schedule = choose_schedule(row_.outer_tiles, row_.inner_tiles, rows, resident_, slots_in_l2_);
+  Work work_for(index_t rows, long_ends ends, arena& workspace) const {
+    const long_tile_counts tiles{ends.splits ? row_.outer_tiles : 0, row_.inner_tiles,
+                                 ends.merges ? row_.outer_tiles : 0};
+    const long_schedule schedule = choose_schedule(tiles, rows, resident_, slots_in_l2_);
     Work work = work_;
     work.office = {schedule,
                    divisor(schedule.tiles_per_step()),

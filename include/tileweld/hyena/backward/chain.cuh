@@ -81,8 +81,12 @@ class chain {
 
   kept take_results(arena& memory, index_t batch, index_t length) const {
     kept results{take_streams<G>(memory, batch, static_cast<index_t>(links() - 1) * size_.channels, length), {}};
-    for (std::size_t i = 0; i < convolutions_.size(); ++i)
-      results.convolutions.push_back(convolutions_[i]->take_saved(memory, batch, length, post_gate(i) != none));
+    const auto is_plain = [&](std::size_t which) { return which == none || size_of(which).taps == 0; };
+    for (std::size_t i = 0; i < convolutions_.size(); ++i) {
+      const bool has_plain_inputs = is_plain(i == 0 ? value() : none) && is_plain(pre_gate(i));
+      results.convolutions.push_back(
+          convolutions_[i]->take_saved(memory, batch, length, post_gate(i) != none, has_plain_inputs));
+    }
     return results;
   }
 

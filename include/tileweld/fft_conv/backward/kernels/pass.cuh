@@ -5,6 +5,7 @@
 #pragma once
 
 #include <tileweld/arch/memory.cuh>
+#include <tileweld/fft_conv/backward/kernels/sweeps.cuh>
 #include <tileweld/fft_conv/kernels/plain.cuh>
 #include <tileweld/fft_conv/kernels/warp_transform.cuh>
 
@@ -17,6 +18,7 @@ enum class exchange {
   store,         // kept = scale v
   add_reversed,  // kept += scale v
   correlate,     // kept = v times the partner, reversed
+  hold,          // the same, but v waits in shared memory while the partner is made from the outputs' gates
   load,          // v = scale times the sum of some kept ones, in the place of an input
   load_reversed,
 };
@@ -29,6 +31,15 @@ TILEWELD_DEVICE To same_bits(const From& from) {
   return to;
 }
 
+/// Where a thread of the block kernel holds its points: behind the tile, a warp's worth of runs apart.
+template <class Run>
+TILEWELD_DEVICE Run* held_runs() {
+  constexpr int runs = line_points * sizeof(complex) / sizeof(Run);
+  const int thread = arch::fresh_thread_index();
+  return arch::dynamic_shared<Run>() + blockDim.x * (line_bytes / sizeof(Run)) +
+         (thread / warp_size * runs * warp_size + thread % warp_size);
+}
+
 /// The `Filters` of the fused kernels, as `float_filters` is: the exchange, and then a filter if there is one.
 template <class T>
 struct pass {
@@ -36,7 +47,7 @@ struct pass {
   using point = basic_complex<real>;
 
   static constexpr int short_segment_threads = 512;
-  static constexpr bool streams_results = true;
+  static constexpr bool crowds_l2 = true;
 
   exchange what = exchange::none;
   real scale = 1;
@@ -51,13 +62,17 @@ struct pass {
   real filter_sign = 1;                // of its imaginary parts: -1 reverses it
   const real* late_skips = nullptr;
   bool has_output = false;
-  launched_call<T> second{};   // takes the result too, if it has rows
-  launched_call<T> product{};  // is written on the way, if it has rows
+  launched_call<T> second{};  // takes the result too, if it has rows
+  // For even rows:
+  gated_output<T> on_the_way{};  // takes the value as it is loaded
+  bool stores_both = false;
+  gated_output<T> both[2] = {};  // then take the result, in the place of the call and `second`
 
   TILEWELD_HOST_DEVICE bool splits() const { return what < exchange::load; }
   TILEWELD_HOST_DEVICE bool merges() const { return has_output; }
 
   TILEWELD_HOST_DEVICE int turns() const { return summed_rows; }
+  TILEWELD_HOST_DEVICE bool refills() const { return what == exchange::hold; }
 
   /// It finds its spectra only when it needs them, which keeps their addresses out of the transforms' registers.
   /// Kept spectra are streams, which displace neither sums nor scratch from L2. So is a `Streaming` filter.
@@ -66,9 +81,10 @@ struct pass {
     const pass& all;
     row_place row;
     int turn;
+    bool is_refill;
 
     TILEWELD_DEVICE bool splits() const { return all.splits(); }
-    TILEWELD_DEVICE bool merges() const { return all.merges(); }
+    TILEWELD_DEVICE bool merges() const { return all.merges() && !is_refill; }
 
     /// Points k to k + Width - 1 have their places from `first + k Lines` on.
     template <int Lines, int Width = 2, int Count>
@@ -103,9 +119,36 @@ struct pass {
         }
         return;
       }
-      // Past the last row there is nothing to keep.
-      if (all.what != exchange::none && row.extent > 0) {
-        point* const to = all.kept_of(row) - turn * all.kept_pitch + first;
+      // One thread makes all of a sum's additions, in order, so its bits are the same on every run.
+      const auto sum = [&] { return all.kept_of(row) - turn * all.kept_pitch + first; };
+      const auto add = [&](point* to, const run& term) {
+        turn > 0 ? arch::add_to_global(to, same_bits<float4>(term))
+                 : arch::store_global<Streaming>(to, same_bits<uint4>(term));
+      };
+      // Past the last row there is nothing to keep. The long kernel, whose filters are streams, holds nothing.
+      if (!Streaming && all.refills()) {
+        run* const waiting = held_runs<run>();
+        if (is_refill) {
+          if (row.extent == 0) return;
+          point* const to = sum();
+#pragma unroll
+          for (int k = 0; k < Count; k += Width) {
+            run term = waiting[k / Width * warp_size];
+#pragma unroll
+            for (int i = 0; i < Width; ++i) term.items[i] = term.items[i] * times(v[k + i], 1, -1);
+            add(to + k * Lines, term);
+          }
+          return;
+        }
+#pragma unroll
+        for (int k = 0; k < Count; k += Width) {
+          run own;
+#pragma unroll
+          for (int i = 0; i < Width; ++i) own.items[i] = v[k + i];
+          waiting[k / Width * warp_size] = own;
+        }
+      } else if (all.what != exchange::none && row.extent > 0) {
+        point* const to = sum();
         if (all.what == exchange::store) {
 #pragma unroll
           for (int k = 0; k < Count; k += Width) {
@@ -122,9 +165,7 @@ struct pass {
               other.items[i] = correlates ? v[k + i] * times(other.items[i], 1, -1)
                                           : other.items[i] + times(v[k + i], all.scale, -all.scale);
             }
-            // One thread makes all of a sum's additions, in order, so its bits are the same on every run.
-            turn > 0 ? arch::add_to_global(to + k * Lines, same_bits<float4>(other))
-                     : arch::store_global<Streaming>(to + k * Lines, same_bits<uint4>(other));
+            add(to + k * Lines, other);
           });
         }
       }
@@ -137,8 +178,8 @@ struct pass {
   };
 
   template <bool Streaming>
-  TILEWELD_DEVICE step<Streaming> step_of(const row_place& row, int turn = 0) const {
-    return {*this, row, turn};
+  TILEWELD_DEVICE step<Streaming> step_of(const row_place& row, int turn = 0, bool is_refill = false) const {
+    return {*this, row, turn, is_refill};
   }
 
   TILEWELD_DEVICE point* kept_of(const row_place& row) const {
@@ -150,15 +191,17 @@ struct pass {
     if (spectra.items != nullptr && row.sample == 0) prefetch(spectra.of(row));
   }
 
-  template <class Multiply>
-  TILEWELD_DEVICE void for_each_product(const Multiply& multiply) const {
-    if (product.row_count > 0) multiply(product);
+  template <class MoverOf>
+  TILEWELD_DEVICE void load(const launched_call<T>& x, const MoverOf& mover_of) const {
+    if (on_the_way.to.data() != nullptr) return load_and_gate(mover_of(x), x, on_the_way);
+    mover_of(x).load();
   }
 
-  template <class Store>
-  TILEWELD_DEVICE void for_each_output(const launched_call<T>& x, const Store& store) const {
+  template <bool Streaming, class MoverOf>
+  TILEWELD_DEVICE void store(const launched_call<T>& x, const MoverOf& mover_of) const {
+    if (stores_both) return store_both(mover_of(x), both, refills());
 #pragma unroll 1
-    for (int i = 0; i < (second.row_count > 0 ? 2 : 1); ++i) store(i == 0 ? x : second);
+    for (int i = 0; i < (second.row_count > 0 ? 2 : 1); ++i) mover_of(i == 0 ? x : second).template store<Streaming>();
   }
 };
 
