@@ -139,11 +139,12 @@ class chain {
   status backward(const stream_list<const G>& streams, const kept& results, view<const G, 3> d_y, const gradients& to,
                   const scratch& room, training::transfers& totals, cudaStream_t stream) const {
     // From the gradient of a stream's filtered values, which is `d` times any `factor`.
-    const auto finish = [&](std::size_t which, const view<const G, 3>& d, const view<const G, 3>& factor) -> status {
+    const auto finish = [&](std::size_t which, const view<const G, 3>& d, const view<const G, 3>& factor,
+                            const view<G, 3>& d_factor = {}) -> status {
       if (which == none || !d.present()) return {};
       const bool is_in_place = d.data() == to.streams[which].data();
       const stream_gradients<G> wanted{
-          is_in_place ? view<G, 3>() : to.streams[which],
+          is_in_place ? view<G, 3>() : to.streams[which], d_factor,
           which == value() ? to.weights.value_filter : training::entry_or_empty(to.weights.gate_filters, which),
           to.biases.size() == 0 ? any_mutable_view<1>() : to.biases[which], to.accumulate};
       return streams_.run(operand_of(which, streams), d, factor, wanted, room.sums[which], totals, stream);
@@ -167,8 +168,7 @@ class chain {
         TILEWELD_TRY(finish(pre_gate(i), d_pre_gate, {}));
         TILEWELD_TRY(ungated.present() ? finish(post_gate(i), d_y, ungated) : finish(post_gate(i), d_post_gate, {}));
       } else {
-        TILEWELD_TRY(finish(pre_gate(i), d_y, link.value.data));
-        TILEWELD_TRY(multiplier_.run({{d_y, {}}, link.pre_gate, {}, {}, d_value, {}}, stream));
+        TILEWELD_TRY(finish(pre_gate(i), d_y, link.value.data, d_value));
       }
       d_y = d_value;
     }

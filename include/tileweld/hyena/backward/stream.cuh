@@ -14,6 +14,7 @@ namespace detail::hyena::backward {
 template <class G>
 struct stream_gradients {
   view<G, 3> input;
+  view<G, 3> factor;
   linear_gradients filter;
   any_mutable_view<1> input_bias;
   bool accumulate;
@@ -42,15 +43,17 @@ class stream_launcher {
   status run(const fft_conv::operand<G>& source, const view<const G, 3>& d, const view<const G, 3>& factor,
              const stream_gradients<G>& to, const view<real, 3>& sums, training::transfers& totals,
              cudaStream_t stream) const {
-    if (!to.input.present() && !to.filter.weight.present() && !to.filter.bias.present() && !to.input_bias.present())
+    if (!to.input.present() && !to.factor.present() && !to.filter.weight.present() && !to.filter.bias.present() &&
+        !to.input_bias.present())
       return {};
-    stream_pass<G> pass{d,        factor,        to.filter.weight.present() ? source.data : view<const G, 3>(),
-                        to.input, source.filter, sums};
+    const bool reads_input = to.filter.weight.present() || to.factor.present();
+    stream_pass<G> pass{d,   factor, reads_input ? source.data : view<const G, 3>(), to.input, to.factor, source.filter,
+                        sums};
     pass.filter.size = greatest(pass.filter.size, 1);
     const index_t blocks = ceil_div(sums.extent(0) * sums.extent(1), tile::run_threads / warp_size);
     const auto in_vectors = tile::has_whole_runs<tile::vector_length<G>, const G>;
-    const bool is_even =
-        in_vectors(pass.d) && in_vectors(pass.factor) && in_vectors(pass.input) && in_vectors(pass.d_input);
+    const bool is_even = in_vectors(pass.d) && in_vectors(pass.factor) && in_vectors(pass.input) &&
+                         in_vectors(pass.d_input) && in_vectors(pass.d_factor);
     TILEWELD_TRY((is_even ? even_ : any_).launch({blocks, pass.bands()}, stream, pass));
 
     const view<real, 2> terms(sums.data(), sums.extent(0) * sums.extent(1), sums.extent(2));

@@ -7,6 +7,8 @@
 //
 // So a thread needs one window of d around its run of the input. A warp keeps to one channel, and to one band of
 // offsets, whose sums it holds in registers. The first band's warps also walk the other bands, for d_input.
+//
+// Where the stream gates a `factor`, d is a product with that, and the same pass makes the factor's gradient.
 #pragma once
 
 #include <tileweld/fft_conv/problem.cuh>
@@ -25,9 +27,10 @@ struct stream_pass {
   static constexpr int piece = least(run, 4);  // a window is loaded in such pieces
 
   view<const G, 3> d;
-  view<const G, 3> factor;  // of d. It and the next two are optional
+  view<const G, 3> factor;  // of d. It and the next three are optional
   view<const G, 3> input;
   view<G, 3> d_input;
+  view<G, 3> d_factor;
   fft_conv::short_filter<real> filter;  // without taps, a single one of 1
   view<real, 3> sums;                   // [channels, slices, the taps' gradients and the sums of d and of d_input]
 
@@ -66,15 +69,16 @@ struct stream_run {
     return raw;
   }
 
-  /// What the run meets at the band from `offset` on.
-  TILEWELD_DEVICE void load_window(real (&window)[run + band_offsets], int offset) const {
+  /// What the run meets at the band from `offset` on, as far as offset `last`. The `factor` may be absent.
+  TILEWELD_DEVICE void load_window(real (&window)[run + band_offsets], const view<const G, 3>& tensor,
+                                   const view<const G, 3>& factor, int offset, int last) const {
     constexpr int pieces = (run + band_offsets) / piece;
     tile::fetched_vector<G, piece> raw[2][pieces];
 #pragma unroll
     for (int i = 0; i < pieces; ++i) {
       const int at = offset + i * piece;
-      raw[0][i] = fetch<piece>(pass.d, at, at < run + pass.filter.left);
-      raw[1][i] = fetch<piece>(pass.factor, at, at < run + pass.filter.left);
+      raw[0][i] = fetch<piece>(tensor, at, at < run + last);
+      raw[1][i] = fetch<piece>(factor, at, at < run + last);
     }
 #pragma unroll
     for (int i = 0; i < pieces; ++i) {
@@ -83,7 +87,7 @@ struct stream_run {
       raw[1][i].widen(values[1]);
 #pragma unroll
       for (int k = 0; k < piece; ++k) window[i * piece + k] = values[0][k];
-      if (pass.factor.data() == nullptr) continue;
+      if (factor.data() == nullptr) continue;
 #pragma unroll
       for (int k = 0; k < piece; ++k) window[i * piece + k] *= values[1][k];
     }
@@ -95,17 +99,49 @@ struct stream_run {
     }
   }
 
+  TILEWELD_DEVICE real tap(int k) const {
+    return pass.filter.taps == nullptr ? 1 : pass.filter.taps[index_t{channel} * pass.filter.size + k];
+  }
+
+  /// The filter's output, times `pass.d`.
+  TILEWELD_DEVICE void store_d_factor() const {
+    const fft_conv::short_filter<real>& filter = pass.filter;
+    const auto raw = fetch<run>(pass.d, 0, true);
+    const int last = filter.size - 1 - filter.left;
+    const real bias = filter.bias == nullptr ? 0 : filter.bias[channel];
+    real sums[run];
+#pragma unroll
+    for (real& sum : sums) sum = bias;
+#pragma unroll 1
+    for (int offset = -filter.left & -piece; offset <= last; offset += band_offsets) {
+      real window[run + band_offsets];
+      load_window(window, pass.input, {}, offset, last);
+#pragma unroll
+      for (int j = 0; j < band_offsets; ++j) {
+        if (!is_inside(filter.left + offset + j, filter.size)) continue;
+        const real weight = tap(filter.left + offset + j);
+#pragma unroll
+        for (int i = 0; i < run; ++i) sums[i] += weight * window[j + i];
+      }
+    }
+    real d[run];
+    raw.widen(d);
+#pragma unroll
+    for (int i = 0; i < run; ++i) sums[i] *= d[i];
+    store(pass.d_factor, sums);
+  }
+
   /// Returns their sum.
-  TILEWELD_DEVICE real store(const real (&d_input)[run]) const {
-    const bool is_wanted = pass.d_input.data() != nullptr;
-    G* start = pass.d_input.data() + pass.d_input.offset(sample, channel, 0);
-    if (Even && is_wanted) tile::store_vector(start + t, d_input);
+  TILEWELD_DEVICE real store(const view<G, 3>& to, const real (&values)[run]) const {
+    const bool is_wanted = to.data() != nullptr;
+    G* start = to.data() + to.offset(sample, channel, 0);
+    if (Even && is_wanted) tile::store_vector(start + t, values);
     real sum = 0;
 #pragma unroll
     for (int i = 0; i < run; ++i) {
       if (!Even && t + i >= pass.length()) break;
-      if (!Even && is_wanted) start[(t + i) * pass.d_input.stride(2)] = convert<G>(d_input[i]);
-      sum += d_input[i];
+      if (!Even && is_wanted) start[(t + i) * to.stride(2)] = convert<G>(values[i]);
+      sum += values[i];
     }
     return sum;
   }
@@ -147,24 +183,26 @@ __global__ void __launch_bounds__(tile::run_threads, Even && !std::is_same_v<G, 
       for (int offset = own_offset; offset <= last_offset; offset += band_offsets) {
         real window[run + band_offsets];
         real input[run];
-        own.load_window(window, offset);
+        own.load_window(window, pass.d, pass.factor, offset, filter.left);
         raw_input.widen(input);
 #pragma unroll
         for (int j = 0; j < band_offsets; ++j) {
           const int k = filter.left - offset - j;
           if (!is_inside(k, filter.size)) continue;  // a zero in its place would carry a NaN past the filter's reach
-          const real tap = filter.taps == nullptr ? 1 : filter.taps[index_t{channel} * filter.size + k];
+          const real weight = own.tap(k);
           real sum = 0;
 #pragma unroll
           for (int i = 0; i < run; ++i) {
-            d_input[i] += tap * window[j + i];
+            d_input[i] += weight * window[j + i];
             sum += input[i] * window[j + i];
             if (j % stream_pass<G>::piece == 0 && k == filter.left) sum_of_d += window[j + i];
           }
           if (offset == own_offset) d_taps[j] += sum;
         }
       }
-      if (blockIdx.y == 0) sum_of_d_input += own.store(d_input);
+      if (blockIdx.y > 0) continue;
+      sum_of_d_input += own.store(pass.d_input, d_input);
+      if (pass.d_factor.data() != nullptr) own.store_d_factor();
     }
 
     const auto store_total = [&](int column, real own) {
