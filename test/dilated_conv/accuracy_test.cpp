@@ -80,6 +80,25 @@ TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room
         support::tolerance<TestType>(wide.options.precision));
 }
 
+TEMPLATE_TEST_CASE("TMA fills the slabs of an activated copy, at any reach", "[gpu]", __half, float) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  for (const auto& [taps, dilation] : {std::pair{1, 1}, {2, 1}, {2, 150}, {2, 700}}) {
+    const int length = 90 * multiprocessors;
+    scenario wide(2, 72, 512, length, taps, dilation);
+    wide.options.before = kind::silu;
+    wide.options.precision = tw::precision::tf32;
+    wide.lengths = {length - 9, length};
+    INFO(wide.text());
+    fixture<TestType> made(wide);
+    const auto conv = made.create();
+    const tw::description account = conv.describe(made.args);
+    CHECK((account.path != tw::path::hopper || dilation > 1 || account.kernel.find("boxes") != std::string::npos));
+    made.check(conv);
+  }
+}
+
 TEMPLATE_TEST_CASE("ragged channels-first tensors go through copies where that pays", "[gpu]", __half, float) {
   REQUIRE_GPU();
   scenario ragged(24, 32, 32, 10101, 41, 25);

@@ -38,9 +38,16 @@ TEST_CASE("a block with streamed weights is steady on a busy card", "[gpu][busy]
 
 TEST_CASE("the fp32 mode is steady on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
-  scenario each(1, 200, 64, 200, 3, 2);
+  scenario each(1, 200, GENERATE(64, 256), 200, 3, 2);
   each.options.force_portable = GENERATE(false, true);
   check_on_busy_card<float>(each);
+}
+
+TEST_CASE("slabs that TMA fills are steady on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  scenario each(1, 352, 64, 200, 2, 150);
+  each.options.before = tw::activation_kind::gelu;
+  check_on_busy_card<__half>(each);
 }
 
 TEST_CASE("paired taps are steady on a busy card, in one team and in two", "[gpu][busy]") {

@@ -59,7 +59,8 @@ struct pytorch_case {
 conv::call_shape call_of(index_t batch, int channels, int length, int taps, int dilation, bool channels_first = false,
                          bool hopper = true, bool split = false) {
   const conv::layer_shape shape{channels, channels, taps, dilation};
-  const conv::tensor_form form{!channels_first, channels_first && length % 8 == 0, channels_first};
+  const conv::tensor_form form{!channels_first, channels_first && length % 8 == 0, channels_first, true,
+                               channels_first && split};
   return {conv::choose_layout(shape, split ? 4 : 2, split, hopper, 0),
           dilation,
           shape.reach() / 2,
@@ -79,7 +80,8 @@ std::vector<int> count_writes(const conv::plan& chosen, const conv::call_shape& 
     const conv::row_mark place = order.place(index, tile.rows()).first;
     for (int row = 0; row < tile.rows(); ++row) {
       const int time = order.time(place, row);
-      taps_line_up = taps_line_up && order.time(place, row + order.shift_rows) == time + tile.pairing * call.dilation;
+      taps_line_up = taps_line_up && (order.stacks_chunks ||
+                                      order.time(place, row + order.shift_rows) == time + tile.pairing * call.dilation);
       for (int part = 0; part < tile.pairing; ++part) {
         const int t = time + part * call.dilation;
         if (order.owns(place, row) && t < call.length) ++writes[static_cast<std::size_t>(t)];
@@ -272,8 +274,9 @@ TEST_CASE("every plan fits its card and writes each step once") {
     const int length = up_to(11) * (index % 5 == 0 ? 1 : 8);
     const int taps = up_to(8);
     const int dilation = up_to(index % 7 == 0 ? 20 : 8);
-    const conv::call_shape call =
+    conv::call_shape call =
         call_of(up_to(8), channels, length, taps, dilation, index % 2 == 0, device.hopper, index % 3 == 0);
+    call.is_activated = index % 4 == 1;
     const conv::plan chosen = conv::choose_plan(call, device);
     CAPTURE(channels, length, taps, dilation, device.multiprocessors);
     REQUIRE(chosen.blocks > 0);

@@ -38,9 +38,9 @@ class engine : public engine_base<problem> {
     // Room is for these copies wherever they are possible, so they need not be weighed again.
     arena places(room);
     const auto copies = room == nullptr ? std::nullopt : channels_last(places, args);
-    if (!copies) return convolve(args, workspace, room, stream);
+    if (!copies) return convolve(args, workspace, room, false, stream);
     TILEWELD_TRY(copier_.run(copies->x, args.x, stream));
-    TILEWELD_TRY(convolve(copies->in(args), workspace, nullptr, stream));
+    TILEWELD_TRY(convolve(copies->in(args), workspace, nullptr, true, stream));
     return copier_.run(args.y, copies->y, stream);
   }
 
@@ -121,7 +121,8 @@ class engine : public engine_base<problem> {
     return count == 0 ? view<int, 1>() : view(places.take<int>(count), count);
   }
 
-  status convolve(const dilated_conv_args<T>& args, void* workspace, void* copy_room, cudaStream_t stream) const {
+  status convolve(const dilated_conv_args<T>& args, void* workspace, void* copy_room, bool follows_copy,
+                  cudaStream_t stream) const {
     arena places(workspace);
     const view<int, 1> resampled = carve_call(places, args);
     void* scratch = places.take<char>(0);
@@ -133,6 +134,7 @@ class engine : public engine_base<problem> {
     context.mean = args.mean;
     context.variance = args.variance;
     context.copy_room = copy_room;
+    context.backwards = follows_copy || problem.layer.batch_statistics;  // it starts on what those have left in L2
     return blocks_.enqueue(0, call, *chosen, scratch, context);
   }
 

@@ -59,18 +59,22 @@ TILEWELD_DEVICE channel_norm folded(const channel_norm& norm) {
   return norm;
 }
 
+/// The count of offsets must start from 0.
+template <class T>
+TILEWELD_DEVICE void store_input_norm(const input_norm<sum_t<T>>& to, index_t channel, channel_norm norm) {
+  if constexpr (is_16_bit<T>) norm = folded<T>(norm);
+  store_norm(to, channel, norm);
+  if (norm.mean != 0) atomicAdd(to.offset_count, 1);
+}
+
 /// By one whole block.
 template <class T>
 TILEWELD_DEVICE void pack_input_norm(const input_norm<sum_t<T>>& to, const batch_norm_weights& given, double epsilon,
                                      const filter_layout& layout) {
   if (threadIdx.x == 0) *to.offset_count = 0;
   __syncthreads();
-  for (auto input = static_cast<int>(threadIdx.x); input < layout.padded_inputs(); input += pack_threads) {
-    channel_norm norm = input < layout.inputs ? norm_of(given, epsilon, input) : channel_norm{};
-    if constexpr (is_16_bit<T>) norm = folded<T>(norm);
-    store_norm(to, input, norm);
-    if (norm.mean != 0) atomicAdd(to.offset_count, 1);
-  }
+  for (auto input = static_cast<int>(threadIdx.x); input < layout.padded_inputs(); input += pack_threads)
+    store_input_norm<T>(to, input, input < layout.inputs ? norm_of(given, epsilon, input) : channel_norm{});
 }
 
 /// One channel of `packed_filter::finish`, for weights that were multiplied by `gain`.

@@ -20,6 +20,7 @@ struct tensor_form {
   bool columns = true;
   bool time_major = false;  // neighbouring steps are closer than neighbouring channels
   bool regular = true;      // the other stride is small
+  bool words = false;       // its elements have 4 bytes, and its steps adjoin
 };
 
 template <class T>
@@ -33,7 +34,8 @@ tensor_form form_of(const view<T, 3>& tensor) {
            tensor.stride(fine) == 1 && tensor.extent(fine) % length == 0;
   };
   const bool time_major = std::llabs(tensor.stride(2)) < std::llabs(tensor.stride(1));
-  return {vectors_along(1, 2), vectors_along(2, 1), time_major, is_small(time_major ? 1 : 2)};
+  return {vectors_along(1, 2), vectors_along(2, 1), time_major, is_small(time_major ? 1 : 2),
+          sizeof(T) == word_bytes && tensor.stride(2) == 1 && is_small(1)};
 }
 
 /// What the choice depends on.
@@ -51,9 +53,6 @@ struct call_shape {
 
 template <class T>
 call_shape shape_of(const layer_call<T>& call) {
-  const auto is_clamp = [](const activation& f) {
-    return f.kind == activation_kind::none || f.kind == activation_kind::relu;
-  };
   const output_step<T>& own = call.steps[0];
   const bool simple = call.step_count == 1 && is_clamp(own.first) && is_clamp(own.last);
   const tensor_form to = form_of(call.steps[call.step_count - 1].to);
@@ -82,6 +81,7 @@ template <class T>
 view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device) {
   constexpr double pass = 9.5;
   constexpr double launch = 5000;
+  constexpr double first_slab = 420;
   const filter_layout& layout = call.filter.layout;
   const tensor_form form = form_of(call.x);
   const double moving = form.rows ? (layout.taps == 1 ? 3.5 : 1.2) : form.columns ? 3 : 9;
@@ -89,12 +89,15 @@ view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device)
   const index_t steps = call.x.extent(0) * call.x.extent(2);
   const double rows = static_cast<double>(steps * layout.chunks()) / device.multiprocessors;
   const bool can_copy = !call.is_activated && !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles &&
-                        (form.rows || call.x.stride(2) == 1);
+                        (call.x.stride(1) == 1 || call.x.stride(2) == 1);
   // However small the call, some multiprocessor loads a whole tile.
   constexpr index_t tile_steps = 128;
   const double loaded =
       greatest(rows * layout.channel_tiles(), static_cast<double>(least(steps, tile_steps) * layout.chunks()));
-  if (!can_copy || loaded * loader - rows * pass < launch) return {};
+  // Nothing hides the slabs of its first tile, which three loaders share if that is its only one.
+  const bool has_one_round = ceil_div(steps, tile_steps) * layout.channel_tiles() <= device.multiprocessors;
+  const double start = device.hopper ? layout.chunks() * first_slab / (has_one_round ? 3 : 1) : 0;
+  if (!can_copy || loaded * loader + start - rows * pass < launch) return {};
   const index_t pitch = round_up(layout.inputs, vector_bytes / layout.element_bytes);
   return view(static_cast<T*>(nullptr), call.x.extent(0), call.x.extent(2), pitch).transposed();
 }
@@ -143,15 +146,21 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   order.output_is_regular = call.output.regular;
   order.output_is_simple = call.is_simple;
   order.lead_mask = order.load == access::columns && in_order && !aligned_taps ? vector_length - 1 : 0;
+  // Those copies keep more slabs in flight, for which a long halo leaves no room. The narrowest tiles gain nothing.
+  const bool has_short_halo = index_t{call.layout.taps - 1} * order.shift_rows <= tile.rows() / 2;
+  order.copies_words =
+      order.load == access::elements && call.input.words && has_short_halo && tile.channels > block_channels;
+  if (order.copies_words) order.load = access::columns;
   return true;
 }
 
 /// Cycles, as bench/refit fitted them on an H200, but for the last two, which come from traces. A row is 64 bytes that
 /// a multiprocessor moves by one kind of access.
 struct costs {
-  double whole_row = 2.36;  // of a layer with one chunk, whose rows adjoin
+  double whole_row = 2.36;  // of a layer with up to 32 inputs, whose rows adjoin
   double row = 2.73;
   double column_row = 5.24;
+  double loaded_column_share = 0.8;  // of that, on the way in
   double element_row = 6.24;
   double run_bytes = 16.5;  // what a run of time steps wastes of the cache's lines and sectors
   double ragged_run_bytes = 22.3;
@@ -164,17 +173,32 @@ struct costs {
 };
 
 inline double row_cost(access mode, const tensor_form& form, int run, const filter_layout& layout, const costs& cost) {
-  if (mode == access::rows) return layout.chunks() == 1 && run != 1 ? cost.whole_row : cost.row;
+  if (mode == access::rows) return layout.padded_inputs() <= block_channels && run != 1 ? cost.whole_row : cost.row;
   const double row = mode == access::columns ? cost.column_row : cost.element_row;
   if (!form.time_major || run == 0) return row;
   const int bytes = run * layout.element_bytes;
   return row * (1 + (bytes % 32 == 0 ? cost.run_bytes : cost.ragged_run_bytes) / bytes);
 }
 
+inline double loaded_row_cost(const schedule& order, const call_shape& call, int run, const costs& cost) {
+  if (order.box_rows > 0) return 1;
+  const double row = row_cost(order.load, call.input, run, call.layout, cost);
+  if (call.is_activated) return row / 2;  // it is only copied in, and not read and written again
+  return order.load == access::columns && !order.copies_words ? cost.loaded_column_share * row : row;
+}
+
+inline bool takes_boxes(const call_shape& call, const tile_shape& tile) {
+  return call.is_activated && call.input.rows && tile.takes_boxes();
+}
+
 /// Fills in the pieces and the slabs; false if a slab is too long.
-inline bool cut_taps(schedule& order, const filter_layout& layout, const tile_shape& tile, const cut& how) {
-  order.chunks = layout.chunks();
-  order.shifts = layout.taps + tile.pairing - 1;
+inline bool cut_taps(schedule& order, const call_shape& call, const tile_shape& tile, const cut& how) {
+  const filter_layout& layout = call.layout;
+  const bool in_boxes = takes_boxes(call, tile) && how.run == 0;
+  order.stacks_chunks = in_boxes && layout.taps == 1 && how.piece_shifts > 1;
+  if (order.stacks_chunks) order.shift_rows = tile.rows();
+  order.chunks = order.stacks_chunks ? 1 : layout.chunks();
+  order.shifts = order.stacks_chunks ? layout.chunks() : layout.taps + tile.pairing - 1;
   order.piece_shifts = how.piece_shifts;
   order.slab_shifts = how.slab_for_each_piece ? how.piece_shifts : order.shifts;
   order.pieces_per_chunk = divisor(ceil_div(order.shifts, how.piece_shifts));
@@ -183,6 +207,13 @@ inline bool cut_taps(schedule& order, const filter_layout& layout, const tile_sh
   order.piece_bytes = (how.piece_shifts + tile.pairing - 1) * layout.tap_bytes();
   order.read_rows = tile.rows() + (order.slab_shifts - 1) / tile.pairing * order.shift_rows + order.lead_mask;
   order.slab_rows = round_up(order.read_rows, order.load == access::rows ? 8 : warp_size);
+  if (in_boxes) {
+    order.pair_bits = tile.shares_boxes() && layout.channel_tiles() % 2 == 0 ? 1 : 0;
+    const int boxes = order.stacks_chunks ? order.slab_shifts
+                                          : round_up(ceil_div(order.read_rows, max_box_rows), 1 << order.pair_bits);
+    order.box_rows = round_up(ceil_div(order.read_rows, boxes), 8);
+    order.slab_rows = boxes * order.box_rows;
+  }
   if (round_up(order.slab_rows, warp_size) * tile.pairing > max_slab_rows) return false;
   order.slab_bytes = tile.parts() * order.part_bytes() + (order.load == access::rows ? 0 : slab_norm_bytes);
   return true;
@@ -207,6 +238,9 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
   const int in_flight = slabs_in_flight(tile, order.load, layout.element_bytes);
   if (!tile.hopper) {
     fit(1);
+  } else if (order.box_rows > 0) {
+    int slots = max_slab_slots;  // as many as leave the weights as far ahead
+    while (fit(slots) < least(order.pieces, slots * order.pieces / order.slabs) && slots > 2) --slots;
   } else if (tile.loaders > 1) {
     fit(2 * tile.loaders);  // with fewer, a loader would wait for a slab that is released only after its own
   } else if (order.slabs <= 2 || fit(in_flight + 2) < least(order.pieces, ample_piece_slots)) {
@@ -222,11 +256,9 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
                         const costs& cost) {
   const filter_layout& layout = call.layout;
   const double products = 2.0 * order.chunks * order.shifts * (tile.split ? 3 : 1) * tile.products;
-  // An activated row is only copied in, and not read and written again.
-  const double rows_in = (call.is_activated ? 0.5 : 1) * order.slabs * order.slab_rows * tile.pairing;
+  const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
   const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
-  const double port = products * (16 + tile.columns() / 4.0) +
-                      rows_in * row_cost(order.load, call.input, run, layout, cost) +
+  const double port = products * (16 + tile.columns() / 4.0) + rows_in * loaded_row_cost(order, call, run, cost) +
                       rows_out * row_cost(order.store, call.output, run, layout, cost);
   const double cycles = greatest(port, products * tile.columns() / 2) + cost.tile + order.pieces * cost.piece;
   return tile.hopper && order.is_streaming() ? cycles * (1 + cost.streaming_share / order.piece_slots) : cycles;
@@ -245,7 +277,7 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
   plan made;
   made.tile = tile_index;
   schedule& order = made.order;
-  if (!cut_time(order, call, tile, how.run) || !cut_taps(order, call.layout, tile, how)) return made;
+  if (!cut_time(order, call, tile, how.run) || !cut_taps(order, call, tile, how)) return made;
   const int multiprocessors = greatest(device.multiprocessors / call.layout.channel_tiles(), 1);
   const int rounds = ceil_div(order.tiles, multiprocessors);
   if (tile.loaders > 1 && rounds > 1) return made;
@@ -258,7 +290,7 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
   if (tile.teams == 2 && rounds == 2 && order.is_streaming()) order.head_start = 1;
   made.cost = rounds * tile_cost(order, call, tile, how.run, cost);
   if (tile.hopper && tile.teams == 1 && rounds > 1) made.cost *= 1 + cost.lone_team_share;
-  if (tile.hopper) {
+  if (tile.hopper && order.box_rows == 0) {
     const double row = cost.first_row * row_cost(order.load, call.input, how.run, call.layout, cost);
     made.cost += ceil_div(order.slabs, tile.loaders) * (cost.first_slab + row * order.slab_rows * tile.pairing);
   }
@@ -268,6 +300,10 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
 template <class Consider>
 void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider& consider) {
   constexpr int longest_run = 64;
+  // A piece of one tap has too few products to hide the instructions between pieces.
+  constexpr int stacked_chunks = 2;
+  if (takes_boxes(call, tile) && call.layout.taps == 1 && call.layout.chunks() >= stacked_chunks)
+    return consider(cut{0, stacked_chunks, true});
   const int shifts = call.layout.taps + tile.pairing - 1;
   const int largest_piece = ceil_div(shifts, ceil_div(shifts, max_piece_bytes(tile) / call.layout.tap_bytes()));
 
@@ -287,7 +323,8 @@ void for_each_cut(const call_shape& call, const tile_shape& tile, const Consider
 }
 
 inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const device_facts& device) {
-  const bool may_be_narrower = tile.hopper && !tile.split && !layout.is_fixed && tile.channels < layout.tile_channels;
+  const bool rounds_alike = !tile.split || tile.channels == widest_tile(tile.hopper, tile.split);
+  const bool may_be_narrower = tile.hopper && rounds_alike && !layout.is_fixed && tile.channels < layout.tile_channels;
   const int divided = may_straddle(tile) ? layout.padded_outputs() : layout.tile_channels;
   return tile.hopper == device.hopper && tile.split == (layout.parts == 2) &&
          (tile.loaders <= 1 || (!layout.is_fixed && layout.chunks() > 1)) &&
@@ -297,13 +334,13 @@ inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const
 /// Calls `consider(tile index, cut)` for each way that is worth an estimate.
 template <class Consider>
 void for_each_candidate(const call_shape& call, const device_facts& device, const Consider& consider) {
-  // Narrower tiles only help a call of a few rounds to fill the card.
+  // Narrower tiles only help a call of a few rounds to fill the card, or take the accesses that a split one lacks.
   constexpr index_t few_steps = 6 * 128;
   const bool is_small = call.batch * call.length * call.layout.channel_tiles() < few_steps * device.multiprocessors;
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
-    if (!is_small && (tile.channels != call.layout.tile_channels || tile.loaders > 1)) continue;
-    if (can_serve(tile, call.layout, device) && (tile.pairing == 1 || (call.input.rows && call.output.rows))) {
+    if (!is_small && ((tile.channels != call.layout.tile_channels && !tile.split) || tile.loaders > 1)) continue;
+    if (can_serve(tile, call.layout, device) && (!tile.takes_only_rows() || (call.input.rows && call.output.rows))) {
       for_each_cut(with_tile(call, tile), tile, [&](const cut& how) { consider(index, how); });
     }
   }

@@ -37,7 +37,9 @@ class planner {
   }
 
   static key key_of(const call_shape& call) {
-    const auto form = [](const tensor_form& of) { return bits_of(of.rows, of.columns, of.time_major, of.regular); };
+    const auto form = [](const tensor_form& of) {
+      return bits_of(of.rows, of.columns, of.time_major, of.regular, of.words);
+    };
     const filter_layout& layout = call.layout;
     return {layout.inputs,
             layout.outputs,

@@ -27,12 +27,12 @@ struct window_map {
   }
 };
 
-/// Block (x, y) takes `activated_steps` rows of a sample, and `activated_vectors` vectors of channels. They pass
-/// through shared memory, so that both x and `to` move along their finer axes.
+/// A block takes `activated_steps` rows of a sample, and `activated_vectors` vectors of channels. They pass through
+/// shared memory, so that both x and `to` move along their finer axes. Neighbouring blocks complete their rows.
 template <class T>
 __global__ void __launch_bounds__(activating_threads, 4)
     activate_input(const __grid_constant__ layer_call<T> call, const __grid_constant__ view<T, 3> to,
-                   const window_map windows, bool in_rows) {
+                   const window_map windows, bool in_rows, bool is_time_major) {
   if constexpr (arch::has_sm80) {
     using real = sum_t<T>;
     constexpr int length = tile::vector_length<T>;
@@ -40,18 +40,19 @@ __global__ void __launch_bounds__(activating_threads, 4)
     __shared__ tile::vector<T, length> raw[activated_steps][activated_vectors + 1];
     const auto steps = static_cast<int>(to.extent(2));
     const auto tiles = static_cast<unsigned>(ceil_div(steps, activated_steps));
-    const auto sample = static_cast<int>(blockIdx.x / tiles);
-    const int first_step = static_cast<int>(blockIdx.x % tiles) * activated_steps;
+    const auto across = static_cast<unsigned>(ceil_div(static_cast<int>(to.extent(1)), activated_vectors * length));
+    const auto sample = static_cast<int>(blockIdx.x / across / tiles);
+    const int first_step = static_cast<int>(blockIdx.x / across % tiles) * activated_steps;
     const auto inputs = static_cast<int>(call.x.extent(1));
     const int end = call.input_lengths.of(sample);
     const auto thread = static_cast<int>(threadIdx.x);
-    const auto channel_of = [](int vector) {
-      return (static_cast<int>(blockIdx.y) * activated_vectors + vector) * length;
+    const auto channel_of = [&](int vector) {
+      return (static_cast<int>(blockIdx.x % across) * activated_vectors + vector) * length;
     };
     arch::let_next_grid_start();
 
-    const int vector = in_rows ? thread % activated_vectors : thread / warp_size;
-    const int step = in_rows ? thread / activated_vectors : thread % warp_size;
+    const int vector = is_time_major ? thread / warp_size : thread % activated_vectors;
+    const int step = is_time_major ? thread % warp_size : thread / activated_vectors;
     const int channels = inputs - channel_of(vector);
     tile::vector<T, length> loaded[passes] = {};
 #pragma unroll
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(activating_threads, 4)
       tile::load_vector(x, raw[row][thread % activated_vectors].items);
 #pragma unroll
       for (int i = 0; i < length; ++i) x[i] = ::fma(x[i] + offset[i], scale[i], shift[i]);
-      tile::activate_each<tile::accuracy::full>(call.before, x);
+      activate_for<T>(call.before, x);
       const int kept = is_inside(windows.step_of(first_step + row), end) ? inputs - channel : 0;
 #pragma unroll
       for (int i = 0; i < length; ++i) {

@@ -8,13 +8,15 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
 
+inline constexpr int max_tile_channels = 128;
+
 /// A team of four warps computes `rows() * pairing` time steps of `channels` output channels at a time.
 struct tile_shape {
   bool hopper;
   bool split;  // the fp32 mode
   int channels;
   int products;  // of 64 rows each
-  int pairing;   // 2 where a row holds two time steps; such a kernel takes `access::rows` alone
+  int pairing;   // 2 where a row holds two time steps
   int teams;     // in a block
   int loaders;   // warpgroups that load for each team; with several, a block takes one tile
 
@@ -22,9 +24,12 @@ struct tile_shape {
   TILEWELD_HOST_DEVICE constexpr int columns() const { return channels * pairing; }
   TILEWELD_HOST_DEVICE constexpr int parts() const { return split ? 2 : pairing; }
   TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * (1 + loaders) * warpgroup_size; }
+  TILEWELD_HOST_DEVICE constexpr bool takes_only_rows() const { return pairing > 1 || products == 1; }
+  TILEWELD_HOST_DEVICE constexpr bool takes_boxes() const { return hopper && !split && pairing == 1; }
+  TILEWELD_HOST_DEVICE constexpr bool shares_boxes() const { return takes_boxes() && channels == max_tile_channels; }
 };
 
-inline constexpr int tile_count = 14;
+inline constexpr int tile_count = 15;
 
 TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
   constexpr tile_shape tiles[tile_count] = {
@@ -39,6 +44,7 @@ TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
       {true, false, 64, 2, 1, 1, 3},   // likewise
       {true, true, 32, 2, 1, 2, 1},    //
       {true, true, 64, 2, 1, 2, 1},    //
+      {true, true, 128, 1, 1, 2, 1},   // as many sums, whose products read a quarter less of shared memory
       {false, false, 32, 2, 1, 1, 0},  //
       {false, false, 64, 2, 1, 1, 0},  //
       {false, true, 32, 2, 1, 1, 0},   //
@@ -64,6 +70,7 @@ TILEWELD_HOST_DEVICE constexpr int narrow_portable_tile(bool split) {
 inline constexpr index_t max_tiles = index_t{1} << 30;
 inline constexpr int max_piece_slots = 16;
 inline constexpr int max_slab_slots = 6;
+inline constexpr int max_box_rows = 256;
 inline constexpr int slab_norm_bytes = 1024;  // after a slab, but for `access::rows`: each warp's copy of its norm
 inline constexpr int max_slab_rows = 1024;    // a thread keeps one bit for each of its rows
 inline constexpr int header_bytes = 2048;     // the Hopper kernel's barriers, and its channels' `finish`
@@ -80,15 +87,20 @@ TILEWELD_HOST_DEVICE constexpr int scratch_floats(access store) {
                                     : block_channels * element_pitch;
 }
 
-TILEWELD_HOST_DEVICE constexpr int widest_tile(bool hopper, bool split) { return hopper && !split ? 128 : 64; }
+/// Of those that take every access.
+TILEWELD_HOST_DEVICE constexpr int widest_tile(bool hopper, bool split) {
+  return hopper && !split ? max_tile_channels : 64;
+}
 
 /// Before a pairing kernel's one extra tap. Each piece keeps Hopper's tensor cores waiting a little, so the plain tiles
-/// take seven taps of 64 channels at once.
-constexpr int max_piece_bytes(const tile_shape& tile) { return (tile.hopper && tile.parts() == 1 ? 28 : 24) * 1024; }
+/// take seven taps of 64 channels at once. Split tiles that share their weights cut them alike, and so round alike.
+constexpr int max_piece_bytes(const tile_shape& tile) {
+  return (tile.hopper && tile.parts() == 1 ? 28 : 24 * ceil_div(tile.channels, widest_tile(tile.hopper, true))) * 1024;
+}
 
 /// Whether a tile's kernel can take its weights from two packed tiles.
 TILEWELD_HOST_DEVICE constexpr bool may_straddle(const tile_shape& tile) {
-  return widest_tile(tile.hopper, tile.split) % tile.channels != 0;
+  return max_tile_channels % tile.channels != 0;
 }
 
 /// `fixed_channels` is 0 for automatic tiles: the width that pads the outputs least, counting what narrow tiles cost.
@@ -100,6 +112,8 @@ inline filter_layout choose_layout(const layer_shape& shape, int element_bytes, 
   for (int width = 2 * channels; width <= widest; width += block_channels) {
     if (cost(width) < cost(channels)) channels = width;
   }
+  const int tiles = ceil_div(shape.outputs, widest);
+  if (hopper && split && channels == widest && tiles % 2 == 0 && tiles > 2) channels = max_tile_channels;
   if (fixed_channels != 0) channels = least(fixed_channels, widest);
   return {shape.inputs, shape.outputs, shape.taps, element_bytes, channels, split ? 2 : 1, fixed_channels != 0};
 }

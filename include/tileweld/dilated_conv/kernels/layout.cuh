@@ -14,6 +14,7 @@ namespace detail::dilated_conv {
 
 inline constexpr int row_bytes = 64;
 inline constexpr int vector_bytes = 16;
+inline constexpr int word_bytes = 4;
 inline constexpr int vectors_per_row = row_bytes / vector_bytes;
 /// Output channels are permuted within blocks of this many, and tiles are whole blocks.
 inline constexpr int block_channels = 32;
@@ -68,7 +69,7 @@ struct packed_norm {
 /// The norm of a block's input.
 template <class Real>
 struct input_norm : packed_norm<Real> {
-  int* offset_count = nullptr;  // of the channels whose offset is not 0; null where that is not known
+  int* offset_count = nullptr;  // of the channels whose offset is not 0
 };
 
 /// A convolution on the device.

@@ -246,6 +246,7 @@ class slab_loader {
   /// Copies a pass as [channel][32 steps]. The 8 steps of group g lie at g ^ (channel / length), which spares
   /// `read_vector` bank conflicts. A copy is slow unless what adjoins in global memory shares a row of banks.
   TILEWELD_DEVICE void copy_columns(std::uint32_t slab, const row_mark& first, int chunk, int start) const {
+    if (sizeof(T) == word_bytes && order_.copies_words) return copy_words(slab, first, chunk, start);
     constexpr int channel_lanes = pass_rows / length;
     const int lane = arch::lane_index();
     const int channel = chunk * Tile::chunk_channels + lane / channel_lanes;
@@ -263,6 +264,20 @@ class slab_loader {
 #pragma unroll 1
     for (int i = ceil_div(greatest(channels, 0), length); i < vectors_per_row; ++i)
       *arch::shared_pointer<uint4>(place(i)) = {};
+  }
+
+  /// The same layout, for floats at any address. A lane takes one step.
+  TILEWELD_DEVICE void copy_words(std::uint32_t slab, const row_mark& first, int chunk, int start) const {
+    const int lane = arch::fresh_thread_index() % warp_size;
+    const int channel = chunk * Tile::chunk_channels;
+    const int t = order_.time(first, start + lane);
+    const int channels = is_inside(t, end_) ? call_.filter.layout.inputs - channel : 0;
+    const T* source = stepped(sample_ + t, call_.x.stride(1), channel);
+#pragma unroll
+    for (int i = 0; i < Tile::chunk_channels; ++i) {
+      arch::copy_async<word_bytes>(slab + start * row_bytes + (i * pass_rows + (lane ^ i / length * 8)) * word_bytes,
+                                   stepped(source, call_.x.stride(1), i), i < channels ? word_bytes : 0);
+    }
   }
 
   /// Gathers a pass. Padding repeats the sample's nearest step, which `live` undoes. Dense tensors whose rows are
@@ -407,7 +422,7 @@ class slab_loader {
 #pragma unroll 1
         for (int done = 0; done < length; done += 4) {
           float four[] = {x[0], x[1], x[2], x[3]};
-          tile::activate_each<tile::accuracy::full>(call_.before, four);
+          activate_for<T>(call_.before, four);
 #pragma unroll
           for (int j = 0; j < length; ++j) x[j] = j + 4 < length ? x[(j + 4) % length] : four[j % 4];
         }

@@ -79,11 +79,16 @@ struct schedule {
   int slab_rows = 0;  // of each part; a multiple of 8
   int read_rows = 0;  // those that the products read
   int lead_mask = 0;  // with `access::columns` a slab starts up to this many steps early, on a 16-byte boundary
+  int box_rows = 0;   // of each TMA copy that fills a slab with activated input; 0 where the loaders do
+  int pair_bits = 0;  // 1 where two blocks, on neighbouring tiles of channels, copy half of those boxes each for both
+  bool stacks_chunks = false;  // a lone tap's chunks count as the shifts of one, and lie one above another in a slab
+  bool copies_words = false;   // `access::columns` loads floats one by one, and so from any address
   access load = access::elements;
   access store = access::elements;
   bool output_is_time_major = false;
   bool output_is_regular = false;  // see `tensor_form`
   bool output_is_simple = false;   // one step, with no activation but ReLU
+  bool output_is_gelu = false;     // the same, but for a GELU as its first
 
   // Shared memory: the slabs, the slots for pieces, and the epilogue's scratch.
   int slab_bytes = 0;
@@ -170,6 +175,11 @@ struct layer_call {
   int step_count = 1;
   output_step<T> steps[max_output_steps];
 };
+
+/// The ReLU, or none.
+constexpr bool is_clamp(const activation& function) {
+  return function.kind == activation_kind::none || function.kind == activation_kind::relu;
+}
 
 }  // namespace detail::dilated_conv
 TILEWELD_END_NAMESPACE

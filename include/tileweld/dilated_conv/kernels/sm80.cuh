@@ -97,7 +97,8 @@ TILEWELD_DEVICE void fill_slab(const layer_call<typename Tile::element>& call, c
 
 template <class T, int Index>
 __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
-    convolve_sm80(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
+    convolve_sm80(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order,
+                  const __grid_constant__ CUtensorMap /*boxes*/) {
   if constexpr (arch::has_sm80) {
     using Tile = tile_traits<T, Index>;
     unsigned char* slab = arch::dynamic_shared();

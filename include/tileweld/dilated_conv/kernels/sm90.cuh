@@ -11,9 +11,10 @@
 // round in the same order for every tile, and the last warp to finish with a slot refills it.
 //
 // A block with a single tile would wait for one loader to make slab after slab. There, one team has three loaders,
-// which take the slabs in turn.
+// which take the slabs in turn. Input that is activated already needs no loader: one thread has TMA fill the slabs.
 #pragma once
 
+#include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/dilated_conv/kernels/load.cuh>
@@ -60,14 +61,15 @@ class hopper_block {
         order_(order),
         base_(arch::held_shared_address()),
         team_(arch::warpgroup_index() % Tile::teams),
-        weights_(weights_of(call, order)) {}
+        weights_(first_weights()) {}
 
   /// By the whole block. It reads only the packed weights, so it need not wait for the previous launch.
   TILEWELD_DEVICE void start() const {
     const auto thread = static_cast<int>(threadIdx.x);
     const int slot = thread - warpgroup_size - warp_size;
     if (thread == warpgroup_size) {
-      for (auto& ring : shared().slabs) ring.init(team_warps, team_warps);
+      for (auto& ring : shared().slabs)
+        ring.init(Tile::takes_boxes && order_.box_rows > 0 ? 1 : team_warps, team_warps << pair_bits());
     } else if (is_inside(slot, order_.piece_slots)) {
       shared().piece_readers[slot] = 0;
       shared().piece_full[slot].init(1);
@@ -75,10 +77,10 @@ class hopper_block {
     } else if (thread < warp_size) {
       copy_finish(thread);
     } else if (thread == 2 * warpgroup_size - 1) {
-      shared().has_offsets = call_.norm.offset_count == nullptr || *call_.norm.offset_count != 0;
+      shared().has_offsets = *call_.norm.offset_count != 0;
     }
     if (order_.chunks > 1) prefetch_norm(thread);
-    __syncthreads();
+    pair_bits() == 0 ? __syncthreads() : arch::sync_cluster();
     // The multipliers have nothing to do yet. A copy takes a warp some hundred cycles to start, so all of them help.
     const int warp = arch::warp_index();
     if (warp >= Tile::teams * team_warps) return;
@@ -105,6 +107,26 @@ class hopper_block {
       }
     }
     fill_slabs<Mode>({call_.before, has_offsets || has_own_loops, call_.is_activated});
+  }
+
+  /// By one thread of each team. `boxes` is x as [batch, length, channels], so the padding is what lies outside.
+  TILEWELD_DEVICE void load_boxes(const CUtensorMap& boxes) const {
+    arch::prefetch_tensor_map(boxes);
+    arch::wait_for_previous_grid();
+    tile::ring_position at;
+#pragma unroll 1
+    for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
+      const tile_place place = order_.place(tile, Tile::rows);
+#pragma unroll 1
+      for (int chunk = 0, shift = 0; chunk < order_.chunks; at.advance(order_.slab_slots)) {
+        load_slab(boxes, at, place, chunk, shift);
+        if ((shift += order_.slab_shifts) >= order_.shifts) shift = 0, ++chunk;
+      }
+    }
+    // The other block of a pair releases this one's slabs too, so it has to stay for that.
+#pragma unroll 1
+    for (int left = pair_bits() * order_.slab_slots; left > 0; --left, at.advance(order_.slab_slots))
+      ring().wait_until_free(at);
   }
 
   template <access Mode>
@@ -143,10 +165,16 @@ class hopper_block {
   }
 
  private:
-  TILEWELD_DEVICE static int block_count() { return static_cast<int>(gridDim.x); }
-  TILEWELD_DEVICE static int tiles_per_round() { return Tile::teams * block_count(); }
-  TILEWELD_DEVICE static int first_channel() { return static_cast<int>(blockIdx.y) * Tile::channels; }
-  TILEWELD_DEVICE int first_tile() const { return team_ * block_count() + static_cast<int>(blockIdx.x); }
+  TILEWELD_DEVICE int pair_bits() const { return Tile::shares_boxes ? order_.pair_bits : 0; }
+  TILEWELD_DEVICE int rank() const { return static_cast<int>(blockIdx.x) & pair_bits(); }
+  TILEWELD_DEVICE int block_count() const { return static_cast<int>(gridDim.x) >> pair_bits(); }
+  TILEWELD_DEVICE int tiles_per_round() const { return Tile::teams * block_count(); }
+  TILEWELD_DEVICE int first_channel() const {
+    return ((static_cast<int>(blockIdx.y) << pair_bits()) + rank()) * Tile::channels;
+  }
+  TILEWELD_DEVICE int first_tile() const {
+    return team_ * block_count() + (static_cast<int>(blockIdx.x) >> pair_bits());
+  }
 
   TILEWELD_DEVICE header& shared() const { return *arch::shared_pointer<header>(base_); }
   TILEWELD_DEVICE tile::ring<max_slab_slots>& ring() const { return shared().slabs[team_]; }
@@ -232,6 +260,20 @@ class hopper_block {
     }
   }
 
+  TILEWELD_DEVICE void load_slab(const CUtensorMap& boxes, tile::ring_position at, const tile_place& place, int chunk,
+                                 int shift) const {
+    arch::mbarrier& full = ring().acquire(at, order_.part_bytes());
+    const int time = place.first.time - call_.left;
+#pragma unroll 1
+    for (int row = rank() * order_.box_rows; row < order_.slab_rows; row += order_.box_rows << pair_bits()) {
+      const std::uint32_t to = slab(at.stage) + row * row_bytes;
+      const int corner[] = {place.sample, order_.stacks_chunks ? time : time + shift * call_.filter.dilation + row,
+                            (order_.stacks_chunks ? shift + row / Tile::rows : chunk) * Tile::chunk_channels};
+      pair_bits() == 0 ? arch::tma_load(to, boxes, corner, full)
+                       : arch::tma_load_multicast(to, boxes, corner, full, 0b11);
+    }
+  }
+
   /// By one warp. The loads come before the stores, so that they wait for memory together.
   TILEWELD_DEVICE void copy_finish(int lane) const {
     constexpr int count = Tile::channels / warp_size;
@@ -265,38 +307,41 @@ class hopper_block {
   }
 
   TILEWELD_DEVICE void load_piece(int index, int piece) const {
-    const int taps = call_.filter.layout.taps;
+    const int taps = order_.shifts - (Tile::pairing - 1);
     const int chunk = order_.pieces_per_chunk.quotient(piece);
     const int shift = (piece - chunk * order_.pieces_per_chunk.value()) * order_.piece_shifts;
     const int first_tap = Tile::pairing == 1 ? shift : greatest(shift - 1, 0);
     const int count = least(shift + order_.piece_shifts, taps) - first_tap;
     const auto packed_bytes =
         static_cast<unsigned>(call_.filter.layout.tile_channels * (Tile::tap_bytes / Tile::channels));
-    const unsigned char* from =
-        weights_ + std::uint64_t{static_cast<unsigned>(chunk * taps + first_tap)} * packed_bytes;
+    // Split sums leave no register for that address.
+    const unsigned char* from = (Tile::split ? first_weights() : weights_) +
+                                std::uint64_t{static_cast<unsigned>(chunk * taps + first_tap)} * packed_bytes;
     arch::mbarrier& full = shared().piece_full[index];
     full.arrive_expecting(count * Tile::tap_bytes);
-    if (Tile::channels == widest_tile(true, Tile::split) || packed_bytes == Tile::tap_bytes)
+    if (Tile::channels == max_tile_channels || packed_bytes == Tile::tap_bytes)
       return arch::bulk_load(slot(index), from, count * Tile::tap_bytes, full);
-    // A narrower tile than the packed ones takes its part of each tap, which may run on into the next packed tile.
+    // A narrower tile than the packed ones takes its share of each tap's parts, which may run on into the next packed
+    // tile.
     constexpr bool straddles = may_straddle(Tile::shape);
     const int skipped = order_.packed_channels.remainder(first_channel()) * row_bytes;
-    const int bytes = straddles ? least(static_cast<int>(packed_bytes) - skipped, +Tile::tap_bytes) : Tile::tap_bytes;
+    const int bytes = straddles ? least(static_cast<int>(packed_bytes) - skipped, +Tile::part_bytes) : Tile::part_bytes;
     std::uint32_t to = slot(index);
     const std::uint32_t end = to + count * Tile::tap_bytes;
 #pragma unroll 1
     do {
       arch::bulk_load(to, from, bytes, full);
-      if (bytes < Tile::tap_bytes)
+      if (bytes < Tile::part_bytes)
         arch::bulk_load(to + bytes, from + (index_t{order_.chunks} * taps * packed_bytes - skipped),
-                        Tile::tap_bytes - bytes, full);
-      from += packed_bytes;
-    } while ((to += Tile::tap_bytes) != end);
+                        Tile::part_bytes - bytes, full);
+      from += packed_bytes / (Tile::tap_bytes / Tile::part_bytes);
+    } while ((to += Tile::part_bytes) != end);
   }
 
-  TILEWELD_DEVICE static const unsigned char* weights_of(const layer_call<T>& call, const schedule& order) {
-    return call.filter.weights + order.packed_channels.remainder(first_channel()) * row_bytes +
-           call.filter.layout.offset(order.packed_channels.quotient(first_channel()), 0, order.chunks, 0);
+  TILEWELD_DEVICE const unsigned char* first_weights() const {
+    return call_.filter.weights + order_.packed_channels.remainder(first_channel()) * row_bytes +
+           call_.filter.layout.offset(order_.packed_channels.quotient(first_channel()), 0,
+                                      ceil_div(call_.filter.layout.inputs, +Tile::chunk_channels), 0);
   }
 
   /// By one lane of each warp that has read `piece`. `tiles_left` counts from the first team's tile in this round.
@@ -322,7 +367,8 @@ class hopper_block {
     bool opens_slab = true;
     const auto hand_back = [&](auto pending) {
       constexpr int groups = decltype(pending)::value;
-      if (read_slab >= 0) ring().template release_after_wgmma<groups>({read_slab});
+      if (read_slab >= 0 && pair_bits() == 0) ring().template release_after_wgmma<groups>({read_slab});
+      if (read_slab >= 0 && pair_bits() != 0) ring().template release_after_wgmma<groups>({read_slab}, 2);
       if (read_piece < 0) return;
       arch::wgmma_wait<groups>();
       if (arch::elect_one()) refill_if_last(read_piece, piece - 1, tiles_left);
@@ -367,7 +413,8 @@ class hopper_block {
 
 template <class T, int Index>
 __global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 4 * warpgroup_size / tile_at(Index).threads())
-    convolve_sm90(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order) {
+    convolve_sm90(const __grid_constant__ layer_call<T> call, const __grid_constant__ schedule order,
+                  [[maybe_unused]] const __grid_constant__ CUtensorMap boxes) {
   if constexpr (arch::has_sm90a) {
     using Tile = tile_traits<T, Index>;
     constexpr bool fills_registers = Tile::shape.threads() == 4 * warpgroup_size;
@@ -378,7 +425,11 @@ __global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 4 * wa
     block.start();
     if (arch::warpgroup_index() >= Tile::teams) {
       if constexpr (fills_registers) arch::release_registers<loader_registers>();
-      with_access<Tile>(order.load, [&](auto mode) { block.template load<decltype(mode)::value>(); });
+      if (!Tile::takes_boxes || order.box_rows == 0) {
+        with_access<Tile>(order.load, [&](auto mode) { block.template load<decltype(mode)::value>(); });
+      } else if (arch::warpgroup_index() < 2 * Tile::teams && arch::warp_index() % 4 == 0 && arch::elect_one()) {
+        block.load_boxes(boxes);
+      }
     } else {
       if constexpr (fills_registers) arch::claim_registers<multiplier_registers>();
       with_access<Tile>(order.store, [&](auto mode) { block.template multiply<decltype(mode)::value>(); });

@@ -32,10 +32,11 @@ TILEWELD_DEVICE moments merged(const moments& a, const moments& b) {
 template <class T>
 __global__ void __launch_bounds__(tile::run_threads, 2)
     sum_moments(const __grid_constant__ view<const T, 3> x, bool has_whole_runs, const sample_lengths lengths,
-                moments* partial, const statistics_grid grid) {
+                moments* partial, int* offset_count, const statistics_grid grid) {
   if constexpr (arch::has_sm80) {
     constexpr int length = statistics_channels;
     __shared__ moments all[tile::run_threads * length];
+    if (blockIdx.x + blockIdx.y + threadIdx.x == 0) *offset_count = 0;  // for `finish_moments`
     int count = 0;
     double origin[length] = {};
     double sum[length] = {};
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(tile::run_threads, 2)
 
 template <class T>
 struct statistics_results {
-  packed_norm<sum_t<T>> norm;
+  input_norm<sum_t<T>> norm;
   any_mutable_view<1> mean;
   any_mutable_view<1> variance;
 };
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(tile::run_threads)
       tile::reduce_by_block<tile::run_threads>(total, [](const moments& a, const moments& b) { return merged(a, b); });
   if (threadIdx.x != 0) return;
   const double variance = total.count == 0 ? 0 : total.squares / total.count;
-  store_norm(to.norm, channel, {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});
+  store_input_norm<T>(to.norm, channel,
+                      {total.mean, affine.scale[channel] / sqrt(variance + epsilon), affine.shift[channel]});
   if (to.mean.data() != nullptr) to.mean.store(total.mean, channel);
   if (to.variance.data() != nullptr) to.variance.store(variance, channel);
 }

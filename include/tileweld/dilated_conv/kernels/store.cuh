@@ -30,6 +30,8 @@ class tile_writer {
   static constexpr int channel_lanes = line_rows / length;
   static constexpr int access_channels = by_rows ? length : 8 / channel_lanes;
   static constexpr int block_vectors = 4 * column_slots / length;
+  // Where `write_in_steps` would outlast the other team's products.
+  static constexpr bool has_own_gelu = is_16_bit<T> && Tile::teams == 2 && Tile::channels >= 2 * block_channels;
   static constexpr int never = -(1 << 30);
   // The residual's vectors that are fetched before the products start.
   static constexpr int early = least(count, !Tile::hopper               ? 4
@@ -58,7 +60,12 @@ class tile_writer {
 
   TILEWELD_DEVICE void write(sums_t& sums, float* scratch) {
     if constexpr (by_rows) {
-      if (!order_.output_is_simple) return write_in_steps(sums);
+      const bool takes_gelu = has_own_gelu && order_.output_is_gelu;
+      if (!order_.output_is_simple && !takes_gelu) return write_in_steps(sums);
+      if (takes_gelu) {
+#pragma unroll
+        for (int m = 0; m < Tile::products; ++m) short_gelu(sums[m]);
+      }
     }
     const output_step<T>& step = call_.steps[0];
     if (step.first.kind == activation_kind::relu) map::rectify(sums);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/core/calls.cuh>
+#include <tileweld/core/tensor_map.cuh>
 #include <tileweld/dilated_conv/kernels/activate.cuh>
 #include <tileweld/dilated_conv/kernels/double.cuh>
 #include <tileweld/dilated_conv/kernels/sm80.cuh>
@@ -65,8 +66,12 @@ inline std::string name_of(const plan& chosen) {
   return std::string(tile.hopper ? "wgmma " : "mma ") + std::to_string(tile.rows() * tile.pairing) + 'x' +
          std::to_string(tile.channels) + (tile.pairing > 1 ? " paired" : "") + (tile.split ? " split" : "") +
          (tile.loaders > 1 ? " with " + std::to_string(tile.loaders) + " loaders" : "") + ", " +
-         accesses[static_cast<int>(order.load)] + " to " + accesses[static_cast<int>(order.store)] + ", shift " +
-         std::to_string(order.shift_rows) + (order.is_streaming() ? ", streamed weights" : "");
+         (order.pair_bits > 0  ? "shared boxes"
+          : order.box_rows > 0 ? "boxes"
+          : order.copies_words ? "words"
+                               : accesses[static_cast<int>(order.load)]) +
+         " to " + accesses[static_cast<int>(order.store)] + ", shift " + std::to_string(order.shift_rows) +
+         (order.is_streaming() ? ", streamed weights" : "");
 }
 
 template <class T, class Tiles>
@@ -158,22 +163,32 @@ class layer_launcher {
       const layer_call<T> given = call;
       if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present())
         TILEWELD_TRY(activate(given, copy, {}, context.stream));
-      const grid_size grid(chosen.blocks, ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels));
+      const int cluster = 1 << chosen.order.pair_bits;
+      const grid_size grid(chosen.blocks * cluster,
+                           ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels) / cluster);
       chosen.order.backwards = context.backwards || call.is_activated;
       chosen.order.rehearses = !context.used_tiles[static_cast<std::size_t>(chosen.tile)] && has_short_epilogue(call);
-      const launch_mode mode =
-          context.follows_own_launch || call.is_activated ? launch_mode::overlapped : launch_mode::plain;
+      chosen.order.output_is_gelu =
+          call.step_count == 1 && call.steps[0].first.kind == activation_kind::gelu && is_clamp(call.steps[0].last);
+      CUtensorMap boxes{};
+      if (chosen.order.box_rows > 0) {
+        TILEWELD_TRY(make_tensor_map(boxes, device_, call.x.transposed(),
+                                     {1, chosen.order.box_rows, call.filter.layout.chunk_channels()}, row_bytes));
+      }
+      // The kernel looks at the norm before it waits, and the launch before this one may have just measured it.
+      const bool is_settled = context.follows_own_launch && !at(index).layer.batch_statistics;
+      const launch_mode mode = is_settled || call.is_activated ? launch_mode::overlapped : launch_mode::plain;
       return tiled_[chosen.tile]
-          .reshaped(launch_shape{tile_at(chosen.tile).threads(), chosen.shared_bytes, mode})
-          .launch(grid, context.stream, call, chosen.order);
+          .reshaped(launch_shape{tile_at(chosen.tile).threads(), chosen.shared_bytes, mode, cluster})
+          .launch(grid, context.stream, call, chosen.order, boxes);
     }
   }
 
   status activate(const layer_call<T>& call, const view<T, 3>& to, const window_map& windows,
                   cudaStream_t stream) const {
-    return activate_.launch({to.extent(0) * ceil_div(to.extent(2), activated_steps),
-                             ceil_div(to.extent(1), activated_vectors * tile::vector_length<T>)},
-                            stream, call, to, windows, form_of(call.x).rows);
+    return activate_.launch(to.extent(0) * ceil_div(to.extent(2), activated_steps) *
+                                ceil_div(to.extent(1), activated_vectors * tile::vector_length<T>),
+                            stream, call, to, windows, form_of(call.x).rows, form_of(call.x).time_major);
   }
 
   /// The part of a description that does not depend on the call.
@@ -237,8 +252,8 @@ class layer_launcher {
     }
   }
 
-  std::pair<packed_norm<sum_t<T>>, moments*> carve_statistics(arena& memory, const filter_layout& layout) const {
-    const packed_norm<sum_t<T>> norm = take_norm<sum_t<T>>(memory, layout.padded_inputs());
+  std::pair<input_norm<sum_t<T>>, moments*> carve_statistics(arena& memory, const filter_layout& layout) const {
+    const input_norm<sum_t<T>> norm{take_norm<sum_t<T>>(memory, layout.padded_inputs()), memory.take<int>(1)};
     // The widest blocks leave the most slices.
     const statistics_grid grid(max_batch, 1, layout.inputs, device_);
     return {norm, memory.take<moments>(index_t{layout.inputs} * grid.size().blocks.y)};
@@ -254,8 +269,8 @@ class layer_launcher {
     const auto slices = static_cast<int>(grid.size().blocks.y);
     TILEWELD_TRY(sum_moments_.launch(grid.size(), context.stream, call.x.transposed(),
                                      tile::has_whole_runs<statistics_channels>(call.x.transposed()), call.input_lengths,
-                                     partial, grid));
-    const packed_norm<sum_t<T>> affine = std::exchange(call.norm, input_norm<sum_t<T>>{norm});
+                                     partial, norm.offset_count, grid));
+    const packed_norm<sum_t<T>> affine = std::exchange(call.norm, norm);
     return finish_moments_.launch(layout.padded_inputs(), context.stream, partial, slices, layout.inputs, affine,
                                   epsilon, {norm, context.mean, context.variance});
   }
@@ -263,7 +278,7 @@ class layer_launcher {
   device_facts device_;
   planner planner_;
   std::vector<packed_layer<T>> layers_;
-  kernel<void (*)(layer_call<T>, schedule)> tiled_[tile_count];
+  kernel<void (*)(layer_call<T>, schedule, CUtensorMap)> tiled_[tile_count];
   kernel<void (*)(layer_call<T>)> double_;
   kernel<decltype(&activate_input<T>)> activate_{activate_input<T>, {activating_threads}};
   kernel<decltype(&pack_layer<T>)> pack_{pack_layer<T>, {pack_threads}};
