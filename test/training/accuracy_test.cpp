@@ -88,6 +88,17 @@ TEST_CASE("dilated_conv: every padding, layout and kind of statistics", "[gpu]")
   check_step(stack_model{20, {3, 70}, kinked}, how);
 }
 
+TEST_CASE("dilated_conv: narrow layers' groups of channels, and a reach of several stages", "[gpu]") {
+  REQUIRE_GPU();
+  using residual_is = conv_model::residual_is;
+  const setting how = next_setting();
+  const tw::dilated_conv_layer measured{30, conv_padding::same, 0, 0, kind::silu, {}, {}, 1e-5, true};
+  check_step(conv_model{{8, 8, 11, measured}, {3, 700, false, {700, 1, 333}}}, how);
+  check_step(conv_model{{40, 40, 3, {70}}, {2, 301, true}}, how);
+  check_step(conv_model{{72, 70, 2, measured}, {1, 150}, residual_is::absent}, how);
+  check_step(conv_model{{8, 40, 5, {3, conv_padding::valid}}, {2, 300}, residual_is::absent}, how);
+}
+
 TEST_CASE("dilated_conv: every activation", "[gpu]") {
   REQUIRE_GPU();
   for (int number = 0; number <= static_cast<int>(kind::gelu_sigmoid); ++number) {

@@ -29,9 +29,7 @@ class engine : public training::engine_base<problem> {
   }
 
   status forward(const dilated_conv_training_args<T>& args, const room& at, cudaStream_t stream) const {
-    layer_call<T> call = block_.call_on({args.x, args.residual, args.lengths});
-    call.steps[0].to = args.y;
-    return block_.forward(call, {args.mean, args.variance, args.running}, at.norm, at.scratch, stream);
+    return block_.forward(args, {args.mean, args.variance, args.running}, at.norm, at.scratch, stream);
   }
 
   status backward(const dilated_conv_backward_args<T>& back, const room& at, cudaStream_t stream) const {

@@ -63,6 +63,7 @@ struct output_pass {
   activation after;
   gradient_target<T, D> d_residual;
   view<gradient, 3> d_normed;
+  bool rounds_to_tf32;
   view<sum_t<T>, 3> sums;
 };
 
@@ -111,9 +112,14 @@ TILEWELD_DEVICE void take_through_output(const output_pass<T, D>& pass, const pa
       pass.d_residual.template store<Whole>(sample, step, column, other);
     }
     if (normed.present()) through(pass.after, own.normed);
-    column_of<T, gradient_t>(pass.d_normed, column).store(sample, own.at.row, gradient);
 #pragma unroll
-    for (int i = 0; i < length; ++i) sums[i] += gradient[i];
+    for (int i = 0; i < length; ++i) {
+      sums[i] += gradient[i];
+      if constexpr (std::is_same_v<gradient_t, float>) {
+        if (pass.rounds_to_tf32) gradient[i] = __uint_as_float(arch::pack_tf32<false>(gradient[i]));
+      }
+    }
+    column_of<T, gradient_t>(pass.d_normed, column).store(sample, own.at.row, gradient);
   });
 }
 
@@ -149,11 +155,14 @@ class input_channels {
   static constexpr int length = run_length<T>;
 
  public:
-  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, const pass_grid<T>& grid)
-      : pass_(pass), x_(pass.x, grid.column()), d_activated_(pass.d_activated, grid.column()) {
-    grid.load_constants(origin_, pass.norm.origin);
-    grid.load_constants(scale_, pass.norm.scale);
-    grid.load_constants(shift_, pass.norm.shift);
+  TILEWELD_DEVICE input_channels(const input_pass<T>& pass, int column)
+      : pass_(pass), x_(pass.x, column), d_activated_(pass.d_activated, column) {
+#pragma unroll
+    for (int i = 0; i < length; ++i) {
+      const auto constant = [&](const real* from) { return column + i < pass.x.extent(2) ? from[column + i] : 0; };
+      origin_[i] = constant(pass.norm.origin), scale_[i] = constant(pass.norm.scale),
+      shift_[i] = constant(pass.norm.shift);
+    }
   }
 
   struct fetched {
@@ -167,6 +176,12 @@ class input_channels {
     real deviation[length];  // x - origin
     real activated[length];
     real gradient[length];  // after the norm
+
+    /// See `batch_sums::of_input`.
+    TILEWELD_DEVICE void add_to(real (&sums)[length], real (&moments)[length]) const {
+#pragma unroll
+      for (int i = 0; i < length; ++i) sums[i] += gradient[i], moments[i] += gradient[i] * deviation[i];
+    }
   };
 
   TILEWELD_DEVICE fetched fetch(int sample, int step, int row) const {
@@ -174,9 +189,12 @@ class input_channels {
     return {x_.fetch(sample, step, is_live), d_activated_.fetch(sample, row, is_live && row >= 0), is_live};
   }
 
-  TILEWELD_DEVICE values of(const fetched& given) const {
-    values own{};
-    if (!given.is_live) return own;
+  TILEWELD_DEVICE values of(const fetched& given) const { return given.is_live ? of_live(given) : values{}; }
+
+  /// `Short` is for functions that are linear in parts.
+  template <bool Short = false>
+  TILEWELD_DEVICE values of_live(const fetched& given) const {
+    values own;
     real slopes[length];
     given.x.widen(own.deviation);
     given.d_activated.widen(own.gradient);
@@ -185,7 +203,19 @@ class input_channels {
       own.deviation[i] -= origin_[i];
       own.activated[i] = own.deviation[i] * scale_[i] + shift_[i];
     }
-    tile::differentiate(pass_.before, own.activated, slopes);
+    if constexpr (Short) {
+      const activation_kind kind = pass_.before.kind;
+      const real lower = kind == activation_kind::none   ? 1
+                         : kind == activation_kind::relu ? 0
+                                                         : pass_.before.negative_slope;
+#pragma unroll
+      for (int i = 0; i < length; ++i) {
+        slopes[i] = own.activated[i] <= 0 ? lower : 1;
+        own.activated[i] = slopes[i] == 0 ? 0 : slopes[i] * own.activated[i];
+      }
+    } else {
+      tile::differentiate(pass_.before, own.activated, slopes);
+    }
 #pragma unroll
     for (int i = 0; i < length; ++i) own.gradient[i] *= slopes[i];
     return own;
@@ -213,7 +243,7 @@ __global__ void __launch_bounds__(run_threads, pass_blocks)
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     tile::with_runs(has_whole_runs, [&](auto whole) {
-      const input_channels<T, decltype(whole)::value> channels(pass, grid);
+      const input_channels<T, decltype(whole)::value> channels(pass, grid.column());
       const column_of<T, tile::gradient_t<T>> to(activated, grid.column());
       const auto fetch = [&](int sample, int index) {
         const phase_order::place at = pass.order.nth(index);
@@ -223,11 +253,7 @@ __global__ void __launch_bounds__(run_threads, pass_blocks)
           fetch, [&](int sample, int index, const auto& given) {
             const auto own = channels.of(given);
             to.store(sample, pass.order.nth(index).row, own.activated);
-#pragma unroll
-            for (int i = 0; i < run_length<T>; ++i) {
-              sums[0][i] += own.gradient[i];
-              sums[1][i] += own.gradient[i] * own.deviation[i];
-            }
+            own.add_to(sums[0], sums[1]);
           });
     });
     grid.store_sums(partials, 0, sums[0]);
@@ -264,7 +290,7 @@ __global__ void __launch_bounds__(run_threads, pass_blocks)
     tile::with_runs(has_whole_runs, [&](auto whole) {
       using channels_t = input_channels<T, decltype(whole)::value>;
       using d_y_t = column_of<T, const T, decltype(whole)::value>;
-      const channels_t channels(pass, grid);
+      const channels_t channels(pass, grid.column());
       const d_y_t d_y(residual.d_y, grid.column());
       struct fetched {
         typename channels_t::fetched input;
