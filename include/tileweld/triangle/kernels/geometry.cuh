@@ -47,7 +47,9 @@ constexpr int resident_span(widths width) {
 }
 
 /// Rows that leave more of their pieces empty are faster in tiles, which run on from one row into the next.
-constexpr bool fills_pieces(index_t columns) { return 5 * columns >= 3 * round_up(columns, piece_positions); }
+constexpr bool fills_pieces(index_t columns) {
+  return 8 * round_up(columns, row_alignment) >= 5 * round_up(columns, piece_positions);
+}
 
 struct piece_place {
   int entry;
