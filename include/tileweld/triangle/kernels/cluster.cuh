@@ -144,8 +144,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
           if (warp > mask_warps) return shared.slots.store(params);
-          unsigned turn = 0;
-          for_each_piece(params.order, [&](unsigned piece) { rings.load(params, params.order.locate(piece), turn++); });
+          load_pieces(params,
+                      [&](unsigned piece, unsigned turn) { rings.load(params, params.order.locate(piece), turn); });
         },
         [&] { rings.template normalise<stage::first>(params.weights, params.order); },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });

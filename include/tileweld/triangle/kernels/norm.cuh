@@ -163,24 +163,32 @@ class held_row {
     constexpr int passes = 3;
     constexpr float least_variance = 0.5F;  // of the mean square
     const int width = packed.width.channels;
+    int pass = 0;
+    float mean = 0;
+    float variance = 0;
+    int again[1];
 #pragma unroll 1
-    for (int pass = 1;; ++pass) {
+    do {
       const float all = total(values, [](float sum, float value) { return sum + value; });
       const float square =
           total(values, [](float sum, float value) { return fmaf(value, value, sum); }) * packed.channel_share;
-      float mean = all * packed.channel_share;
-      const float variance = fmaf(-mean, mean, square);
+      mean = all * packed.channel_share;
+      variance = fmaf(-mean, mean, square);
       const bool cancels = variance < least_variance * square;
-      if (pass == passes || !__any_sync(all_lanes, cancels)) return {mean, rsqrtf(fabsf(variance) + packed.epsilon)};
-      // An exact division, so that a constant row becomes zeros.
-      mean = fmaf(fmaf(-mean, static_cast<float>(width), all), packed.channel_share, mean);
+      again[0] = ++pass < passes && __any_sync(all_lanes, cancels);
+      if (again[0]) {
+        // An exact division, so that a constant row becomes zeros.
+        mean = fmaf(fmaf(-mean, static_cast<float>(width), all), packed.channel_share, mean);
 #pragma unroll
-      for (int v = 0; v < vectors; ++v) {
-        const float shift = cancels && exists(v, width) ? mean : 0;
+        for (int v = 0; v < vectors; ++v) {
+          const float shift = cancels && exists(v, width) ? mean : 0;
 #pragma unroll
-        for (int i = 0; i < length; ++i) values[v][i] -= shift;
+          for (int i = 0; i < length; ++i) values[v][i] -= shift;
+        }
       }
-    }
+      arch::pin(again);  // or the compiler would copy the first pass, and move its values for the others
+    } while (again[0] != 0);
+    return {mean, rsqrtf(fabsf(variance) + packed.epsilon)};
   }
 
   int lane_;

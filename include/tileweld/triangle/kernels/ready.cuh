@@ -18,6 +18,7 @@ inline constexpr int mask_warps = piece_positions / warp_size;
 inline constexpr int store_barriers = 1;                            // one for each multiplier
 inline constexpr int turn_barriers = store_barriers + multipliers;  // likewise
 inline constexpr int normaliser_barrier = turn_barriers + multipliers;
+inline constexpr int weights_barrier = normaliser_barrier + 1;
 
 /// Calls `body(piece)` for each of this cluster's pieces.
 template <class Body>

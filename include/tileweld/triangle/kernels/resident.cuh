@@ -10,10 +10,10 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle {
 
 /// Whole pieces as they come from memory, each opening with z, and the ring that they are normalised into.
-template <class T, int StageBytes, int RingBytes>
+template <class T, int StageBytes, int Stages>
 struct block_rings {
   using z_layout = pair_piece<T, block_span>;
-  static constexpr int stages = RingBytes / StageBytes;
+  static constexpr int stages = Stages;
 
   alignas(1024) unsigned char data[stages][StageBytes];
   ready_ring<T, block_span, 2> ready;
@@ -30,13 +30,13 @@ struct block_rings {
     const auto at = tile::ring_position::after<stages>(turn);
     const std::uint32_t to = arch::shared_address(data[at.stage]);
     fill_stage(loaded, at, panels * z_layout::panel_bytes + more_bytes, [&](arch::mbarrier& full) {
-      load_more(place, to + z_layout::bytes, full);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
         arch::tma_load(to + panel * z_layout::panel_bytes, params.z,
                        {place.entry, place.row, place.column, panel * z_layout::panel_columns}, full,
                        params.read_policy);
       }
+      load_more(place, to + z_layout::bytes, full);
     });
   }
 
@@ -55,7 +55,7 @@ struct block_rings {
         ready.ring.wait_until_free(to);
         loaded.wait(from);
         __syncwarp();
-#pragma unroll
+#pragma unroll 1
         for (int row = 0; row < piece_positions; row += warpgroup_size / lanes) {
           held_row<T, decltype(span)::value> held(thread);
           held.read(weights.width.channels, [&](int channel) {
@@ -81,12 +81,12 @@ struct block_rings {
 template <class T>
 struct block_first_storage {
   plane_slots<T, block_span> slots;
-  block_rings<T, pair_piece<T, block_span>::bytes, 128 * 1024> rings;
+  block_rings<T, pair_piece<T, block_span>::bytes, 4> rings;
 };
 
 template <class T>
 using block_last_storage =
-    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, 192 * 1024>;
+    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, is_16_bit<T> ? 6 : 4>;
 
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
@@ -110,16 +110,15 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
           if (warp > mask_warps) return shared.slots.store(params);
-          unsigned turn = 0;
-          for_each_piece(params.order, [&](unsigned /*piece*/) { rings.load(params, turn++, 0, do_nothing()); });
+          load_pieces(params, [&](unsigned /*piece*/, unsigned turn) { rings.load(params, turn, 0, do_nothing()); });
         },
         [&] { rings.template normalise<stage::first>(params.weights, params.order, do_nothing()); },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
   }
 }
 
-/// Only the helpers and the normaliser wait for the product, since all that depends on t follows them. The weights are
-/// older than the first stage's own wait.
+/// Only the helpers and the loads of t wait for the product, since all that depends on t follows them. The weights and
+/// z are older than the first stage's own wait.
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     last_resident(const __grid_constant__ resident_last_params params) {
@@ -141,6 +140,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     };
     const auto load = [&](unsigned turn) {
       rings.load(params, turn, params.t_bytes, [&](piece_place place, std::uint32_t to, arch::mbarrier& full) {
+        arch::wait_for_previous_grid();
         arch::tma_load(to, params.t, {place.entry, 0, place.row, place.column}, full, params.read_policy);
       });
     };
@@ -161,7 +161,6 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       constexpr unsigned ahead = block_last_storage<T>::stages - 3;
       const bool loads = arch::warp_index() % warpgroup_warps == 0;
       unsigned turn = 0;
-      arch::wait_for_previous_grid();
 #pragma unroll 1
       for (; loads && turn < ahead; ++turn) load(turn);
       rings.template normalise<stage::last>(params.weights, params.order, [&] {

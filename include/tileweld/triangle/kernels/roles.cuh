@@ -150,6 +150,22 @@ class piece_amaxes {
   std::uint8_t exponent_ = 0;
 };
 
+/// Those that meet at `weights_barrier`: the block's busy multipliers, and the warp that loads z.
+TILEWELD_DEVICE int weights_threads(const band_division& division) {
+  return busy_here(division.multipliers) * warpgroup_size + warp_size;
+}
+
+/// The role of that warp, which calls `load(piece, turn)`. All but the first piece wait for the weights, which would
+/// otherwise queue behind the whole card's rings for as long as two pieces take.
+template <class Load>
+TILEWELD_DEVICE void load_pieces(const resident_first_params& params, const Load& load) {
+  unsigned turn = 0;
+  for_each_piece(params.order, [&](unsigned piece) {
+    load(piece, turn);
+    if (turn++ == 0) arch::sync_threads(weights_barrier, weights_threads(params.division));
+  });
+}
+
 /// A multiplier of the first stage.
 template <class T, int Span, int Stages>
 TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_ring<T, Span, Stages>& ready,
@@ -172,52 +188,69 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
     weights[band].load(params.weights.first, packed_band * (depth / slab_depth), depth);
     terms[band] = halved_terms(params.weights.first_terms[packed_band * band_hidden + thread / 4]);
   }
+  if (terms[max_bands - 1].is_loaded()) arch::arrive_threads(weights_barrier, weights_threads(params.division));
   const int partner = number ^ 1;
   const product_turns turns(multiplier, partner < params.division.multipliers &&
                                             params.division.share_of(partner, width).bands == share.bands);
 
   // A warp holds 8 channels, and stores 32 of their positions at a time.
-  const std::uint32_t row = layout::offset(thread / warp_size * 8 + thread % 8, thread % warp_size / 8 * 8);
+  std::uint32_t rows[2];
+  for (int half = 0; half < 2; ++half)
+    rows[half] = layout::offset(thread / warp_size * 8 + thread % 8, thread % warp_size / 8 * 8 + 4 * run * half);
+  arch::pin(rows);  // or they would be worked out for each band
   tile::ring_position from;
   tile::ring_position to;
-  float sum[traits::sums] = {};
   for_each_piece(params.order, [&](unsigned piece) {
     const std::uint32_t slot = arch::shared_address(slots.data[to.stage][multiplier]);
     [[maybe_unused]] piece_amaxes amaxes;
     float masks[2][run];
     ready.ring.wait(from);
+    for (int half = 0; half < 2; ++half)
+      tile::load_vector(masks[half], ready.factors[from.stage] + (4 * half + thread % 4) * run);
+    slots.ring.wait_until_free(to);
+    static_assert(max_bands == 1 || max_bands == 2 || max_bands == 4);
+    // The later pair of bands shares the first one's gates, because a short call waits for each new line of code.
+    constexpr int pair = least(max_bands, 2);
+#pragma unroll 1
+    for (int first = 0; first < (max_bands > pair ? share.bands : 1); first += pair) {
 #pragma unroll
-    for (int band = 0; band < max_bands; ++band) {
-      if (band > 0 && band >= share.bands) break;
-      turns.wait();
-      weights[band].start(sum, ready.x(from, width));
-      turns.pass();
-      if (band == 0) {
-        for (int half = 0; half < 2; ++half)
-          tile::load_vector(masks[half], ready.factors[from.stage] + (4 * half + thread % 4) * run);
-      }
-      if (band == 0) slots.ring.wait_until_free(to);
-      arch::wgmma_wait<0>(sum);
-      float values[2 * run];
-      float logits[2 * run];
-#pragma unroll
-      for (int i = 0; i < 2 * run; ++i) {
-        logits[i] = terms[band].logit(sum[i / 2 * 4 + i % 2 + 2]);
-        values[i] = terms[band].value(sum[i / 2 * 4 + i % 2]) * masks[i / run][i % run];
-      }
-      with_gate(logits, [&](auto gate) {
-        float gated[2 * run];
-#pragma unroll
-        for (int i = 0; i < 2 * run; ++i) gated[i] = gate(values[i], logits[i]);
-        if constexpr (traits::scaled) amaxes.scale(band, gated);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          std::uint32_t words[4];
-          tile::pack_operand<narrow_plane<T>>(words, gated, half);
-          arch::store_matrices(
-              slot + layout::plain_offset(band * band_hidden, 0) + (row ^ layout::offset(0, 4 * run * half)), words);
+      for (int later = 0; later < pair; ++later) {
+        const int band = first + later;
+        if (later > 0 && band >= share.bands) break;
+        float sum[traits::sums];
+        halved_terms own;
+        const auto start = [&](int held) {
+          own = terms[held];
+          turns.wait();
+          weights[held].start(sum, ready.x(from, width));
+        };
+        if (first == 0) {
+          start(later);
+        } else {
+          start(max_bands - pair + later);
         }
-      });
+        turns.pass();
+        arch::wgmma_wait<0>(sum);
+        float values[2 * run];
+        float logits[2 * run];
+#pragma unroll
+        for (int i = 0; i < 2 * run; ++i) {
+          values[i] = sum[i / 2 * 4 + i % 2];
+          logits[i] = own.logit(sum[i / 2 * 4 + i % 2 + 2]);
+        }
+        with_gate(logits, values, [&](auto gate) {
+          float gated[2 * run];
+#pragma unroll
+          for (int i = 0; i < 2 * run; ++i) gated[i] = gate(own.value(values[i]) * masks[i / run][i % run], logits[i]);
+          if constexpr (traits::scaled) amaxes.scale(band, gated);
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            std::uint32_t words[4];
+            tile::pack_operand<narrow_plane<T>>(words, gated, half);
+            arch::store_matrices(slot + layout::plain_offset(band * band_hidden, 0) + rows[half], words);
+          }
+        });
+      }
     }
     ready.release_after_wgmma(from);
     slots.publish(to);
@@ -258,8 +291,8 @@ class output_band {
 #pragma unroll
       for (int i = 0; i < traits::sums; ++i) logits[i] = terms_[i / 2 % 2].logit(logits[i]);
       arch::wgmma_wait<0>(sum_);
-      apply_units(sum_, ready.factors[at.stage]);
-      with_gate(logits, [&](auto gate) {
+      with_gate(logits, sum_, [&](auto gate) {
+        apply_units(sum_, ready.factors[at.stage]);
 #pragma unroll
         for (int i = 0; i < traits::sums; ++i) sum_[i] = gate(terms_[i / 2 % 2].value(sum_[i]), logits[i]);
       });
@@ -292,9 +325,10 @@ class output_band {
   TILEWELD_DEVICE bool store(unsigned char* slot, unsigned piece, int multiplier) {
     constexpr int pairs = traits::sums / 2;
     const auto first_of = [](int pair) { return pair / 2 * 4 + pair % 2; };  // the second channel's sum is 2 further
+    const std::uint32_t own = layout::offset(sum_position(0), own_channel());
+    unsigned char* const starts[] = {slot + own, slot + (own ^ layout::offset(1, 0))};
     const auto address_of = [&](int pair) {
-      return reinterpret_cast<T*>(slot + layout::plain_offset(pair / 2 * 8, 0) +
-                                  layout::offset(sum_position(pair % 2), own_channel()));
+      return reinterpret_cast<T*>(starts[pair % 2] + layout::plain_offset(pair / 2 * 8, 0));
     };
     if (params_.has_residual) {
 #pragma unroll

@@ -6,6 +6,7 @@
 // takes the exponential instead, which only a warp that meets one computes.
 #pragma once
 
+#include <tileweld/arch/wgmma.cuh>
 #include <tileweld/tile/activation.cuh>
 #include <tileweld/triangle/kernels/layout.cuh>
 
@@ -21,6 +22,9 @@ class halved_terms {
 
   TILEWELD_DEVICE float value(float sum) const { return fmaf(sum, terms_.value_scale, terms_.value_bias); }
   TILEWELD_DEVICE float logit(float sum) const { return fmaf(sum, terms_.gate_scale, terms_.gate_bias); }
+
+  /// Always, but a branch on it waits for the load.
+  TILEWELD_DEVICE bool is_loaded() const { return !(terms_.gate_scale < 0); }
 
  private:
   channel_terms<float> terms_{};
@@ -61,10 +65,12 @@ struct guarded_gate {
   }
 };
 
-/// By a whole warp. Calls `body` with the cheaper gate that serves these halved logits.
-template <int Count, class Body>
-TILEWELD_DEVICE void with_gate(const float (&logits)[Count], const Body& body) {
+/// By a whole warp. Calls `body` with the cheaper gate that serves these halved logits. What it does to `sums` stays
+/// behind the branch, where it fills the gaps between the slow special functions.
+template <int Count, int Sums, class Body>
+TILEWELD_DEVICE void with_gate(const float (&logits)[Count], float (&sums)[Sums], const Body& body) {
   if (any_shut(logits)) {
+    arch::pin(sums);
     body(guarded_gate());
   } else {
     body(gate_by_tanh());

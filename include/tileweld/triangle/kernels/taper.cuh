@@ -121,7 +121,8 @@ class taper::reader {
 struct store_tapered : gemm::identity {
   template <class Body>
   TILEWELD_DEVICE void visit(float /*row_term*/, Body body) const {
-    if (!is_fine) return body(gemm::identity());
+    // Were these plain copies, the compiler would make them before the branch.
+    if (!is_fine) return body([](float sum, const gemm::element<float>& /*at*/) { return sum + 0.0F; });
     body([](float sum, const gemm::element<float>& /*at*/) { return taper::stretched(sum); });
   }
 
