@@ -1,6 +1,7 @@
 // A tile of positions as the tensor cores' B operand in shared memory, and its product with a stream of weights.
 #pragma once
 
+#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/barrier.cuh>
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/mma.cuh>
@@ -176,6 +177,14 @@ class weight_stream {
 #pragma unroll
     for (int i = 0; i < 4 * step_fragments; ++i) fragments[i / 4][i % 4] = coming_[i / 4][i % 4];
     if (++next_ < last_band * band_steps_) fetch();
+  }
+
+  /// By a whole grid. A short call would otherwise wait for memory at every step.
+  TILEWELD_DEVICE static void prefetch(const void* weights, int depth, int bands) {
+    constexpr int line_bytes = 128;
+    const index_t offset = (index_t{blockIdx.x} * blockDim.x + threadIdx.x) * line_bytes;
+    if (offset < bands * band_rows * depth * Traits::parts * static_cast<int>(sizeof(operand)))
+      arch::prefetch_to_l2(static_cast<const char*>(weights) + offset);
   }
 
   int first_band;

@@ -9,6 +9,7 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/triangle/kernels/prefetch.cuh>
 #include <tileweld/triangle/kernels/scaling.cuh>
 #include <tileweld/triangle/kernels/stages.cuh>
 
@@ -103,6 +104,7 @@ TILEWELD_DEVICE void first_stage(const first_params<typename Traits::element>& p
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
   const int bands = side_bands(width);
+  weight_stream<Traits>::prefetch(params.weights.first, x.depth(), 2 * bands);
   weight_stream<Traits> weights(params.weights.first, x.depth(), params.sides[0].data == nullptr ? bands : 0,
                                 params.sides[1].data == nullptr ? bands : 2 * bands);
 
@@ -110,12 +112,12 @@ TILEWELD_DEVICE void first_stage(const first_params<typename Traits::element>& p
   const any_view<3>& mask = params.mask;
   const int index = static_cast<int>(threadIdx.x % Traits::positions);
   const tile_position mine(params.shape, Traits::positions, index);
-  const index_t mask_at = mask.offset(mine.entry, mine.row, mine.column);
-  const bool masked = threadIdx.x < Traits::positions && mask.data() != nullptr;
-  if (masked) arch::prefetch_to_l2(static_cast<const char*>(mask.data()) + mask_at * size_of(mask.type()));
+  if (threadIdx.x < Traits::positions) prefetch_element(mask, mine.entry, mine.row, mine.column);
   normalise_z(params, x, form_of_x<Traits>(false), run_order<Traits>{}, table.x_units);
   if (threadIdx.x < Traits::positions) {
-    table.masks[index] = mine.rest == 0 ? 0 : masked ? load_element<float>(mask.data(), mask.type(), mask_at) : 1;
+    table.masks[index] = mine.rest == 0           ? 0
+                         : mask.data() != nullptr ? mask.load<float>(mine.entry, mine.row, mine.column)
+                                                  : 1;
   }
   publish_tiles<Traits>();
 
@@ -219,6 +221,7 @@ TILEWELD_DEVICE void last_stage(const last_params<typename Traits::element>& par
     table.residual[index] = mine.in(params.residual);
     table.out[index] = mine.rest > 0 ? mine.in(params.out) : nullptr;
   }
+  weight_stream<Traits>::prefetch(params.weights.last, output_depth(width), output_bands(width));
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
 
