@@ -68,6 +68,52 @@ TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gp
   check_step(triangle_model{1, 6, 300, 140, tw::triangle_direction::outgoing, true, false, residual_is::z}, how);
 }
 
+TEST_CASE("triangle: a small gradient keeps its bits beside large ones", "[gpu]") {
+  REQUIRE_GPU();
+  using support::role;
+  // Pieces outnumber the multiprocessors, and each batch entry's gradient is larger than the last one's.
+  const triangle_model model{36, 4, 16, 8};
+  const index_t entry_size = model.length * model.length * model.channels;
+  const setting how{tw::element_type::float32, tw::precision::tf32};
+  support::device_pool gpu;
+  support::host_pool cpu;
+  book got = support::draw_on_device(gpu);
+  auto call = draw_step<float>(model, got, how);
+  const auto edit = [](const auto& tensor, const auto& change) {
+    std::vector<double> values = support::device_values(support::footprint::of(tensor));
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = change(values[i], static_cast<index_t>(i));
+    support::write_device(support::footprint::of(tensor), values.data());
+  };
+  // With a mask of zeros, d_z has only the output gate's share, which keeps to its own position.
+  const bool is_masked = GENERATE(false, true);
+  edit(call.back.forward.mask, [&](double /*value*/, index_t /*at*/) { return is_masked ? 0 : 1; });
+  edit(call.back.d_out, [&](double value, index_t at) {
+    const bool is_small = is_masked && at / model.channels % 2 == 0;
+    return std::ldexp(value, static_cast<int>(at / entry_size) - (is_small ? 50 : 10));
+  });
+  for (const auto& bias : {call.weights.gate_a.bias, call.weights.gate_out.bias})
+    edit(bias, [](double value, index_t at) { return at % 2 == 0 ? value - 30 : value; });
+  book want = support::mirror_on_host(cpu, got);
+  REQUIRE_OK(run_reference(draw_step<double>(model, want, how)));
+  run_step(gpu, std::move(call));
+
+  for (std::size_t i = 0; i < got.entries().size(); ++i) {
+    const support::entry& result = got.entries()[i];
+    if (result.part < role::gradient || result.tensor.rank < 2) continue;
+    const std::vector<double> values = support::device_values(result.tensor);
+    const std::vector<double> exact = support::host_values(want.entries()[i].tensor);
+    const auto row = static_cast<std::size_t>(result.tensor.extents[result.tensor.rank - 1]);
+    int wrong_rows = 0;
+    for (std::size_t first = 0; first < values.size(); first += row) {
+      support::error_sum error;
+      for (std::size_t k = first; k < first + row; ++k) error.add(values[k], exact[k]);
+      wrong_rows += error.absolute() <= 10 * how.bound() * error.reference() ? 0 : 1;
+    }
+    INFO(result.name);
+    CHECK(wrong_rows == 0);
+  }
+}
+
 TEST_CASE("dilated_conv: every padding, layout and kind of statistics", "[gpu]") {
   REQUIRE_GPU();
   using residual_is = conv_model::residual_is;

@@ -193,7 +193,7 @@ TEMPLATE_LIST_TEST_CASE("a training class frees what it allocates", "[gpu][contr
   });
 }
 
-template <class Model>
+template <class... MoreTypes, class Model>
 void check_steady(const Model& model) {
   const auto check = [&](auto element) {
     subject<Model, decltype(element)> test(model);
@@ -203,6 +203,7 @@ void check_steady(const Model& model) {
   };
   check(__nv_bfloat16{});
   check(float{});
+  (check(MoreTypes{}), ...);
 }
 
 TEST_CASE("a training step gives the same bits on a busy card", "[gpu][busy]") {
@@ -213,7 +214,7 @@ TEST_CASE("a training step gives the same bits on a busy card", "[gpu][busy]") {
   SECTION("hyena") { check_steady(hyena_model{{2, 16, 136, tw::hyena_form::base, 2, 7}}); }
   SECTION("fft_conv, with rows that add up their gradients") { check_steady(fft_conv_model{4, 264, 2056}); }
   SECTION("triangle") {
-    check_steady(triangle_model{1, 24, 32, 16, tw::triangle_direction::outgoing, false, false, {}, 1});
+    check_steady<__half>(triangle_model{1, 24, 32, 16, tw::triangle_direction::outgoing, false, false, {}, 1});
   }
   SECTION("dilated_conv") { check_steady(conv_model{{16, 16, 3, measured}, {2, 700}}); }
   SECTION("ode") { check_steady(ode_model{{70, 8, {64, 64}}, 2, tw::ode_method::heun}); }

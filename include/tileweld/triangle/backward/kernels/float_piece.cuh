@@ -1,35 +1,11 @@
-// A piece of floats: 64 positions of one row by 128 channels, in shared memory and in the lanes that own its positions.
+// What the fused kernels for gradients of float share: their tensors, and the lanes that own a piece's positions.
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/arch/memory.cuh>
-#include <tileweld/tile/fragment.cuh>
-#include <tileweld/tile/split.cuh>
-#include <tileweld/tile/swizzle.cuh>
-#include <tileweld/tile/vector.cuh>
-#include <tileweld/triangle/backward/kernels/stage.cuh>
+#include <tileweld/triangle/backward/kernels/piece.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
-
-/// Rows are positions, so it is the B operand of a sum over channels.
-struct float_piece {
-  using layout = tile::swizzled_tile<float, fused_positions, fused_width>;
-
-  /// The element that lies `position` and `channel` past the lane's `own` offset. Those share no bit with its place,
-  /// and the swizzle is linear in the bits, so each distance costs one instruction at most.
-  TILEWELD_DEVICE float* at(std::uint32_t own, int position, int channel) {
-    constexpr int panel = layout::panel_columns;
-    return reinterpret_cast<float*>(data + (own ^ layout::offset(position % 8, channel % panel)) +
-                                    layout::plain_offset(position / 8 * 8, channel / panel * panel));
-  }
-
-  TILEWELD_DEVICE std::uint64_t from_channel(int channel) const {
-    return layout::k_major(arch::shared_address(data), 0, channel);
-  }
-
-  unsigned char data[layout::bytes];
-};
 
 /// Four lanes share a position, and each holds every fourth run of its channels. Past the edges they are zeros.
 class position_floats {
@@ -40,7 +16,6 @@ class position_floats {
 
   TILEWELD_DEVICE static int position() { return spread_row(arch::fresh_thread_index() / 4); }
   TILEWELD_DEVICE static int channel() { return arch::fresh_thread_index() % 4 * run; }
-  TILEWELD_DEVICE static std::uint32_t offset() { return float_piece::layout::offset(position(), channel()); }
 
   /// From [B, N, N, C].
   template <class T>
@@ -57,12 +32,16 @@ class position_floats {
     return own;
   }
 
-  TILEWELD_DEVICE static position_floats of_piece(float_piece& piece) {
+  template <class T, bool IsPlane>
+  TILEWELD_DEVICE static position_floats of_piece(const shared_piece<T, IsPlane>& piece) {
     position_floats own;
-    const std::uint32_t first = offset();
-#pragma unroll
-    for (int i = 0; i < runs; ++i) tile::load_vector(own.values[i], piece.at(first, 0, i * step));
+    own.for_each_part(piece, [](auto& part, const T* from) { tile::load_vector(part, from); });
     return own;
+  }
+
+  template <class T, bool IsPlane>
+  TILEWELD_DEVICE void write_piece(const shared_piece<T, IsPlane>& piece) {
+    for_each_part(piece, [](const auto& part, T* to) { tile::store_vector(to, part); });
   }
 
   template <class T>
@@ -83,6 +62,13 @@ class position_floats {
     for (int i = 0; i < runs * run; ++i) (*this)[i] = change(i);
   }
 
+  TILEWELD_DEVICE float amax() {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < runs * run; ++i) largest = fmaxf(largest, fabsf((*this)[i]));
+    return tile::max_over_lanes<4>(largest);
+  }
+
   /// Returns the inverse spread.
   TILEWELD_DEVICE float normalize(int width, float epsilon) {
     position_floats& own = *this;
@@ -94,17 +80,27 @@ class position_floats {
     return inverse_spread;
   }
 
-  /// Takes this gradient back through that norm.
-  TILEWELD_DEVICE void through_norm(position_floats normalized, int width, float inverse_spread) {
+  /// Takes this gradient back through that norm. A 1 of `normalized` stands for `unit`.
+  TILEWELD_DEVICE void through_norm(position_floats normalized, int width, float inverse_spread, float unit = 1) {
     position_floats& own = *this;
     const float mean = average(width, [&](int i) { return own[i]; });
-    const float moment = average(width, [&](int i) { return own[i] * normalized[i]; });
+    const float moment = average(width, [&](int i) { return own[i] * normalized[i]; }) * unit * unit;
     assign([&](int i) { return (own[i] - mean - moment * normalized[i]) * inverse_spread; });
   }
 
   float values[runs][run] = {};
 
  private:
+  /// Calls `body(values, address)` for those that are neighbours in the piece.
+  template <class T, bool IsPlane, class Body>
+  TILEWELD_DEVICE void for_each_part(const shared_piece<T, IsPlane>& piece, const Body& body) {
+    constexpr int length = IsPlane ? 1 : run;
+    const std::uint32_t first = piece.offset(position(), channel());
+#pragma unroll
+    for (int i = 0; i < runs * run; i += length)
+      body(reinterpret_cast<float (&)[length]>((*this)[i]), piece.at(first, 0, i / run * step + i % run));
+  }
+
   template <class Term>
   TILEWELD_DEVICE static float average(int width, const Term& term) {
     float sums[2] = {};
@@ -134,6 +130,52 @@ class position_floats {
     }
   }
 };
+
+/// The planes are [B, H, N, N], each under 4 GiB. All channels come in aligned runs of four.
+template <class T>
+struct float_stage : stage_job {
+  view<const T, 4> z;
+  view<T, 4> d_z;
+  view<const float, 4> planes;  // t in the last stage, and the incoming gradient in the first
+  // In the last stage:
+  view<const T, 4> d_out;
+  view<const T, 4> dropout;
+  view<float, 4> d_t;
+
+  TILEWELD_DEVICE void drop_out(position_floats& gradient, const piece_place& at) const {
+    if (dropout.data() == nullptr) return;
+    position_floats kept = position_floats::of_pairs(dropout, at);
+    gradient.assign([&](int i) { return gradient[i] * kept[i]; });
+  }
+
+  /// What the stage's share of d_z is added to.
+  template <bool IsLast>
+  TILEWELD_DEVICE position_floats addend(const piece_place& at) const {
+    if (d_z.data() == nullptr || !adds) return {};
+    return IsLast ? position_floats::of_pairs(d_out, at) : position_floats::of_pairs(d_z, at);
+  }
+};
+
+TILEWELD_DEVICE piece_place own_position(const stage_job& job, unsigned piece) {
+  const piece_place first = job.order.locate(piece);
+  return {first.entry, first.row, first.column + position_floats::position()};
+}
+
+inline constexpr int line_floats = 32;
+
+/// Calls a line to L2, if the tensor has it.
+template <class T>
+TILEWELD_DEVICE void prefetch_line(const view<T, 4>& tensor, int entry, int second, int third, int fourth) {
+  if (tensor.data() != nullptr && second < tensor.extent(1) && third < tensor.extent(2) && fourth < tensor.extent(3))
+    arch::prefetch_to_l2(&tensor(entry, second, third, fourth));
+}
+
+/// By the whole block, for a piece of [B, N, N, C].
+template <class T>
+TILEWELD_DEVICE void prefetch_pairs(const view<T, 4>& pairs, const piece_place& at) {
+  const int thread = arch::fresh_thread_index();
+  prefetch_line(pairs, at.entry, at.row, at.column + thread / 4, thread % 4 * line_floats);
+}
 
 }  // namespace detail::triangle::backward
 TILEWELD_END_NAMESPACE

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
-#include <tileweld/triangle/backward/kernels/piece.cuh>
+#include <tileweld/triangle/backward/kernels/layers.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
@@ -19,8 +19,7 @@ struct fused_stage : stage_job {
 };
 
 struct fused_storage {
-  using weight_layout = tile::swizzled_tile<__nv_bfloat16, fused_width, fused_width>;
-  using piece = unsigned char[shared_piece<true>::bytes];
+  using piece = unsigned char[shared_piece<__nv_bfloat16, true>::bytes];
 
   unsigned char weights[2][weight_layout::bytes];
   struct {
@@ -39,13 +38,9 @@ struct fused_storage {
 template <bool IsLast>
 class fused_block {
   using element = __nv_bfloat16;
-  using weight_layout = fused_storage::weight_layout;
-  using pair_piece = shared_piece<false>;
-  using outer_piece = shared_piece<!IsLast>;  // the incoming gradient, and the layers'
-  using input_piece = shared_piece<IsLast>;   // u, and `other`
-  using sums = float[fused_positions / 2];
-  static constexpr int depth = 16;  // of one `wgmma`
-  static constexpr int group_rows = 64;
+  using pair_piece = shared_piece<element, false>;
+  using outer_piece = shared_piece<element, !IsLast>;  // the incoming gradient, and the layers'
+  using input_piece = shared_piece<element, IsLast>;   // u, and `other`
 
  public:
   TILEWELD_DEVICE explicit fused_block(const fused_stage& job)
@@ -55,31 +50,30 @@ class fused_block {
     const auto first = static_cast<int>(blockIdx.x);
     const auto step = static_cast<int>(gridDim.x);
     start(first, step);
-    float mask = mask_at(first);
+    float2 spreads = prepare(first, 0, mask_at(first));
+    hand_over();
     for (int number = first, turn = 0; number < pieces(); number += step, ++turn) {
       const auto& stage = shared_.ring[turn % 2];
-      const pair_piece x(arch::shared_address(stage.z));
-      const outer_piece incoming(arch::shared_address(stage.incoming));
-      const input_piece other(arch::shared_address(stage.other));
-      const input_piece u(arch::shared_address(IsLast ? stage.other : stage.z));
-      const piece_place own = own_position(number);
-      const bool is_live = own.column < job_.length;
-      shared_.full[turn % 2].wait(turn / 2 % 2);
-
-      const float x_spread = job_.is_raw ? 1 : normalize_piece(x, job_.width.channels, job_.epsilon, is_live);
-      const float t_spread = IsLast ? normalize_piece(u, job_.width.hidden, job_.epsilon, is_live) : 0;
-      take_incoming(incoming, own, is_live, mask);
-      hand_over();
-      through_gate(x, u, [&] { mask = mask_at(number + step); });
+      const pair_piece x(stage.z);
+      const input_piece u(IsLast ? stage.other : stage.z);
+      const bool drops = IsLast && job_.dropout.data() != nullptr;
+      float mask = 0;
+      through_gate(x, u, drops ? d_layer(0) : outer_piece(stage.incoming), [&] {
+        mask = mask_at(number + step);
+        if (drops) drop_out(outer_piece(stage.incoming), own_position(number));
+      });
       if (threadIdx.x == 0) arch::wait_for_store_reads();
       hand_over();
-      through_layers(x, u);
+      const auto [x_spread, t_spread] = spreads;
+      through_layers(x, u, [&] {
+        if (number + step < pieces()) spreads = prepare(number + step, turn + 1, mask);
+      });
       __syncthreads();
 
-      const pair_piece addend(arch::shared_address(IsLast ? stage.incoming : stage.other));
+      const pair_piece addend(IsLast ? stage.incoming : stage.other);
       through_piece_norm(d_z(), x, job_.width.channels, x_spread, job_.is_raw, addend, job_.adds);
       if constexpr (IsLast) through_piece_norm(d_t(), u, job_.width.hidden, t_spread, false, u, false);
-      arch::wgmma_wait<0>(d_weights_);
+      arch::wgmma_wait<0>(gradients_.weights);
       hand_over();
       if (threadIdx.x == 0) {
         if (job_.writes_d_z) d_z().write(job_.d_z, place_of(number));
@@ -89,18 +83,14 @@ class fused_block {
       }
       __syncwarp();
     }
-    finish();
+    gradients_.write(job_);
+    if (threadIdx.x == 0) arch::wait_for_stores();
   }
 
  private:
-  /// Of the warpgroup's channels. Asking anew keeps the loop from holding every descriptor in a register.
-  TILEWELD_DEVICE static int first_row() { return arch::warpgroup_index() * group_rows; }
-  TILEWELD_DEVICE pair_piece d_z() const { return pair_piece(arch::shared_address(shared_.d_z)); }
-  TILEWELD_DEVICE input_piece d_t() const { return input_piece(arch::shared_address(shared_.d_t)); }
-  TILEWELD_DEVICE outer_piece d_layer(int which) const {
-    return outer_piece(arch::shared_address(shared_.d_layers[which]));
-  }
-  TILEWELD_DEVICE std::uint32_t weight(int which) const { return arch::shared_address(shared_.weights[which]); }
+  TILEWELD_DEVICE pair_piece d_z() const { return pair_piece(shared_.d_z); }
+  TILEWELD_DEVICE input_piece d_t() const { return input_piece(shared_.d_t); }
+  TILEWELD_DEVICE outer_piece d_layer(int which) const { return outer_piece(shared_.d_layers[which]); }
 
   TILEWELD_DEVICE int pieces() const { return static_cast<int>(job_.order.count); }
   TILEWELD_DEVICE piece_place place_of(int number) const { return job_.order.locate(number); }
@@ -118,9 +108,9 @@ class fused_block {
     const auto& stage = shared_.ring[place];
     arch::mbarrier& full = shared_.full[place];
     full.arrive_expecting(sizeof stage);
-    pair_piece(arch::shared_address(stage.z)).fetch(job_.z, place_of(number), full);
-    outer_piece(arch::shared_address(stage.incoming)).fetch(job_.incoming, place_of(number), full);
-    input_piece(arch::shared_address(stage.other)).fetch(IsLast ? job_.t : job_.d_z, place_of(number), full);
+    pair_piece(stage.z).fetch(job_.z, place_of(number), full);
+    outer_piece(stage.incoming).fetch(job_.incoming, place_of(number), full);
+    input_piece(stage.other).fetch(IsLast ? job_.t : job_.d_z, place_of(number), full);
   }
 
   TILEWELD_DEVICE void start(int first, int step) {
@@ -135,8 +125,8 @@ class fused_block {
       fetch(first, 0);
       shared_.has_weights.arrive_expecting(sizeof shared_.weights);
       for (int i = 0; i < 2 * weight_layout::panels; ++i) {
-        arch::tma_load(weight(i % 2) + i / 2 * weight_layout::panel_bytes, job_.weights[i % 2],
-                       {0, i / 2 * weight_layout::panel_columns}, shared_.has_weights);
+        arch::tma_load(arch::shared_address(shared_.weights[i % 2]) + i / 2 * weight_layout::panel_bytes,
+                       job_.weights[i % 2], {0, i / 2 * weight_layout::panel_columns}, shared_.has_weights);
       }
       fetch(first + step, 1);
     }
@@ -146,76 +136,76 @@ class fused_block {
     shared_.has_weights.wait(0);
   }
 
-  /// Into the place of the value's gradient.
-  TILEWELD_DEVICE void take_incoming(const outer_piece& incoming, const piece_place& at, bool is_live,
-                                     float mask) const {
-    const position_values own(incoming);
-    if (!IsLast || job_.dropout.data() == nullptr) {
-      return own.store(d_layer(0), [&](int pair) {
-        return IsLast ? own[pair] : mask == 0 ? float2{} : float2{mask * own[pair].x, mask * own[pair].y};
-      });
+  /// Normalises and masks a piece where it has landed. Returns the inverse spreads of z and of t.
+  TILEWELD_DEVICE float2 prepare(int number, int turn, float mask) const {
+    const auto& stage = shared_.ring[turn % 2];
+    const bool is_live = own_position(number).column < job_.length;
+    shared_.full[turn % 2].wait(turn / 2 % 2);
+    float2 spreads{1, 0};
+    if (!job_.is_raw) spreads.x = normalize_piece(pair_piece(stage.z), job_.width.channels, job_.epsilon, is_live);
+    if constexpr (IsLast) {
+      spreads.y = normalize_piece(input_piece(stage.other), job_.width.hidden, job_.epsilon, is_live);
+    } else if (__any_sync(all_lanes, mask != 1)) {
+      const position_values own{outer_piece(stage.incoming)};
+      own.store(outer_piece(stage.incoming),
+                [&](int pair) { return mask == 0 ? float2{} : float2{mask * own[pair].x, mask * own[pair].y}; });
     }
+    return spreads;
+  }
+
+  /// Into the place of the value's gradient, since d_z may need the incoming one as it is.
+  TILEWELD_DEVICE void drop_out(const outer_piece& incoming, const piece_place& at) const {
+    const bool is_live = at.column < job_.length;
     const auto* from =
         reinterpret_cast<const std::uint32_t*>(&job_.dropout(at.entry, at.row, is_live ? at.column : 0, 0)) +
         threadIdx.x % 4;
-    std::uint32_t kept[position_values::pairs];
 #pragma unroll
-    for (int pair = 0; pair < position_values::pairs; ++pair)
-      kept[pair] = is_live && 8 * pair < job_.width.channels ? from[4 * pair] : 0;
-    own.store(d_layer(0), [&](int pair) {
-      const float2 factors = arch::unpack<element>(kept[pair]);
-      return float2{factors.x * own[pair].x, factors.y * own[pair].y};
-    });
-  }
-
-  template <class Piece>
-  TILEWELD_DEVICE void project(sums& to, int which, const Piece& input) const {
-    const int row = first_row();
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      typename outer_piece::quarter words;
+      incoming.load_by_position(words, quarter);
 #pragma unroll
-    for (int k = 0; k < fused_width; k += depth)
-      arch::wgmma<element, arch::contiguous::k, Piece::over_channels>(to, weight_layout::k_major(weight(which), row, k),
-                                                                      input.from_channel(k));
+      for (int i = 0; i < 4; ++i) {
+        const int pair = 4 * quarter + i;
+        const float2 factors = arch::unpack<element>(is_live && 8 * pair < job_.width.channels ? from[4 * pair] : 0);
+        const float2 own = arch::unpack<element>(words[i]);
+        words[i] = arch::pack<element>(factors.x * own.x, factors.y * own.y);
+      }
+      d_layer(0).store_by_position(quarter, words);
+    }
+    __syncthreads();
   }
 
   template <class Meanwhile>
-  TILEWELD_DEVICE void through_gate(const pair_piece& x, const input_piece& u, const Meanwhile& meanwhile) {
+  TILEWELD_DEVICE void through_gate(const pair_piece& x, const input_piece& u, const outer_piece& incoming,
+                                    const Meanwhile& meanwhile) {
     const int thread = arch::fresh_thread_index();
-    sums values;
-    sums logits;
+    piece_sums values;
+    piece_sums logits;
 #pragma unroll
     for (int i = 0; i < fused_positions / 2; ++i) {
       values[i] = shared_.biases[0][tile::sum_row(thread, i)];
       logits[i] = shared_.biases[1][tile::sum_row(thread, i)];
     }
     arch::wgmma_fence(values, logits);
-    project(values, 0, u);
-    project(logits, 1, x);
+    project(values, shared_.weights[0], u, true);
+    project(logits, shared_.weights[1], x, true);
     arch::wgmma_commit();
     meanwhile();
     arch::wgmma_wait<0>(values, logits);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       typename outer_piece::quarter words;
-      d_layer(0).load_by_channel(words, quarter);
+      incoming.load_by_channel(words, quarter);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const int i = 8 * quarter + j;
         const float2 both = arch::unpack<element>(words[j / 2]);
         differentiate_gate(j % 2 == 0 ? both.x : both.y, values[i], logits[i]);
-        d_biases_[0][i / 2 % 2] += values[i];
-        d_biases_[1][i / 2 % 2] += logits[i];
+        gradients_.biases[0][i / 2 % 2] += values[i];
+        gradients_.biases[1][i / 2 % 2] += logits[i];
       }
       d_layer(0).store_by_channel(quarter, values);
       d_layer(1).store_by_channel(quarter, logits);
-    }
-  }
-
-  TILEWELD_DEVICE void project_back(sums& to, int which, bool adds) const {
-    const int row = first_row();
-#pragma unroll
-    for (int k = 0; k < fused_width; k += depth) {
-      arch::wgmma<element, arch::contiguous::mn, outer_piece::over_channels>(
-          to, weight_layout::mn_major(weight(which), k, row), d_layer(which).from_channel(k), adds || k > 0);
     }
   }
 
@@ -223,22 +213,24 @@ class fused_block {
   TILEWELD_DEVICE void add_gradient(int which, const Piece& input) {
     const int row = first_row();
 #pragma unroll
-    for (int k = 0; k < fused_positions; k += depth) {
+    for (int k = 0; k < fused_positions; k += fragment_depth) {
       arch::wgmma<element, outer_piece::over_positions, Piece::over_positions>(
-          d_weights_[which], d_layer(which).from_position(k, row), input.from_position(k));
+          gradients_.weights[which], d_layer(which).from_position(k, row), input.from_position(k));
     }
   }
 
   /// It leaves the weights' products in flight.
-  TILEWELD_DEVICE void through_layers(const pair_piece& x, const input_piece& u) {
-    sums d_inputs[IsLast ? 2 : 1] = {};
-    arch::wgmma_fence(d_inputs, d_weights_);
-    project_back(d_inputs[0], 1, false);
-    project_back(d_inputs[IsLast ? 1 : 0], 0, !IsLast);
+  template <class Meanwhile>
+  TILEWELD_DEVICE void through_layers(const pair_piece& x, const input_piece& u, const Meanwhile& meanwhile) {
+    piece_sums d_inputs[IsLast ? 2 : 1];
+    arch::wgmma_fence(d_inputs, gradients_.weights);
+    project_back(d_inputs[0], shared_.weights[1], d_layer(1), false);
+    project_back(d_inputs[IsLast ? 1 : 0], shared_.weights[0], d_layer(0), !IsLast);
     arch::wgmma_commit();
     add_gradient(0, u);
     add_gradient(1, x);
     arch::wgmma_commit();
+    meanwhile();
     arch::wgmma_wait<1>(d_inputs);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -247,27 +239,9 @@ class fused_block {
     }
   }
 
-  TILEWELD_DEVICE void finish() const {
-    const auto thread = static_cast<int>(threadIdx.x);
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      float* const to = &job_.sums(blockIdx.x, which, tile::sum_row(thread, 0), tile::sum_column(thread, 0));
-#pragma unroll
-      for (int i = 0; i < fused_width / 2; i += 2)
-        *reinterpret_cast<float2*>(to + tile::sum_row(0, i) * fused_width + tile::sum_column(0, i)) = {
-            d_weights_[which][i], d_weights_[which][i + 1]};
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        job_.sums(blockIdx.x, which, fused_width, tile::sum_row(thread, 2 * i)) =
-            tile::sum_over_lanes<4>(d_biases_[which][i]);
-    }
-    if (thread == 0) arch::wait_for_stores();
-  }
-
   const fused_stage& job_;
   fused_storage& shared_;
-  float d_biases_[2][2] = {};
-  float d_weights_[2][fused_width / 2] = {};
+  layer_gradients gradients_;
 };
 
 template <bool IsLast>

@@ -2,36 +2,57 @@
 // and `wgmma` transpose for free, so its users need not know which.
 #pragma once
 
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
 #include <tileweld/tile/fragment.cuh>
 #include <tileweld/tile/swizzle.cuh>
+#include <tileweld/tile/vector.cuh>
 #include <tileweld/triangle/backward/kernels/stage.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-/// A block's eight warps share it in two ways, each in four quarters of four words for each lane:
+/// A block's eight warps share one of 16-bit elements in two ways, each in four quarters of four words for each lane:
 ///
 ///     by position   a warp has 8 positions, and four lanes all channels of one
 ///     by channel    a warp has 16 channels, as rows of a `wgmma`'s sum
-template <bool IsPlane>
+template <class T, bool IsPlane>
 class shared_piece {
-  using layout = std::conditional_t<IsPlane, tile::swizzled_tile<__nv_bfloat16, fused_width, fused_positions>,
-                                    tile::swizzled_tile<__nv_bfloat16, fused_positions, fused_width>>;
+  using layout = std::conditional_t<IsPlane, tile::swizzled_tile<T, fused_width, fused_positions>,
+                                    tile::swizzled_tile<T, fused_positions, fused_width>>;
 
  public:
+  using element = T;
   using quarter = std::uint32_t[4];
   static constexpr int bytes = layout::bytes;
   // As the operand of a sum over one or the other:
   static constexpr arch::contiguous over_channels = IsPlane ? arch::contiguous::mn : arch::contiguous::k;
   static constexpr arch::contiguous over_positions = IsPlane ? arch::contiguous::k : arch::contiguous::mn;
 
-  TILEWELD_DEVICE explicit shared_piece(std::uint32_t start) : start_(start) {}
+  TILEWELD_DEVICE explicit shared_piece(const unsigned char* data) : start_(arch::shared_address(data)) {}
+
+  TILEWELD_DEVICE static std::uint32_t offset(int position, int channel) {
+    return IsPlane ? layout::offset(channel, position) : layout::offset(position, channel);
+  }
+
+  /// The element that lies `position` and `channel` past the lane's `own` offset. Those share no bit with its place,
+  /// and the swizzle is linear in the bits, so each distance costs one instruction at most.
+  TILEWELD_DEVICE T* at(std::uint32_t own, int position, int channel) const {
+    constexpr int panel = layout::panel_columns;
+    const int row = IsPlane ? channel : position;
+    const int column = IsPlane ? position : channel;
+    return arch::shared_pointer<T>(start_ + (own ^ layout::offset(row % 8, column % panel))) +
+           layout::plain_offset(row / 8 * 8, column / panel * panel) / sizeof(T);
+  }
 
   TILEWELD_DEVICE std::uint64_t from_channel(int channel) const {
-    return IsPlane ? layout::mn_major(start_, channel) : layout::k_major(start_, 0, channel);
+    if constexpr (IsPlane) {
+      return layout::mn_major(start_, channel);
+    } else {
+      return layout::k_major(start_, 0, channel);
+    }
   }
   TILEWELD_DEVICE std::uint64_t from_position(int position, int channel = 0) const {
     return IsPlane ? layout::k_major(start_, channel, position) : layout::mn_major(start_, position, channel);
@@ -47,10 +68,11 @@ class shared_piece {
     arch::load_matrices<!IsPlane>(to, by_channel(which));
   }
 
+  /// From the sums of a whole piece, or of that quarter alone.
   template <int Count>
   TILEWELD_DEVICE void store_by_channel(int which, const float (&sums)[Count]) const {
     quarter words;
-    tile::pack_operand<__nv_bfloat16>(words, sums, which);
+    tile::pack_operand<T>(words, sums, which % (Count / 8));
     arch::store_matrices<!IsPlane>(by_channel(which), words);
   }
 
@@ -65,17 +87,19 @@ class shared_piece {
  private:
   template <class Body>
   TILEWELD_DEVICE void for_each_box(const piece_place& at, const Body& body) const {
-    if constexpr (IsPlane) {
-      body(start_, {at.entry, 0, at.row, at.column});
-    } else {
 #pragma unroll
-      for (int i = 0; i < layout::panels; ++i)
-        body(start_ + i * layout::panel_bytes, {at.entry, at.row, at.column, i * layout::panel_columns});
+    for (int i = 0; i < layout::panels; ++i) {
+      const int first = i * layout::panel_columns;
+      if constexpr (IsPlane) {
+        body(start_ + i * layout::panel_bytes, {at.entry, 0, at.row, at.column + first});
+      } else {
+        body(start_ + i * layout::panel_bytes, {at.entry, at.row, at.column, first});
+      }
     }
   }
 
   TILEWELD_DEVICE std::uint32_t matrix_row(int channel, int position, int line) const {
-    return start_ + (IsPlane ? layout::offset(channel + line, position) : layout::offset(position + line, channel));
+    return start_ + (IsPlane ? offset(position, channel + line) : offset(position + line, channel));
   }
   TILEWELD_DEVICE std::uint32_t by_position(int which) const {
     const int thread = arch::fresh_thread_index();

@@ -4,8 +4,8 @@
 // With x the normalised z, and u the same x or else the normalised t, both compute (W_v u + b_v) sigmoid(W_g x + b_g).
 // A persistent block holds the two weights' gradients in registers. For each piece:
 //
-//     by position   normalise; the incoming gradient times its mask
-//     by channel    both layers again, and their gradients, into shared memory
+//     by position   normalise
+//     by channel    both layers again, and their gradients from the masked incoming one, into shared memory
 //     by channel    those times the weights, for x and u; and times x and u, for the weights
 //     by position   back through the norms
 #pragma once
@@ -32,6 +32,15 @@ struct stage_job {
     if (mask.data() == nullptr) return 1;
     return at.column < length ? mask.load<float>(at.entry, at.row, at.column) : 0;
   }
+};
+
+inline constexpr int fused_stages = 3;  // a's side, b's side, and the last
+
+/// For a kernel that turns float weights into each stage's operands.
+template <class Weights>
+struct packing {
+  view<const float, 2> weights[fused_stages][2];  // of the value, and of the gate
+  Weights* to;
 };
 
 /// Turns a value and its gate's logit into their gradients.

@@ -1,14 +1,14 @@
-// The fused kernel for gradients of float, which stage.cuh outlines. Hopper.
+// The fused kernel for gradients of float with all their bits, which stage.cuh outlines. Hopper.
 //
 // Floats leave shared memory no room for the weights, which stream from L2 into registers, and `wgmma` cannot transpose
-// them, so the weights' gradients take `mma`. Nothing is scaled: both multiply tf32.
-//
-// For float accuracy, one product in bf16 adds both cross terms. They are 2^-11 of the result, so its 8 bits do:
+// them, so the weights' gradients take `mma`. Nothing is scaled: both multiply tf32, and one product in bf16 adds both
+// cross terms. They are 2^-11 of the result, so its 8 bits do:
 //
 //     a b = high(a) high(b) + (low(a), a) . (b, low(b))
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/tile/split.cuh>
 #include <tileweld/triangle/backward/kernels/float_piece.cuh>
 #include <tileweld/triangle/kernels/operand.cuh>
 
@@ -25,15 +25,9 @@ struct stage_fragments {
   float4 items[2][bands][2][steps][warpgroup_size];  // [plain, transposed][band][gate, value]
 };
 
-struct fragment_job {
-  view<const float, 2> weights[3][2];  // [stage][value, gate]
-  stage_fragments* to;
-  bool rounds;
-};
-
 /// Block (step, band and layer and transposition, stage), of one warpgroup.
 template <class Fragments>
-__global__ void __launch_bounds__(warpgroup_size) pack_fragments(const __grid_constant__ fragment_job job) {
+__global__ void __launch_bounds__(warpgroup_size) pack_fragments(const __grid_constant__ packing<Fragments> job) {
   if constexpr (arch::has_sm90a) {
     const unsigned turn = blockIdx.y % 2;
     const unsigned band = blockIdx.y / 2 % Fragments::bands;
@@ -44,8 +38,7 @@ __global__ void __launch_bounds__(warpgroup_size) pack_fragments(const __grid_co
       const auto k = static_cast<int>(blockIdx.x * tf32_depth + threadIdx.x % 4) + i / 2 * 4;
       const int row = is_transposed ? k : m;
       const int column = is_transposed ? m : k;
-      const float value = row < weight.extent(0) && column < weight.extent(1) ? weight(row, column) : 0;
-      return job.rounds ? __uint_as_float(arch::pack_tf32<false>(value)) : value;
+      return row < weight.extent(0) && column < weight.extent(1) ? weight(row, column) : 0;
     };
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
@@ -54,30 +47,24 @@ __global__ void __launch_bounds__(warpgroup_size) pack_fragments(const __grid_co
   }
 }
 
-/// The planes are [B, H, N, N], each under 4 GiB. All channels come in aligned runs of four.
-template <class T>
-struct float_stage : stage_job {
+struct split_stage : float_stage<float> {
   const stage_fragments* weights;
-  view<const T, 4> z;
-  view<T, 4> d_z;
-  view<const float, 4> planes;  // t in the last stage, and the incoming gradient in the first
-  // In the last stage:
-  view<const T, 4> d_out;
-  view<const T, 4> dropout;
-  view<float, 4> d_t;
 };
 
-template <bool Split>
-struct float_storage {
-  float_piece inputs[2];                                    // u and x
-  float_piece d_layers[2];                                  // the incoming gradient, then the layers', then the inputs'
-  std::conditional_t<Split, float_piece[2], char> crossed;  // of the inputs, then of the layers' gradients
+/// Rows are positions, so it is the B operand of a sum over channels.
+using float_piece = shared_piece<float, false>;
+
+struct split_storage {
+  using pieces = unsigned char[2][float_piece::bytes];
+
+  pieces inputs;    // u and x
+  pieces d_layers;  // the incoming gradient, then the layers', then the inputs'
+  pieces crossed;   // of the inputs, then of the layers' gradients
 };
 
 /// A float as an operand: its high part, and its word for the cross terms.
-template <bool Split, bool IsA>
+template <bool IsA>
 TILEWELD_DEVICE tile::halves as_operand(float x) {
-  if constexpr (!Split) return {__float_as_uint(x), 0};
   // The tensor cores ignore the last 13 bits, so a B in shared memory is its own high part.
   constexpr std::uint32_t tf32_bits = 0xffffe000;
   const std::uint32_t high = IsA ? arch::pack_tf32<false>(x) : __float_as_uint(x);
@@ -85,9 +72,9 @@ TILEWELD_DEVICE tile::halves as_operand(float x) {
   return {high, IsA ? arch::pack<__nv_bfloat16>(low, x) : arch::pack<__nv_bfloat16>(x, low)};
 }
 
-template <class T, bool Split, bool IsLast>
-class float_block {
-  using layout = float_piece::layout;
+template <bool IsLast>
+class split_block {
+  using layout = tile::swizzled_tile<float, fused_positions, fused_width>;
   using sums = float[fused_positions / 2];
   using stream = weight_stream<stage_traits<operand, false, fused_positions, true>>;
   static constexpr int value = 0;
@@ -95,19 +82,19 @@ class float_block {
   static constexpr int side = 64;  // of a warp's square of one weight's gradient
 
  public:
-  TILEWELD_DEVICE explicit float_block(const float_stage<T>& job)
-      : job_(job), shared_(*arch::dynamic_shared<float_storage<Split>>()) {}
+  TILEWELD_DEVICE explicit split_block(const split_stage& job)
+      : job_(job), shared_(*arch::dynamic_shared<split_storage>()) {}
 
   TILEWELD_DEVICE void run() {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
 #pragma unroll 1
     for (unsigned number = blockIdx.x; number < job_.order.count; number += gridDim.x) {
-      const float2 spreads = take_inputs(own_position(number));
+      const float2 spreads = take_inputs(own_position(job_, number));
       if (number + gridDim.x < job_.order.count) prefetch(number + gridDim.x);
       through_gate();
       through_layers();
-      through_norms(own_position(number), spreads);
+      through_norms(own_position(job_, number), spreads);
     }
     finish();
   }
@@ -116,47 +103,32 @@ class float_block {
   TILEWELD_DEVICE static constexpr int input_of(int layer) { return IsLast ? layer : gate; }
   TILEWELD_DEVICE static int own_channel() { return arch::fresh_thread_index() / 4 * 2; }
 
-  TILEWELD_DEVICE piece_place own_position(unsigned number) const {
-    const piece_place first = job_.order.locate(number);
-    return {first.entry, first.row, first.column + position_floats::position()};
-  }
-
   /// Each thread calls one line of each tensor to L2.
   TILEWELD_DEVICE void prefetch(unsigned number) const {
-    constexpr int line = layout::panel_columns;
     const piece_place at = job_.order.locate(number);
     const int thread = arch::fresh_thread_index();
-    const auto call = [&](const auto& tensor, int second, int third, int fourth) {
-      if (second < tensor.extent(1) && third < tensor.extent(2) && fourth < tensor.extent(3))
-        arch::prefetch_to_l2(&tensor(at.entry, second, third, fourth));
-    };
-    const auto call_pairs = [&](const auto& pairs) { call(pairs, at.row, at.column + thread / 4, thread % 4 * line); };
-    call_pairs(job_.z);
+    prefetch_pairs(job_.z, at);
     if constexpr (IsLast) {
-      call_pairs(job_.d_out);
-    } else if (job_.d_z.data() != nullptr) {
-      call_pairs(job_.d_z);
+      prefetch_pairs(job_.d_out, at);
+    } else {
+      prefetch_pairs(job_.d_z, at);
     }
-    call(job_.planes, thread / 2, at.row, at.column + thread % 2 * line);
+    prefetch_line(job_.planes, at.entry, thread / 2, at.row, at.column + thread % 2 * line_floats);
   }
 
   /// Makes neighbouring channels part of a B operand.
   template <int Count>
-  TILEWELD_DEVICE void write_operand(float_piece (&to)[2], int which, std::uint32_t own, int position, int channel,
-                                     const float (&values)[Count]) const {
-    tile::vector<float, Count> high;
-    [[maybe_unused]] tile::vector<float, Count> crossed;
+  TILEWELD_DEVICE void write_operand(const split_storage::pieces& to, int which, std::uint32_t own, int position,
+                                     int channel, const float (&values)[Count]) const {
+    float crossed[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      high.items[i] = Split ? values[i] : __uint_as_float(arch::pack_tf32<false>(values[i]));
-      crossed.items[i] = __uint_as_float(as_operand<Split, false>(values[i]).low);
-    }
-    tile::store_vector(to[which].at(own, position, channel), high.items);
-    if constexpr (Split) tile::store_vector(shared_.crossed[which].at(own, position, channel), crossed.items);
+    for (int i = 0; i < Count; ++i) crossed[i] = __uint_as_float(as_operand<false>(values[i]).low);
+    tile::store_vector(float_piece(to[which]).at(own, position, channel), values);
+    tile::store_vector(float_piece(shared_.crossed[which]).at(own, position, channel), crossed);
   }
 
   TILEWELD_DEVICE void write_input(int which, const position_floats& own) const {
-    const std::uint32_t first = position_floats::offset();
+    const std::uint32_t first = float_piece::offset(own.position(), own.channel());
 #pragma unroll
     for (int i = 0; i < own.runs; ++i) write_operand(shared_.inputs, which, first, 0, i * own.step, own.values[i]);
   }
@@ -173,17 +145,11 @@ class float_block {
       incoming = position_floats::of_pairs(job_.d_out, at);
       spreads.y = plane.normalize(job_.width.hidden, job_.epsilon);
       write_input(value, plane);
-      if (job_.dropout.data() != nullptr) {
-        position_floats kept = position_floats::of_pairs(job_.dropout, at);
-        incoming.assign([&](int i) { return incoming[i] * kept[i]; });
-      }
+      job_.drop_out(incoming, at);
     } else {
       incoming.assign([&](int i) { return mask == 0 ? 0 : mask * plane[i]; });
     }
-    const std::uint32_t first = position_floats::offset();
-#pragma unroll
-    for (int i = 0; i < x.runs; ++i)
-      tile::store_vector(shared_.d_layers[value].at(first, 0, i * x.step), incoming.values[i]);
+    incoming.write_piece(float_piece(shared_.d_layers[value]));
     return spreads;
   }
 
@@ -194,33 +160,29 @@ class float_block {
   }
 
   /// sum += the next weight times a piece.
-  TILEWELD_DEVICE void multiply(sums& sum, stream& weights, float_piece (&pieces)[2], int which) const {
+  TILEWELD_DEVICE void multiply(sums& sum, stream& weights, const split_storage::pieces& pieces, int which) const {
 #pragma unroll 1
     for (int channel = 0; channel < fused_width; channel += layout::panel_columns) {
       typename stream::step a;
-      [[maybe_unused]] typename stream::step crossed;
+      typename stream::step crossed;
       weights.take(a);
-      if constexpr (Split) {
 #pragma unroll
-        for (int i = 0; i < 4 * stream::step_fragments; ++i) {
-          const tile::halves both = as_operand<Split, true>(__uint_as_float(a[i / 4][i % 4]));
-          a[i / 4][i % 4] = both.high;
-          crossed[i / 4][i % 4] = both.low;
-        }
-        arch::pin(crossed);
+      for (int i = 0; i < 4 * stream::step_fragments; ++i) {
+        const tile::halves both = as_operand<true>(__uint_as_float(a[i / 4][i % 4]));
+        a[i / 4][i % 4] = both.high;
+        crossed[i / 4][i % 4] = both.low;
       }
-      arch::wgmma_fence(sum, a);
+      arch::wgmma_fence(crossed, sum, a);
 #pragma unroll
       for (int i = 0; i < stream::step_fragments; ++i) {
-        const auto operand_of = [&](const float_piece& piece) {
-          return tile::advance(piece.from_channel(channel), layout::plain_offset(0, i * tf32_depth));
+        const auto operand_of = [&](const unsigned char* piece) {
+          return tile::advance(float_piece(piece).from_channel(channel), layout::plain_offset(0, i * tf32_depth));
         };
-        if constexpr (Split) arch::wgmma<__nv_bfloat16>(sum, crossed[i], operand_of(shared_.crossed[which]));
+        arch::wgmma<__nv_bfloat16>(sum, crossed[i], operand_of(shared_.crossed[which]));
         arch::wgmma<float>(sum, a[i], operand_of(pieces[which]));
       }
       arch::wgmma_commit();
-      arch::wgmma_wait<0>(sum, a);
-      if constexpr (Split) arch::pin(crossed);
+      arch::wgmma_wait<0>(sum, a, crossed);
     }
   }
 
@@ -234,7 +196,7 @@ class float_block {
 
   TILEWELD_DEVICE void store_sums(int layer, const sums& sum) const {
     for_each_pair([&](std::uint32_t own, int position, int i) {
-      tile::store_vector(shared_.d_layers[layer].at(own, position, 0), {sum[i], sum[i + 2]});
+      tile::store_vector(float_piece(shared_.d_layers[layer]).at(own, position, 0), {sum[i], sum[i + 2]});
     });
   }
 
@@ -252,12 +214,12 @@ class float_block {
     store_sums(gate, logits);  // to free their registers
     sums values = {};
     multiply(values, weights, shared_.inputs, input_of(value));
-    if constexpr (Split) __syncthreads();  // the layers' cross terms replace the inputs'
+    __syncthreads();  // the layers' cross terms replace the inputs'
     for_each_pair([&](std::uint32_t own, int position, int first) {
       float gradients[2];
       float layers[2][2] = {{values[first], values[first + 2]}};
-      tile::load_vector(gradients, shared_.d_layers[value].at(own, position, 0));
-      tile::load_vector(layers[gate], shared_.d_layers[gate].at(own, position, 0));
+      tile::load_vector(gradients, float_piece(shared_.d_layers[value]).at(own, position, 0));
+      tile::load_vector(layers[gate], float_piece(shared_.d_layers[gate]).at(own, position, 0));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         differentiate_gate(gradients[i], layers[value][i] += biases[value][i], layers[gate][i] += biases[gate][i]);
@@ -282,31 +244,27 @@ class float_block {
 #pragma unroll
       for (int i = 0; i < side / 4; i += 2) {
         float pair[2];
-        tile::load_vector(pair, shared_.d_layers[layer].at(of_a + rows, i / 2 % 2, i / 4 * 16));
+        tile::load_vector(pair, float_piece(shared_.d_layers[layer]).at(of_a + rows, i / 2 % 2, i / 4 * 16));
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const tile::halves both = as_operand<Split, true>(pair[j]);
+          const tile::halves both = as_operand<true>(pair[j]);
           a[0][i / 4][i % 4 + j] = both.high;
           a[1][i / 4][i % 4 + j] = both.low;
         }
       }
 #pragma unroll
       for (int n = 0; n < side / 8; ++n) {
-        float_piece& input = shared_.inputs[input_of(layer)];
-        const tile::halves b[] = {as_operand<Split, false>(*input.at(of_b + rows, 0, 8 * n)),
-                                  as_operand<Split, false>(*input.at(of_b + rows, 1, 8 * n))};
+        const float_piece input(shared_.inputs[input_of(layer)]);
+        const tile::halves b[] = {as_operand<false>(*input.at(of_b + rows, 0, 8 * n)),
+                                  as_operand<false>(*input.at(of_b + rows, 1, 8 * n))};
 #pragma unroll
         for (int m = 0; m < side / 16; ++m) {
-          if constexpr (Split) {
-            // The tensor cores truncate as they accumulate, so the long sum is kept outside them.
-            float part[4] = {};
-            arch::mma<__nv_bfloat16>(part, a[1][m], b[0].low, b[1].low);
-            arch::mma<float>(part, a[0][m], b[0].high, b[1].high);
+          // The tensor cores truncate as they accumulate, so the long sum is kept outside them.
+          float part[4] = {};
+          arch::mma<__nv_bfloat16>(part, a[1][m], b[0].low, b[1].low);
+          arch::mma<float>(part, a[0][m], b[0].high, b[1].high);
 #pragma unroll
-            for (int i = 0; i < 4; ++i) d_weight_[m][n][i] += part[i];
-          } else {
-            arch::mma<float>(d_weight_[m][n], a[0][m], b[0].high, b[1].high);
-          }
+          for (int i = 0; i < 4; ++i) d_weight_[m][n][i] += part[i];
         }
       }
     }
@@ -332,16 +290,13 @@ class float_block {
   /// A warp reads only its own positions here, and so may go on to overwrite them.
   TILEWELD_DEVICE void through_norms(const piece_place& at, float2 spreads) const {
     const auto gradient_of = [&](int which, bool is_raw, int width, float spread) {
-      position_floats own = position_floats::of_piece(shared_.d_layers[which]);
-      if (!is_raw) own.through_norm(position_floats::of_piece(shared_.inputs[which]), width, spread);
+      position_floats own = position_floats::of_piece(float_piece(shared_.d_layers[which]));
+      if (!is_raw) own.through_norm(position_floats::of_piece(float_piece(shared_.inputs[which])), width, spread);
       return own;
     };
-    const bool writes_d_z = job_.d_z.data() != nullptr;
-    position_floats d_z;
-    if (writes_d_z && job_.adds)
-      d_z = IsLast ? position_floats::of_pairs(job_.d_out, at) : position_floats::of_pairs(job_.d_z, at);
+    position_floats d_z = job_.addend<IsLast>(at);
     __syncthreads();
-    if (writes_d_z) {
+    if (job_.d_z.data() != nullptr) {
       position_floats share = gradient_of(gate, job_.is_raw, job_.width.channels, spreads.x);
       d_z.assign([&](int i) { return d_z[i] + share[i]; });
       d_z.write_pairs(job_.d_z, at);
@@ -367,16 +322,16 @@ class float_block {
           tile::sum_over_lanes<4>(d_biases_[i / 2][i % 2]);
   }
 
-  const float_stage<T>& job_;
-  float_storage<Split>& shared_;
+  const split_stage& job_;
+  split_storage& shared_;
   float d_biases_[2][2] = {};
   float d_weight_[side / 16][side / 8][4] = {};
 };
 
-template <class T, bool Split, bool IsLast>
+template <bool IsLast>
 __global__ void __launch_bounds__(hopper_bound(fused_threads), 1)
-    through_float_stage(const __grid_constant__ float_stage<T> job) {
-  if constexpr (arch::has_sm90a) float_block<T, Split, IsLast>(job).run();
+    through_split_stage(const __grid_constant__ split_stage job) {
+  if constexpr (arch::has_sm90a) split_block<IsLast>(job).run();
 }
 
 }  // namespace detail::triangle::backward
