@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(direct_warps* warp_size, is_16_bit<T> ? 5 : 4)
 
     const unsigned own = unit();
     const row_place row(x, work.tiles.quotient(own));
-    if (!is_16_bit<T> && !x.plain_inputs) mover_of(own, 0, 0).prefetch_inputs();
+    if (!x.plain_inputs) mover_of(own, 0, 0).prefetch_inputs();
     mover_of(own, 0, 0).prefetch_post_gates();
     float table[direct_reach::table / warp_size];
     const float skip = tables.skip_of(row);
