@@ -35,8 +35,8 @@ template <class Arithmetic, int Samples>
 __global__ void __launch_bounds__(block_threads, 1) block_kernel(const __grid_constant__ solve_params p) {
   if constexpr (arch::has_sm80) {
     prefetch_network<typename Arithmetic::element>(p.network, 0);
-    shared_mlp<Arithmetic, Samples> mlp(p.network, arch::dynamic_shared(), static_cast<int>(blockIdx.x) % p.cluster,
-                                        p.cluster);
+    shared_mlp<Arithmetic, Samples, true> mlp(p.network, arch::dynamic_shared(),
+                                              static_cast<int>(blockIdx.x) % p.cluster, p.cluster);
     solve_tiles<Samples>(mlp, p, static_cast<unsigned>(p.cluster));
   }
 }

@@ -11,15 +11,16 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-template <class Arithmetic, int Samples>
+template <class Arithmetic, int Samples, bool IsAlone = false>
 class shared_mlp {
   static_assert(Samples == 8 || Samples == 16 || Samples == 32, "Tiles::samples is 8, 16 or 32");
   using block = operand_block<Arithmetic>;
   using sums_block = partial_sums<unit_width>;
   static constexpr int groups = Samples / mma_samples;
   static constexpr int group_values = 8;
-  // Weights from L2 come only as fast as there are registers to wait in.
-  static constexpr int held_units = (Arithmetic::scaled && groups * Arithmetic::planes > 2 ? 1 : 2) * prefetched_units;
+  // Weights from L2 come only as fast as there are registers to wait in. A caller's kernel may need those itself.
+  static constexpr bool has_room = IsAlone && !(Arithmetic::scaled && groups * Arithmetic::planes > 2);
+  static constexpr int held_units = (has_room ? 2 : 1) * prefetched_units;
 
   struct header {
     warp_task tasks[max_layers][block_warps];
