@@ -95,7 +95,7 @@ TEST_CASE("triangle: a small gradient keeps its bits beside large ones", "[gpu]"
     edit(bias, [](double value, index_t at) { return at % 2 == 0 ? value - 30 : value; });
   book want = support::mirror_on_host(cpu, got);
   REQUIRE_OK(run_reference(draw_step<double>(model, want, how)));
-  run_step(gpu, std::move(call));
+  run_step(gpu, call);
 
   for (std::size_t i = 0; i < got.entries().size(); ++i) {
     const support::entry& result = got.entries()[i];

@@ -120,7 +120,8 @@ class hopper_block {
 #pragma unroll 1
       for (int chunk = 0, shift = 0; chunk < order_.chunks; at.advance(order_.slab_slots)) {
         load_slab(boxes, at, place, chunk, shift);
-        if ((shift += order_.slab_shifts) >= order_.shifts) shift = 0, ++chunk;
+        shift += order_.slab_shifts;
+        if (shift >= order_.shifts) shift = 0, ++chunk;
       }
     }
     // The other block of a pair releases this one's slabs too, so it has to stay for that.

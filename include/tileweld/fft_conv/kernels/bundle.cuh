@@ -160,6 +160,7 @@ class bundle_tile {
 
   template <class Item>
   TILEWELD_DEVICE static Item* from_lane(Item* address, int lane) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle moves only numbers.
     return held(reinterpret_cast<Item*>(__shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(address), lane)));
   }
 
