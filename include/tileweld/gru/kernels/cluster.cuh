@@ -126,7 +126,7 @@ struct cluster_block {
       arch::sync_threads(first_tile_barrier + me.tile, Splits * warp_size);
       // The feeding warps hold up the gates, so they start after the send. But their split products need the time.
       arch::mbarrier& multiplied = header.multiplied[tile::ring_position::after<cluster_state_buffers>(step).stage];
-      if constexpr (Parts == 2) multiplied.arrive();
+      if (Parts == 2 && work.cells_above(job.cell) > 0) multiplied.arrive();
       if (samples_left > 0) {
         float totals[gates][units];
 #pragma unroll
@@ -134,7 +134,7 @@ struct cluster_block {
         state.advance(resets, time, [&](int u) { return constants.terms(input, totals, u); });
         sender.send(state, buffer_start(step + 1), header.steps.full[slot_of(step + 1).stage]);
       }
-      if constexpr (Parts == 1) multiplied.arrive();
+      if (Parts == 1 && work.cells_above(job.cell) > 0) multiplied.arrive();
       if (step == last_released_with(step)) header.steps.release(slot_of(step));
       if (samples_left > 0 && work.has_outputs(job.cell)) state.write_output(time);
     }
@@ -146,7 +146,7 @@ struct cluster_block {
     if (last.sample < done.count) state.finish(work, done.cell, done.first_sample + last.sample, last.unit);
     // The block must outlive the last stores into it.
     header.steps.wait(slot_of(work.steps));
-    header.multiplied[work.steps % cluster_state_buffers].arrive();
+    if (work.cells_above(done.cell) > 0) header.multiplied[work.steps % cluster_state_buffers].arrive();
   }
 
   /// Multiplies each new state by the next layer's W_ih. It waits for the recurrent product to end, which leaves the
@@ -159,6 +159,7 @@ struct cluster_block {
                first_tile + tile, split * Depth);
     const shared_place rows(resident_shape::header_bytes + layout::matrix_row(split * Depth));
     tile::ring_position at;
+    header.multiplied[0].wait(0);
 #pragma unroll 1
     for (int step = 1; step <= work.steps; ++step, at.advance(drain_warps)) {
       header.drains.wait_until_free(at);
