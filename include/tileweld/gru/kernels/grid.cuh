@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/arch/async_copy.cuh>
-#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/gru/kernels/partials.cuh>
 #include <tileweld/tile/fetched.cuh>
 #include <tileweld/tile/mail.cuh>
 

@@ -4,7 +4,7 @@
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/core/kernel.cuh>
-#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/gru/kernels/partials.cuh>
 #include <tileweld/tile/chunk_product.cuh>
 #include <tileweld/tile/fetched.cuh>
 
@@ -55,8 +55,10 @@ class step_product {
       const T* own = rows + gate * tile_units * matrix.stride(0) + k;
       const uint4 even = arch::load_or_zero(own, k < end);
       const uint4 odd = arch::load_or_zero(own + matrix.stride(0), k < end);
-      to[0] = {even.x, odd.x, even.y, odd.y};
-      to[1] = {even.z, odd.z, even.w, odd.w};
+      // Rounding them again changes nothing, but ptxas would otherwise interleave them anew for every product.
+      const auto word = [](std::uint32_t bits) { return Parts == 1 && !is_few ? tile::part_of<T>(bits, false) : bits; };
+      to[0] = {word(even.x), word(odd.x), word(even.y), word(odd.y)};
+      to[1] = {word(even.z), word(odd.z), word(even.w), word(odd.w)};
     });
   }
 
@@ -109,11 +111,14 @@ class step_product {
         load_weights(weights[i / gates][i % gates], i % gates, first + i / gates * depth + own_k, end);
       if constexpr (Waits) arch::wait_for_previous_grid();
       fetched rows[run][Groups] = {};
+      const Stored* row = own + first;
 #pragma unroll
-      for (int i = 0; i < run * Groups; ++i) {
-        const int k = i / Groups * depth;
-        if (own_sample + i % Groups * group_samples < count && first + k + own_k < end)
-          rows[i / Groups][i % Groups] = fetched::from(own + i % Groups * group_samples * stride + first + k);
+      for (int group = 0; group < Groups; ++group, row += group_samples * stride) {
+#pragma unroll
+        for (int chunk = 0; chunk < run; ++chunk) {
+          if (own_sample + group * group_samples < count && first + chunk * depth + own_k < end)
+            rows[chunk][group] = fetched::from(row + chunk * depth);
+        }
       }
 #pragma unroll
       for (int chunk = 0; chunk < run; ++chunk) {

@@ -71,28 +71,5 @@ TILEWELD_DEVICE void load_share(warp_weights<Parts, Depth, Held>& weights, const
   });
 }
 
-/// The constants of a thread's neighbouring units.
-template <int Parts, int Units>
-class held_constants {
- public:
-  held_constants() = default;
-
-  TILEWELD_DEVICE held_constants(const packed_cells<float>& packed, int unit) {
-#pragma unroll
-    for (int kind = 0; kind < step_constants; ++kind) tile::load_vector(values_[kind], &packed.constant(kind, unit));
-  }
-
-  TILEWELD_DEVICE unit_terms<Parts> terms(const float (&input)[gates][Units], const float (&sums)[gates][Units],
-                                          int u) const {
-    unit_terms<Parts> made{{input[0][u], input[1][u], input[2][u]}, {}, {sums[0][u], sums[1][u], sums[2][u]}, 1};
-#pragma unroll
-    for (int kind = 0; kind < step_constants; ++kind) made.constants[kind] = values_[kind][u];
-    return made;
-  }
-
- private:
-  float values_[step_constants][Units];
-};
-
 }  // namespace detail::gru
 TILEWELD_END_NAMESPACE
