@@ -54,6 +54,11 @@ TEMPLATE_TEST_CASE("gru matches the reference", "[gru][gpu][shapes]", float, __h
       shape{20, 5, 33, 12, "fb"}, shape{9, 70, 8, 1024, "ff"}));
 }
 
+TEST_CASE("gru in fp32 takes a wavefront up to H = 320, and few rows of the wide kernel", "[gru][gpu][shapes]") {
+  REQUIRE_GPU();
+  check_ragged<float>(GENERATE(shape{10, 7, 8, 300, "ff"}, shape{5, 27, 8, 530, "r"}, shape{5, 30, 8, 480, "rr"}));
+}
+
 TEMPLATE_TEST_CASE("gru runs wide layers and large batches", "[gru][gpu][shapes]", float, __half) {
   REQUIRE_GPU();
   check_shape<TestType>(GENERATE(shape{3, 130, 16, 1024, "f"}, shape{3, 2000, 8, 270, "f"}));

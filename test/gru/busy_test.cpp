@@ -61,6 +61,12 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
   require_steady<TestType>("step", {1, 3, 8, 40, "fbf"});
 }
 
+TEST_CASE("gru's split products are steady on a busy card, in a wavefront and for many rows", "[gru][gpu][busy]") {
+  REQUIRE_GPU();
+  require_steady<float>("wavefront", {12, 3, 8, 270, "ff"});
+  require_steady<float>("wide", {3, 70, 8, 800, "f"});
+}
+
 TEST_CASE("gru's large step kernel is steady on a busy card", "[gru][gpu][busy]") {
   REQUIRE_GPU();
   require_steady<float>("large step", {1, 380, 8, 490, "f"});

@@ -259,7 +259,7 @@ struct step_scratch {
 /// The kernel for double has one counter, and the wide kernel one for each group.
 inline index_t counters_of(const segment& part, int batch) {
   if (part.choice.kind == kernel_kind::wide) {
-    return index_t{part.pass_cells()} * part.choice.wide.groups * wide_counter_spacing;
+    return index_t{part.pass_cells()} * part.choice.wide.groups * counter_pitch;
   }
   if (!part.choice.chained || part.choice.kind == kernel_kind::grid) return 1;
   return (1 + index_t{ceil_div(batch, part.choice.samples)} * part.layers * part.choice.team.blocks) * block_counters;

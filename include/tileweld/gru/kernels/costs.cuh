@@ -26,6 +26,7 @@ struct costs {
   double one_tile_panel = 108;
   double two_tile_panel = 190;
   double split_panel = 310;
+  double stacked_panel = 215;  // raised: at H = 1024, 16 samples take 12% longer here than on the grid kernel
   double ring_round_trip = 1230;
   double panel_kilobyte = 26;  // raised: at H = 1024 and B = 256, long calls take 8% longer on one tile than on two
   double wide_group = 1760;
@@ -75,7 +76,9 @@ inline double step_cycles(const wide_shape& wide, int parts, bool chained, const
     const double panel = parts * greatest(cost.mma_panel, cost.mma_warp_panel * warps);
     return ceil_div(groups, wide_warpgroups) * (cost.mma_group + wide.panels * panel);
   }
-  const double tensor = parts == 2 ? cost.split_panel : wide.tiles == 2 ? cost.two_tile_panel : cost.one_tile_panel;
+  const double whole = wide.tiles == 2 ? cost.two_tile_panel : cost.one_tile_panel;
+  const double split = wide.stacks ? cost.stacked_panel : cost.split_panel;
+  const double tensor = parts == 2 ? split : whole;
   const double loading =
       wide.panel_bytes * greatest(cost.ring_round_trip / (wide.stages * wide.stage_bytes), cost.panel_kilobyte / kilo);
   const double product = wide.panels * greatest(tensor, loading);

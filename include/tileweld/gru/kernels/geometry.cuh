@@ -1,6 +1,7 @@
 // The blocks and the shared memory of each GRU kernel, as plain functions of sizes and device facts.
 #pragma once
 
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/core/device.cuh>
 #include <tileweld/gru/kernels/layout.cuh>
 
@@ -19,6 +20,9 @@ inline constexpr int chained_warps = block_warps / 2;
 inline constexpr int cluster_state_buffers = 4;
 inline constexpr int cluster_ring_steps = 8;
 inline constexpr int largest_cluster = 16;
+
+/// Counters that many blocks poll have a cache line each.
+inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);
 
 /// A chain's counters are the ticket, and then this many for each block: a sector of their own.
 inline constexpr int block_counters = 8;
@@ -40,7 +44,8 @@ struct resident_shape {
 
   /// How many of the `depth` fragments fit in registers beside the rest of a step.
   TILEWELD_HOST_DEVICE constexpr int held() const {
-    return least(depth, (!clustered() ? 144 : is_hopper ? 156 : 84) / (4 * gates * parts));
+    const int crowding = parts == 2 && splits == 2 && depth > 8 ? 1 : 0;  // two units of a thread, and long loads
+    return least(depth, (!clustered() ? 144 : is_hopper ? 156 : 84) / (4 * gates * parts) - crowding);
   }
 
   TILEWELD_HOST_DEVICE constexpr int state_buffers() const { return clustered() ? cluster_state_buffers : 2; }
@@ -166,7 +171,6 @@ TILEWELD_HOST_DEVICE constexpr int wide_threads(bool is_hopper) {
   return (wide_warpgroups + (is_hopper ? 1 : 0)) * warpgroup_size;
 }
 inline constexpr int wide_samples = 64;
-inline constexpr int wide_counter_spacing = 32;  // a cache line for each group
 
 /// Its operands are panels of this depth.
 inline constexpr int panel_depth = 64;
@@ -190,6 +194,7 @@ struct wide_shape {
   int stages = 0;      // none without Hopper
   int image_turn = 0;  // the stages by which a state moves the ring on
   int shared_bytes = 0;
+  bool stacks = false;  // both parts of the state fit in one product's rows
 
   /// One copy of a group's state as operands.
   TILEWELD_HOST_DEVICE int image_bytes() const { return panels * panel_bytes; }
@@ -216,6 +221,7 @@ inline wide_shape shape_wide(int hidden, int batch, int cells, int parts, int ti
   const int team_groups = needed == 1 ? 1 : round_up(needed, wide_warpgroups);
   wide.rows = round_up(ceil_div(batch, most_teams * team_groups), group_samples);
   wide.groups = ceil_div(batch, wide.rows);
+  wide.stacks = device.hopper && parts == 2 && 2 * wide.rows <= wide_samples;
   wide.panel_bytes = wide.rows * row_bytes;
   wide.stage_bytes = stage_panels * wide.panel_bytes;
   wide.stages = least(ring_bytes / wide.stage_bytes, wide_max_stages);

@@ -4,7 +4,8 @@
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
-#include <tileweld/gru/kernels/team.cuh>
+#include <tileweld/gru/kernels/geometry.cuh>
+#include <tileweld/gru/kernels/owned_state.cuh>
 #include <tileweld/tile/chunk_product.cuh>
 #include <tileweld/tile/pipeline.cuh>
 #include <tileweld/tile/swizzle.cuh>
@@ -23,17 +24,21 @@ static_assert(sizeof(wide_header) <= wide_header_bytes);
 
 /// One block of a team: `Tiles` tiles of one cell, and the two roles of its warps.
 ///
-/// A group's state lies in L2 as the image of its panels, [panel][part][piece][row][unit]. On Hopper a piece is 8
-/// units, which wgmma reads without a swizzle; where a group has fewer than 64 rows the product reads on into other
-/// data, and those sums are dropped. Elsewhere it is 32, a vector for each lane of a row, and the weights lie in such
-/// pieces too.
-template <class T, int Parts, int Tiles, bool IsHopper>
+/// A group's state lies in L2 as the image of its panels, [panel][piece][eight rows][part][row][unit]. On Hopper a
+/// piece is 8 units, which wgmma reads without a swizzle; where a group has fewer than 64 rows the product reads on
+/// into other data, and those sums are dropped. Elsewhere it is 32, a vector for each lane of a row, and the weights
+/// lie in such pieces too.
+///
+/// If it `Stacks`, a group has up to 32 samples, and one product takes both their parts as its rows.
+template <class T, int Parts, int Tiles, bool IsHopper, bool Stacks>
 struct wide_block {
+  static constexpr int lane_samples = Stacks ? 1 : 2;
   static constexpr int block_units = Tiles * tile_units;
   static constexpr int lane_units = block_units / 4;
   static constexpr int part_rows = gates * block_units;
   static constexpr int piece_units = tile::vector_length<__half> * (IsHopper ? 1 : 4);
   static constexpr int piece_row_bytes = piece_units * half_bytes;
+  static constexpr int part_bytes = group_samples * piece_row_bytes;
   static constexpr int threads = wide_threads(IsHopper);
   static constexpr int panel_fragments = panel_depth / fragment_depth;
   static constexpr int stage_panels = panels_per_stage(Parts, Tiles);
@@ -65,8 +70,10 @@ struct wide_block {
   TILEWELD_DEVICE unsigned char* panels(int above = 0) const {
     return stage(wide.stages) + above * wide.panels * panel::bytes;
   }
-  TILEWELD_DEVICE int part_bytes() const { return wide.panel_bytes / Parts; }
-  TILEWELD_DEVICE int piece_bytes() const { return wide.rows * piece_row_bytes; }
+  TILEWELD_DEVICE int piece_bytes() const { return Parts * wide.rows * piece_row_bytes; }
+  TILEWELD_DEVICE static int in_piece(int row) {
+    return (row + row / group_samples * (Parts - 1) * group_samples) * piece_row_bytes;
+  }
 
   TILEWELD_DEVICE static int in_panel(int row, int depth) {
     if constexpr (IsHopper) return static_cast<int>(panel::offset(row, depth));
@@ -74,7 +81,7 @@ struct wide_block {
   }
 
   TILEWELD_DEVICE unsigned* counter(int group, int below = 0) const {
-    return work.counters + (index_t{cell - below} * wide.groups + group) * wide_counter_spacing;
+    return work.counters + (index_t{cell - below} * wide.groups + group) * counter_pitch;
   }
   TILEWELD_DEVICE unsigned char* image(int group, int step) const {
     return work.operands + ((index_t{cell} * wide.groups + group) * 2 + step % 2) * wide.image_bytes();
@@ -183,15 +190,16 @@ struct wide_block {
   /// The product of the state with the weights' parts, and that of the state's low part with their high one.
   struct product {
     float sums[panel::rows / 2];
-    float low_sums[Parts == 2 ? part_rows / 2 : 1];
+    float low_sums[Parts == 2 && !Stacks ? part_rows / 2 : 1];
 
-    /// For the lane's `unit`-th unit, and the sample in row g + 8 `half`.
+    /// For the lane's `unit`-th unit, and its `half`-th sample.
     TILEWELD_DEVICE float total(int gate, int half, int unit) const {
       const int i = gate * block_units / 2 + unit / 2 * 4 + half * 2 + unit % 2;
       if constexpr (Parts == 1) {
         return sums[i];
       } else {
-        return fmaf(sums[i + part_rows / 2] + low_sums[i], 1 / low_part_scale, sums[i]);
+        return fmaf(sums[i + part_rows / 2] + (Stacks ? sums[i + 2] : low_sums[Stacks ? 0 : i]), 1 / low_part_scale,
+                    sums[i]);
       }
     }
   };
@@ -201,7 +209,7 @@ struct wide_block {
     constexpr int unswizzled = 16;
     const bool releases = arch::lane_index() == 0 && !keeps;
     const std::uint64_t first_state =
-        tile::descriptor<unswizzled>(arch::shared_address(stage(0)), piece_bytes(), 8 * tile::vector_bytes);
+        tile::descriptor<unswizzled>(arch::shared_address(stage(0)), piece_bytes(), (Stacks ? 1 : Parts) * part_bytes);
     std::uint64_t weights = panel::k_major(arch::shared_address(panels(above)));
     int previous = 0;
     arch::pin(into.sums);
@@ -220,7 +228,8 @@ struct wide_block {
           const std::uint64_t b = tile::advance(weights, k * fragment_depth * half_bytes);
           const bool adds = first > 0 || i > 0 || k > 0;
           arch::wgmma<__half>(into.sums, a, b, adds);
-          if constexpr (Parts == 2) arch::wgmma<__half>(into.low_sums, tile::advance(a, part_bytes()), b, adds);
+          if constexpr (Parts == 2 && !Stacks)
+            arch::wgmma<__half>(into.low_sums, tile::advance(a, part_bytes), b, adds);
         }
         arch::wgmma_commit();
         weights = tile::advance(weights, panel::bytes);
@@ -248,9 +257,9 @@ struct wide_block {
     for (int i = 0; i < run_pieces * Parts * 2; ++i) {
       const int piece = i / 2 / Parts;
       const int part = i / 2 % Parts;
-      const int place = ((first + piece) / 2 * Parts + part) * 2 + piece % 2;
-      to[piece][part][i % 2] = arch::load_or_zero(own + place * piece_bytes() + i % 2 * 8 * piece_row_bytes,
-                                                  first + piece < pieces() && row + i % 2 * 8 < wide.rows);
+      to[piece][part][i % 2] =
+          arch::load_or_zero(own + (first + piece) * piece_bytes() + (i % 2 * Parts + part) * part_bytes,
+                             first + piece < pieces() && row + i % 2 * 8 < wide.rows);
     }
   }
 
@@ -282,7 +291,7 @@ struct wide_block {
   /// only once the other is halfway.
   TILEWELD_DEVICE void multiply(product& into, int group, int step, int row, int turn, bool paired) const {
     into = {};
-    const unsigned char* own = image(group, step) + row * piece_row_bytes + arch::lane_index() % 4 * tile::vector_bytes;
+    const unsigned char* own = image(group, step) + in_piece(row) + arch::lane_index() % 4 * tile::vector_bytes;
     const auto pass_turn = [&] {
       if (paired) arch::arrive_threads(first_turn_barrier + 1 - turn, threads);
     };
@@ -302,7 +311,7 @@ struct wide_block {
     }
   }
 
-  /// Writes one of a lane's two rows of the next layer's projections. `scale` is that of the state.
+  /// Writes one of a lane's rows of the next layer's projections. `scale` is that of the state.
   TILEWELD_DEVICE void hand_on(T* to, const product& sums, int half, float scale, int unit) const {
 #pragma unroll
     for (int gate = 0; gate < gates; ++gate) {
@@ -320,58 +329,58 @@ struct wide_block {
     const int thread = static_cast<int>(threadIdx.x) % warpgroup_size;
     const int unit_in_block = thread % 4 * lane_units;
     const int unit = rank * block_units + unit_in_block;
-    const auto row = [](int half) { return tile::sum_row(arch::fresh_thread_index() % warpgroup_size, 2 * half); };
+    const auto row = [](int half) {
+      const int own = arch::fresh_thread_index() % warpgroup_size;
+      return Stacks ? own / 4 : tile::sum_row(own, 2 * half);
+    };
     const auto sample = [&](int half) { return least(group * wide.rows + row(half), work.batch - 1); };
     const auto owned = [&](int half) { return row(half) < wide.rows && group * wide.rows + row(half) < work.batch; };
-    owned_state<T, Parts, lane_units> states[2];
+    owned_state<T, Parts, lane_units> states[lane_samples];
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < lane_samples; ++half)
       states[half] = {work, cell, sample(half), unit, owned(half), work.cells_above(cell)};
 
-    const int place = unit / panel_depth * wide.panel_bytes + unit % panel_depth / piece_units * piece_bytes() +
-                      row(0) * piece_row_bytes + unit % piece_units * half_bytes;
+    const int place = unit / piece_units * piece_bytes() + in_piece(row(0)) + unit % piece_units * half_bytes;
     const auto count = [&] {
       arch::sync_threads(1 + ring.turn, counting_threads);
       if (!IsHopper && thread == 0) arch::add_release(counter(group), 1);
     };
     const auto publish = [&](int step) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        unsigned char* to = image(group, step) + place + half * 8 * piece_row_bytes;
-        if (row(half) < wide.rows) states[half].store_operands(to, part_bytes());
+      for (int half = 0; half < lane_samples; ++half) {
+        unsigned char* to = image(group, step) + place + half * Parts * part_bytes;
+        if (row(half) < wide.rows) states[half].store_operands(to, part_bytes);
       }
       count();
     };
 
     // Where H ends in the middle of a panel, the last block zeroes the rest of both images.
     if (rank + 1 == wide.blocks && work.weights.padded % panel_depth != 0) {
-      const int words = part_bytes() / 2 / tile::vector_bytes;
-      for (int i = thread; i < 2 * Parts * words; i += warpgroup_size) {
-        unsigned char* end = image(group, i / words) + wide.image_bytes() - i / words / 2 * part_bytes();
-        reinterpret_cast<uint4*>(end)[i % words - words] = {};
-      }
+      const int words = wide.panel_bytes / 2 / tile::vector_bytes;
+      for (int i = thread; i < 2 * words; i += warpgroup_size)
+        reinterpret_cast<uint4*>(image(group, i / words) + wide.image_bytes())[i % words - words] = {};
     }
     publish(0);
     if (is_fed()) await_projections(group, 0);
 
-    T* projections[2];  // of the lane's units, at the step in hand
+    T* projections[lane_samples];  // of the lane's units, at the step in hand
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < lane_samples; ++half)
       projections[half] = work.projection(cell, work.time_of(cell, 0), sample(half)) + projection_column(0, unit);
     const index_t stride = work.step_stride(cell);
     const index_t to_next_layer = work.projection(1, 0, 0) - work.projections - stride;
     product sums{};
     const auto take_step = [&](int step) {
       const int time = work.time_of(cell, step);
-      tile::vector<T, lane_units> inputs[2][gates];
+      tile::vector<T, lane_units> inputs[lane_samples][gates];
 #pragma unroll
-      for (int i = 0; i < 2 * gates; ++i) {
+      for (int i = 0; i < lane_samples * gates; ++i) {
         inputs[i / gates][i % gates] =
             *reinterpret_cast<const tile::vector<T, lane_units>*>(projections[i / gates] + i % gates * tile_units);
       }
 
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
+      for (int half = 0; half < lane_samples; ++half)
         states[half].fetch_reset(work, step, [&] { return work.row_of(cell, sample(half)); });
       if constexpr (IsHopper) {
         multiply(sums, ring, 0, feeds() && step > 0);
@@ -381,7 +390,7 @@ struct wide_block {
       const held_constants<Parts, lane_units> constants({nullptr, nullptr, header.constants[0], 0, 2 * tile_units},
                                                         unit_in_block);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < lane_samples; ++half) {
         float input[gates][lane_units];
         float totals[gates][lane_units];
 #pragma unroll
@@ -393,7 +402,7 @@ struct wide_block {
       }
       publish(step + 1);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) states[half].write_output(time);
+      for (int half = 0; half < lane_samples; ++half) states[half].write_output(time);
     };
 #pragma unroll 1
     for (int step = 0; step < multiplied_states(); ++step) {
@@ -403,7 +412,7 @@ struct wide_block {
         if (feeds() && step > 0) {
           multiply(sums, ring, 1, false);
 #pragma unroll
-          for (int half = 0; half < 2; ++half) {
+          for (int half = 0; half < lane_samples; ++half) {
             if (owned(half))
               hand_on(projections[half] + to_next_layer, sums, half, states[half].scale(), unit_in_block);
           }
@@ -417,7 +426,7 @@ struct wide_block {
     if (!IsHopper && ring.turn == 0 && paired && work.steps > 0) arch::sync_threads(first_turn_barrier, threads);
 
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < lane_samples; ++half) {
       if (owned(half)) states[half].finish(work, cell, sample(half), unit);
     }
   }
@@ -438,13 +447,13 @@ struct wide_block {
 //
 // The launch is cooperative, so the blocks that a counter waits for are all running. Where a team has two groups, one's
 // product hides the other's trip through L2.
-template <class T, int Parts, int Tiles, bool IsHopper>
+template <class T, int Parts, int Tiles, bool IsHopper, bool Stacks = false>
 __global__ void __launch_bounds__(IsHopper ? hopper_bound(wide_threads(true)) : wide_threads(false), 1)
     wide_kernel(const __grid_constant__ pass<T> work, const __grid_constant__ wide_shape wide) {
   if constexpr (IsHopper ? arch::has_sm90a : arch::has_sm80) {
     [[maybe_unused]] constexpr int stepping_registers = 232;
     [[maybe_unused]] constexpr int loading_registers = 40;
-    using block_type = wide_block<T, Parts, Tiles, IsHopper>;
+    using block_type = wide_block<T, Parts, Tiles, IsHopper, Stacks>;
     wide_header& header = *arch::dynamic_shared<wide_header>();
     const int index = static_cast<int>(blockIdx.x);
     const int team = index / wide.blocks;
@@ -452,9 +461,11 @@ __global__ void __launch_bounds__(IsHopper ? hopper_bound(wide_threads(true)) : 
 #pragma unroll 1
     for (int above = 0; above <= (block.feeds() ? 1 : 0); ++above) block.load_weights(above);
     if constexpr (IsHopper) {
-      if (threadIdx.x < wide_max_stages) {
-        for (auto& barriers : header.full) barriers[threadIdx.x].init(1);
-        header.empty[threadIdx.x].init(warpgroup_size / warp_size);
+      for (int stage = 0; threadIdx.x == 0 && stage < wide.stages; ++stage) {
+        for (auto& barriers : header.full) barriers[stage].init(1);
+        header.empty[stage].init(warpgroup_size / warp_size);
+      }
+      if (threadIdx.x == 0) {
         arch::fence_barrier_init();
       }
       arch::fence_async_shared();

@@ -77,7 +77,7 @@ class recurrent_launcher {
     }
     if (choice.kind == kernel_kind::wide) {
       const wide_shape& wide = choice.wide;
-      return wide_[wide.tiles - 1]
+      return wide_[wide.tiles == 2 || wide.stacks ? 1 : 0]
           .reshaped({wide_threads(wide.stages > 0), wide.shared_bytes, launch_mode::cooperative})
           .launch(index_t{work.cells} * wide.teams * wide.blocks, stream, work, wide);
     }
@@ -90,9 +90,7 @@ class recurrent_launcher {
     if constexpr (automatic || std::is_base_of_v<gru_wide_tiles, Tiles>) {
       menu_.wide = true;
       wide_[0] = {device.hopper ? wide_kernel<T, Parts, 1, true> : wide_kernel<T, Parts, 1, false>};
-      if constexpr (Parts == 1) {
-        if (device.hopper) wide_[1] = {wide_kernel<T, Parts, 2, true>};
-      }
+      if (device.hopper) wide_[1] = {wide_kernel<T, Parts, 2 / Parts, true, Parts == 2>};
     }
     if constexpr (automatic) {
       offer<Tiles, Parts, 64, 1>(hidden, device);
@@ -100,6 +98,7 @@ class recurrent_launcher {
       offer<Tiles, Parts, 128, 2>(hidden, device);
       offer<Tiles, Parts, 256, 4>(hidden, device);
       offer<Tiles, Parts, 256, 2>(hidden, device);
+      if constexpr (Parts == 2) offer<Tiles, Parts, 320, 2>(hidden, device);  // the widest that can chain
       offer<Tiles, Parts, 384, 2 * Parts>(hidden, device);
       offer<Tiles, Parts, 512, 4>(hidden, device);
       if constexpr (Parts == 1) {
@@ -138,7 +137,7 @@ class recurrent_launcher {
   kernel<void (*)(pass<T>, rescue_list, bool)> rescue_;  // double needs none
   kernel<decltype(&begin_pass<T>)> begin_{begin_pass<T>, {begin_threads, 0, launch_mode::overlapped}};
   std::vector<team_kernel> resident_;
-  kernel<void (*)(pass<T>, wide_shape)> wide_[2];  // by the tiles of a block
+  kernel<void (*)(pass<T>, wide_shape)> wide_[2];  // the second has two tiles to a block, or stacks the parts
   kernel<void (*)(pass<T>, grid_shape)> grid_;
 };
 
