@@ -256,6 +256,21 @@ TEST_CASE("gru: directions, lengths, dropout and both forms of the cell", "[gpu]
   check_step(gru_model{0, 2, 3, 8, "b"}, how);
 }
 
+TEST_CASE("gru: states that are read where they lie", "[gpu]") {
+  REQUIRE_GPU();
+  const setting how = next_setting();
+  check_step(gru_model{5, 3, 8, 32, "brf", true}, how);
+  check_step(gru_model{4, 2, 8, 32, "bb", false, {}, true}, how);
+  check_step(gru_model{66, 2, 8, 32, "rr"}, how);
+}
+
+TEST_CASE("gru: a gradient in __half that is far larger at one step", "[gpu]") {
+  REQUIRE_GPU();
+  gru_model model{10, 3, 8, GENERATE(20, 130), "bf"};
+  model.spike = 1000;
+  check_step(model, {tw::element_type::float16, tw::precision::fp32, GENERATE(false, true)});
+}
+
 TEST_CASE("gru: layers in one direction, as a wavefront", "[gpu]") {
   REQUIRE_GPU();
   const setting how = next_setting();

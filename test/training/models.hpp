@@ -438,6 +438,7 @@ struct gru_model {
   bool reset_before = false;
   tw::gru_gate_order gate_order = tw::gru_gate_order::rzn;
   bool has_resets = false;
+  double spike = 1;  // a factor on y's gradient, at the middle step
 
   template <class T>
   step<traits<T>> draw(book& from) const {
@@ -472,7 +473,11 @@ struct gru_model {
     }
     from.input<T>(args.x, back.d_x, sequence("x", inputs), {steps, batch, inputs});
     from.input<T>(args.initial_state, back.d_initial_state, {role::input, "initial_state", {}}, {cells, batch, hidden});
-    from.output<T>(args.y, back.d_y, sequence("y", width), {steps, batch, width});
+    support::entry y = sequence("y", width);
+    y.edit = [spoil = y.edit, size = batch * width, middle = steps / 2, factor = spike](double value, index_t i) {
+      return (spoil ? spoil(value, i) : value) * (i / size == middle ? factor : 1);
+    };
+    from.output<T>(args.y, back.d_y, y, {steps, batch, width});
     from.output<T>(args.final_state, back.d_final_state, {role::input, "final_state", {}}, {cells, batch, hidden});
     args.lengths = from.lengths(lengths);
     const auto seldom = [](double value, index_t /*position*/) { return value > 0.7 ? 1 : 0; };

@@ -47,6 +47,7 @@ class engine : public training::engine_base<problem> {
     room<T> at;
     at.steps = static_cast<int>(args.x.extent(0));
     at.batch = static_cast<int>(args.x.extent(1));
+    at.shifts_outputs = padded == problem.hidden && at.steps > 0 && !args.lengths.present() && !args.resets.present();
     if (keeps_projections_) at.projections = at.template take_stack<T>(places.saved, problem.cells, gates * padded);
     at.outputs = places.saved;
     at.take_outputs(places.saved, problem, layers() - 1);
@@ -63,8 +64,6 @@ class engine : public training::engine_base<problem> {
     at.inputs = take_matrix<T>(scratch, at.positions(), width);
     arena forward = scratch;
     at.forward = forward.take<char>(static_cast<index_t>(forward_->bytes_in_any_share(args, menu_for(args))));
-    at.narrowed =
-        take_matrix<T>(scratch, narrows_gradients<T> ? at.positions() : 0, directions * gradient_kinds * padded);
     at.turned = take_matrix<T>(scratch, matrix_launcher<T>::turns(gates * padded) ? width : 0, at.positions());
     at.d_inputs =
         take_matrix<tile::gradient_t<T>>(scratch, at.positions(), greatest(width, directions * padded)).data();
@@ -82,6 +81,7 @@ class engine : public training::engine_base<problem> {
   }
 
   status forward(const gru_training_args<T>& args, const room<T>& at, cudaStream_t stream) const {
+    if (at.shifts_outputs) TILEWELD_TRY(save_initial_states(args, at, stream));
     TILEWELD_TRY(forward_->with_plan(args, menu_for(args), stream, [&](const plan<T>& chosen) {
       const typename inference::call job{args, {at.forward, chosen, at.steps}, stream};
       return chosen.for_each_segment([&](const segment& part) { return run_segment(job, part, args, at); });
@@ -123,6 +123,19 @@ class engine : public training::engine_base<problem> {
     };
     const index_t of_h = problem.reset_before ? count(new_gate, hidden) + count(1, hidden) : count(gates, hidden);
     return shape.directions * (count(gates, shape.inputs) + of_h);
+  }
+
+  status save_initial_states(const gru_training_args<T>& args, const room<T>& at, cudaStream_t stream) const {
+    training::transfers copies(transfer, stream);
+    for (int i = 0; i < layers(); ++i) {
+      const layer_shape& layer = problem.layer(i);
+      for (int direction = 0; direction < layer.directions; ++direction) {
+        copies.copy(
+            at.shifted_outputs(problem, i, direction).select(0, is_reverse(layer, direction) ? at.steps - 1 : 0),
+            args.initial_state.select(0, layer.first_cell + direction));
+      }
+    }
+    return copies.launch();
   }
 
   /// Dropout comes between the layers, so they go one by one.

@@ -49,13 +49,13 @@ struct front_pass {
 
  private:
   int padded() const { return padded_hidden(stack.hidden); }
-  bool is_reverse(int direction) const { return stack.layer(part.first_layer).reverse || direction == 1; }
+  bool is_reverse(int direction) const { return backward::is_reverse(stack.layer(part.first_layer), direction); }
   bool is_last(int level) const { return part.first_layer + level + 1 == static_cast<int>(stack.layers.size()); }
   result<view<const T, 3>> inputs_of(int level) const {
     return rows.inputs_of(stack, part.first_layer + level, back.forward, at, stream);
   }
 
-  /// The state before each step, and W_ih x unless it was kept.
+  /// W_ih x and the state before each step, unless they were kept.
   status prepare(int level) const {
     const gru_training_args<T>& args = back.forward;
     const result<view<const T, 3>> x = at.projections.present() ? view<const T, 3>() : inputs_of(level);
@@ -67,6 +67,7 @@ struct front_pass {
                                       forward_weights.projection(part.first_cell + cell).broadcast(0),
                                       part.of_x.slice(0, cell, 1), stream));
       }
+      if (at.shifts_outputs) continue;
       const staging<T> shifted{args.lengths,
                                {},
                                is_reverse(direction) ? 1 : -1,
@@ -101,7 +102,8 @@ struct front_pass {
     copies.copy(d_state.slice(2, 0, stack.hidden), back.d_final_state.slice(0, part.first_cell, part.cells));
     copies.copy(d_state.slice(2, stack.hidden, padded() - stack.hidden), any_view<3>());
     copies.copy(all.slice(2, 0, gradient_kinds * padded()), any_view<3>());
-    copies.copy(part.amax, any_view<1>());
+    copies.copy(view<float, 1>(&part.ranges->incoming, part.layers * sizeof(gradient_range) / sizeof(float)),
+                any_view<1>());
     return copies.launch();
   }
 
@@ -129,11 +131,13 @@ struct front_pass {
     cell_walk<T> walk{};
     walk.of_x = part.of_x.select(0, cell).data();
     walk.of_h = part.of_h.select(0, cell).data();
+    walk.previous = part.previous.select(0, cell).data();
     walk.handed = is_last(level) ? nullptr : handed;
     walk.factor = factors == nullptr ? nullptr : factors + direction * padded();
     walk.d_gates = part.d_gates.select(0, level).chunk(1, direction, part.directions).data();
     walk.carried = part.carried.select(0, cell).data();
-    walk.amax = &part.amax(level);
+    walk.narrowed = part.narrowed.select(0, level).chunk(1, direction, part.directions).data();
+    walk.range = part.ranges + level;
     walk.packed = forward_weights.cells(part.first_cell + cell);
     walk.fragments = weights.fragments(part.first_cell + cell);
     walk.chunks = weights.chunks(part.first_cell + cell);
@@ -152,11 +156,15 @@ struct front_pass {
     job.counters = at.counters;
     job.order = stack.gate_order;
     job.reset_before = stack.reset_before;
-    job.pitches = {pitch_of(part.of_x), pitch_of(part.of_h), offset_of(part.directions, sizeof(gradient)),
-                   pitch_of(part.factors), pitch_of(part.d_gates)};
+    job.pitches = {pitch_of(part.of_x),     pitch_of(part.of_h),
+                   pitch_of(part.previous), offset_of(part.directions, sizeof(gradient)),
+                   pitch_of(part.factors),  pitch_of(part.d_gates),
+                   pitch_of(part.narrowed)};
+    for (int gate = 0; gate < gates; ++gate)
+      job.of_h_offsets[gate] = offset_of(stored_gate(job.order, gate), sizeof(T));
     for (int kind = 0; kind < gradient_kinds; ++kind) {
-      job.of_h_offsets[kind] = offset_of(kind < gates ? stored_gate(job.order, kind) : gates, sizeof(T));
       job.d_gate_offsets[kind] = offset_of(gradient_place(job.order, kind), sizeof(gradient));
+      job.narrowed_offsets[kind] = offset_of(gradient_place(job.order, kind), sizeof(T));
     }
     return job;
   }
@@ -182,6 +190,7 @@ struct front_pass {
         walk.first_time = walk.direction > 0 ? done : at.steps - 1 - done;
         walk.steps = least(part.chunk_steps, at.steps - done);
       }
+      if (narrows_gradients<T> && i <= top) TILEWELD_TRY(rows.survey(job, part.directions, stream));
       TILEWELD_TRY(recurrent.run(job, part, stream));
       if (top > 0) TILEWELD_TRY(hand_down(job, lowest));
     }
@@ -219,8 +228,8 @@ struct front_pass {
   result<view<const T, 2>> narrow(int level) const {
     const view<gradient, 2> d_gates = part.d_gates.select(0, level);
     if constexpr (narrows_gradients<T>) {
-      const view<T, 2> to = at.narrowed.slice(1, 0, d_gates.extent(1));
-      TILEWELD_TRY(rows.narrow(at.by_step(to), at.by_step(d_gates), &part.amax(level), stream));
+      const view<T, 2> to = part.narrowed.select(0, level);
+      TILEWELD_TRY(rows.narrow(at.by_step(to), at.by_step(d_gates), part.ranges + level, stream));
       return view<const T, 2>(to);
     } else {
       return view<const T, 2>(d_gates);
@@ -231,7 +240,7 @@ struct front_pass {
   status differentiate_inputs(const view<const T, 2>& d_gates) const {
     const view<const T, 3> w_ih = weights.to_inputs().of(part.first_layer, 1);
     const auto multiply = [&](const view<gradient, 2>& to) {
-      return matrices.multiply({d_projections(d_gates.broadcast(0)), w_ih, to.broadcast(0)}, part.amax.data(), stream);
+      return matrices.multiply({d_projections(d_gates.broadcast(0)), w_ih, to.broadcast(0)}, part.ranges, stream);
     };
     if constexpr (std::is_same_v<T, gradient>) {
       if (part.first_layer == 0 && is_matrix(back.d_x) && stack.inputs() % tile::vector_length<T> == 0)
@@ -266,7 +275,7 @@ struct front_pass {
         if (!wanted.present()) return status();
         const result<view<real, 3>> terms = matrices.gradient(
             partials, d_gates.chunk(1, direction, part.directions).slice(1, first * padded(), count * padded()),
-            &part.amax(level), by, at.turned, stream);
+            part.ranges + level, by, at.turned, stream);
         if (!terms) return terms.error();
         partials += terms->extent(0) * terms->stride(0);
         add_up(wanted, first, units_of(*terms, 1, count, stack.hidden));

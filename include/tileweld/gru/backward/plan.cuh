@@ -28,7 +28,7 @@ TILEWELD_HOST_DEVICE constexpr int gradient_place(gru_gate_order order, int kind
 /// What a step of a sample is: past its length, one that starts from the state before it, or one that is reset.
 enum step_mark : std::uint8_t { padding_step, plain_step, reset_step };
 
-/// The matrices' gradients of __half multiply in __half, once the recurrence has measured the gates' gradients.
+/// The matrices' gradients of __half multiply in __half, under a scale.
 template <class T>
 inline constexpr bool narrows_gradients = std::is_same_v<T, __half>;
 
@@ -36,7 +36,6 @@ inline constexpr bool narrows_gradients = std::is_same_v<T, __half>;
 inline constexpr int task_units = training::warp_outputs;
 inline constexpr int task_samples = training::group_samples;
 inline constexpr int task_threads = task_units * task_samples;
-inline constexpr int counter_pitch = 32;  // a cache line for each group of samples
 
 /// Each tile of units of each cell is cut into `shares` of the groups of samples, and the blocks take those in turn.
 struct recurrence_shape {
@@ -91,7 +90,7 @@ struct team_form {
   TILEWELD_HOST_DEVICE constexpr int block_bands() const { return is_cluster ? units : most_slices(); }
   TILEWELD_HOST_DEVICE constexpr int depth() const { return units * band_depths; }
 
-  TILEWELD_HOST_DEVICE constexpr int walking_registers() const { return !is_hopper ? 128 : units == 1 ? 80 : 96; }
+  TILEWELD_HOST_DEVICE constexpr int walking_registers() const { return !is_hopper ? 128 : units == 1 ? 80 : 104; }
   TILEWELD_HOST_DEVICE constexpr int multiplying_registers() const { return 256 - walking_registers(); }
 
   /// How many depths of weights fit in registers beside the sums and the operands.

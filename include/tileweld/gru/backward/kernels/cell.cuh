@@ -8,8 +8,8 @@
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/wgmma.cuh>
+#include <tileweld/gru/backward/kernels/narrowing.cuh>
 #include <tileweld/gru/backward/plan.cuh>
-#include <tileweld/gru/kernels/cell.cuh>
 #include <tileweld/tile/gradient.cuh>
 #include <tileweld/training/kernels/warp_product.cuh>
 
@@ -23,12 +23,14 @@ struct cell_walk {
   using gradient = tile::gradient_t<T>;
 
   const T* of_x;           // W_ih x, by `projection_column`
-  const T* of_h;           // W_hh h, in the weights' order of gates, and then that state before the step
+  const T* of_h;           // W_hh h, in the weights' order of gates
+  const T* previous;       // that state before the step
   const gradient* handed;  // from the layer above, if there is one
   const T* factor;         // the dropout on that, or else the caller's d_y; may be null
   gradient* d_gates;       // by `gradient_place`
   sum_t<T>* carried;       // [batch][carried_kinds][padded H]
-  float* amax;             // of the layer's `d_gates`, where `narrows_gradients`
+  T* narrowed;             // `d_gates` again, where `narrows_gradients`
+  gradient_range* range;   // of the layer's
   packed_cells<sum_t<T>> packed;
   const uint4* fragments;                // W_hh, for the team kernel
   const training::weight_chunk* chunks;  // and for the grid kernel
@@ -49,29 +51,26 @@ struct recurrence {
   gru_gate_order order;
   bool reset_before;
 
-  /// In bytes. The rows of `handed`, `factor` and `d_gates` hold each of the layer's directions.
+  /// In bytes. The rows of `handed`, `factor` and the gates' gradients hold each of the layer's directions.
   struct {
     unsigned of_x;
     unsigned of_h;
+    unsigned previous;
     unsigned handed;
     unsigned factor;
     unsigned d_gates;
+    unsigned narrowed;
   } pitches;
   // In bytes too, from the start of a cell's row:
-  unsigned of_h_offsets[gates + 1];
+  unsigned of_h_offsets[gates];
   unsigned d_gate_offsets[gradient_kinds];
+  unsigned narrowed_offsets[gradient_kinds];
 };
 
 template <class T>
 TILEWELD_DEVICE T* after(T* start, unsigned bytes) {
   return reinterpret_cast<T*>(reinterpret_cast<std::conditional_t<std::is_const_v<T>, const char, char>*>(start) +
                               bytes);
-}
-
-/// By a whole warp. Magnitudes are ordered as their bits are.
-TILEWELD_DEVICE void raise_amax(float* amax, float own) {
-  const float largest = arch::warp_amax(own);
-  if (arch::lane_index() == 0) atomicMax(reinterpret_cast<unsigned*>(amax), __float_as_uint(largest));
 }
 
 /// What one unit's step starts from.
@@ -160,9 +159,12 @@ class unit_walk {
       : all_(all),
         of_x_(cell.of_x + projection_column(0, unit)),
         of_h_(cell.of_h + unit),
+        previous_(cell.previous + unit),
         handed_(cell.handed + (cell.handed == nullptr ? 0 : unit)),
         factor_(cell.factor + (cell.factor == nullptr ? 0 : unit)),
         d_gates_(cell.d_gates + unit),
+        narrowed_(narrows_gradients<T> ? cell.narrowed + unit : nullptr),
+        scale_(narrows_gradients<T> ? cell.range->guessed_scale() : 1),
         first_(cell.first_time * all.batch + sample),
         stride_(cell.direction * all.batch),
         owned_(owned),
@@ -173,8 +175,6 @@ class unit_walk {
     for (int kind = 0; kind < gradient_kinds; ++kind)
       tile::load_vector(biases_[kind], &cell.packed.constant(kind, unit));
   }
-
-  TILEWELD_DEVICE bool is_owned() const { return owned_; }
 
   TILEWELD_DEVICE int position_after(int walked) const { return first_ + walked * stride_; }
 
@@ -188,7 +188,7 @@ class unit_walk {
       coming_of_x_[gate].fetch(of_x + gate * tile_units);
       coming_of_h_[gate].fetch(after(of_h, all_.of_h_offsets[gate]));
     }
-    coming_previous_.fetch(after(of_h, all_.of_h_offsets[gates]));
+    coming_previous_.fetch(arch::add_product(previous_, all_.pitches.previous, position));
     if (has_handed_) coming_handed_.fetch(arch::add_product(handed_, all_.pitches.handed, position));
     if (has_factor_) coming_factor_.fetch(arch::add_product(factor_, all_.pitches.factor, position));
     std::uint32_t mark[] = {padding_step};
@@ -210,8 +210,26 @@ class unit_walk {
             coming_mark_ == reset_step};
   }
 
-  TILEWELD_DEVICE gradient* d_gate(int walked, int kind) const {
-    return after(arch::add_product(d_gates_, all_.pitches.d_gates, position_after(walked)), all_.d_gate_offsets[kind]);
+  /// Only the `d_y` of a step's first unit, without a `fetch`.
+  TILEWELD_DEVICE real incoming(int walked) const {
+    const int position = position_after(walked);
+    real d_y = has_handed_ || has_factor_ ? 1 : 0;
+    if (has_handed_) d_y *= convert<real>(*arch::add_product(handed_, all_.pitches.handed, position));
+    if (has_factor_) d_y *= convert<real>(*arch::add_product(factor_, all_.pitches.factor, position));
+    return *mark_after(walked) == padding_step ? 0 : d_y;
+  }
+
+  TILEWELD_DEVICE void store(int walked, int kind, const real (&gradients)[Units]) const {
+    const int position = position_after(walked);
+    gradient* to = after(arch::add_product(d_gates_, all_.pitches.d_gates, position), all_.d_gate_offsets[kind]);
+    if (owned_) tile::store_vector(to, gradients);
+    if constexpr (narrows_gradients<T>) {
+      real scaled[Units];
+#pragma unroll
+      for (int u = 0; u < Units; ++u) scaled[u] = gradients[u] * scale_;
+      T* row = arch::add_product(narrowed_, all_.pitches.narrowed, position);
+      if (owned_) tile::store_vector(after(row, all_.narrowed_offsets[kind]), scaled);
+    }
   }
 
   TILEWELD_DEVICE const step_mark* mark_after(int walked) const { return all_.marks + position_after(walked); }
@@ -225,7 +243,8 @@ class unit_walk {
   TILEWELD_DEVICE column sectors() const {
     const int which = arch::lane_index() % 8;
     if (which < gates) return {of_x_ + which * tile_units, all_.pitches.of_x};
-    if (which <= 2 * gates) return {of_h_ + (which - gates) * all_.padded, all_.pitches.of_h};
+    if (which < 2 * gates) return {of_h_ + (which - gates) * all_.padded, all_.pitches.of_h};
+    if (which == 2 * gates) return {previous_, all_.pitches.previous};
     if (has_handed_) return {handed_, all_.pitches.handed};
     if (has_factor_) return {factor_, all_.pitches.factor};
     return {of_h_, all_.pitches.of_h};
@@ -235,9 +254,12 @@ class unit_walk {
   const recurrence<T>& all_;
   const T* of_x_;
   const T* of_h_;
+  const T* previous_;
   const gradient* handed_;
   const T* factor_;
   gradient* d_gates_;
+  T* narrowed_;
+  float scale_;
   int first_;  // position
   int stride_;
   bool owned_;

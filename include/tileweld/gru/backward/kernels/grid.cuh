@@ -61,7 +61,7 @@ class recurrence_task {
 
     const auto store = [&](int kind, real d_h) {
       const real value = slopes.gradient(kind, d_h);
-      *own.d_gate(walked, kind) = convert<gradient>(value);
+      own.store(walked, kind, {value});
       kept(kind) = carried[kind] + value;
       amax = ::fmax(amax, ::fabs(value));
     };
@@ -155,7 +155,8 @@ __global__ void __launch_bounds__(task_threads, 1)
               .take(turn, amax);
         }
         if constexpr (narrows_gradients<T>) {
-          if (turn == last_turn(cell) || shape.items > shape.blocks) raise_amax(all.walks[cell].amax, amax), amax = 0;
+          if (turn == last_turn(cell) || shape.items > shape.blocks)
+            raise_amax(all.walks[cell].range->amax, amax), amax = 0;
         }
       }
     }

@@ -2,9 +2,7 @@
 #pragma once
 
 #include <tileweld/core/index.cuh>
-#include <tileweld/gemm/epilogue.cuh>
-#include <tileweld/gru/backward/plan.cuh>
-#include <tileweld/gru/kernels/cell.cuh>
+#include <tileweld/gru/backward/kernels/cell.cuh>
 #include <tileweld/tile/runs.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -16,16 +14,6 @@ using runs_of = tile::run_access<U, tile::vector_length<T>>;
 template <class T>
 using row_grid = tile::run_grid<tile::vector_length<T>>;
 
-TILEWELD_DEVICE float narrowing_scale(float amax) { return tile::scale_to_exponent(amax, operand_exponent - 1); }
-
-/// The epilogue of a GEMM on what was scaled so.
-struct unscaled : gemm::identity {
-  TILEWELD_DEVICE float row_term(int /*batch*/, int /*row*/) const { return exact_inverse(narrowing_scale(*amax)); }
-  TILEWELD_DEVICE float operator()(float sum, const gemm::element<float>& at) const { return sum * at.row_term; }
-
-  const float* amax;
-};
-
 /// What becomes of a sequence on its way to a GEMM: to[t] = from[t + shift] dropout[t], and zero past a sample's
 /// length. A step that is shifted out of the sample gives `initial`, and one that is reset gives zero.
 template <class T>
@@ -35,7 +23,7 @@ struct staging {
   int shift = 0;
   any_view<2> initial = {};
   view<const bool, 2> resets = {};
-  const float* amax = nullptr;  // of the sequence, if it is to be scaled into the range of __half
+  const gradient_range* range = nullptr;  // if these are gate gradients, which may be in `to` already
 };
 
 inline constexpr int staged_rows = 4;
@@ -63,7 +51,8 @@ __global__ void __launch_bounds__(tile::run_threads, 2)
     const int column = grid.column();
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
-    const float scale = how.amax == nullptr ? 1 : narrowing_scale(*how.amax);
+    if (how.range != nullptr && how.range->guess_holds()) return;
+    const float scale = how.range == nullptr ? 1 : how.range->scale();
     grid.for_each_row([&](int /*outer*/, int row) {
       int times[staged_rows];
       int samples[staged_rows];
@@ -110,6 +99,29 @@ __global__ void mark_steps(Mark* to, int steps, int batch, const view<const int,
     const bool is_live = lengths.data() == nullptr || time < lengths(sample);
     to[i] = !is_live ? padding_step : resets.data() != nullptr && resets(time, sample) ? reset_step : plain_step;
   });
+}
+
+/// Measures `gradient_range::incoming` for cell blockIdx.y: on the carried gradient, and on a few steps from the first
+/// to the last.
+template <class T>
+__global__ void __launch_bounds__(tile::run_threads) survey_incoming(const __grid_constant__ recurrence<T> all) {
+  if constexpr (arch::has_sm80) {
+    constexpr int surveyed_steps = 4;
+    const cell_walk<T>& cell = all.walks[blockIdx.y];
+    arch::wait_for_previous_grid();
+    arch::let_next_grid_start();
+    float amax = 0;
+    for_each_index(index_t{all.batch} * all.padded, [&](index_t i) {
+      const auto sample = static_cast<int>(i / all.padded);
+      const auto unit = static_cast<int>(i % all.padded);
+      unit_walk<T, 1> own(all, cell, sample, unit, true);
+      amax = fmaxf(amax, fabsf(*carried_by(all, cell, sample, unit, carried_state)));
+#pragma unroll
+      for (int k = 0; k < surveyed_steps; ++k)
+        amax = fmaxf(amax, fabsf(own.incoming(k * (cell.steps - 1) / (surveyed_steps - 1))));
+    });
+    raise_amax(cell.range->incoming, amax);
+  }
 }
 
 /// For `reset_before`: to = sigmoid(of_x + of_h + bias) previous, on [1, positions, units]. `of_x` has all gates.

@@ -144,7 +144,7 @@ class slice_product {
   TILEWELD_DEVICE void hand_on(const sums_type& sums, const float (&unscales)[2], int turn) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (half * half_group >= samples_) break;
+      if ((Team::is_cluster || half > 0) && half * half_group >= samples_) break;
 #pragma unroll
       for (int band = 0; band < Team::output_bands; ++band) {
         const auto bits = [&](int u) {
@@ -249,7 +249,7 @@ class slice_walk {
   }
 
   TILEWELD_DEVICE void finish(const recurrence<T>& all, const cell_walk<T>& cell, const lane_place& me) const {
-    if constexpr (narrows_gradients<T>) raise_amax(cell.amax, amax_);
+    if constexpr (narrows_gradients<T>) raise_amax(cell.range->amax, amax_);
     if (!me.exists) return;
     const auto carried = [&](int kind) { return carried_by(all, cell, me.sample_in_batch, me.unit_in_cell, kind); };
     tile::store_vector(carried(carried_state), d_h_);
@@ -358,8 +358,7 @@ class slice_walk {
         sums_[kind][u] += gradients[u];
         if (narrows_gradients<T> && kind != recurrent_new) amax_ = fmaxf(amax_, fabsf(gradients[u]));
       }
-      auto* to = own_.d_gate(walked, kind);
-      if (own_.is_owned()) tile::store_vector(to, gradients);
+      own_.store(walked, kind, gradients);
     }
 #pragma unroll
     for (int u = 0; u < units; ++u) d_h_[u] = is_cut_ ? 0 : d_h_[u] * slopes_[u].kept;

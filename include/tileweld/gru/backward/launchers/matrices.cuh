@@ -2,7 +2,7 @@
 #pragma once
 
 #include <tileweld/core/copier.cuh>
-#include <tileweld/gru/backward/kernels/rows.cuh>
+#include <tileweld/gru/backward/kernels/narrowing.cuh>
 #include <tileweld/gru/backward/plan.cuh>
 #include <tileweld/training/products.cuh>
 
@@ -41,10 +41,11 @@ class matrix_launcher {
     }
   }
 
-  /// The same on gradients in T, which `amax` has narrowed if they are __half.
-  status multiply(const gemm::arguments<T, gradient_type>& args, const float* amax, cudaStream_t stream) const {
+  /// The same on gradients in T, which are under the scale of `range` if they are __half.
+  status multiply(const gemm::arguments<T, gradient_type>& args, const gradient_range* range,
+                  cudaStream_t stream) const {
     if constexpr (narrows_gradients<T>) {
-      return narrowed_.run(args, {{}, amax}, stream);
+      return narrowed_.run(args, {{}, range}, stream);
     } else {
       return multiply(args, stream);
     }
@@ -58,9 +59,9 @@ class matrix_launcher {
   /// The GEMM transposes a float b again for every tile of rows. Past six tiles, one copy is faster.
   static bool turns(index_t rows) { return std::is_same_v<T, float> && rows > 6 * training::tile_side; }
 
-  /// The sum over positions p of d_gates[p, i] inputs[p, j], as `products::gradient` gives it. `amax` is that which
-  /// `d_gates` were narrowed by, and `room` is [j, p] where it `turns`.
-  result<view<real, 3>> gradient(real* partials, const view<const T, 2>& d_gates, const float* amax,
+  /// The sum over positions p of d_gates[p, i] inputs[p, j], as `products::gradient` gives it. `range` is that of
+  /// `d_gates`, and `room` is [j, p] where it `turns`.
+  result<view<real, 3>> gradient(real* partials, const view<const T, 2>& d_gates, const gradient_range* range,
                                  const view<const T, 2>& inputs, const view<T, 2>& room, cudaStream_t stream) const {
     const view<const T, 2> a = d_gates.transposed();
     view<const T, 2> b = inputs.transposed();
@@ -77,7 +78,7 @@ class matrix_launcher {
       if (takes_wide_tiles(a.extent(0), b.extent(0))) return by(wide_, gemm::identity{});
     }
     if constexpr (narrows_gradients<T>) {
-      return by(narrowed_transposed_, unscaled{{}, amax});
+      return by(narrowed_transposed_, unscaled{{}, range});
     } else {
       return products_.gradient(partials, a, b, stream);
     }

@@ -16,18 +16,27 @@ class row_launcher {
  public:
   explicit row_launcher(const device_facts& device) : device_(device) {}
 
-  status load() { return load_kernels(device_, copy_, narrow_, mark_, reset_); }
+  status load() {
+    if constexpr (narrows_gradients<T>) survey_ = {survey_incoming<T>, tile::run_launch};
+    return load_kernels(device_, copy_, narrow_, survey_, mark_, reset_);
+  }
 
   status copy(const view<T, 3>& to, const view<const T, 3>& from, const staging<T>& how, cudaStream_t stream) const {
     return stage(copy_, to, from, how, stream);
   }
 
-  /// Under the scale that `amax` needs, unless it is null.
-  status narrow(const view<T, 3>& to, const view<const gradient, 3>& from, const float* amax,
+  /// Under the scale of `range`, unless it is null.
+  status narrow(const view<T, 3>& to, const view<const gradient, 3>& from, const gradient_range* range,
                 cudaStream_t stream) const {
     staging<T> how;
-    how.amax = amax;
+    how.range = range;
     return stage(narrow_, to, from, how, stream);
+  }
+
+  /// For the first `cells` of `job`.
+  status survey(const recurrence<T>& job, int cells, cudaStream_t stream) const {
+    const index_t blocks = ceil_div(index_t{job.batch} * job.padded, tile::run_threads);
+    return survey_.launch({least<index_t>(blocks, 4 * device_.multiprocessors), cells}, stream, job);
   }
 
   /// A layer's inputs as a matrix, with zeros past each sample's length: where they lie, or else a copy.
@@ -69,6 +78,7 @@ class row_launcher {
   const device_facts& device_;
   stager<T> copy_{stage_rows<T, T>, tile::run_launch};
   stager<gradient> narrow_{stage_rows<T, gradient>, tile::run_launch};
+  kernel<void (*)(recurrence<T>)> survey_;
   kernel<void (*)(step_mark*, int, int, view<const int, 1>, view<const bool, 2>)> mark_{mark_steps<step_mark>,
                                                                                         tile::run_launch};
   kernel<decltype(&reset_states<T>)> reset_{reset_states<T>, tile::run_launch};
