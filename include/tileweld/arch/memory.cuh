@@ -46,8 +46,6 @@ TILEWELD_DEVICE void store_global(void* to, uint4 x) {
   }
 }
 
-inline constexpr int cache_line_bytes = 128;
-
 /// Leaves an aligned cache line undefined until it is written again, so that L2 need not write it back.
 TILEWELD_DEVICE void discard_line(void* start) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(start) : "memory"); }
 

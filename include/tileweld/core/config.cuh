@@ -38,6 +38,10 @@ using index_t = long long;
 
 namespace detail {
 
+namespace arch {
+inline constexpr int cache_line_bytes = 128;
+}  // namespace arch
+
 inline constexpr int warp_size = 32;
 inline constexpr int warpgroup_size = 128;
 inline constexpr unsigned all_lanes = 0xffffffffU;

@@ -1,7 +1,6 @@
 // The blocks and the shared memory of each GRU kernel, as plain functions of sizes and device facts.
 #pragma once
 
-#include <tileweld/arch/memory.cuh>
 #include <tileweld/core/device.cuh>
 #include <tileweld/gru/kernels/layout.cuh>
 

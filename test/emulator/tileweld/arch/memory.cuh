@@ -26,8 +26,6 @@ void store_global(void* to, uint4 x) {
   *static_cast<uint4*>(to) = x;
 }
 
-inline constexpr int cache_line_bytes = 128;
-
 inline void discard_line(void* start) {
   struct alignas(cache_line_bytes) line {
     unsigned char bytes[cache_line_bytes];
