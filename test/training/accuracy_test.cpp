@@ -74,7 +74,7 @@ TEST_CASE("triangle: a small gradient keeps its bits beside large ones", "[gpu]"
   // Pieces outnumber the multiprocessors, and each batch entry's gradient is larger than the last one's.
   const triangle_model model{36, 4, 16, 8};
   const index_t entry_size = model.length * model.length * model.channels;
-  const setting how{tw::element_type::float32, tw::precision::tf32};
+  const setting how{tw::element_type::float32, GENERATE(tw::precision::tf32, tw::precision::fp32)};
   support::device_pool gpu;
   support::host_pool cpu;
   book got = support::draw_on_device(gpu);
@@ -84,11 +84,13 @@ TEST_CASE("triangle: a small gradient keeps its bits beside large ones", "[gpu]"
     for (std::size_t i = 0; i < values.size(); ++i) values[i] = change(values[i], static_cast<index_t>(i));
     support::write_device(support::footprint::of(tensor), values.data());
   };
-  // With a mask of zeros, d_z has only the output gate's share, which keeps to its own position.
+  // With a mask of zeros, d_z has only the output gate's share, which keeps to its own position. Without one, a row
+  // of d_z is small where that row and that column of the incoming gradient are.
   const bool is_masked = GENERATE(false, true);
   edit(call.back.forward.mask, [&](double /*value*/, index_t /*at*/) { return is_masked ? 0 : 1; });
   edit(call.back.d_out, [&](double value, index_t at) {
-    const bool is_small = is_masked && at / model.channels % 2 == 0;
+    const index_t position = at / model.channels;
+    const bool is_small = position % 2 == 0 || (!is_masked && position / model.length % 2 == 0);
     return std::ldexp(value, static_cast<int>(at / entry_size) - (is_small ? 50 : 10));
   });
   for (const auto& bias : {call.weights.gate_a.bias, call.weights.gate_out.bias})

@@ -1,6 +1,5 @@
 // The triangle update in training. `forward` is the inference engine. The a, b and t that it leaves are what is
-// saved, widened if they are scaled; without them, `backward` starts by computing them again. Then it takes three
-// steps:
+// saved; without them, `backward` starts by computing them again. Then it takes three steps:
 //
 //     the last stage     d_out -> d_t, the output gate's share of d_z, and the last layers' gradients
 //     two batched GEMMs  d_a = d_t b, and d_b = d_t^T a
@@ -9,7 +8,7 @@
 
 #include <tileweld/training/calls.cuh>
 #include <tileweld/triangle/backward/fused.cuh>
-#include <tileweld/triangle/backward/kernels/widen.cuh>
+#include <tileweld/triangle/backward/scaled_planes.cuh>
 #include <tileweld/triangle/backward/strips.cuh>
 #include <tileweld/triangle/engine.cuh>
 
@@ -22,6 +21,7 @@ class engine : public training::engine_base<problem> {
   using real = sum_t<T>;
   using planes = view<gradient, 3>;
   static constexpr bool has_fused_stages = !std::is_same_v<T, double>;
+  static constexpr bool in_floats = std::is_same_v<gradient, float>;
 
  public:
   using training::engine_base<backward::problem>::engine_base;
@@ -36,8 +36,10 @@ class engine : public training::engine_base<problem> {
     TILEWELD_TRY(products_.load(mode, device));
     TILEWELD_TRY(strips_.load());
     if constexpr (has_fused_stages) TILEWELD_TRY(fused_.load(mode));
-    if constexpr (std::is_same_v<gradient, float>) widen_ = {widen_planes<__half>, tile::run_launch};
-    return load_kernels(device, transfer, fold_, unfold_, drop_out_, widen_);
+    if constexpr (in_floats) {
+      if (forward_->format().scaled) TILEWELD_TRY(scaled_.load(fused_.exists()));
+    }
+    return load_kernels(device, transfer, fold_, unfold_, drop_out_);
   }
 
   void carve(arena& places) {
@@ -59,11 +61,12 @@ class engine : public training::engine_base<problem> {
   struct room {
     void* forward;         // the inference engine's workspace
     bool leaves_planes;    // there, as a, b and t
-    bool widens_planes;    // from there into the saved bytes
+    bool are_scaled;       // those planes
     view<T, 4> spare_out;  // where they are not kept, for running it again
     schedule plan;
     typename strip_launcher<T>::room strips;
     float* fused;
+    scaled_room scaled;
   };
 
   room carve_call(training::call_memory& places, const triangle_args<T>& args) const {
@@ -72,26 +75,35 @@ class engine : public training::engine_base<problem> {
     room at{};
     at.plan = *forward_->plan_for(args);  // without a limit it cannot fail
     const bool is_one_pass = std::exchange(at.plan.entries, batch) == batch;
-    at.leaves_planes = is_one_pass && forward_->format().element_bytes == format.element_bytes;
-    at.widens_planes = is_one_pass && keeps_ && forward_->format().scaled;
-    arena& kept = keeps_ && (at.leaves_planes || at.widens_planes) ? places.saved : places.workspace;
-    arena forward = at.leaves_planes ? kept : places.workspace;
+    at.are_scaled = is_one_pass && forward_->format().scaled;
+    at.leaves_planes = at.are_scaled || (is_one_pass && forward_->format().element_bytes == format.element_bytes);
+    arena& scratch = places.workspace;
+    arena& kept = keeps_ && at.leaves_planes ? places.saved : scratch;
+    arena forward = kept;
     at.forward = forward.take<char>(at.leaves_planes ? 0 : static_cast<index_t>(*forward_->workspace_bytes(args)));
 
     call_tensors<gradient> call;
+    const auto as_view = [&](void* data) {
+      return planes(static_cast<gradient*>(data), batch, hidden(), at.plan.plane(at.plan.length).stride());
+    };
     const auto take_planes = [&](arena& from, planes& a, planes& b, planes& t) {
       const workspace_planes all = workspace_planes::carve(from, at.plan, format);
-      const auto as_view = [&](void* data) {
-        return planes(static_cast<gradient*>(data), batch, hidden(), at.plan.plane(at.plan.length).stride());
-      };
       a = as_view(all.streamed.data), b = as_view(all.held.data), t = as_view(all.contracted);
     };
-    take_planes(kept, call.a, call.b, call.t);
-    arena& scratch = places.workspace;
+    const workspace_planes scaled =
+        at.are_scaled ? workspace_planes::carve(kept, at.plan, forward_->format()) : workspace_planes();
+    if (!at.are_scaled) take_planes(kept, call.a, call.b, call.t);
     arena again = scratch;
     if (!keeps_ && at.leaves_planes)
       at.spare_out = {again.take<T>(args.z.size()), batch, at.plan.length, at.plan.length, channels()};
     take_planes(scratch, call.d_a, call.d_b, call.d_t);
+    if constexpr (in_floats) {
+      if (at.are_scaled) {
+        // Widened t and b have been read for the last time when d_a and d_b are written.
+        call.a = as_view(scratch.take<gradient>(call.d_a.size())), call.b = call.d_b, call.t = call.d_a;
+        at.scaled = scaled_room::take(scratch, at.plan, scaled, call.d_t, forward_->packed());
+      }
+    }
     call.of_z = folded_gradients<real>::take(scratch, side_rows() + channels(), channels());
     call.of_t = folded_gradients<real>::take(scratch, channels(), hidden());
     arena fused = scratch;
@@ -107,9 +119,6 @@ class engine : public training::engine_base<problem> {
     triangle_args<T> update = args;
     if (args.dropout.present()) update.residual = {};
     TILEWELD_TRY(forward_->run(update, at.forward, stream));
-    if constexpr (std::is_same_v<gradient, float>) {
-      if (at.widens_planes) TILEWELD_TRY(widen(at, stream));
-    }
     if (!args.dropout.present()) return {};
     const tile::run_grid<run_length<T>> grid(args.z.extent(0) * args.z.extent(1), args.z.extent(2), channels(), device);
     return drop_out_.launch(grid.size(), stream, args.out, args.dropout, args.residual, grid);
@@ -117,24 +126,22 @@ class engine : public training::engine_base<problem> {
 
   status backward(const triangle_backward_args<T>& back, const room& at, cudaStream_t stream) const {
     const call_tensors<gradient>& call = at.strips.call;
-    const auto square = [&](const planes& all) {
-      return planes(all.data(), {all.extent(0) * hidden(), at.plan.length, at.plan.length},
-                    {all.stride(1), at.plan.pitch, 1});
-    };
     if (at.spare_out.present()) {
       triangle_args<T> again = back.forward;
       again.out = at.spare_out;
       again.residual = {};
       TILEWELD_TRY(forward_->run(again, at.forward, stream));
-    } else if (!at.leaves_planes && !at.widens_planes) {
+    } else if (!at.leaves_planes) {
       TILEWELD_TRY(strips_.compute_sides(back.forward, at.strips, stream));
-      TILEWELD_TRY(products_.multiply({square(call.a), square(call.b), square(call.t)}, {}, stream));
+      TILEWELD_TRY(products_.multiply({squares(call.a, at.plan), squares(call.b, at.plan), squares(call.t, at.plan)},
+                                      {}, stream));
     }
-    TILEWELD_TRY(take_stage(stage::last, back, at, stream));
-    TILEWELD_TRY(products_.multiply({square(call.d_t), square(call.b).transposed(), square(call.d_a)}, {}, stream));
-    TILEWELD_TRY(
-        products_.multiply({square(call.d_t).transposed(), square(call.a).transposed(), square(call.d_b)}, {}, stream));
-    TILEWELD_TRY(take_stage(stage::first, back, at, stream));
+    if constexpr (has_fused_stages) {
+      const bool fuses = fused_.takes(back) && at.are_scaled == forward_->format().scaled;
+      TILEWELD_TRY(fuses ? take_fused_steps(back, at, stream) : take_steps_in_strips(back, at, stream));
+    } else {
+      TILEWELD_TRY(take_steps_in_strips(back, at, stream));
+    }
     return unfold_.launch({greatest(channels(), hidden()), 2}, stream,
                           {{of_z_, of_t_, back.d_weights, problem.width}, {call.of_z, call.of_t}, back.accumulate});
   }
@@ -144,57 +151,57 @@ class engine : public training::engine_base<problem> {
   int hidden() const { return problem.width.hidden; }
   int side_rows() const { return problem.side_rows(); }
 
-  template <class Room>
-  status widen(const Room& at, cudaStream_t stream) const {
-    constexpr int block_positions = 16 * tile::run_threads;
-    constexpr int most_blocks = 1024;  // in one plane
-    const call_tensors<float>& call = at.strips.call;
-    const plane_shape shape = at.plan.plane(at.plan.length);
-    arena left(at.forward);
-    return widen_.launch(
-        {at.plan.entries * hidden(), least(ceil_div(shape.positions(), block_positions), most_blocks), 3}, stream,
-        {workspace_planes::carve(left, at.plan, forward_->format()),
-         {call.a, call.b, call.t},
-         shape,
-         basic_divisor<int>(shape.pitch),
-         forward_->packed()});
+  status through_contraction(const room& at, bool turns_d_a, cudaStream_t stream) const {
+    const call_tensors<gradient>& call = at.strips.call;
+    const auto square = [&](const planes& all) { return squares(all, at.plan); };
+    gemm::arguments<gradient, gradient> for_a{square(call.d_t), square(call.b).transposed(), square(call.d_a)};
+    if (turns_d_a) std::swap(for_a.a, for_a.b);
+    TILEWELD_TRY(products_.multiply(for_a, {}, stream));
+    return products_.multiply({square(call.d_t).transposed(), square(call.a).transposed(), square(call.d_b)}, {},
+                              stream);
   }
 
-  status take_stage(stage which, const triangle_backward_args<T>& back, const room& at, cudaStream_t stream) const {
-    if constexpr (has_fused_stages) {
-      if (fused_.takes(back)) return take_fused_stage(which, back, at, stream);
+  status take_steps_in_strips(const triangle_backward_args<T>& back, const room& at, cudaStream_t stream) const {
+    if constexpr (in_floats) {
+      if (at.are_scaled) TILEWELD_TRY(scaled_.widen(at.scaled, at.strips.call, stream));
     }
-    return which == stage::last ? strips_.last_stage(back, at.strips, stream)
-                                : strips_.first_stage(back, at.strips, stream);
+    TILEWELD_TRY(strips_.last_stage(back, at.strips, stream));
+    TILEWELD_TRY(through_contraction(at, false, stream));
+    return strips_.first_stage(back, at.strips, stream);
   }
 
   template <class Back>
-  status take_fused_stage(stage which, const Back& back, const room& at, cudaStream_t stream) const {
+  status take_fused_steps(const Back& back, const room& at, cudaStream_t stream) const {
     const call_tensors<gradient>& call = at.strips.call;
-    const auto by_row = [&](const planes& all) {
-      return training::split_axis(all.slice(2, 0, index_t{at.plan.length} * at.plan.pitch), 2, at.plan.length)
-          .slice(3, 0, at.plan.length);
-    };
-    const auto run = [&](const fused_call<T>& stage) {
-      return fused_.run(stage, {call.of_z, call.of_t}, at.fused, stream);
-    };
-    if (which == stage::last) {
-      return run({last_fused_stage,
-                  back.forward.z,
-                  back.d_z,
-                  by_row(call.t),
-                  {},
-                  back.d_out,
-                  by_row(call.d_t),
-                  back.forward.dropout,
-                  problem.gate_reads_raw,
-                  residual_is_z(back.forward)});
+    const fused_call<T> last{last_fused_stage,
+                             back.forward.z,
+                             back.d_z,
+                             by_row(call.t, at.plan),
+                             {},
+                             back.d_out,
+                             by_row(call.d_t, at.plan),
+                             back.forward.dropout,
+                             problem.gate_reads_raw,
+                             residual_is_z(back.forward),
+                             at.scaled.contraction};
+    TILEWELD_TRY(fused_.run({last}, {call.of_z, call.of_t}, at.fused, stream));
+    // A GEMM transposes floats faster as its first operand, and the first stage can follow d_a either way round.
+    const bool turns_d_a = in_floats && !at.are_scaled;
+    if constexpr (in_floats) {
+      TILEWELD_TRY(at.are_scaled ? scaled_.through_contraction(at.scaled, call, stream)
+                                 : through_contraction(at, turns_d_a, stream));
+    } else {
+      TILEWELD_TRY(through_contraction(at, turns_d_a, stream));
     }
-    for (const int side : {0, 1}) {
-      TILEWELD_TRY(run({side, problem.oriented(back.forward.z), problem.oriented(back.d_z),
-                        by_row(side == 0 ? call.d_a : call.d_b), problem.oriented(back.forward.mask)}));
-    }
-    return {};
+    const auto side = [&](int which, const planes& incoming, bool is_turned) {
+      const auto oriented = [&](const auto& pairs) {
+        return is_turned && pairs.present() ? problem.oriented(pairs).transposed(1, 2) : problem.oriented(pairs);
+      };
+      return fused_call<T>{which, oriented(back.forward.z), oriented(back.d_z), by_row(incoming, at.plan),
+                           oriented(back.forward.mask)};
+    };
+    return fused_.run({side(0, call.d_a, turns_d_a), side(1, call.d_b, false)}, {call.of_z, call.of_t}, at.fused,
+                      stream);
   }
 
   owner<triangle::engine<T, automatic_tiles>> forward_{nullptr, nullptr};
@@ -204,10 +211,10 @@ class engine : public training::engine_base<problem> {
   folded_layers<gradient> of_t_;
   strip_launcher<T> strips_{problem, device, transfer, products_, of_z_, of_t_};
   fused_launcher<T> fused_{problem, device, of_z_, of_t_};
+  scaled_planes<__half> scaled_{device};
   kernel<decltype(&fold_norms<gradient>)> fold_{fold_norms<gradient>, tile::run_launch};
   kernel<decltype(&unfold_norms<gradient>)> unfold_{unfold_norms<gradient>,
                                                     {unfold_threads, 0, launch_mode::overlapped}};
-  kernel<void (*)(widening)> widen_;
   kernel<decltype(&drop_out<T>)> drop_out_{drop_out<T>, tile::run_launch};
 };
 

@@ -6,6 +6,7 @@
 #include <tileweld/triangle/backward/kernels/fused_scaled_sm90.cuh>
 #include <tileweld/triangle/backward/kernels/fused_sm90.cuh>
 #include <tileweld/triangle/backward/kernels/fused_split_sm90.cuh>
+#include <tileweld/triangle/backward/kernels/rescale.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
@@ -26,6 +27,7 @@ struct fused_call {
   view<const T, 4> dropout = {};
   bool is_raw = false;
   bool adds = true;
+  scaled_contraction scaled = {};  // in the place of t and `d_t`, where the forward pass scales its planes
 };
 
 inline constexpr int last_fused_stage = fused_stages - 1;
@@ -34,7 +36,6 @@ template <class T>
 class fused_launcher {
   using gradient = tile::gradient_t<T>;
   using gradients = folded_gradients<float>;
-  static constexpr int line_bytes = 128;
   static constexpr bool in_floats = std::is_same_v<gradient, float>;
 
  public:
@@ -48,12 +49,10 @@ class fused_launcher {
     if constexpr (!in_floats) {
       return offer<fused_storage>(narrow_, through_fused_stage<false>, through_fused_stage<true>);
     } else if (mode != precision::fp32) {
-      scaled_.pack = {scale_weights<scaled_weights>, tile::run_launch};
-      TILEWELD_TRY(scaled_.pack.load(device_));
+      TILEWELD_TRY(scaled_.load(device_));
       return offer<scaled_storage<T>>(narrow_, through_scaled_stage<T, false>, through_scaled_stage<T, true>);
     } else if constexpr (std::is_same_v<T, float>) {
-      fragments_.pack = {pack_fragments<stage_fragments>, {warpgroup_size, 0, launch_mode::overlapped}};
-      TILEWELD_TRY(fragments_.pack.load(device_));
+      TILEWELD_TRY(halves_.load(device_));
       return offer<split_storage>(split_, through_split_stage<false>, through_split_stage<true>);
     }
     return {};
@@ -61,17 +60,19 @@ class fused_launcher {
 
   void carve(arena& places) {
     scaled_.carve(places);
-    fragments_.carve(places);
+    halves_.carve(places);
   }
 
   /// After the layers are folded.
   status pack(cudaStream_t stream) const {
     if constexpr (in_floats) {
-      TILEWELD_TRY(pack(scaled_, {fused_width * warp_size / tile::run_threads, 2, fused_stages}, stream));
-      TILEWELD_TRY(pack(fragments_, {stage_fragments::steps, 4 * stage_fragments::bands, fused_stages}, stream));
+      TILEWELD_TRY(pack(scaled_, stream));
+      TILEWELD_TRY(pack(halves_, stream));
     }
     return {};
   }
+
+  bool exists() const { return static_cast<bool>(add_); }
 
   bool takes(const triangle_backward_args<T>& back) const {
     constexpr index_t longest = 1 << 14;  // which keeps a plane of floats under 4 GiB
@@ -83,28 +84,30 @@ class fused_launcher {
 
   /// For the sums of each block.
   float* take_room(arena& memory, const view<const T, 4>& z) const {
-    return memory.take<float>(add_ ? count_blocks(z) * 2 * fused_width * (fused_width + 1) : 0);
+    return memory.take<float>(add_ ? greatest<index_t>(count_teams(z, 1), 2) * 2 * layer_sums : 0);
   }
 
-  /// `totals` are those of the layers that read z, and of the one that reads t.
-  status run(const fused_call<T>& call, const gradients (&totals)[2], float* room, cudaStream_t stream) const {
-    const index_t blocks = count_blocks(call.z);
-    const layer_rows rows[] = {rows_of(call.stage, false), rows_of(call.stage, true)};
-    const auto bias_of = [&](const layer_rows& own) { return own.of(layers_[own.group]->folded.bias).data(); };
-    const auto totals_of = [&](const layer_rows& own) {
-      return gradients{own.of(totals[own.group].weight), own.of(totals[own.group].bias)};
-    };
-    const stage_job common{{call.z.extent(0), call.z.extent(1), call.z.extent(2)},
-                           static_cast<int>(call.z.extent(1)),
-                           problem_.width,
-                           static_cast<float>(problem_.epsilon),
-                           {bias_of(rows[0]), bias_of(rows[1])},
-                           call.mask,
-                           view(room, blocks, 2, fused_width + 1, fused_width),
-                           call.is_raw,
-                           call.adds};
-    TILEWELD_TRY(start(common, call, blocks, stream));
-    return add_.launch({fused_width + 1, 2}, stream, {common.sums, {totals_of(rows[0]), totals_of(rows[1])}});
+  /// Takes the last stage, or both sides of the first. `totals` are those of the layers that read z, and of the one
+  /// that reads t.
+  template <int Count>
+  status run(const fused_call<T> (&calls)[Count], const gradients (&totals)[2], float* room,
+             cudaStream_t stream) const {
+    constexpr int together = in_floats ? 1 : Count;
+    const index_t teams = count_teams(calls[0].z, together);
+    for (int first = 0; first < Count; first += together) {
+      block_sums sums{view(room, teams, 2 * together, fused_width + 1, fused_width), {}};
+      for (int i = 0; i < 2 * together; ++i) {
+        const layer_rows own = rows_of(calls[first + i / 2].stage, i % 2 == 1);
+        sums.totals[i] = {own.of(totals[own.group].weight), own.of(totals[own.group].bias)};
+      }
+      if constexpr (in_floats) {
+        TILEWELD_TRY(start_in_floats(calls[first], room, teams, stream));
+      } else {
+        TILEWELD_TRY(start_in_bf16(calls, Count, room, teams, stream));
+      }
+      TILEWELD_TRY(add_.launch({fused_width + 1, 2 * together}, stream, sums));
+    }
+    return {};
   }
 
  private:
@@ -135,6 +138,10 @@ class fused_launcher {
   /// Every stage's weights in the form that one kind of kernel reads, if that kind is in use.
   template <class Weights>
   struct operands {
+    status load(const device_facts& device) {
+      pack = {scale_weights<Weights>, tile::run_launch};
+      return pack.load(device);
+    }
     void carve(arena& places) { stages = places.take<Weights>(pack ? fused_stages : 0); }
 
     kernel<void (*)(packing<Weights>)> pack;
@@ -152,32 +159,65 @@ class fused_launcher {
   }
 
   template <class Weights>
-  status pack(const operands<Weights>& form, grid_size grid, cudaStream_t stream) const {
+  status pack(const operands<Weights>& form, cudaStream_t stream) const {
     packing<Weights> job{{}, form.stages};
     for (int i = 0; i < 2 * fused_stages; ++i) job.weights[i / 2][i % 2] = weight_of(rows_of(i / 2, i % 2));
-    return form.pack ? form.pack.launch(grid, stream, job) : status();
+    return form.pack ? form.pack.launch({fused_width * warp_size / tile::run_threads, 2, fused_stages}, stream, job)
+                     : status();
   }
 
   template <class Element>
   status map_pieces(CUtensorMap& to, const view<Element, 4>& tensor, bool is_plane) const {
-    return make_tensor_map(
-        to, device_, tensor,
-        {1, is_plane ? fused_width : 1, is_plane ? 1 : fused_positions, line_bytes / sizeof(Element)}, line_bytes);
+    constexpr int row_bytes = weight_layout::swizzle_bytes;
+    return make_tensor_map(to, device_, tensor,
+                           {1, is_plane ? fused_width : 1, is_plane ? 1 : fused_positions, row_bytes / sizeof(Element)},
+                           row_bytes);
   }
 
-  status start(const stage_job& common, const fused_call<T>& call, index_t blocks, cudaStream_t stream) const {
+  stage_job common_job(const fused_call<T>& call, float* room) const {
+    const auto bias_of = [&](bool is_gate) {
+      const layer_rows own = rows_of(call.stage, is_gate);
+      return own.of(layers_[own.group]->folded.bias).data();
+    };
+    return {{call.z.extent(0), call.z.extent(1), call.z.extent(2)},
+            static_cast<int>(call.z.extent(1)),
+            problem_.width,
+            static_cast<float>(problem_.epsilon),
+            {bias_of(false), bias_of(true)},
+            call.mask,
+            room,
+            call.is_raw,
+            call.adds};
+  }
+
+  template <class Call>
+  status start_in_floats(const Call& call, float* room, index_t blocks, cudaStream_t stream) const {
     const bool is_last = call.stage == last_fused_stage;
-    if constexpr (in_floats) {
-      const float_stage<T> tensors{common, call.z, call.d_z, call.planes, call.d_out, call.dropout, call.d_t};
-      if constexpr (std::is_same_v<T, float>) {
-        if (split_[is_last]) return split_[is_last].launch(blocks, stream, {tensors, fragments_.stages + call.stage});
-      }
-      scaled_stage<T> job{tensors, scaled_.stages + call.stage, {}, {}};
-      TILEWELD_TRY(map_pieces(job.z_map, call.z, false));
-      TILEWELD_TRY(map_pieces(job.planes_map, call.planes, true));
-      return narrow_[is_last].launch(blocks, stream, job);
-    } else {
-      fused_stage job{common, {}, {}, {}, {}, {}, {}, call.dropout, call.d_z.present()};
+    float_stage<T> tensors{common_job(call, room), {}, {}, call.d_z, call.d_out, call.dropout};
+    TILEWELD_TRY(map_pieces(tensors.z_map, call.z, false));
+    TILEWELD_TRY(is_last ? map_pieces(tensors.incoming_map, call.d_out, false)
+                         : map_pieces(tensors.incoming_map, call.planes, true));
+    if constexpr (std::is_same_v<T, float>) {
+      if (split_[is_last])
+        return split_[is_last].launch(blocks, stream,
+                                      {tensors, halves_.stages + call.stage, call.z, call.planes, call.d_t});
+    }
+    scaled_stage<T> job{tensors, {}, {}, scaled_.stages + call.stage, call.scaled.t_units, call.scaled.d_t_units};
+    if (is_last) TILEWELD_TRY(map_pieces(job.t_map, call.scaled.t, true));
+    if (is_last) TILEWELD_TRY(map_pieces(job.d_t_map, call.scaled.d_t, true));
+    return narrow_[is_last].launch(blocks, stream, job);
+  }
+
+  template <class Call>
+  status start_in_bf16(const Call* calls, int count, float* room, index_t teams, cudaStream_t stream) const {
+    const auto job_of = [&](const Call& call) {
+      return fused_stage{common_job(call, room), {}, {}, {}, {}, {}, {}, call.dropout, call.d_z.present()};
+    };
+    const bool is_last = calls[0].stage == last_fused_stage;
+    fused_sides jobs{{job_of(calls[0]), job_of(calls[count - 1])}};
+    for (int side = 0; side < count; ++side) {
+      const Call& call = calls[side];
+      fused_stage& job = jobs.each[side];
       TILEWELD_TRY(map_pieces(job.z, call.z, false));
       TILEWELD_TRY(map_pieces(job.incoming, is_last ? call.d_out : call.planes, !is_last));
       TILEWELD_TRY(map_pieces(job.d_z, call.d_z.present() ? call.d_z : call.z, false));
@@ -185,26 +225,27 @@ class fused_launcher {
       if (is_last) TILEWELD_TRY(map_pieces(job.d_t, call.d_t, true));
       for (int i = 0; i < 2; ++i) {
         TILEWELD_TRY(make_tensor_map(job.weights[i], device_, weight_of(rows_of(call.stage, i == 1)),
-                                     {fused_width, weight_layout::panel_columns}, line_bytes));
+                                     {fused_width, weight_layout::panel_columns}, weight_layout::swizzle_bytes));
       }
-      return narrow_[is_last].launch(blocks, stream, job);
     }
+    return narrow_[is_last].in_clusters_of(count).launch(teams * count, stream, jobs);
   }
 
   static index_t count_pieces(const view<const T, 4>& z) {
     return z.extent(0) * z.extent(1) * ceil_div(z.extent(2), fused_positions);
   }
-  index_t count_blocks(const view<const T, 4>& z) const {
-    return least<index_t>(count_pieces(z), device_.multiprocessors);
+  /// A team has a block for each stage that a launch takes.
+  index_t count_teams(const view<const T, 4>& z, int together) const {
+    return greatest<index_t>(least<index_t>(count_pieces(z), device_.multiprocessors) / together, 1);
   }
 
   const problem& problem_;
   const device_facts& device_;
   const folded_layers<gradient>* layers_[2];
-  stage_kernels<std::conditional_t<in_floats, scaled_stage<T>, fused_stage>> narrow_;  // they multiply 16 bits
+  stage_kernels<std::conditional_t<in_floats, scaled_stage<T>, fused_sides>> narrow_;  // they multiply 16 bits
   stage_kernels<split_stage> split_;
-  operands<scaled_weights> scaled_;
-  operands<stage_fragments> fragments_;
+  operands<scaled_weights<1>> scaled_;
+  operands<scaled_weights<2>> halves_;
   kernel<void (*)(block_sums)> add_;
 };
 

@@ -7,6 +7,20 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+/// Planes of [entry, channel, position] as [B, H, N, N].
+template <class T>
+view<T, 4> by_row(const view<T, 3>& all, const schedule& plan) {
+  return {all.data(),
+          {all.extent(0), all.extent(1), plan.length, plan.length},
+          {all.stride(0), all.stride(1), plan.pitch, 1}};
+}
+
+/// Or as a batch of matrices.
+template <class T>
+view<T, 3> squares(const view<T, 3>& all, const schedule& plan) {
+  return {all.data(), {all.extent(0) * all.extent(1), plan.length, plan.length}, {all.stride(1), plan.pitch, 1}};
+}
+
 /// Some rows of one batch entry, or some whole entries. Its positions are numbered through the planes' padding.
 struct strip {
   index_t first_entry;

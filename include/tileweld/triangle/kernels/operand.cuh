@@ -181,8 +181,7 @@ class weight_stream {
 
   /// By a whole grid. A short call would otherwise wait for memory at every step.
   TILEWELD_DEVICE static void prefetch(const void* weights, int depth, int bands) {
-    constexpr int line_bytes = 128;
-    const index_t offset = (index_t{blockIdx.x} * blockDim.x + threadIdx.x) * line_bytes;
+    const index_t offset = (index_t{blockIdx.x} * blockDim.x + threadIdx.x) * arch::cache_line_bytes;
     if (offset < bands * band_rows * depth * Traits::parts * static_cast<int>(sizeof(operand)))
       arch::prefetch_to_l2(static_cast<const char*>(weights) + offset);
   }

@@ -7,9 +7,14 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+/// The column that a block stores at this place of a weight's row. Each of its threads then has runs of four.
+TILEWELD_HOST_DEVICE constexpr int stored_column(int place) {
+  return place / 16 * 16 + place % 4 / 2 * 8 + place % 16 / 4 * 2 + place % 2;
+}
+
 struct block_sums {
-  view<const float, 4> terms;  // [blocks, layer, rows + 1, columns]; the last row is the bias's
-  folded_gradients<float> totals[2];
+  view<const float, 4> terms;         // [blocks, layer, rows + 1, columns]; the last row is the bias's
+  folded_gradients<float> totals[4];  // of one stage's layers, or of both sides'
 };
 
 /// Block (row, layer) has all of its row's terms in flight at once, since they come from L2. Each warp takes some
@@ -23,6 +28,7 @@ __global__ void __launch_bounds__(tile::run_threads) add_block_sums(const __grid
   const auto row = static_cast<int>(blockIdx.x);
   const int warp = static_cast<int>(threadIdx.x) / warp_size;
   const int first = arch::lane_index() * length;
+  const bool is_bias = row == Width;
   float sums[length] = {};
   arch::wait_for_previous_grid();
   arch::let_next_grid_start();
@@ -37,12 +43,11 @@ __global__ void __launch_bounds__(tile::run_threads) add_block_sums(const __grid
     for (int i = 0; i < batch * length; ++i) sums[i % length] += terms[i / length][i % length];
   }
 #pragma unroll
-  for (int i = 0; i < length; ++i) of_warp[warp][first + i] = sums[i];
+  for (int i = 0; i < length; ++i) of_warp[warp][is_bias ? first + i : stored_column(first + i)] = sums[i];
   __syncthreads();
 
   const folded_gradients<float>& to = job.totals[blockIdx.y];
   const auto column = static_cast<int>(threadIdx.x);
-  const bool is_bias = row == Width;
   if (is_bias ? column >= to.bias.extent(0) : row >= to.weight.extent(0) || column >= to.weight.extent(1)) return;
   float total = 0;
 #pragma unroll

@@ -8,40 +8,54 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
 /// Four lanes share a position, and each holds every fourth run of its channels. Past the edges they are zeros.
-class position_floats {
+/// Runs of 4 are vectors of [B, N, N, C]. Runs of 2 are what `ldmatrix` gives, also from a plane.
+template <int Run>
+class position_runs {
  public:
-  static constexpr int run = 4;
+  static constexpr int run = Run;
   static constexpr int step = 4 * run;
   static constexpr int runs = fused_width / step;
 
-  TILEWELD_DEVICE static int position() { return spread_row(arch::fresh_thread_index() / 4); }
+  TILEWELD_DEVICE static int position() {
+    const int group = arch::fresh_thread_index() / 4;
+    return run == 4 ? spread_row(group) : group;
+  }
   TILEWELD_DEVICE static int channel() { return arch::fresh_thread_index() % 4 * run; }
 
   /// From [B, N, N, C].
   template <class T>
-  TILEWELD_DEVICE static position_floats of_pairs(const view<T, 4>& pairs, const piece_place& at) {
-    position_floats own;
+  TILEWELD_DEVICE static position_runs of_pairs(const view<T, 4>& pairs, const piece_place& at) {
+    position_runs own;
     for_each_pair_run(pairs, at, [&](int i, const T* from) { tile::load_vector(own.values[i], from); });
     return own;
   }
 
-  /// From [B, H, N, N].
-  TILEWELD_DEVICE static position_floats of_planes(const view<const float, 4>& planes, const piece_place& at) {
-    position_floats own;
+  /// From [B, H, N, N], whose planes are under 4 GiB each.
+  TILEWELD_DEVICE static position_runs of_planes(const view<const float, 4>& planes, const piece_place& at) {
+    position_runs own;
     for_each_element(planes, at, [&](int i, const float* from) { own[i] = *from; });
     return own;
   }
 
   template <class T, bool IsPlane>
-  TILEWELD_DEVICE static position_floats of_piece(const shared_piece<T, IsPlane>& piece) {
-    position_floats own;
-    own.for_each_part(piece, [](auto& part, const T* from) { tile::load_vector(part, from); });
+  TILEWELD_DEVICE static position_runs of_piece(const shared_piece<T, IsPlane>& piece) {
+    position_runs own;
+    if constexpr (run == 4) {
+      own.for_each_run(piece, [](auto& part, const T* from) { tile::load_vector(part, from); });
+    } else {
+      const position_values<T> pairs(piece);
+      own.assign([&](int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; });
+    }
     return own;
   }
 
   template <class T, bool IsPlane>
   TILEWELD_DEVICE void write_piece(const shared_piece<T, IsPlane>& piece) {
-    for_each_part(piece, [](const auto& part, T* to) { tile::store_vector(to, part); });
+    if constexpr (run == 4) {
+      for_each_run(piece, [](const auto& part, T* to) { tile::store_vector(to, part); });
+    } else {
+      position_values<T>::store(piece, [&](int pair) { return float2{values[pair][0], values[pair][1]}; });
+    }
   }
 
   template <class T>
@@ -71,7 +85,7 @@ class position_floats {
 
   /// Returns the inverse spread.
   TILEWELD_DEVICE float normalize(int width, float epsilon) {
-    position_floats& own = *this;
+    position_runs& own = *this;
     const float mean = average(width, [&](int i) { return own[i]; });
     const int left = width - channel();
     assign([&](int i) { return own[i] - (i / run * step < left ? mean : 0); });
@@ -81,8 +95,8 @@ class position_floats {
   }
 
   /// Takes this gradient back through that norm. A 1 of `normalized` stands for `unit`.
-  TILEWELD_DEVICE void through_norm(position_floats normalized, int width, float inverse_spread, float unit = 1) {
-    position_floats& own = *this;
+  TILEWELD_DEVICE void through_norm(position_runs normalized, int width, float inverse_spread, float unit = 1) {
+    position_runs& own = *this;
     const float mean = average(width, [&](int i) { return own[i]; });
     const float moment = average(width, [&](int i) { return own[i] * normalized[i]; }) * unit * unit;
     assign([&](int i) { return (own[i] - mean - moment * normalized[i]) * inverse_spread; });
@@ -91,14 +105,11 @@ class position_floats {
   float values[runs][run] = {};
 
  private:
-  /// Calls `body(values, address)` for those that are neighbours in the piece.
-  template <class T, bool IsPlane, class Body>
-  TILEWELD_DEVICE void for_each_part(const shared_piece<T, IsPlane>& piece, const Body& body) {
-    constexpr int length = IsPlane ? 1 : run;
+  template <class T, class Body>
+  TILEWELD_DEVICE void for_each_run(const shared_piece<T, false>& piece, const Body& body) {
     const std::uint32_t first = piece.offset(position(), channel());
 #pragma unroll
-    for (int i = 0; i < runs * run; i += length)
-      body(reinterpret_cast<float (&)[length]>((*this)[i]), piece.at(first, 0, i / run * step + i % run));
+    for (int i = 0; i < runs; ++i) body(values[i], piece.at(first, 0, i * step));
   }
 
   template <class Term>
@@ -131,21 +142,25 @@ class position_floats {
   }
 };
 
-/// The planes are [B, H, N, N], each under 4 GiB. All channels come in aligned runs of four.
+using position_floats = position_runs<4>;
+
+/// All channels come in aligned runs of four.
 template <class T>
 struct float_stage : stage_job {
-  view<const T, 4> z;
+  CUtensorMap z_map;
+  CUtensorMap incoming_map;
   view<T, 4> d_z;
-  view<const float, 4> planes;  // t in the last stage, and the incoming gradient in the first
   // In the last stage:
   view<const T, 4> d_out;
   view<const T, 4> dropout;
-  view<float, 4> d_t;
 
-  TILEWELD_DEVICE void drop_out(position_floats& gradient, const piece_place& at) const {
-    if (dropout.data() == nullptr) return;
+  TILEWELD_DEVICE bool drops() const { return dropout.data() != nullptr; }
+
+  TILEWELD_DEVICE position_floats dropped_out(position_floats gradient, const piece_place& at) const {
+    if (!drops()) return gradient;
     position_floats kept = position_floats::of_pairs(dropout, at);
     gradient.assign([&](int i) { return gradient[i] * kept[i]; });
+    return gradient;
   }
 
   /// What the stage's share of d_z is added to.
@@ -156,12 +171,13 @@ struct float_stage : stage_job {
   }
 };
 
+template <class Own = position_floats>
 TILEWELD_DEVICE piece_place own_position(const stage_job& job, unsigned piece) {
   const piece_place first = job.order.locate(piece);
-  return {first.entry, first.row, first.column + position_floats::position()};
+  return {first.entry, first.row, first.column + Own::position()};
 }
 
-inline constexpr int line_floats = 32;
+inline constexpr int line_floats = arch::cache_line_bytes / sizeof(float);
 
 /// Calls a line to L2, if the tensor has it.
 template <class T>

@@ -1,6 +1,10 @@
 // The fused kernel for bf16, which stage.cuh outlines. It holds the two weights in shared memory. Hopper.
+//
+// One launch takes both sides of the first stage, in clusters of a block for each. Both add to d_z, so each takes one
+// half of the cluster's pieces, and then they swap.
 #pragma once
 
+#include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/triangle/backward/kernels/layers.cuh>
 
@@ -16,6 +20,11 @@ struct fused_stage : stage_job {
   CUtensorMap d_t;
   view<const __nv_bfloat16, 4> dropout;  // in the last stage; in aligned pairs
   bool writes_d_z;
+};
+
+/// The last stage, or both sides of the first.
+struct fused_sides {
+  fused_stage each[2];
 };
 
 struct fused_storage {
@@ -47,12 +56,36 @@ class fused_block {
       : job_(job), shared_(*arch::dynamic_shared<fused_storage>()) {}
 
   TILEWELD_DEVICE void run() {
-    const auto first = static_cast<int>(blockIdx.x);
-    const auto step = static_cast<int>(gridDim.x);
-    start(first, step);
-    float2 spreads = prepare(first, 0, mask_at(first));
+    constexpr int sides = IsLast ? 1 : 2;
+    const auto count = static_cast<int>(job_.order.count);
+    const auto block = static_cast<int>(blockIdx.x);
+    start();
+#pragma unroll 1
+    for (int round = 0; round < sides; ++round) {
+      const int half = (block + round) % sides;
+      if (round > 0) {
+        if (threadIdx.x == 0) arch::wait_for_stores();
+        __syncwarp();
+        arch::sync_cluster();
+      }
+      end_ = half + 1 == sides ? count : count / 2;
+      take_pieces(half * (count / 2) + block / sides, static_cast<int>(gridDim.x) / sides);
+    }
+    for (int layer = 0; layer < 2; ++layer) gradients_.give_weight(job_, layer);
+    gradients_.give_biases(job_);
+    if (threadIdx.x == 0) arch::wait_for_stores();
+  }
+
+ private:
+  TILEWELD_DEVICE void take_pieces(int first, int step) {
+    if (first >= end_) return;
+    if (threadIdx.x == 0) fetch(first, turn_ % 2), fetch(first + step, (turn_ + 1) % 2);
+    if (turn_ == 0) load_biases();
+    float2 spreads = prepare(first, turn_, mask_at(first));
+    shared_.has_weights.wait(0);
     hand_over();
-    for (int number = first, turn = 0; number < pieces(); number += step, ++turn) {
+    for (int number = first; number < end_; number += step) {
+      const int turn = turn_++;
       const auto& stage = shared_.ring[turn % 2];
       const pair_piece x(stage.z);
       const input_piece u(IsLast ? stage.other : stage.z);
@@ -66,7 +99,7 @@ class fused_block {
       hand_over();
       const auto [x_spread, t_spread] = spreads;
       through_layers(x, u, [&] {
-        if (number + step < pieces()) spreads = prepare(number + step, turn + 1, mask);
+        if (number + step < end_) spreads = prepare(number + step, turn + 1, mask);
       });
       __syncthreads();
 
@@ -83,16 +116,12 @@ class fused_block {
       }
       __syncwarp();
     }
-    gradients_.write(job_);
-    if (threadIdx.x == 0) arch::wait_for_stores();
   }
 
- private:
   TILEWELD_DEVICE pair_piece d_z() const { return pair_piece(shared_.d_z); }
   TILEWELD_DEVICE input_piece d_t() const { return input_piece(shared_.d_t); }
   TILEWELD_DEVICE outer_piece d_layer(int which) const { return outer_piece(shared_.d_layers[which]); }
 
-  TILEWELD_DEVICE int pieces() const { return static_cast<int>(job_.order.count); }
   TILEWELD_DEVICE piece_place place_of(int number) const { return job_.order.locate(number); }
   TILEWELD_DEVICE piece_place own_position(int number) const {
     const piece_place first = place_of(number);
@@ -100,11 +129,11 @@ class fused_block {
   }
 
   TILEWELD_DEVICE float mask_at(int number) const {
-    return IsLast || number >= pieces() ? 1 : job_.mask_at(own_position(number));
+    return IsLast || number >= end_ ? 1 : job_.mask_at(own_position(number));
   }
 
   TILEWELD_DEVICE void fetch(int number, int place) const {
-    if (number >= pieces()) return;
+    if (number >= end_) return;
     const auto& stage = shared_.ring[place];
     arch::mbarrier& full = shared_.full[place];
     full.arrive_expecting(sizeof stage);
@@ -113,7 +142,7 @@ class fused_block {
     input_piece(stage.other).fetch(IsLast ? job_.t : job_.d_z, place_of(number), full);
   }
 
-  TILEWELD_DEVICE void start(int first, int step) {
+  TILEWELD_DEVICE void start() {
     if (threadIdx.x == 0) {
       shared_.full[0].init(1), shared_.full[1].init(1), shared_.has_weights.init(1);
       arch::fence_barrier_init();
@@ -122,18 +151,18 @@ class fused_block {
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
     if (threadIdx.x == 0) {
-      fetch(first, 0);
       shared_.has_weights.arrive_expecting(sizeof shared_.weights);
       for (int i = 0; i < 2 * weight_layout::panels; ++i) {
         arch::tma_load(arch::shared_address(shared_.weights[i % 2]) + i / 2 * weight_layout::panel_bytes,
                        job_.weights[i % 2], {0, i / 2 * weight_layout::panel_columns}, shared_.has_weights);
       }
-      fetch(first + step, 1);
     }
+  }
+
+  TILEWELD_DEVICE void load_biases() const {
     const unsigned row = threadIdx.x % fused_width;
     const bool has_row = static_cast<int>(row) < (IsLast ? job_.width.channels : job_.width.hidden);
     shared_.biases[threadIdx.x / fused_width][row] = has_row ? job_.biases[threadIdx.x / fused_width][row] : 0;
-    shared_.has_weights.wait(0);
   }
 
   /// Normalises and masks a piece where it has landed. Returns the inverse spreads of z and of t.
@@ -146,7 +175,7 @@ class fused_block {
     if constexpr (IsLast) {
       spreads.y = normalize_piece(input_piece(stage.other), job_.width.hidden, job_.epsilon, is_live);
     } else if (__any_sync(all_lanes, mask != 1)) {
-      const position_values own{outer_piece(stage.incoming)};
+      const position_values<> own{outer_piece(stage.incoming)};
       own.store(outer_piece(stage.incoming),
                 [&](int pair) { return mask == 0 ? float2{} : float2{mask * own[pair].x, mask * own[pair].y}; });
     }
@@ -192,6 +221,7 @@ class fused_block {
     arch::wgmma_commit();
     meanwhile();
     arch::wgmma_wait<0>(values, logits);
+    float d_biases[2][2] = {};
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       typename outer_piece::quarter words;
@@ -201,12 +231,13 @@ class fused_block {
         const int i = 8 * quarter + j;
         const float2 both = arch::unpack<element>(words[j / 2]);
         differentiate_gate(j % 2 == 0 ? both.x : both.y, values[i], logits[i]);
-        gradients_.biases[0][i / 2 % 2] += values[i];
-        gradients_.biases[1][i / 2 % 2] += logits[i];
+        d_biases[0][i / 2 % 2] += values[i];
+        d_biases[1][i / 2 % 2] += logits[i];
       }
       d_layer(0).store_by_channel(quarter, values);
       d_layer(1).store_by_channel(quarter, logits);
     }
+    gradients_.add_to_biases(d_biases);
   }
 
   template <class Piece>
@@ -242,12 +273,14 @@ class fused_block {
   const fused_stage& job_;
   fused_storage& shared_;
   layer_gradients gradients_;
+  int end_ = 0;  // of the pieces at hand
+  int turn_ = 0;
 };
 
 template <bool IsLast>
 __global__ void __launch_bounds__(hopper_bound(fused_threads), 1)
-    through_fused_stage(const __grid_constant__ fused_stage job) {
-  if constexpr (arch::has_sm90a) fused_block<IsLast>(job).run();
+    through_fused_stage(const __grid_constant__ fused_sides jobs) {
+  if constexpr (arch::has_sm90a) fused_block<IsLast>(jobs.each[IsLast ? 0 : blockIdx.x % 2]).run();
 }
 
 }  // namespace detail::triangle::backward

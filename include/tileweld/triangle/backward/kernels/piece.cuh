@@ -14,6 +14,13 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+/// By a whole warp. Descriptors that follow from it are worked out where they are used, and not held in registers.
+TILEWELD_DEVICE unsigned fresh_warpgroup() {
+  return __shfl_sync(all_lanes, static_cast<unsigned>(arch::fresh_thread_index()) / warpgroup_size, 0);
+}
+
+TILEWELD_DEVICE unsigned fresh_zero() { return fresh_warpgroup() / (fused_threads / warpgroup_size); }
+
 /// A block's eight warps share one of 16-bit elements in two ways, each in four quarters of four words for each lane:
 ///
 ///     by position   a warp has 8 positions, and four lanes all channels of one
@@ -47,6 +54,16 @@ class shared_piece {
            layout::plain_offset(row / 8 * 8, column / panel * panel) / sizeof(T);
   }
 
+  /// By a whole warp: the same piece.
+  TILEWELD_DEVICE shared_piece anew() const { return after(fresh_zero()); }
+
+  /// The one that lies so many pieces further on.
+  TILEWELD_DEVICE shared_piece after(unsigned pieces) const {
+    shared_piece other = *this;
+    other.start_ += pieces * bytes;
+    return other;
+  }
+
   TILEWELD_DEVICE std::uint64_t from_channel(int channel) const {
     if constexpr (IsPlane) {
       return layout::mn_major(start_, channel);
@@ -76,6 +93,28 @@ class shared_piece {
     arch::store_matrices<!IsPlane>(by_channel(which), words);
   }
 
+  // Floats are shared by channel one by one.
+
+  TILEWELD_DEVICE static std::uint32_t offset_of_sums() {
+    const int thread = arch::fresh_thread_index();
+    return offset(tile::sum_column(thread, 0), tile::sum_row(thread, 0));
+  }
+
+  /// The thread's sums from the i-th on, which is even.
+  TILEWELD_DEVICE void load_sums(float (&to)[2], std::uint32_t own, int i) const {
+    if constexpr (IsPlane) {
+      tile::load_vector(to, at_sum(own, i));
+    } else {
+      to[0] = *at_sum(own, i), to[1] = *at_sum(own, i + 1);
+    }
+  }
+
+  TILEWELD_DEVICE void store_sums(const float (&sums)[fused_positions / 2]) const {
+    const std::uint32_t own = offset_of_sums();
+#pragma unroll
+    for (int i = 0; i < fused_positions / 2; ++i) *at_sum(own, i) = sums[i];
+  }
+
   /// Maps are of [B, N, N, C], or of [B, H, N, N].
   TILEWELD_DEVICE void fetch(const CUtensorMap& map, const piece_place& at, arch::mbarrier& full) const {
     for_each_box(at, [&](std::uint32_t box, const int (&from)[4]) { arch::tma_load(box, map, from, full); });
@@ -85,6 +124,10 @@ class shared_piece {
   }
 
  private:
+  TILEWELD_DEVICE T* at_sum(std::uint32_t own, int i) const {
+    return at(own, tile::sum_column(0, i), tile::sum_row(0, i));
+  }
+
   template <class Body>
   TILEWELD_DEVICE void for_each_box(const piece_place& at, const Body& body) const {
 #pragma unroll
@@ -114,6 +157,7 @@ class shared_piece {
 };
 
 /// A lane's channels of one position, in pairs: pair j starts at channel 8 j + 2 (lane % 4).
+template <class T = __nv_bfloat16>
 class position_values {
  public:
   static constexpr int pairs = fused_width / 8;
@@ -124,7 +168,7 @@ class position_values {
     for (int i = 0; i < 4; ++i) from.load_by_position(words_[i], i);
   }
 
-  TILEWELD_DEVICE float2 operator[](int pair) const { return arch::unpack<__nv_bfloat16>(words_[pair / 4][pair % 4]); }
+  TILEWELD_DEVICE float2 operator[](int pair) const { return arch::unpack<T>(words_[pair / 4][pair % 4]); }
 
   /// Of `term(pair)` over the position's first `width` channels, a multiple of 8.
   template <class Term>
@@ -145,7 +189,7 @@ class position_values {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 both = value(4 * i + j);
-        words[j] = arch::pack<__nv_bfloat16>(both.x, both.y);
+        words[j] = arch::pack<T>(both.x, both.y);
       }
       to.store_by_position(i, words);
     }
@@ -158,7 +202,7 @@ class position_values {
 /// In place; returns the inverse spread. Channels past `width` come as zeros, and meet only zeros from here on.
 template <class Piece>
 TILEWELD_DEVICE float normalize_piece(const Piece& piece, int width, float epsilon, bool is_live) {
-  const position_values own(piece);
+  const position_values<> own(piece);
   const float share = arch::reciprocal_approx(static_cast<float>(width));
   const float mean = share * own.total([&](int pair) { return own[pair]; });
   const auto deviation = [&](int pair) { return float2{own[pair].x - mean, own[pair].y - mean}; };
@@ -177,8 +221,8 @@ TILEWELD_DEVICE float normalize_piece(const Piece& piece, int width, float epsil
 template <class Piece>
 TILEWELD_DEVICE void through_piece_norm(const Piece& gradient, const Piece& normalized, int width, float inverse_spread,
                                         bool is_raw, const Piece& addend, bool adds) {
-  const position_values own(gradient);
-  const position_values values(normalized);
+  const position_values<> own(gradient);
+  const position_values<> values(normalized);
   float mean = 0;
   float moment = 0;
   if (!is_raw) {

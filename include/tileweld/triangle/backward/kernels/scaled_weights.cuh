@@ -1,19 +1,21 @@
-// The weights of the fused kernel that multiplies scaled __half.
+// The weights of the fused kernels that multiply scaled __half.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
 #include <tileweld/tile/runs.cuh>
 #include <tileweld/tile/split.cuh>
-#include <tileweld/triangle/backward/kernels/layers.cuh>
+#include <tileweld/triangle/backward/kernels/scales.cuh>
 #include <tileweld/triangle/kernels/scaling.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-/// One stage's two weights as they lie in shared memory, each row scaled by a power of two to fill __half.
+/// One stage's two weights as they lie in shared memory, each row scaled by a power of two to fill __half. A second
+/// part holds what the first has rounded off.
+template <int Parts>
 struct alignas(tile::vector_bytes) scaled_weights {
-  unsigned char rows[2][weight_layout::bytes];
-  float units[2][fused_width];  // what a 1 of each row stands for
+  unsigned char rows[2][Parts][weight_layout::bytes];
+  std::uint8_t exponents[2][fused_width];  // of what a 1 of each row stands for
 };
 
 /// A warp for each row. A grid's y picks the layer, and its z the stage.
@@ -34,8 +36,12 @@ __global__ void __launch_bounds__(tile::run_threads) scale_weights(const __grid_
     const float scale = tile::scale_to_exponent(arch::warp_amax(amax_of(values)), top_exponent);
 #pragma unroll
     for (int i = 0; i < length; ++i) values[i] *= scale;
-    tile::store_vector(reinterpret_cast<__half*>(to.rows[blockIdx.y] + weight_layout::offset(row, first)), values);
-    if (first == 0) to.units[blockIdx.y][row] = tile::exact_inverse(scale);
+#pragma unroll
+    for (unsigned char* part : to.rows[blockIdx.y]) {
+      tile::store_vector(reinterpret_cast<__half*>(part + weight_layout::offset(row, first)), values);
+      keep_remainders(values);
+    }
+    if (first == 0) to.exponents[blockIdx.y][row] = cell_amax(tile::exact_inverse(scale)).exponent();
   }
 }
 

@@ -7,6 +7,31 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+/// Leaves what __half rounds off.
+template <int Count>
+TILEWELD_DEVICE void keep_remainders(float (&values)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    const float2 rounded = arch::unpack<__half>(arch::pack<__half>(values[i], values[i + 1]));
+    values[i] -= rounded.x;
+    values[i + 1] -= rounded.y;
+  }
+}
+
+/// Of a thread's part of one of its two rows.
+TILEWELD_DEVICE float row_amax(const piece_sums& sums, int row) {
+  float amax = 0;
+#pragma unroll
+  for (int i = 2 * row; i < fused_positions / 2; i += 4) amax = fmaxf(amax, fmaxf(fabsf(sums[i]), fabsf(sums[i + 1])));
+  return amax;
+}
+
+template <int Count>
+TILEWELD_DEVICE void multiply_rows(float (&sums)[Count], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] *= factors[i / 2 % 2];
+}
+
 /// One for each position, over all warps' channels. Lane i has those of positions 2 i and 2 i + 1. Only exponents
 /// count, so both bounds and scales travel as pairs of __nv_bfloat16.
 class position_scales {
@@ -70,36 +95,32 @@ class row_scales {
   TILEWELD_DEVICE void fit(piece_sums& gradients, float (&totals)[Count]) {
     constexpr int room = 4;  // binades that a new scale leaves, so that it seldom falls again
     constexpr float limit = 2 << top_exponent;
-    float amaxes[2] = {};
-#pragma unroll
-    for (int i = 0; i < fused_positions / 2; ++i) amaxes[i / 2 % 2] = fmaxf(amaxes[i / 2 % 2], fabsf(gradients[i]));
-    if (__any_sync(all_lanes, fmaxf(amaxes[0] * scales_[0], amaxes[1] * scales_[1]) >= limit)) {
+    const float amaxes[] = {row_amax(gradients, 0), row_amax(gradients, 1)};
+    if (__any_sync(all_lanes, fmaxf(amaxes[0] * scale_of(0), amaxes[1] * scale_of(1)) >= limit)) {
       float changes[2];
+      float lower[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float fitting = tile::scale_to_exponent(tile::max_over_lanes<4>(amaxes[row]), top_exponent - room);
-        changes[row] = fminf(fitting * tile::exact_inverse(scales_[row]), 1);
-        scales_[row] = fminf(fitting, scales_[row]);
+        changes[row] = fminf(fitting * tile::exact_inverse(scale_of(row)), 1);
+        lower[row] = fminf(fitting, scale_of(row));
       }
-      multiply(totals, changes);
+      pair_ = arch::pack<__nv_bfloat16>(lower[0], lower[1]);
+      multiply_rows(totals, changes);
     }
-    multiply(gradients, scales_);
+    multiply_rows(gradients, {scale_of(0), scale_of(1)});
   }
 
-  /// Takes the scales out of the totals, and multiplies them by `unit`.
-  template <int Count>
-  TILEWELD_DEVICE void undo(float (&totals)[Count], float unit) const {
-    multiply(totals, {unit * tile::exact_inverse(scales_[0]), unit * tile::exact_inverse(scales_[1])});
-  }
+  /// What a 1 of a row's totals stands for.
+  TILEWELD_DEVICE float unit_of(int row) const { return tile::exact_inverse(scale_of(row)); }
 
  private:
-  template <int Count>
-  TILEWELD_DEVICE static void multiply(float (&sums)[Count], const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] *= factors[i / 2 % 2];
+  TILEWELD_DEVICE float scale_of(int row) const {
+    const float2 both = arch::unpack<__nv_bfloat16>(pair_);
+    return row == 0 ? both.x : both.y;
   }
 
-  float scales_[2] = {0x1p100F, 0x1p100F};  // the largest that `scale_to_exponent` gives
+  std::uint32_t pair_ = 0x71807180;  // of __nv_bfloat16: 2^100, the largest that `scale_to_exponent` gives
 };
 
 }  // namespace detail::triangle::backward

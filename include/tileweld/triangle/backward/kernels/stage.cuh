@@ -17,6 +17,8 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
+inline constexpr int layer_sums = (fused_width + 1) * fused_width;  // of one block
+
 struct stage_job {
   piece_order order;
   int length;
@@ -24,7 +26,7 @@ struct stage_job {
   float epsilon;
   const float* biases[2];  // of the value, and of the gate
   any_view<3> mask;        // in the first stage
-  view<float, 4> sums;     // see `block_sums`
+  float* sums;             // see `block_sums`
   bool is_raw;             // z stands for x
   bool adds;               // to d_z: the incoming gradient in the last stage, and what it holds in the first
 
