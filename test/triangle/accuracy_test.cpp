@@ -33,6 +33,7 @@ TEMPLATE_TEST_CASE("triangle shapes", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   const auto [size, incoming] =
       GENERATE(std::pair(sizes{3, 1, 128, 128}, false), std::pair(sizes{2, 7, 128, 128}, true),
                std::pair(sizes{1, 43, 64, 128}, true), std::pair(sizes{2, 45, 128, 24}, false),
+               std::pair(sizes{1, 37, 72, 256}, true), std::pair(sizes{1, 35, 128, 150}, false),
                std::pair(sizes{1, 39, 136, 200}, false), std::pair(sizes{1, 17, 256, 256}, false),
                std::pair(sizes{1, 12, 384, 384}, true), std::pair(sizes{1, 6, 200, 72}, true),
                std::pair(sizes{1, 5, 456, 32}, false), std::pair(sizes{2, 21, 37, 19}, true),

@@ -144,7 +144,9 @@ TEST_CASE("the resident triangle kernels take each band once, within a cluster")
       const triangle::widths width{channels, hidden};
       const int span = triangle::resident_span(width);
       const triangle::band_division division(width, span, has_a, has_b);
-      CHECK(division.multipliers <= triangle::multipliers * (span == triangle::block_span ? 1 : triangle::max_cluster));
+      CHECK(division.multipliers <=
+            triangle::multipliers *
+                (span == triangle::block_span ? tw::detail::ceil_div(hidden, span) : triangle::max_cluster));
       int taken[2] = {};
       for (int multiplier = 0; multiplier < division.multipliers; ++multiplier) {
         const triangle::band_share share = division.share_of(multiplier, width);

@@ -189,8 +189,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
 #pragma unroll 1
       for (unsigned turn = 0; blockIdx.y + turn * gridDim.y < params.order.count; ++turn) {
         auto to = tile::ring_position::after<decltype(rings.ready)::stages>(turn);
-        prepare_t(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
-                  [&] { return wait_for_t(tile::ring_position::after<t_stages>(turn)); });
+        prepare_t<max_resident_hidden(Span)>(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
+                                             [&] { return wait_for_t(tile::ring_position::after<t_stages>(turn)); });
         load(turn + t_stages - 1);
       }
     };

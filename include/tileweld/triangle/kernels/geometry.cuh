@@ -38,7 +38,7 @@ inline constexpr int wide_span = 384;
 /// Of the first stage, in one multiplier.
 TILEWELD_HOST_DEVICE constexpr int held_bands(int span) { return held_depth / span; }
 
-TILEWELD_HOST_DEVICE constexpr int max_resident_hidden(int span) { return least(span, held_depth - span); }
+TILEWELD_HOST_DEVICE constexpr int max_resident_hidden(int span) { return least(middle_span, held_depth - span); }
 
 /// The span of the resident kernels for these widths; 0 if there are none.
 constexpr int resident_span(widths width) {
@@ -86,8 +86,9 @@ struct band_share {
 struct band_division {
   band_division(widths width, int span, bool has_a, bool has_b) : first_side(has_a ? 0 : 1) {
     const int sides = has_a && has_b ? 2 : 1;
-    bands_each = least(held_bands(span), ceil_div(sides * side_bands(width), triangle::multipliers));
-    per_side = ceil_div(side_bands(width), bands_each);
+    const int most = least(held_bands(span), ceil_div(sides * side_bands(width), triangle::multipliers));
+    per_side = ceil_div(side_bands(width), most);
+    bands_each = ceil_div(side_bands(width), per_side);
     multipliers = sides * per_side;
   }
 

@@ -46,6 +46,8 @@ struct ready_ring {
   float x_units[Stages][piece_positions];
   tile::ring<Stages> ring;
 
+  TILEWELD_DEVICE static int blocks() { return Span == block_span ? 1 : cluster_blocks(); }
+
   TILEWELD_DEVICE void init(int arrivals, int busy_multipliers) {
     ring.init(arrivals, busy_multipliers * warpgroup_warps);
   }
@@ -55,12 +57,12 @@ struct ready_ring {
   }
 
   /// By a whole warp of a multiplier.
-  TILEWELD_DEVICE void release(tile::ring_position at) { ring.release_as_warp(at, cluster_blocks()); }
+  TILEWELD_DEVICE void release(tile::ring_position at) { ring.release_as_warp(at, blocks()); }
 
   /// The same without a fence, where no copy overwrites what the warp loaded: all but a cluster's `x_units`.
   TILEWELD_DEVICE void release_after_wgmma(tile::ring_position at) {
     __syncwarp();
-    ring.template release_after_wgmma<0>(at, cluster_blocks());
+    ring.template release_after_wgmma<0>(at, blocks());
   }
 
   /// By each thread that has a factor, once it has written it.

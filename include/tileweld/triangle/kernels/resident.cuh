@@ -1,4 +1,5 @@
-// The resident kernels for C and H up to 128, whose weights fit one block. ready.cuh describes the roles.
+// The resident kernels for C up to 128, which need no cluster. ready.cuh describes the roles. Where H is over 128, two
+// blocks share out the first stage's bands, and each normalises z for itself.
 //
 // The last stage writes its output over the loaded z, which is also the residual if there is one, and stores it from
 // there. Its helpers measure t, so its normaliser issues the loads.
@@ -84,9 +85,9 @@ struct block_first_storage {
   block_rings<T, pair_piece<T, block_span>::bytes, 4> rings;
 };
 
-template <class T>
-using block_last_storage =
-    block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, block_span>::bytes, is_16_bit<T> ? 6 : 4>;
+template <class T, int Hidden>
+using block_last_storage = block_rings<T, pair_piece<T, block_span>::bytes + plane_piece<T, Hidden>::bytes,
+                                       is_16_bit<T> && Hidden == block_span ? 6 : 4>;
 
 template <class T>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       arch::prefetch_tensor_map(params.z);
       rings.loaded.init(1, warpgroup_size);
       shared.slots.init(params.division);
-      rings.ready.init(warpgroup_size + mask_warps * warp_size, params.division.multipliers);
+      rings.ready.init(warpgroup_size + mask_warps * warp_size, busy_here(params.division.multipliers));
     }
     __syncthreads();
     arch::wait_for_previous_grid();
@@ -119,12 +120,12 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
 
 /// Only the helpers and the loads of t wait for the product, since all that depends on t follows them. The weights and
 /// z are older than the first stage's own wait.
-template <class T>
+template <class T, int Hidden>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     last_resident(const __grid_constant__ resident_last_params params) {
-  static_assert(sizeof(block_last_storage<T>) <= hopper_shared_bytes);
+  static_assert(sizeof(block_last_storage<T, Hidden>) <= hopper_shared_bytes);
   if constexpr (arch::has_sm90a) {
-    auto& rings = *arch::dynamic_shared<block_last_storage<T>>();
+    auto& rings = *arch::dynamic_shared<block_last_storage<T, Hidden>>();
     const widths width = params.weights.width;
     if (threadIdx.x == 0) {
       arch::prefetch_tensor_map(params.z);
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       tile::ring_position from;
       arch::wait_for_previous_grid();
       for_each_piece(params.order, [&](unsigned piece) {
-        prepare_t(params, piece, warp, rings.ready, at, [&] {
+        prepare_t<Hidden>(params, piece, warp, rings.ready, at, [&] {
           rings.loaded.wait(from);
           return t_at(from);
         });
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     };
     const auto normalise = [&] {
       // The other stages hold the two pieces that are ready, and the one that is being stored.
-      constexpr unsigned ahead = block_last_storage<T>::stages - 3;
+      constexpr unsigned ahead = block_last_storage<T, Hidden>::stages - 3;
       const bool loads = arch::warp_index() % warpgroup_warps == 0;
       unsigned turn = 0;
 #pragma unroll 1
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     };
     const auto multiply = [&](int band) {
       if (band >= output_bands(width)) return;
-      output_band<T, block_span> mine(params, band);
+      output_band<T, block_span, Hidden> mine(params, band);
       tile::ring_position at;
       tile::ring_position from;
       tile::ring_position stored{-1};
@@ -187,8 +188,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       });
       arch::wait_for_store_reads();
     };
-    constexpr int multiplier_registers = 184;
-    constexpr int helper_registers = 64;
+    constexpr int multiplier_registers = Hidden == block_span ? 184 : 200;
+    constexpr int helper_registers = Hidden == block_span ? 64 : 40;
     take_roles<multiplier_registers, helper_registers>(help, normalise, multiply);
   }
 }

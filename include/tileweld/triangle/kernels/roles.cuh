@@ -37,8 +37,9 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
   });
 }
 
-/// By each helper of the last stage, which measures 16 positions of the t that `wait_for_t()` returns.
-template <class T, int Span, int Stages, class Wait>
+/// By each helper of the last stage, which measures 16 positions of the t that `wait_for_t()` returns. It has up to
+/// `Hidden` channels.
+template <int Hidden, class T, int Span, int Stages, class Wait>
 TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piece, int warp,
                                ready_ring<T, Span, Stages>& ready, tile::ring_position& at, const Wait& wait_for_t) {
   const piece_place place = params.order.locate(piece);
@@ -46,7 +47,7 @@ TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piec
   const float stored = piece_traits<T>::scaled
                            ? params.t_units.at(place.entry, place.row, place.column + first + measured_position())
                            : 1;
-  const float unit = measure_contracted<Span>(wait_for_t(), first, stored, params.weights);
+  const float unit = measure_contracted<greatest(Span, Hidden)>(wait_for_t(), first, stored, params.weights);
   arch::fence_async_shared();  // the multipliers release t for these warps too
   ready.ring.wait_until_free(at);
   if (arch::lane_index() % 4 < 2) ready.factors[at.stage][first + measured_position()] = unit;
@@ -262,7 +263,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
 }
 
 /// What a multiplier of the last stage holds: one band, which is 64 channels of the output.
-template <class T, int Span>
+template <class T, int Span, int Hidden = max_resident_hidden(Span)>
 class output_band {
  public:
   using traits = piece_traits<T>;
@@ -370,7 +371,7 @@ class output_band {
   int band_;
   halved_terms terms_[2];
   resident_band<T, Span, Span - slab_depth> gate_;
-  resident_band<T, max_resident_hidden(Span)> projection_;
+  resident_band<T, Hidden, Span == block_span ? Hidden - slab_depth : slab_depth> projection_;
   float sum_[traits::sums] = {};
 };
 

@@ -20,7 +20,11 @@ class resident_launcher {
     if (span_ == 0) return {};
     if (span_ == block_span) {
       first_ = {first_resident<T>, shape_with<block_first_storage<T>>};
-      last_ = {last_resident<T>, shape_with<block_last_storage<T>>};
+      if (width.hidden <= block_span) {
+        last_ = {last_resident<T, block_span>, shape_with<block_last_storage<T, block_span>>};
+      } else if constexpr (is_16_bit<T>) {  // floats leave too few stages
+        last_ = {last_resident<T, middle_span>, shape_with<block_last_storage<T, middle_span>>};
+      }
     } else if (span_ == middle_span) {
       choose_cluster_kernels<middle_span>();
     } else {
@@ -29,7 +33,7 @@ class resident_launcher {
     TILEWELD_TRY(load_kernels(device, first_, last_));
     // Each kernel takes a whole multiprocessor, so one count serves both.
     for (int cluster = 1; cluster <= (span_ == block_span ? 1 : max_cluster); ++cluster) {
-      const result<int> blocks = last_.in_clusters_of(cluster).resident_blocks(device);
+      const result<int> blocks = first_.in_clusters_of(cluster).resident_blocks(device);
       TILEWELD_TRY(blocks);
       clusters_[cluster - 1] = static_cast<unsigned>(*blocks / cluster);
       if (*blocks == 0) span_ = 0;
@@ -37,14 +41,14 @@ class resident_launcher {
     return {};
   }
 
-  bool exist() const { return span_ != 0; }
+  bool exist() const { return span_ != 0 && last_; }
 
   bool takes(stage which, const triangle_args<T>& args) const {
     if (span_ == 0 || !fills_pieces(args.z.extent(2)) || args.z.extent(3) % tile::vector_length<T> != 0) return false;
     if (which == stage::first) return fits_tma(args.z);
     const bool takes_residual =
         span_ == block_span ? coincide(footprint::of(args.residual), footprint::of(args.z)) : fits_tma(args.residual);
-    return fits_tma(args.z) && fits_tma(args.out) && (!args.residual.present() || takes_residual);
+    return last_ && fits_tma(args.z) && fits_tma(args.out) && (!args.residual.present() || takes_residual);
   }
 
   /// A stream's green context may be too small for a cluster.
@@ -139,13 +143,14 @@ class resident_launcher {
                            plane_piece<T, band_hidden>::swizzle_bytes);
   }
 
-  /// A cluster lies along the grid's x.
+  /// The blocks that share a piece lie along the grid's x.
   template <class Params>
   status start(const kernel<void (*)(Params)>& chosen, const Params& params, int busy_multipliers,
                cudaStream_t stream) const {
-    const int cluster = ceil_div(busy_multipliers, multipliers);
-    return chosen.in_clusters_of(cluster).launch({cluster, least(params.order.count, clusters_[cluster - 1])}, stream,
-                                                 params);
+    const int blocks = ceil_div(busy_multipliers, multipliers);
+    const int cluster = span_ == block_span ? 1 : blocks;
+    const unsigned teams = greatest(clusters_[cluster - 1] * cluster / blocks, 1U);
+    return chosen.in_clusters_of(cluster).launch({blocks, least(params.order.count, teams)}, stream, params);
   }
 
   int span_ = 0;
