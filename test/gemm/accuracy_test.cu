@@ -142,17 +142,28 @@ TEMPLATE_LIST_TEST_CASE("the GEMM is right on thin, deep and many tiles", "[gpu]
 }
 
 TEST_CASE("a schedule visits every tile once") {
-  const gemm::plan plan{true, 128, GENERATE(false, true)};
+  const gemm::plan plan{true, 128, GENERATE(false, true), "", GENERATE(0, 20)};
   constexpr int down = 19;
   constexpr int across = 5;
-  const gemm::schedule order(3, down * 128 - 1, across * 128 - 127, plan);
+  constexpr int batch = 9;
+  const gemm::schedule order(batch, down * 128 - 1, across * 128 - 127, plan);
   std::multiset<std::tuple<int, int, int>> seen;
   for (index_t block = 0; block < order.units * plan.cluster(); ++block) {
     const gemm::tile_place place = order.locate(block / plan.cluster(), static_cast<int>(block % plan.cluster()));
     seen.emplace(place.batch, place.row, place.column);
   }
-  for (int i = 0; i < 3 * down * across; ++i)
+  for (int i = 0; i < batch * down * across; ++i)
     CHECK(seen.count({i / (down * across), i / across % down * 128, i % across * 128}) == 1);
+}
+
+TEST_CASE("every block of a GEMM meets the light tiles at a ragged edge") {
+  constexpr int blocks = 132;
+  const gemm::schedule order(132, 384, 384, {true, 256, false, "", blocks});
+  for (int block = 0; block < blocks; ++block) {
+    int light = 0;
+    for (index_t unit = block; unit < order.units; unit += blocks) light += order.locate(unit, 0).column / 256;
+    CHECK(light == 3);
+  }
 }
 
 TEST_CASE("large GEMMs take wide tiles in pairs, and small ones fill the card") {

@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 #include <limits>
+#include <numeric>
 #include <string>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -16,6 +17,7 @@ struct plan {
   int tile_n = 128;
   bool paired = false;      // two blocks, one above the other, load half of b each and multicast it
   const char* reason = "";  // why the kernel is the portable one
+  int multiprocessors = 0;  // that take its tiles in turn, if it is known
 
   int cluster() const { return paired ? 2 : 1; }
   std::string text() const {
@@ -45,6 +47,9 @@ struct tile_place {
 
 /// Numbers a GEMM's units of work: the tiles of single blocks, or the double tiles of pairs. Within a batch they run
 /// down a band of `band_height` units, then across, so that those in flight together share operands in L2.
+///
+/// Blocks take units in turn, so where their number shares a factor with a batch's units, some would meet only the
+/// light tiles at a ragged edge and others none. Whenever the turns repeat, the batches therefore start one unit on.
 struct schedule {
   static constexpr unsigned band_height = 8;
 
@@ -53,19 +58,26 @@ struct schedule {
         tile_n(chosen.tile_n),
         down(static_cast<unsigned>(ceil_div(m, tile_m * cluster))),
         across(static_cast<unsigned>(ceil_div(n, tile_n))),
-        units(batch * down * across) {}
+        units(batch * down * across) {
+    const bool is_ragged = (down > 1 && m % tile_m != 0) || (across > 1 && n % tile_n != 0);
+    const auto takers = static_cast<unsigned>(chosen.multiprocessors / cluster);
+    const unsigned common = std::gcd(takers, down * across);
+    if (is_ragged && common > 1 && common < takers) drift = ~0U / (takers / common) + 1;
+  }
 
   /// The tile of the block with this rank in its cluster. The second of a pair may lie outside the matrix.
   template <class Index>
   TILEWELD_HOST_DEVICE tile_place locate(Index unit, int rank) const {
     const unsigned per_batch = down * across;
-    const auto in_batch = static_cast<unsigned>(unit % per_batch);
+    const auto batch = static_cast<unsigned>(unit / per_batch);
+    const auto in_batch =
+        static_cast<unsigned>((unit + static_cast<unsigned>(std::uint64_t{batch} * drift >> 32)) % per_batch);
     const unsigned band_top = in_batch / (band_height * across) * band_height;
     const unsigned height = least(unsigned{band_height}, down - band_top);
     const unsigned in_band = in_batch - band_top * across;
     const auto i = static_cast<int>(band_top + in_band % height);
     const auto j = static_cast<int>(in_band / height);
-    return {static_cast<int>(unit / per_batch), (cluster * i + rank) * tile_m, j * tile_n};
+    return {static_cast<int>(batch), (cluster * i + rank) * tile_m, j * tile_n};
   }
 
   int cluster;
@@ -73,6 +85,7 @@ struct schedule {
   unsigned down;
   unsigned across;
   index_t units;
+  unsigned drift = 0;  // in 2^-32 units for each batch
 };
 
 struct sizes {
@@ -122,6 +135,7 @@ template <class Widths = all_widths>
 plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
   constexpr index_t deep_stages = 13;
   plan best{true};
+  best.multiprocessors = multiprocessors;
   double best_cycles = std::numeric_limits<double>::infinity();
   for (const int tile_n : {256, 128, 64}) {
     if (!Widths::has(tile_n, size.split)) continue;
