@@ -61,6 +61,16 @@ TILEWELD_DEVICE void tma_store(const CUtensorMap& map, const int (&at)[Rank], st
   TILEWELD_TMA("cp.async.bulk.tensor", "global.shared::cta.bulk_group.L2::cache_hint", ", [%1], %4");
 }
 
+/// Calls a box to L2.
+template <int Rank>
+TILEWELD_DEVICE void tma_prefetch(const CUtensorMap& map, const int (&at)[Rank]) {
+  constexpr std::uint32_t tile = 0;
+  constexpr std::uint32_t signal = 0;
+  constexpr std::uint16_t blocks = 0;
+  constexpr cache_policy policy = cache_policy::normal;
+  TILEWELD_TMA("cp.async.bulk.prefetch.tensor", "L2.global", "");
+}
+
 #undef TILEWELD_TMA
 #undef TILEWELD_TMA_AT
 

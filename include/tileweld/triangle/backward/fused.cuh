@@ -193,17 +193,23 @@ class fused_launcher {
   template <class Call>
   status start_in_floats(const Call& call, float* room, index_t blocks, cudaStream_t stream) const {
     const bool is_last = call.stage == last_fused_stage;
-    float_stage<T> tensors{common_job(call, room), {}, {}, call.d_z, call.d_out, call.dropout};
+    float_stage<T> tensors{common_job(call, room), {}, {}, {}, call.d_z, call.d_out, call.dropout};
     TILEWELD_TRY(map_pieces(tensors.z_map, call.z, false));
     TILEWELD_TRY(is_last ? map_pieces(tensors.incoming_map, call.d_out, false)
                          : map_pieces(tensors.incoming_map, call.planes, true));
+    if (!is_last) {
+      TILEWELD_TRY(map_pieces(tensors.other_map, call.d_z.present() ? call.d_z : call.z, false));
+    } else {
+      TILEWELD_TRY(split_[1] ? map_pieces(tensors.other_map, call.planes, true)
+                             : map_pieces(tensors.other_map, call.scaled.t, true));
+    }
     if constexpr (std::is_same_v<T, float>) {
       if (split_[is_last])
         return split_[is_last].launch(blocks, stream,
-                                      {tensors, halves_.stages + call.stage, call.z, call.planes, call.d_t});
+                                      {tensors, halves_.stages + call.stage, call.z, call.d_t,
+                                       basic_divisor<unsigned>(static_cast<int>(blocks))});
     }
-    scaled_stage<T> job{tensors, {}, {}, scaled_.stages + call.stage, call.scaled.t_units, call.scaled.d_t_units};
-    if (is_last) TILEWELD_TRY(map_pieces(job.t_map, call.scaled.t, true));
+    scaled_stage<T> job{tensors, {}, scaled_.stages + call.stage, call.scaled.t_units, call.scaled.d_t_units};
     if (is_last) TILEWELD_TRY(map_pieces(job.d_t_map, call.scaled.d_t, true));
     return narrow_[is_last].launch(blocks, stream, job);
   }

@@ -29,6 +29,11 @@ void tma_store(const CUtensorMap& map, const int (&at)[Rank], std::uint32_t tile
   emulator::tensor_store(map, at, Rank, tile);
 }
 
+template <int Rank>
+void tma_prefetch(const CUtensorMap& /*map*/, const int (& /*at*/)[Rank]) {
+  emulator::require_sm90("cp.async.bulk.prefetch.tensor");
+}
+
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) { emulator::require_sm90("prefetch.tensormap"); }
 
 inline void bulk_load(std::uint32_t to, const void* from, int bytes, mbarrier& full) {

@@ -1,7 +1,6 @@
 // What the fused kernels for gradients of float share: their tensors, and the lanes that own a piece's positions.
 #pragma once
 
-#include <tileweld/arch/async_copy.cuh>
 #include <tileweld/triangle/backward/kernels/piece.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -30,18 +29,11 @@ class position_runs {
     return own;
   }
 
-  /// From [B, H, N, N], whose planes are under 4 GiB each.
-  TILEWELD_DEVICE static position_runs of_planes(const view<const float, 4>& planes, const piece_place& at) {
-    position_runs own;
-    for_each_element(planes, at, [&](int i, const float* from) { own[i] = *from; });
-    return own;
-  }
-
   template <class T, bool IsPlane>
   TILEWELD_DEVICE static position_runs of_piece(const shared_piece<T, IsPlane>& piece) {
     position_runs own;
     if constexpr (run == 4) {
-      own.for_each_run(piece, [](auto& part, const T* from) { tile::load_vector(part, from); });
+      own.for_each_part(piece, [](auto& part, const T* from) { tile::load_vector(part, from); });
     } else {
       const position_values<T> pairs(piece);
       own.assign([&](int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; });
@@ -52,7 +44,7 @@ class position_runs {
   template <class T, bool IsPlane>
   TILEWELD_DEVICE void write_piece(const shared_piece<T, IsPlane>& piece) {
     if constexpr (run == 4) {
-      for_each_run(piece, [](const auto& part, T* to) { tile::store_vector(to, part); });
+      for_each_part(piece, [](const auto& part, T* to) { tile::store_vector(to, part); });
     } else {
       position_values<T>::store(piece, [&](int pair) { return float2{values[pair][0], values[pair][1]}; });
     }
@@ -63,8 +55,15 @@ class position_runs {
     for_each_pair_run(pairs, at, [&](int i, T* to) { tile::store_vector(to, values[i]); });
   }
 
+  /// To [B, H, N, N], whose planes are under 4 GiB each.
   TILEWELD_DEVICE void write_planes(const view<float, 4>& planes, const piece_place& at) {
-    for_each_element(planes, at, [&](int i, float* to) { *to = (*this)[i]; });
+    float* const first = planes.data() + planes.offset(at.entry, channel(), at.row, at.column);
+    const int left = at.column < planes.extent(3) ? static_cast<int>(planes.extent(1)) - channel() : 0;
+    const auto plane_bytes = static_cast<std::uint32_t>(planes.stride(1) * sizeof(float));
+#pragma unroll
+    for (int i = 0; i < runs * run; ++i) {
+      if (i / run * step < left) *arch::add_product(first, plane_bytes, i / run * step + i % run) = (*this)[i];
+    }
   }
 
   TILEWELD_DEVICE float& operator[](int i) { return values[i / run][i % run]; }
@@ -105,11 +104,14 @@ class position_runs {
   float values[runs][run] = {};
 
  private:
-  template <class T, class Body>
-  TILEWELD_DEVICE void for_each_run(const shared_piece<T, false>& piece, const Body& body) {
+  /// Calls `body(values, address)` for those that are neighbours in the piece.
+  template <class T, bool IsPlane, class Body>
+  TILEWELD_DEVICE void for_each_part(const shared_piece<T, IsPlane>& piece, const Body& body) {
+    constexpr int length = IsPlane ? 1 : run;
     const std::uint32_t first = piece.offset(position(), channel());
 #pragma unroll
-    for (int i = 0; i < runs; ++i) body(values[i], piece.at(first, 0, i * step));
+    for (int i = 0; i < runs * run; i += length)
+      body(reinterpret_cast<float (&)[length]>((*this)[i]), piece.at(first, 0, i / run * step + i % run));
   }
 
   template <class Term>
@@ -129,17 +131,6 @@ class position_runs {
       if (i * step < left) body(i, first + i * step);
     }
   }
-
-  template <class T, class Body>
-  TILEWELD_DEVICE static void for_each_element(const view<T, 4>& planes, const piece_place& at, const Body& body) {
-    T* const first = planes.data() + planes.offset(at.entry, channel(), at.row, at.column);
-    const int left = at.column < planes.extent(3) ? static_cast<int>(planes.extent(1)) - channel() : 0;
-    const auto plane_bytes = static_cast<std::uint32_t>(planes.stride(1) * sizeof(T));
-#pragma unroll
-    for (int i = 0; i < runs * run; ++i) {
-      if (i / run * step < left) body(i, arch::add_product(first, plane_bytes, i / run * step + i % run));
-    }
-  }
 };
 
 using position_floats = position_runs<4>;
@@ -149,6 +140,7 @@ template <class T>
 struct float_stage : stage_job {
   CUtensorMap z_map;
   CUtensorMap incoming_map;
+  CUtensorMap other_map;  // of t, or of d_z
   view<T, 4> d_z;
   // In the last stage:
   view<const T, 4> d_out;
@@ -175,22 +167,6 @@ template <class Own = position_floats>
 TILEWELD_DEVICE piece_place own_position(const stage_job& job, unsigned piece) {
   const piece_place first = job.order.locate(piece);
   return {first.entry, first.row, first.column + Own::position()};
-}
-
-inline constexpr int line_floats = arch::cache_line_bytes / sizeof(float);
-
-/// Calls a line to L2, if the tensor has it.
-template <class T>
-TILEWELD_DEVICE void prefetch_line(const view<T, 4>& tensor, int entry, int second, int third, int fourth) {
-  if (tensor.data() != nullptr && second < tensor.extent(1) && third < tensor.extent(2) && fourth < tensor.extent(3))
-    arch::prefetch_to_l2(&tensor(entry, second, third, fourth));
-}
-
-/// By the whole block, for a piece of [B, N, N, C].
-template <class T>
-TILEWELD_DEVICE void prefetch_pairs(const view<T, 4>& pairs, const piece_place& at) {
-  const int thread = arch::fresh_thread_index();
-  prefetch_line(pairs, at.entry, at.row, at.column + thread / 4, thread % 4 * line_floats);
 }
 
 }  // namespace detail::triangle::backward

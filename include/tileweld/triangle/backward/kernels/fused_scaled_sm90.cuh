@@ -9,7 +9,6 @@ namespace detail::triangle::backward {
 
 template <class T>
 struct scaled_stage : float_stage<T> {
-  CUtensorMap t_map;
   CUtensorMap d_t_map;
   const scaled_weights<1>* weights;
   outer_factors t_units;
@@ -57,13 +56,11 @@ class scaled_block {
       float inverse_spreads[2];
       take_inputs(number, parity, inverse_spreads);
       hand_over();
+      fetch_inputs(number + gridDim.x);
+      if (number != blockIdx.x) store_d_t(number - gridDim.x);
+      layers_.prefetch(number, z());
       piece_sums d_layers[2];
-      layers_.through_gate(d_layers, incoming(), [&] {
-        if (number != blockIdx.x) store_d_t(number - gridDim.x);
-        fetch_inputs(number + gridDim.x);
-        layers_.prefetch(number);
-        shared_.tables.has_incoming.wait(parity);
-      });
+      layers_.through_gate(d_layers, incoming(), true, parity);
       layers_.offer_bounds(d_layers);
       layers_.forget(job_);
       if constexpr (IsLast) arch::wait_for_store_reads();
@@ -97,9 +94,10 @@ class scaled_block {
 
   TILEWELD_DEVICE void fetch_inputs(unsigned number) const {
     arch::mbarrier& full = shared_.tables.has_inputs;
-    layers_.fetch(number, full, z().bytes + (IsLast ? sizeof shared_.t : 0), [&](const piece_place& at) {
+    layers_.by_one_thread(1, number, [&](const piece_place& at) {
+      full.arrive_expecting(z().bytes + (IsLast ? sizeof shared_.t : 0));
       z().fetch(job().z_map, at, full);
-      if constexpr (IsLast) plane_piece(shared_.t).fetch(job().t_map, at, full);
+      if constexpr (IsLast) plane_piece(shared_.t).fetch(job().other_map, at, full);
     });
   }
 
@@ -166,11 +164,12 @@ class scaled_block {
   }
 
   TILEWELD_DEVICE void store_d_t(unsigned number) const {
-    if (IsLast && arch::warp_index() == 1 && arch::elect_one()) {
-      d_t().write(job().d_t_map, job().order.locate(number));
-      arch::commit_stores();
+    if constexpr (IsLast) {
+      layers_.by_one_thread(2, number, [&](const piece_place& at) {
+        d_t().write(job().d_t_map, at);
+        arch::commit_stores();
+      });
     }
-    __syncwarp();
   }
 
   const scaled_stage<T>& job_;

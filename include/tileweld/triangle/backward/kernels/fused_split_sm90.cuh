@@ -13,15 +13,15 @@ namespace detail::triangle::backward {
 struct split_stage : float_stage<float> {
   const scaled_weights<2>* weights;
   view<const float, 4> z;
-  view<const float, 4> planes;
   view<float, 4> d_t;
+  basic_divisor<unsigned> blocks;
 };
 
 struct split_storage {
   static constexpr bool split = true;
 
   decltype(scaled_weights<2>::rows) weights;
-  half_piece inputs[2][2];  // in the first stage, z lands in the place of u
+  half_piece inputs[2][2];  // t, or in the first stage z, lands in the place of u
   union {
     float_piece floats;
     half_piece halves[2];
@@ -42,26 +42,24 @@ class split_block {
 
   TILEWELD_DEVICE void run() {
     layers_.start([&] {
-      fetch_z(blockIdx.x);
+      fetch_input(blockIdx.x);
       prefetch(blockIdx.x);
       layers_.give_biases();  // zeros
     });
 #pragma unroll 1
     for (unsigned number = blockIdx.x; number < job_.order.count; number += gridDim.x) {
-      const auto parity = static_cast<int>(number / gridDim.x % 2);
+      const auto parity = static_cast<int>(job().blocks.quotient(number) % 2);
       layers_.forget(job_);
       float inverse_spreads[2];
       take_inputs(own_position(job(), number), parity, inverse_spreads);
       hand_over();
       const bool fetches = !IsLast || !job().drops();
       if (fetches) layers_.fetch_incoming(number, incoming());
+      if constexpr (!IsLast) fetch_input(number + gridDim.x);
+      layers_.prefetch(number, passing());
+      prefetch(number + gridDim.x);
       piece_sums d_layers[2];
-      layers_.through_gate(d_layers, incoming(), [&] {
-        fetch_z(number + gridDim.x);
-        layers_.prefetch(number);
-        prefetch(layers_.next(number));
-        if (fetches) shared_.tables.has_incoming.wait(parity);
-      });
+      layers_.through_gate(d_layers, incoming(), fetches, parity);
       layers_.template give_biases<true>();  // to free their register
       layers_.offer_bounds(d_layers);
       piece_sums d_x;
@@ -79,9 +77,10 @@ class split_block {
       }
       pass(d_x);
       layers_.forget(job_);
+      if constexpr (IsLast) fetch_input(number + gridDim.x);
       // A warp reads only its own positions from here on, and so may go on to overwrite them.
       layers_.add_to_d_z(own_position(job(), number), passing(), inverse_spreads[gate_layer]);
-      const unsigned done = number / gridDim.x + 1;
+      const unsigned done = job().blocks.quotient(number) + 1;
       if (done % summed_pieces != 0 && number + gridDim.x < job().order.count) continue;
       if (done > summed_pieces) {
         layers_.template give_weights<true>();
@@ -97,34 +96,42 @@ class split_block {
   TILEWELD_DEVICE shared_piece<float, !IsLast> incoming() const {
     return shared_piece<float, !IsLast>(shared_.passing.floats);
   }
-  TILEWELD_DEVICE pair_piece z() const { return pair_piece(shared_.inputs[value_layer][0]); }
 
-  TILEWELD_DEVICE void fetch_z(unsigned number) const {
-    if constexpr (!IsLast) {
-      arch::mbarrier& full = shared_.tables.has_inputs;
-      layers_.fetch(number, full, pair_piece::bytes, [&](const piece_place& at) { z().fetch(job().z_map, at, full); });
-    }
+  /// t, or z.
+  TILEWELD_DEVICE shared_piece<float, IsLast> landed() const {
+    return shared_piece<float, IsLast>(shared_.inputs[value_layer][0]);
+  }
+
+  TILEWELD_DEVICE void fetch_input(unsigned number) const {
+    layers_.by_one_thread(1, number, [&](const piece_place& at) {
+      shared_.tables.has_inputs.arrive_expecting(pair_piece::bytes);
+      landed().fetch(IsLast ? job().other_map : job().z_map, at, shared_.tables.has_inputs);
+    });
   }
 
   /// Calls to L2 what has no place to land in yet.
   TILEWELD_DEVICE void prefetch(unsigned number) const {
-    const piece_place at = job().order.locate(number);
-    const int thread = arch::fresh_thread_index();
-    if constexpr (IsLast) prefetch_pairs(job().z, at), prefetch_pairs(job().d_out, at);
-    prefetch_line(job().planes, at.entry, thread / 2, at.row, at.column + thread % 2 * line_floats);
+    layers_.by_one_thread(IsLast ? 1 : 2, number,
+                          [&](const piece_place& at) { incoming().prefetch(job().incoming_map, at); });
+    if constexpr (IsLast) {
+      layers_.by_one_thread(2, number, [&](const piece_place& at) { passing().prefetch(job().z_map, at); });
+      layers_.by_one_thread(3, number, [&](const piece_place& at) { landed().prefetch(job().other_map, at); });
+    }
   }
 
   TILEWELD_DEVICE void take_inputs(const piece_place& at, int parity, float (&inverse_spreads)[2]) const {
     if constexpr (IsLast) {
       const position_floats x = position_floats::of_pairs(job().z, at);
-      const position_floats t = position_floats::of_planes(job().planes, at);
-      inverse_spreads[gate_layer] = layers_.take_input(gate_layer, x);
+      shared_.tables.has_inputs.wait(parity);
+      const position_floats t = position_floats::of_piece(landed());
+      __syncthreads();
       inverse_spreads[value_layer] = layers_.take_input(value_layer, t);
+      inverse_spreads[gate_layer] = layers_.take_input(gate_layer, x);
       if (job().drops()) job().dropped_out(position_floats::of_pairs(job().d_out, at), at).write_piece(incoming());
     } else {
       const float mask = job().mask_at(at);
       shared_.tables.has_inputs.wait(parity);
-      inverse_spreads[gate_layer] = layers_.take_input(gate_layer, position_floats::of_piece(z()));
+      inverse_spreads[gate_layer] = layers_.take_input(gate_layer, position_floats::of_piece(landed()));
       layers_.take_mask(mask);
     }
   }
@@ -145,7 +152,7 @@ class split_block {
   }
 
   TILEWELD_DEVICE void pass(const piece_sums& d_input) const {
-    __syncthreads();
+    hand_over();
     passing().store_sums(d_input);
   }
 

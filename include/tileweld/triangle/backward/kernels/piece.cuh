@@ -119,6 +119,9 @@ class shared_piece {
   TILEWELD_DEVICE void fetch(const CUtensorMap& map, const piece_place& at, arch::mbarrier& full) const {
     for_each_box(at, [&](std::uint32_t box, const int (&from)[4]) { arch::tma_load(box, map, from, full); });
   }
+  TILEWELD_DEVICE void prefetch(const CUtensorMap& map, const piece_place& at) const {
+    for_each_box(at, [&](std::uint32_t /*box*/, const int (&from)[4]) { arch::tma_prefetch(map, from); });
+  }
   TILEWELD_DEVICE void write(const CUtensorMap& map, const piece_place& at) const {
     for_each_box(at, [&](std::uint32_t box, const int (&to)[4]) { arch::tma_store(map, to, box); });
   }

@@ -79,13 +79,12 @@ class scaled_layers {
     tables.has_weights.wait(0);
   }
 
-  /// If there is such a piece, one thread calls `load(its place)`, which brings `bytes`.
-  template <class Load>
-  TILEWELD_DEVICE void fetch(unsigned number, arch::mbarrier& full, int bytes, const Load& load) const {
-    if (arch::warp_index() == 0 && number < job_->order.count && arch::elect_one()) {
-      full.arrive_expecting(bytes);
-      load(job_->order.locate(number));
-    }
+  /// If there is such a piece, one thread of the second warpgroup's `warp` calls `body(its place)`. The first
+  /// warpgroup meanwhile keeps the tensor cores busy.
+  template <class Body>
+  TILEWELD_DEVICE void by_one_thread(int warp, unsigned number, const Body& body) const {
+    if (arch::warp_index() == warpgroup_size / warp_size + warp && number < job_->order.count && arch::elect_one())
+      body(job_->order.locate(number));
     __syncwarp();
   }
 
@@ -93,19 +92,27 @@ class scaled_layers {
   template <class T>
   TILEWELD_DEVICE void fetch_incoming(unsigned number, const shared_piece<T, !IsLast>& to) const {
     arch::mbarrier& full = shared_.tables.has_incoming;
-    fetch(number, full, to.bytes, [&](const piece_place& at) { to.fetch(job_->incoming_map, at, full); });
+    by_one_thread(0, number, [&](const piece_place& at) {
+      full.arrive_expecting(to.bytes);
+      to.fetch(job_->incoming_map, at, full);
+    });
   }
 
-  /// Calls to L2 what the first stage reads next without TMA.
-  TILEWELD_DEVICE void prefetch(unsigned number) const {
+  /// Calls to L2 what the first stage reads without TMA: this piece of d_z, which is laid out as `z`, and the next of
+  /// the mask.
+  template <class T>
+  TILEWELD_DEVICE void prefetch(unsigned number, const shared_piece<T, false>& z) const {
     if constexpr (!IsLast) {
-      prefetch_pairs(job_->d_z, job_->order.locate(number));
-      const piece_place at = own_position(*job_, next(number));
-      if (at.column < job_->length) prefetch_element(job_->mask, at.entry, at.row, at.column);
+      by_one_thread(2, number, [&](const piece_place& at) { z.prefetch(job_->other_map, at); });
+      if (arch::warp_index() == fused_threads / warp_size - 1 && number + gridDim.x < job_->order.count) {
+        const piece_place at = job_->order.locate(number + gridDim.x);
+        for (int column = at.column + arch::lane_index(); column < least(at.column + fused_positions, job_->length);
+             column += warp_size)
+          prefetch_element(job_->mask, at.entry, at.row, column);
+      }
+      __syncwarp();
     }
   }
-
-  TILEWELD_DEVICE unsigned next(unsigned number) const { return least(number + gridDim.x, job_->order.count - 1); }
 
   /// Normalises a position of t or z into that input. Returns its inverse spread.
   template <class Own>
@@ -128,10 +135,9 @@ class scaled_layers {
     if (position_floats::channel() == 0) shared_.tables.units[value_layer][position_floats::position()] = mask;
   }
 
-  /// Gives both layers' gradients. `meanwhile` waits for the incoming one.
-  template <class Meanwhile>
+  /// Gives both layers' gradients. If the incoming one `is_fetched`, it waits for that.
   TILEWELD_DEVICE void through_gate(piece_sums (&layers)[2], const shared_piece<float, !IsLast>& incoming,
-                                    const Meanwhile& meanwhile) {
+                                    bool is_fetched, int parity) {
     arch::wgmma_fence(layers);
 #pragma unroll
     for (int layer = gate_layer; layer >= value_layer; --layer) {
@@ -150,7 +156,7 @@ class scaled_layers {
       units[i / 2][i % 2] = unit_of(i / 2, i % 2) * (measures_inputs ? 1 : 1 / operand_scale);
       biases[i / 2][i % 2] = row < width_of(IsLast ? gate_layer : value_layer) ? job_->biases[i / 2][row] : 0;
     }
-    meanwhile();
+    if (is_fetched) shared_.tables.has_incoming.wait(parity);
     arch::wgmma_wait<0>(layers);
 
     const std::uint32_t own = incoming.offset_of_sums();
