@@ -33,14 +33,15 @@ struct cluster_rings {
     ready.init(quarters + factor_threads, busy_multipliers);
   }
 
-  /// By a whole warp: this block's quarters of a piece, which is the `turn`-th of its cluster.
-  template <class Params>
+  /// By a whole warp: this block's quarters of a piece, which is the `turn`-th of its cluster. In the first stage it
+  /// also sends those whose place they take, because a copy holds up the thread that issues it.
+  template <stage Which, class Params>
   TILEWELD_DEVICE void load(const Params& params, piece_place place, unsigned turn) {
-    const auto blocks = static_cast<unsigned>(cluster_blocks());
 #pragma unroll 1
-    for (unsigned number = (turn * quarters + blocks - 1 - blockIdx.x) / blocks;; ++number) {
-      const auto quarter = static_cast<int>(number * blocks + blockIdx.x - turn * quarters);
+    for (unsigned number = count_before(turn);; ++number) {
+      const auto quarter = static_cast<int>(in_cluster(number) - turn * quarters);
       if (quarter >= quarters) break;
+      if constexpr (Which == stage::first) send_earlier(number, params.weights.width);
       const auto at = tile::ring_position::after<stages>(number);
       fill_stage(loaded, at, sizeof(data[0]), [&](arch::mbarrier& full) {
 #pragma unroll
@@ -53,12 +54,19 @@ struct cluster_rings {
     }
   }
 
+  /// By that warp, after the first stage's last load.
+  TILEWELD_DEVICE void send_rest(const resident_first_params& params) {
+    const unsigned count = count_before(ceil_div(params.order.count - blockIdx.y, gridDim.y));
+#pragma unroll 1
+    for (unsigned number = count; number < count + stages; ++number) send_earlier(number, params.weights.width);
+  }
+
   /// The normaliser's role.
   template <stage Which>
   TILEWELD_DEVICE void normalise(const packed_weights<float>& weights, const piece_order& order) {
     const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
     const int row = spread_row(thread / row_lanes(Span));
-    const int peer = arch::warp_index() % warpgroup_warps;
+    [[maybe_unused]] const int peer = arch::warp_index() % warpgroup_warps;
     const row_form form = form_of_x<piece_traits<T>>(Which == stage::last && weights.gate_reads_raw);
     tile::ring_position from;
     tile::ring_position to;
@@ -78,8 +86,10 @@ struct cluster_rings {
         const float unit = held.normalise(weights, form, ready.x(to, weights.width), first + row);
         if (Which == stage::last && thread % row_lanes(Span) == 0) ready.x_units[to.stage][first + row] = unit;
         loaded.release(from);  // whose fence also publishes the rows to the copies and products
-        arch::sync_threads(normaliser_barrier, warpgroup_size);
-        if (peer < cluster_blocks() && arch::elect_one()) send<Which>(to, first, peer, weights.width);
+        if constexpr (Which == stage::last) {
+          arch::sync_threads(normaliser_barrier, warpgroup_size);
+          if (peer < cluster_blocks() && arch::elect_one()) send<Which>(to, first, peer, weights.width);
+        }
       }
       quarter -= quarters;
       to.advance(ReadyStages);
@@ -87,6 +97,30 @@ struct cluster_rings {
   }
 
  private:
+  /// This block's quarters in the cluster's first pieces.
+  TILEWELD_DEVICE static unsigned count_before(unsigned turn) {
+    return (turn * quarters + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+  }
+
+  /// Counts this block's quarter among all of the cluster's.
+  TILEWELD_DEVICE static unsigned in_cluster(unsigned number) { return number * gridDim.x + blockIdx.x; }
+
+  /// By a whole warp: the quarter that had this one's stage, once it is normalised.
+  TILEWELD_DEVICE void send_earlier(unsigned number, widths width) {
+    if (number < stages) return;
+    const unsigned quarter = in_cluster(number - stages);
+    loaded.wait_until_free(tile::ring_position::after<stages>(number));
+    __syncwarp();
+    if (arch::elect_one()) {
+#pragma unroll 1
+      for (int peer = 0; peer < cluster_blocks(); ++peer) {
+        send<stage::first>(tile::ring_position::after<ReadyStages>(quarter / quarters),
+                           static_cast<int>(quarter % quarters) * quarter_rows, peer, width);
+      }
+    }
+    __syncwarp();
+  }
+
   /// Hands the quarter that starts at row `first` to one block, which may be this one.
   template <stage Which>
   TILEWELD_DEVICE void send(tile::ring_position at, int first, int peer, widths width) {
@@ -144,8 +178,10 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
           if (warp > mask_warps) return shared.slots.store(params);
-          load_pieces(params,
-                      [&](unsigned piece, unsigned turn) { rings.load(params, params.order.locate(piece), turn); });
+          load_pieces(params, [&](unsigned piece, unsigned turn) {
+            rings.template load<stage::first>(params, params.order.locate(piece), turn);
+          });
+          rings.send_rest(params);
         },
         [&] { rings.template normalise<stage::first>(params.weights, params.order); },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
@@ -181,7 +217,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         const unsigned piece = blockIdx.y + turn * gridDim.y;
         if (piece >= params.order.count) return;
         const auto at = tile::ring_position::after<t_stages>(turn);
-        if (warp == 0) rings.load(params, params.order.locate(piece), turn);
+        if (warp == 0) rings.template load<stage::last>(params, params.order.locate(piece), turn);
         if (warp == 1) load_t(params, params.order.locate(piece), shared.t_data[at.stage], shared.t_loaded, at);
       };
 #pragma unroll 1
