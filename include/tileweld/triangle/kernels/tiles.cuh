@@ -55,11 +55,19 @@ TILEWELD_DEVICE void normalise_z(const Params& params, const operand_tile<Traits
   with_row_span(x.width, [&](auto span) {
     using row_type = held_row<typename Traits::element, decltype(span)::value>;
     const int thread = static_cast<int>(threadIdx.x);
+    const int first = thread / row_type::lanes;
+    const int step = static_cast<int>(blockDim.x / row_type::lanes);
+    const auto read = [&](row_type& to, int position) {
+      to.read(x.width, [row = row_of(position)](int channel) { return row + channel; });
+    };
+    constexpr bool reads_ahead = row_type::vectors * row_type::length <= 32;  // which leaves registers for two rows
+    row_type coming(thread);
+    if (reads_ahead && first < Traits::positions) read(coming, first);
 #pragma unroll 1
-    for (int position = thread / row_type::lanes; position < Traits::positions;
-         position += static_cast<int>(blockDim.x / row_type::lanes)) {
-      row_type held(thread);
-      held.read(x.width, [row = row_of(position)](int channel) { return row + channel; });
+    for (int position = first; position < Traits::positions; position += step) {
+      row_type held = coming;
+      if (!reads_ahead) read(held, position);
+      if (reads_ahead && position + step < Traits::positions) read(coming, position + step);
       const float unit = held.normalise(params.weights, form, x, column_of(position));
       if (thread % row_type::lanes == 0) units[position] = unit;
     }
