@@ -20,7 +20,7 @@ struct scaled_storage {
   static constexpr bool split = false;
 
   decltype(scaled_weights<1>::rows) weights;
-  unsigned char pairs[sizeof(float) / sizeof(T)][shared_piece<T, false>::bytes];  // z, and a d_out of __half
+  unsigned char pairs[is_16_bit<T> ? 2 : 1][shared_piece<T, false>::bytes];  // z, and a d_out of __half
   half_piece t;
   float_piece incoming;
   half_piece inputs[2][1];
