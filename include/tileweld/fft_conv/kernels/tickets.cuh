@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/memory.cuh>
 #include <tileweld/arch/target.cuh>
 #include <tileweld/fft_conv/kernels/geometry.cuh>
 
@@ -9,7 +10,7 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
 /// Counters lie a cache line apart: the tickets', then one for each slot, of the tiles that are done with it.
-inline constexpr int counter_pitch = 32;
+inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);
 
 struct ticket_office {
   long_schedule schedule;
