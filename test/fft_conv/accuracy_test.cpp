@@ -16,7 +16,7 @@ TEST_CASE("fft_conv: the scenarios reach the kernels that they are meant for", "
     in_float += first_word(kernel_of<float>(s));
     in_half += first_word(kernel_of<__half>(s));
   }
-  CHECK(in_float == "direct direct direct block block block long block block block long ");
+  CHECK(in_float == "direct direct direct block block block block windowed long block block block long ");
   CHECK(in_half == in_float);
 }
 
@@ -36,7 +36,8 @@ TEMPLATE_TEST_CASE("fft_conv: every kernel, on both paths", "[fft_conv][gpu]", f
 TEMPLATE_TEST_CASE("fft_conv: the smallest case of every kernel", "[fft_conv][gpu][sanitize]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   const tw::precision precision = GENERATE(tw::precision::fp32, tw::precision::tf32);
-  for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{5001}, scenario{23301}}) {
+  for (scenario s : {scenario{1500, 37}, scenario{700}, scenario{1000}, scenario{1027}, scenario{5001},
+                     scenario{3001, 150}, scenario{23301}}) {
     s.precision = precision;
     s.channels = s.groups = 1;
     s.portable = s.length > 10000;  // so that the row is a long one
@@ -96,6 +97,45 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
     check_both_paths<TestType>(scenario{length});
     check_both_paths<TestType>(in_fp16({length}));
   }
+}
+
+TEMPLATE_TEST_CASE("fft_conv: a causal row overhangs its transform", "[fft_conv][gpu]", float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  const auto [points, most] =
+      GENERATE(std::pair{256, 8}, std::pair{768, 24}, std::pair{1024, 32}, std::pair{2560, 80}, std::pair{5120, 128});
+  for (const int overhang : {1, most, most + 1}) {
+    scenario s{points + overhang, 0, 0, 4, 4, 2};
+    s.lengths = {1 << 30, points + overhang / 2, points, 100};
+    CHECK((kernel_of<TestType>(s).find('+') != std::string::npos) == (overhang <= most));
+    check<TestType>(s);
+  }
+  scenario shorter{points + 2};
+  shorter.max_length = points + most;
+  check<TestType>(shorter);
+}
+
+TEMPLATE_TEST_CASE("fft_conv: windows meet at any reach of the filter", "[fft_conv][gpu]", float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  const index_t taps = GENERATE(129, 130, 700);
+  const scenario s{7001, taps, GENERATE_COPY(index_t{0}, taps / 2, taps - 1)};
+  CHECK(kernel_of<TestType>(s).find("windowed") == 0);
+  check<TestType>(s);
+}
+
+TEST_CASE("fft_conv: the longest filter that takes windows", "[fft_conv][gpu]") {
+  REQUIRE_GPU();
+  const scenario s{7001, GENERATE(993, 994, 1025), 0, 1, 1, 1};
+  CHECK((kernel_of<float>(s).find("windowed") == 0) == (s.taps == 993));
+  check<float>(s);
+}
+
+TEMPLATE_TEST_CASE("fft_conv: a short filter's tiles start early, and the last takes the rest", "[fft_conv][gpu]",
+                   float, __nv_bfloat16) {
+  REQUIRE_GPU();
+  scenario s{GENERATE(1019, 1023, 2047, 2049), 7, GENERATE(0, 3), 3};
+  check<TestType>(s);
+  s.lengths = {3, 1021, 1 << 30};
+  check<TestType>(s);
 }
 
 TEMPLATE_TEST_CASE("fft_conv: the shortest rows in fp16", "[fft_conv][gpu]", float, __half, __nv_bfloat16) {

@@ -126,7 +126,7 @@ TEMPLATE_TEST_CASE("fft_conv: equal rows give equal bits, wherever they lie", "[
                    __nv_bfloat16, double) {
   REQUIRE_GPU();
   std::vector<scenario> scenarios = one_for_each_kernel();
-  scenarios.insert(scenarios.end(), {{300}, in_fp16({300})});
+  scenarios.insert(scenarios.end(), {{300}, {1023, 7}, in_fp16({300})});
   for (scenario s : scenarios) {
     s.batch = s.channels = s.groups = 1;
     s.lead = s.taps / 3;

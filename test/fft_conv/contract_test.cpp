@@ -6,12 +6,12 @@ namespace {
 
 using contract::stretched;
 
-/// The shortest rows that need a workspace.
+/// About the shortest rows and filter that need a workspace.
 struct convolution : contract::subject<tw::fft_conv<float>> {
-  static constexpr tw::index_t length = 16385;
+  static constexpr tw::index_t length = 16513;
 
   static tw::fft_conv_weights weights(support::device_pool& gpu) {
-    return {gpu.normal<float>({1, 200}), gpu.normal<float>({1})};
+    return {gpu.normal<float>({1, 1100}), gpu.normal<float>({1})};
   }
 
   static tw::fft_conv_options options() {

@@ -138,7 +138,8 @@ inline scenario in_fp16(scenario s) {
 }
 
 /// A small scenario for each kernel. Direct: tap by tap, for 16-bit types as a product, and in bundles. In float: short
-/// segments, a row for each warp, a block, and long. In fp16: one square, one and two passes in a block, and long.
+/// segments, a row for each warp, a block, with an overhang, in windows, and long. In fp16: one square, one and two
+/// passes in a block, and long.
 inline std::vector<scenario> one_for_each_kernel() {
   return {{1501, 7},
           {1500, 37},
@@ -146,6 +147,8 @@ inline std::vector<scenario> one_for_each_kernel() {
           {700},
           {1000},
           {5001},
+          {2057},
+          {5001, 150},
           {20001, 0, 0, 2, 1, 1},
           in_fp16({200}),
           in_fp16({700}),

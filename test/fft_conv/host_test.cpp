@@ -99,6 +99,19 @@ TEST_CASE("fft_conv: every length has a transform close above it, in bounded mem
   }
 }
 
+TEST_CASE("fft_conv: a causal row overhangs a transform wherever a thread for each output allows", "[fft_conv]") {
+  for (int length = 1; length <= 2 * fft::max_block_points; ++length) {
+    const fft::transform_shape shape = fft::choose_causal_shape(length, fft::max_block_points, true);
+    const int past = length - shape.points();
+    const bool fits = past <= fft::most_overhang(shape) && shape.points() <= fft::choose_shape(length).points();
+    if (!fits) FAIL("at a length of " << length);
+  }
+  for (const int points : {256, 1024, 4096, 16384}) {
+    const int longest = points + fft::most_overhang(fft::choose_shape(points));
+    CHECK(fft::choose_causal_shape(longest, fft::max_block_points, true).points() == points);
+  }
+}
+
 TEST_CASE("fft_conv: every length has a transform in fp16, whose tiles fit and are covered", "[fft_conv]") {
   const int shared_bytes = GENERATE(as<int>{}, tw::detail::portable_shared_bytes, tw::detail::hopper_shared_bytes);
   const auto check_tile = [&](const fft::half_tile_shape& tile, bool has_coarse_pass) {

@@ -28,16 +28,32 @@ class block_rows {
         warp_(own_, row_per_warp ? row_angle : child_angle(row_angle, segment_, radix)) {}
 
   /// It starts with a barrier. A step that merges leaves the rows as reals, times their length, before another.
-  template <class Step>
-  TILEWELD_DEVICE void convolve(const Step& step) {
+  /// `before_last_pass` may read `imaginary_part`, if it then synchronises.
+  template <class Step, class BeforeLastPass>
+  TILEWELD_DEVICE void convolve(const Step& step, const BeforeLastPass& before_last_pass) {
     if (step.splits()) split();
     warp_.convolve(columns{own_}, step, segment_start());
     if (!step.merges()) return;
-    if constexpr (!row_per_warp) {
-      synchronize();
-      real_pass<inverse, Radices>(tile_, rows_, radix_, Lines);
-    }
     synchronize();
+    before_last_pass();
+    if constexpr (!row_per_warp) {
+      real_pass<inverse, Radices>(tile_, rows_, radix_, Lines);
+      synchronize();
+    }
+  }
+
+  template <class Step>
+  TILEWELD_DEVICE void convolve(const Step& step) {
+    convolve(step, [] {});
+  }
+
+  /// Of one of a row's first points, for which there are threads. The last pass would add up that of each segment.
+  TILEWELD_DEVICE float imaginary_part(lines row, int point) const {
+    if constexpr (row_per_warp) return row.at<float>(0, line_points + point);
+    float sum = 0;
+#pragma unroll 1
+    for (int segment = 0; segment < radix_; ++segment) sum += (row + segment * Lines).point(point)->im;
+    return sum;
   }
 
   TILEWELD_DEVICE int segment_start() const { return segment_ * Lines * line_points; }

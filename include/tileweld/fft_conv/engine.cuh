@@ -87,7 +87,7 @@ class engine : public engine_base<problem> {
     description account{path::portable, chosen.how->name(x), ""};
     if (std::is_same_v<T, double>) {
       account.note = "double has no fused kernels";
-    } else if (!is_direct(chosen.length) && points_for(x.length()) < chosen.how->points()) {
+    } else if (!chosen.how->suits_any_length() && points_for(x.length()) < chosen.how->points()) {
       account.note =
           "the next prepared length is " + std::to_string(chosen.length) + "; name this one in options.lengths";
     } else if (optional_bytes(x) > 0) {
@@ -115,8 +115,9 @@ class engine : public engine_base<problem> {
 
   transform_shape full_shape_for(int length) const {
     if (std::is_same_v<T, double>) return choose_shape(length);
-    const int fitting = fitting_block_points(device.shared_bytes);
-    return choose_shape(length, least(limits::block_points, fitting), limits::small_transforms);
+    const int block_points = least(limits::block_points, fitting_block_points(device.shared_bytes));
+    return problem.lead == 0 ? choose_causal_shape(length, block_points, limits::small_transforms)
+                             : choose_shape(length, block_points, limits::small_transforms);
   }
 
   half_shape half_shape_for(int length) const {
@@ -139,6 +140,12 @@ class engine : public engine_base<problem> {
     if constexpr (std::is_same_v<T, double>) {
       return std::make_unique<plain_method<T>>(state_, length, shape);
     } else {
+      if constexpr (limits::small_transforms) {
+        const used_taps used(problem, length);
+        const window_reach reach = window_reach::of(used.past, used.future);
+        if (prefers_windows(reach, length, shape))
+          return std::make_unique<float_window_method<T>>(state_, length, reach);
+      }
       return block_or_long<float_block_method<T, limits::small_transforms>, float_long_method<T>>(length, shape);
     }
   }
@@ -180,7 +187,8 @@ class engine : public engine_base<problem> {
         return fail(errc::unsupported, "a length of %lld does not fit a block, and the tiles turn long_rows off",
                     length);
       }
-      if (!plans_.empty() && plans_.back().how->points() == next.how->points()) plans_.pop_back();
+      const auto cost_of = [](const plan& each) { return std::pair{each.how->points(), each.how->suits_any_length()}; };
+      if (!plans_.empty() && cost_of(plans_.back()) == cost_of(next)) plans_.pop_back();
       plans_.push_back(std::move(next));
     }
     for (const plan& each : plans_) TILEWELD_TRY(each.how->load());

@@ -40,6 +40,21 @@ constexpr transform_shape choose_shape(int length, int block_points = max_block_
   return best;
 }
 
+/// A causal row may take the transform before that one, and overhang it.
+constexpr transform_shape choose_causal_shape(int length, int block_points, bool small_transforms) {
+  const transform_shape whole = choose_shape(length, block_points, small_transforms);
+  const int least_points = length - least(length / (line_points + 1), max_overhang);
+  const transform_shape shorter = choose_shape(least_points, block_points, small_transforms);
+  return length <= shorter.points() + most_overhang(shorter) ? shorter : whole;
+}
+
+/// Whether windows cost less than one transform of the row. On an H200 one takes as long as 900 points in a block, or
+/// 500 of a long row. The filter must fit the transform.
+constexpr bool prefers_windows(const window_reach& reach, int length, const transform_shape& whole) {
+  const index_t cost = whole.is_long() ? 500 : 900;
+  return reach.outputs > warp_points && length > warp_points && ceil_div(length, reach.outputs) * cost < whole.points();
+}
+
 /// The most points in float that a block holds on this card.
 constexpr int fitting_block_points(int shared_bytes) {
   return least(max_block_points, shared_bytes / line_bytes * line_points);

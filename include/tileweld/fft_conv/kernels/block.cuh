@@ -5,7 +5,7 @@
 #include <tileweld/arch/target.cuh>
 #include <tileweld/fft_conv/block.cuh>
 #include <tileweld/fft_conv/kernels/io.cuh>
-#include <tileweld/fft_conv/kernels/skips.cuh>
+#include <tileweld/fft_conv/kernels/overhang.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
@@ -79,7 +79,13 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
           if (work.rows_ahead > 0 && filters.turns() == 1) team_mover_of(x, row() + work.rows_ahead).prefetch_inputs();
         }
       }
-      block.convolve(step);
+      block.convolve(step, [&] {
+        if constexpr (Filters::has_overhang) {
+          if (__builtin_expect(filters.overhang.count > 0, false))
+            finish_overhang(x, filters, row_place(x, row()), block, tile + local_row * team, team * line_points,
+                            rank());
+        }
+      });
       if (!step.merges()) continue;
       if (filters.late_skips != nullptr) {
         const float late_skip = filters.late_skips[row_place(x, row()).channel];

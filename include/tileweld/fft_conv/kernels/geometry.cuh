@@ -85,6 +85,27 @@ struct long_schedule : long_tile_counts {
   constexpr index_t tickets(index_t rows) const { return (rows + 2 * lag) * tiles_per_step(); }
 };
 
+inline constexpr int max_overhang = 128;
+
+/// How much longer than a block's transform a causal row may be: a thread for each output, while that costs less than
+/// the next transform.
+constexpr int most_overhang(const transform_shape& shape) {
+  return shape.is_long() ? 0 : least(shape.points() / line_points, max_overhang);
+}
+
+inline constexpr int window_points = 2 * warp_points;
+
+/// Which of a window's results are outputs, in whole lines.
+struct window_reach {
+  int before = 0;
+  int outputs = 0;
+
+  static constexpr window_reach of(int past, int future) {
+    const int before = round_up(past, line_points);
+    return {before, window_points - before - round_up(future, line_points)};
+  }
+};
+
 /// What a direct convolution reads. Entry `margin + c` of its table weighs input c of those that an output reads.
 struct direct_reach {
   static constexpr int step = 8;           // of the tensor cores

@@ -10,6 +10,15 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
+/// Of a row that is up to `count` longer than its transform, of N points: each filter's first `count` taps, and as many
+/// from N on, both backwards. See overhang.cuh.
+struct overhang_taps {
+  int count = 0;
+  const float* first = nullptr;
+  const float* last = nullptr;
+  const float* skip = nullptr;
+};
+
 /// The kernels in float ask their `Filters` what to do with each row, by these members. A channel's skip is in one of
 /// the two places, and the other holds 0. Without skips both are null.
 struct float_filters {
@@ -19,8 +28,12 @@ struct float_filters {
   /// Whether so much passes through L2 that the block kernel's results go first, and used slots are discarded.
   static constexpr bool crowds_l2 = false;
 
+  /// Whether the block kernel's rows may be longer than their transform.
+  static constexpr bool has_overhang = true;
+
   filter_bank<complex> spectra;  // with their skips, both scaled by 1 / points
   const float* late_skips;
+  overhang_taps overhang = {};
 
   TILEWELD_DEVICE static constexpr bool splits() { return true; }
   TILEWELD_DEVICE static constexpr bool merges() { return true; }

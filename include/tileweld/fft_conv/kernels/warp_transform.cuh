@@ -68,7 +68,7 @@ struct store_step {
 ///   a lane holds a column --split by Lines--> transpose --> a lane holds a line --split by 32--> spectrum
 ///
 /// and the same way back. The transposes go through `tile`. `angle` is that of the segment that the lane's own line
-/// lies in. With `Real`, the segment is a whole row of reals.
+/// lies in. With `Real`, the segment is a whole row of reals, whose first line keeps its imaginary parts behind them.
 ///
 /// All columns of a segment meet the same roots, so each lane makes one of each kind, for two tables in the padding of
 /// the segment's lines: the twists in the first half of them, and the split's factors in the second.
@@ -144,6 +144,7 @@ class float_warp {
       if constexpr (Real) {
         merge_real(column, offset, scale);
         __syncwarp();  // a lane's reals lie over other lanes' points
+        tile_.at<float>(0, line_points + lane_) = column[0].im;
       } else {
         transform<inverse, Lines>(column, offset, scale);
         complex twists[Lines];

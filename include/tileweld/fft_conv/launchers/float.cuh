@@ -1,6 +1,7 @@
 // The ways to convolve with spectra held in float or double.
 #pragma once
 
+#include <tileweld/fft_conv/kernels/window.cuh>
 #include <tileweld/fft_conv/launchers/fused.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
 
@@ -41,15 +42,14 @@ class full_width_method : public spectral_method<T> {
 };
 
 /// A fused transform in float.
-template <class T, class Launcher>
-class float_method final : public full_width_method<T> {
+template <class T>
+class float_method : public full_width_method<T> {
  public:
   using full_width_method<T>::full_width_method;
 
   status load() override {
     TILEWELD_TRY(full_width_method<T>::load());
-    TILEWELD_TRY(place_skips_.load(this->device()));
-    return launcher_.load(this->shape(), this->device());
+    return place_skips_.load(this->device());
   }
 
   void carve(arena& memory) override {
@@ -67,30 +67,112 @@ class float_method final : public full_width_method<T> {
                                1.0F / static_cast<float>(this->points()));
   }
 
-  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
-
-  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
-    float_filters filters{this->spectra(), late_skips_};
-    filters.spectra.skip = spectrum_skips_;
-    return launcher_.run(x, filters, workspace, stream);
-  }
-
-  std::string name(const call<T>& /*x*/) const override {
-    return (this->shape().is_long() ? "long FFT in float, " : "block FFT in float, ") + name_of(this->shape().list());
+ protected:
+  float_filters filters() const {
+    float_filters made{this->spectra(), late_skips_};
+    made.spectra.skip = spectrum_skips_;
+    return made;
   }
 
  private:
-  Launcher launcher_;
   kernel<decltype(&place_skips_kernel<sum_t<T>>)> place_skips_{place_skips_kernel<sum_t<T>>, {place_skips_threads}};
   float* spectrum_skips_ = nullptr;
   float* late_skips_ = nullptr;
 };
 
 template <class T, bool SmallTransforms>
-using float_block_method = float_method<T, block_launcher<T, float_filters, SmallTransforms>>;
+class float_block_method final : public float_method<T> {
+ public:
+  using float_method<T>::float_method;
+
+  status load() override {
+    TILEWELD_TRY(float_method<T>::load());
+    return launcher_.load(this->shape(), this->device());
+  }
+
+  void carve(arena& memory) override {
+    float_method<T>::carve(memory);
+    for (float*& table : overhang_taps_) table = memory.take<float>(this->size().groups * overhang());
+  }
+
+  status pack(const any_view<2>& filter, cudaStream_t stream) const override {
+    for (const int i : {0, 1})
+      TILEWELD_TRY(
+          this->state().reverse(overhang_taps_[i], filter, i * this->points() + overhang() - 1, overhang(), stream));
+    return float_method<T>::pack(filter, stream);
+  }
+
+  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+    float_filters filters = this->filters();
+    if (x.length() > this->points())
+      filters.overhang = {overhang(), overhang_taps_[0], overhang_taps_[1], this->state().skip};
+    return launcher_.run(x, filters, workspace, stream);
+  }
+
+  std::string name(const call<T>& x) const override {
+    const int past = x.length() - this->points();
+    return "block FFT in float, " + name_of(this->shape().list()) + (past > 0 ? "+" + std::to_string(past) : "");
+  }
+
+ private:
+  int overhang() const { return greatest(this->length() - this->points(), 0); }
+
+  block_launcher<T, float_filters, SmallTransforms> launcher_;
+  float* overhang_taps_[2] = {};
+};
 
 template <class T>
-using float_long_method = float_method<T, long_launcher<T, float_filters>>;
+class float_long_method final : public float_method<T> {
+ public:
+  using float_method<T>::float_method;
+
+  status load() override {
+    TILEWELD_TRY(float_method<T>::load());
+    return launcher_.load(this->shape(), this->device());
+  }
+
+  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
+
+  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+    return launcher_.run(x, this->filters(), workspace, stream);
+  }
+
+  std::string name(const call<T>& /*x*/) const override {
+    return "long FFT in float, " + name_of(this->shape().list());
+  }
+
+ private:
+  long_launcher<T, float_filters> launcher_;
+};
+
+template <class T>
+class float_window_method final : public float_method<T> {
+ public:
+  float_window_method(const shared_state<T>& state, int length, const window_reach& reach)
+      : float_method<T>(state, length, {}), reach_(reach) {}
+
+  status load() override {
+    TILEWELD_TRY(float_method<T>::load());
+    return kernel_.load(this->device());
+  }
+
+  status run(const call<T>& x, void* /*workspace*/, cudaStream_t stream) const override {
+    const window_work work{reach_, divisor(ceil_div(x.length(), reach_.outputs))};
+    return kernel_.launch(ceil_div(x.rows() * work.windows.value(), window_warps), stream, launched(x), this->filters(),
+                          work);
+  }
+
+  bool suits_any_length() const override { return true; }
+  std::string name(const call<T>& /*x*/) const override {
+    return "windowed FFT in float, " + name_of(this->shape().list());
+  }
+
+ private:
+  kernel<decltype(&window_kernel<T>)> kernel_{
+      window_kernel<T>,
+      {window_warps * warp_size, shared_bytes_for(window_warps * warp_points), launch_mode::overlapped}};
+  window_reach reach_;
+};
 
 /// Takes a batch of rows at a time into the workspace, through the transform and back.
 template <class T>

@@ -53,8 +53,10 @@ class method {
   virtual status run(const call<T>& x, void* workspace, cudaStream_t stream) const = 0;
   /// Whether it is worth a copy to make the call's rows move as vectors.
   virtual bool wants_vectors(const call<T>& /*x*/) const { return true; }
-  /// The positions that a row has room for.
+  /// Of its transform; 0 without one.
   virtual int points() const = 0;
+  /// Whether its cost follows each call's length, rather than the one that it was made for.
+  virtual bool suits_any_length() const { return false; }
   virtual std::string name(const call<T>& x) const = 0;
 
  protected:
@@ -91,6 +93,7 @@ class spectral_method : public method<T> {
 
  protected:
   transform_form form() const { return transform_.form(); }
+  int length() const { return length_; }
   used_taps taps() const { return {this->size(), length_}; }
 
   /// Calls keep(first filter, count, their spectra) for each batch, which lasts for the work that `keep` enqueues.

@@ -48,6 +48,7 @@ struct pass {
 
   static constexpr int short_segment_threads = 512;
   static constexpr bool crowds_l2 = true;
+  static constexpr bool has_overhang = false;
 
   exchange what = exchange::none;
   real scale = 1;
