@@ -19,7 +19,7 @@ inline constexpr int few_taps = 16;
 struct direct_storage {
   static constexpr int pitch = line_points + 4;  // eight lines' 16 bytes fall in different banks
   static constexpr int lines = 40;
-  static_assert((lines - warp_size) * line_points >= max_direct_taps + direct_reach::step + max_tap_batch);
+  static_assert((lines - warp_size) * line_points >= max_direct_taps + 2 * direct_reach::step + max_tap_batch);
 
   float inputs[lines * pitch];
   float table[direct_reach::table];
@@ -37,8 +37,19 @@ struct direct_layout {
 
 struct direct_work {
   direct_reach reach;
-  divisor tiles;  // of a row
+  divisor fastest;  // the count of what neighbouring warps differ in: rows if `starts_early`, or else tiles
   bool tries_product;
+  // Sums tap by tap have the same bits at any place in a tile, so tiles may start early, where the row's vectors do.
+  // The last then takes what that leaves of the row, less than a step. The code for a row's ragged ends would push the
+  // rest out of the instruction cache, so such tiles run together.
+  bool starts_early;
+
+  TILEWELD_DEVICE unsigned row_of(unsigned unit) const {
+    return starts_early ? fastest.remainder(unit) : fastest.quotient(unit);
+  }
+  TILEWELD_DEVICE int start_of(unsigned unit) const {
+    return static_cast<int>(starts_early ? fastest.quotient(unit) : fastest.remainder(unit)) * warp_points;
+  }
 };
 
 /// A lane sums one line.
@@ -49,6 +60,18 @@ TILEWELD_DEVICE void convolve_by_taps(direct_storage& shared, const direct_reach
   add_filter<Batch>(sums, shared.taps(), reach, skip, [&](auto& run, int c) { tile::load_vector(run, line.real(c)); });
   __syncwarp();
   tile::store_vector(line.real(0), sums);
+}
+
+/// The step of outputs past the last line, a lane to each.
+TILEWELD_DEVICE void convolve_rest(direct_storage& shared, const direct_reach& reach, float skip) {
+  const direct_layout tile{shared.inputs};
+  const int at = warp_points + arch::lane_index() % direct_reach::step;
+  float sum = 0;
+#pragma unroll 1
+  for (int c = reach.first; c < reach.last; ++c) sum = fmaf(shared.taps()[c], *tile.real(at + c), sum);
+  if (skip != 0) sum = fmaf(skip, *tile.real(at + reach.before), sum);
+  __syncwarp();
+  if (arch::lane_index() < direct_reach::step) *tile.real(at) = sum;
 }
 
 /// out[line][i] = sum over c of taps[c - i] inputs[32 line + c]. Tf32 operands have the bits of either 16-bit type, and
@@ -123,18 +146,23 @@ __global__ void __launch_bounds__(direct_warps* warp_size, is_16_bit<T> ? 5 : 4)
     const direct_reach& reach = work.reach;
     // While it sums, a warp has no registers to spare: each end finds its tile anew.
     const auto unit = [&] { return arch::fresh_block_index() * direct_warps + warp; };
-    const auto mover_of = [&](unsigned which, int before, int after) {
-      const window_map window{static_cast<int>(work.tiles.remainder(which)) * warp_points - before,
-                              before + warp_points + after};
+    const auto mover_at = [&](const row_place& row, const auto& window) {
       using runs = in_flight<direct_storage::lines / tile::vector_length<T>, direct_storage::lines / 2, 1>;
-      return mover_for<runs>(x, row_place(x, work.tiles.quotient(which)), direct_layout{shared.inputs}, window, lane,
-                             warp_size);
+      return mover_for<runs>(x, row, direct_layout{shared.inputs}, window, lane, warp_size);
+    };
+    const auto mover_of = [&](unsigned which, int before, int after) {
+      const row_place row(x, work.row_of(which));
+      const int early = work.starts_early ? shift_at(x, row, 0) : 0;
+      const int start = work.start_of(which) - early;
+      const int rest = is_inside(row.extent - start - warp_points - 1, early) ? direct_reach::step : 0;
+      return mover_at(row, early_window_map{{start - before, before + warp_points + rest + after}, early});
     };
 
     const unsigned own = unit();
-    const row_place row(x, work.tiles.quotient(own));
-    if (!x.plain_inputs) mover_of(own, 0, 0).prefetch_inputs();
-    mover_of(own, 0, 0).prefetch_post_gates();
+    const row_place row(x, work.row_of(own));
+    const auto ahead = mover_at(row, window_map{work.start_of(own), warp_points});
+    if (!x.plain_inputs) ahead.prefetch_inputs();
+    ahead.prefetch_post_gates();
     float table[direct_reach::table / warp_size];
     const float skip = tables.skip_of(row);
 #pragma unroll
@@ -145,8 +173,10 @@ __global__ void __launch_bounds__(direct_warps* warp_size, is_16_bit<T> ? 5 : 4)
     __syncwarp();
     const bool is_done = is_16_bit<T> && work.tries_product && convolve_by_product(shared, reach, skip);
     if (!is_done) convolve_by_taps<is_16_bit<T> ? max_tap_batch / 2 : max_tap_batch>(shared, reach, skip);
+    const auto outputs = mover_of(unit(), 0, 0);
+    if (outputs.map().points > warp_points) convolve_rest(shared, reach, skip);
     __syncwarp();
-    mover_of(unit(), 0, 0).store();
+    outputs.store();
   }
 }
 

@@ -37,7 +37,13 @@ class row_mover {
   static constexpr int plain_runs = InFlight::plain;
 
   TILEWELD_DEVICE row_mover(const launched_call<T>& x, const row_place& row, Layout shared, Map map, int rank, int team)
-      : x_(x), row_(row), shared_(shared), map_(map), rank_(rank), team_(team), shift_(shift_at(x, row, 0)) {}
+      : x_(x),
+        row_(row),
+        shared_(shared),
+        map_(map),
+        rank_(rank),
+        team_(team),
+        shift_(shift_at(x, row, 0) - map.early()) {}
 
   TILEWELD_DEVICE const row_place& row() const { return row_; }
   TILEWELD_DEVICE const Layout& shared() const { return shared_; }
@@ -105,7 +111,7 @@ class row_mover {
     }
   }
 
-  /// Writes the tile to y, times the post gates. The tile holds no position before the row.
+  /// Writes the tile to y, times the post gates.
   template <bool Streaming = false>
   TILEWELD_DEVICE void store() const {
     T* start = held(row_.start(x_.y));
@@ -128,7 +134,7 @@ class row_mover {
       read_run(y, shared_, place);
       runs.a.multiply(y, raw[0], t);
       if (width == 1 && t >= row_.length) y[0] = 0;
-      if (width == 1 ? t < row_.extent : runs.is_whole(t)) write<Streaming>(start + t, y);
+      if (width == 1 ? is_inside(t, row_.extent) : runs.is_whole(t)) write<Streaming>(start + t, y);
     };
     const bool is_full = row_.length == row_.extent;
     if (x_.plain_gates && (takes_elements || (x_.vectors && is_full))) {
@@ -172,7 +178,8 @@ class row_mover {
     const run_pair<T, 1, false, UsesB> elements(a, b, row_, end);
     const run_pair<T, vector, false, UsesB> vectors(a, b, row_, end);
     if constexpr (takes_elements) {
-      if (!allows_vectors || !x_.vectors || shift_ != 0) return in_batches<InFlight::elements, false>(elements, f);
+      if (!allows_vectors || !x_.vectors || shift_ != 0 || cuts_start())
+        return in_batches<InFlight::elements, false>(elements, f);
       // The vector that the row's end cuts comes as zeros, and then again as elements, in the same warp.
       const int cut = is_even(0) ? -1 : vector_cut_at(row_.length);
       const int index = cut + rank_ % vector;
@@ -223,15 +230,18 @@ class row_mover {
 
   /// Whether the row is whole vectors with no shift, when it is cut at its length and at `cut`.
   TILEWELD_DEVICE bool is_even(int cut) const {
-    return x_.vectors && static_cast<unsigned>(shift_ | row_.length | cut) % vector == 0;
+    return x_.vectors && static_cast<unsigned>(shift_ | map_.early() | row_.length | cut) % vector == 0;
   }
+
+  /// Whether the row starts inside one of the vectors of an early tile.
+  TILEWELD_DEVICE bool cuts_start() const { return map_.early() != 0 && map_.position(0) < 0; }
 
   /// Calls f(runs, index, position, raw) for each of the thread's runs of any operands.
   template <class F>
   TILEWELD_DEVICE void for_each_run(const operand<T>& a, const operand<T>& b, int cut, const F& f) const {
     const int end = map_.position(map_.points);
     if (x_.vectors) in_batches<InFlight::filtered, true>(run_pair<T, vector, true, true>(a, b, row_, end - shift_), f);
-    if (is_even(cut) || (x_.vectors && shift_ == 0 && end <= row_.length)) return;
+    if (is_even(cut) || (x_.vectors && shift_ == 0 && end <= row_.length && !cuts_start())) return;
     for_each_element<InFlight::filtered>(run_pair<T, 1, true, true>(a, b, row_, end), x_.vectors, cut, f);
   }
 
@@ -263,7 +273,7 @@ class row_mover {
   /// end.
   template <int Count, class Pair, class F>
   TILEWELD_DEVICE void for_each_element(const Pair& elements, bool only_ragged, int cut, const F& f) const {
-    constexpr int cuts = 2;
+    const int cuts = cuts_start() && cut != 0 ? 3 : 2;
     const int jobs = cuts + (shift_ == 0 ? 0 : ceil_div(map_.strips(), Count));
     const int threads = only_ragged ? jobs * vector : map_.points / Count;
 #pragma unroll 1
@@ -276,9 +286,9 @@ class row_mover {
         first = ((job - cuts) * Count + (offset < 0 ? 1 : 0)) * map_.strip_points() + offset;
         step = map_.strip_points();
         if (job < cuts) {
-          const int index = vector_cut_at(job == 0 ? row_.length : cut);
-          const bool is_taken =
-              job == 1 && (row_.length + shift_) % vector != 0 && vector_start(row_.length) == vector_start(cut);
+          const int index = vector_cut_at(job == 0 ? row_.length : (job == 1 ? cut : 0));
+          const bool is_taken = job == 1 && vector_start(row_.length) != row_.length + shift_ &&
+                                vector_start(row_.length) == vector_start(cut);
           if (index < 0 || is_taken) continue;
           first = index + offset;
           step = map_.points;
@@ -288,7 +298,9 @@ class row_mover {
     }
   }
 
-  TILEWELD_DEVICE int vector_start(int position) const { return (position + shift_) & -vector; }
+  TILEWELD_DEVICE int vector_start(int position) const {
+    return ((position + shift_ + map_.early()) & -vector) - map_.early();
+  }
 
   /// The index of the vector that holds the positions on both sides of a cut, if one within a strip does; or else -1.
   TILEWELD_DEVICE int vector_cut_at(int cut) const {

@@ -22,13 +22,14 @@ TILEWELD_DEVICE void prefetch_bytes(const void* from, int bytes, int rank, int t
 }
 
 // A tile is one or more strips of neighbouring positions, and `column` is an index's place in its strip.
-// In both maps, `index_of` undoes `position`, and gives an index outside the tile for a position that it does not hold.
+// In all maps, `index_of` undoes `position`, and gives an index outside the tile for a position that it does not hold.
 
 /// `points` neighbouring positions.
 struct window_map {
   int offset;
   int points;
 
+  TILEWELD_DEVICE static int early() { return 0; }
   TILEWELD_DEVICE static int strips() { return 1; }
   TILEWELD_DEVICE int strip_points() const { return points; }
   TILEWELD_DEVICE static int column(int index) { return index; }
@@ -41,6 +42,13 @@ struct window_map {
   }
 };
 
+/// A window that may start `early`, by all of its row's shift. Its vectors are then whole, up to the row's two ends.
+struct early_window_map : window_map {
+  int shift;
+
+  TILEWELD_DEVICE int early() const { return shift; }
+};
+
 /// The same 2^column_bits neighbouring columns of each piece of a row. The pieces are `stride` apart.
 struct column_map {
   int offset;
@@ -48,6 +56,7 @@ struct column_map {
   int column_bits;
   int stride;
 
+  TILEWELD_DEVICE static int early() { return 0; }
   TILEWELD_DEVICE int strips() const { return points >> column_bits; }
   TILEWELD_DEVICE int strip_points() const { return 1 << column_bits; }
   TILEWELD_DEVICE int column(int index) const { return index & (strip_points() - 1); }

@@ -40,8 +40,9 @@ class run_reader {
         channel_(row.channel) {
     if (!is_filtered()) return;
     if (source.filter.bias != nullptr) bias_ = source.filter.bias[channel_];
+    const float* const centre = held(centre_tap());
 #pragma unroll
-    for (int k = 0; k < near_taps; ++k) taps_[k] = has_tap(k - near_before) ? tap(k - near_before) : 0.0F;
+    for (int k = 0; k < near_taps; ++k) taps_[k] = has_tap(k - near_before) ? centre[k - near_before] : 0.0F;
   }
 
   TILEWELD_DEVICE bool present() const { return source_.present(); }
@@ -88,10 +89,10 @@ class run_reader {
  protected:
   TILEWELD_DEVICE bool is_filtered() const { return Filtered && source_.filter.taps != nullptr; }
   TILEWELD_DEVICE bool has_tap(int k) const { return is_inside(source_.filter.left + k, source_.filter.size); }
-  TILEWELD_DEVICE float tap(int k) const {
+  TILEWELD_DEVICE const float* centre_tap() const {
     const short_filter<float>& filter = source_.filter;
-    return filter
-        .taps[std::size_t{channel_} * static_cast<unsigned>(filter.size) + static_cast<unsigned>(filter.left + k)];
+    return filter.taps +
+           (std::size_t{channel_} * static_cast<unsigned>(filter.size) + static_cast<unsigned>(filter.left));
   }
   TILEWELD_DEVICE const bits* address(int t) const {
     return start_ + (Dense ? t : static_cast<unsigned>(t) * source_.data.stride(2));
@@ -122,7 +123,7 @@ class run_reader {
 #pragma unroll 1
     for (int k = first; k <= last; ++k) {
       if (k >= -near_before && k <= near_after) continue;
-      const float weight = tap(k);
+      const float weight = centre_tap()[k];
 #pragma unroll
       for (int i = 0; i < Width; ++i) values[i] = fmaf(weight, element(t + k + i), values[i]);
     }

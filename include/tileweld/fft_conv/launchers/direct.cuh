@@ -4,6 +4,7 @@
 #include <tileweld/fft_conv/kernels/bundle.cuh>
 #include <tileweld/fft_conv/kernels/direct.cuh>
 #include <tileweld/fft_conv/launchers/method.cuh>
+#include <tileweld/tile/run_column.cuh>
 
 #include <climits>
 
@@ -37,15 +38,19 @@ class direct_method final : public method<T> {
                               reach_);
     } else {
       if (takes_bundles(x)) return run_bundles(x, tables, stream);
-      const direct_work work{reach_, divisor(ceil_div(x.length(), warp_points)), tries_product()};
-      return kernel_.launch(ceil_div(x.rows() * work.tiles.value(), direct_warps), stream, launched(x), tables, work);
+      const int tiles = ceil_div(x.length(), warp_points);
+      const bool starts_early = !tries_product() && !tile::has_whole_runs<tile::vector_length<T>>(x.y);
+      const index_t rows = starts_early ? round_up(x.rows(), direct_warps) : x.rows();
+      const direct_work work{reach_, divisor(starts_early ? static_cast<int>(rows) : tiles), tries_product(),
+                             starts_early};
+      return kernel_.launch(ceil_div(rows * tiles, direct_warps), stream, launched(x), tables, work);
     }
   }
 
   bool wants_vectors(const call<T>& x) const override { return !is_plain && tries_product() && !is_short(x); }
 
-  /// No transform's, so that only direct plans replace each other.
-  int points() const override { return 2 * max_length; }
+  int points() const override { return 0; }
+  bool suits_any_length() const override { return true; }
   std::string name(const call<T>& x) const override {
     return "direct, " + std::to_string(used_taps(this->size(), greatest(x.length(), 1)).count()) +
            (takes_bundles(x) ? " taps, in bundles" : " taps");
