@@ -48,7 +48,7 @@ class bundle_tile {
     const int origin = start_ - work_.reach.before;
     if (x_.plain_inputs) return load_along(origin);
     const row_place row = place_of(moved_row());
-    if (work_.is_across) prefetch_post_gate(row);
+    if (work_.is_across) prefetch(row);
     const auto ones = [](float (&w)[run], const float* /*at*/) {
 #pragma unroll
       for (float& each : w) each = 1;
@@ -98,11 +98,13 @@ class bundle_tile {
     if (is_dense) __syncthreads();
   }
 
-  /// Across rows, a position's gates are neighbours, so a thread asks for one position's.
-  TILEWELD_DEVICE void prefetch_post_gate(const row_place& row) const {
+  /// Across rows, a position's elements are neighbours, so a thread asks for one position's.
+  TILEWELD_DEVICE void prefetch(const row_place& row) const {
     const int t = start_ + static_cast<int>(threadIdx.x);
-    if (x_.post_gate.present() && is_inside(t, row.length))
-      arch::prefetch_to_l2(&x_.post_gate.data(row.sample, row.channel, t));
+    if (!is_inside(t, row.length)) return;
+    for (const operand<T>* each : {&x_.value, &x_.pre_gate, &x_.post_gate}) {
+      if (each->present()) arch::prefetch_to_l2(&each->data(row.sample, row.channel, t));
+    }
   }
 
   TILEWELD_DEVICE float* shared_row(int row) const { return arch::dynamic_shared<float>() + row * work_.pitch(); }
@@ -122,35 +124,26 @@ class bundle_tile {
   template <class Start, class Finish>
   TILEWELD_DEVICE void multiply_runs(const operand<T>& first, const operand<T>& second, const row_place& row,
                                      int origin, int points, const Start& start, const Finish& finish) const {
-    constexpr int in_flight = 2;
     const reader readers[] = {{first, row}, {second, row}};
+    // One run at a time: the code for two would overflow the instruction cache.
 #pragma unroll 1
-    for (int index = rank_in_row() * run; index < points; index += in_flight * runs_step) {
-      typename reader::fetched raw[in_flight][2] = {};
+    for (int index = rank_in_row() * run; index < points; index += runs_step) {
+      const int t = origin + index;
+      float* at = shared_row(moved_row()) + index;
+      float values[run] = {};
+      if (is_inside(t, row.length)) {
+        typename reader::fetched raw[2] = {};
+        readers[0].fetch(raw[0], t);
+        readers[1].fetch(raw[1], t);
+        start(values, at);
+        readers[0].multiply(values, raw[0], t);
+        readers[1].multiply(values, raw[1], t);
+        if (t + run > row.length) {
 #pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        const int t = origin + index + i * runs_step;
-        if (t - origin >= points || !is_inside(t, row.length)) continue;
-        readers[0].fetch(raw[i][0], t);
-        readers[1].fetch(raw[i][1], t);
-      }
-#pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        const int t = origin + index + i * runs_step;
-        if (t - origin >= points) break;
-        float* at = shared_row(moved_row()) + (t - origin);
-        float values[run] = {};
-        if (is_inside(t, row.length)) {
-          start(values, at);
-          readers[0].multiply(values, raw[i][0], t);
-          readers[1].multiply(values, raw[i][1], t);
-          if (t + run > row.length) {
-#pragma unroll
-            for (int k = 0; k < run; ++k) values[k] = t + k < row.length ? values[k] : 0;
-          }
+          for (int k = 0; k < run; ++k) values[k] = t + k < row.length ? values[k] : 0;
         }
-        finish(at, t, values);
       }
+      finish(at, t, values);
     }
   }
 
