@@ -66,6 +66,19 @@ TEST_CASE("hyena takes the wgmma products where it can, and says why not", "[gpu
   shifted.run_and_check();
 }
 
+TEST_CASE("wide float projections of many tokens take split weights", "[gpu]") {
+  REQUIRE_GPU();
+  const bool is_joined = GENERATE(true, false);
+  const index_t length = 301;
+  model shape{base, 2, 260, length, 3, taps_from::view, 5};
+  shape.extra_features = 8;
+  call how{batch_for_split_weights(length, shape.features()), length};
+  if (!is_joined) how.x = how.y = {{1, 0, 2}};
+  fixture<float> test(shape, how);
+  CHECK(test.uses("split weights") == test.is_hopper());
+  test.run_and_check();
+}
+
 TEST_CASE("hyena leaves the padding of y alone", "[gpu]") {
   REQUIRE_GPU();
   const support::placement padded{{}, 3};
@@ -96,7 +109,8 @@ TEMPLATE_TEST_CASE("hyena_mixer takes Evo 2's interleaved streams and grouped fi
 
 TEMPLATE_TEST_CASE("hyena_mixer takes rows at every alignment", "[gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
-  const auto [taps, length] = GENERATE(std::pair{7, 2047}, std::pair{300, 701}, std::pair{300, 2047});
+  const auto [taps, length] = GENERATE(std::pair{7, 2047}, std::pair{300, 701}, std::pair{300, 2047},
+                                       std::pair{1029, 1029}, std::pair{300, 3001});
   const model shape{GENERATE(base, causal), 2, 8, length, 3, taps_from::view, taps};
   CAPTURE(shape.form, taps, length);
   support::device_pool gpu;

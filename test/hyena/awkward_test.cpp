@@ -168,6 +168,36 @@ TEST_CASE("tf32 keeps its bits beside values that are 10^10 times as large", "[g
   }
 }
 
+TEST_CASE("split weights keep float's bits beside an offset, and beside far larger values", "[gpu]") {
+  REQUIRE_GPU();
+  constexpr double factor = 1e10;
+  constexpr index_t width = 256;
+  model shape{causal, 2, width, 128, 3, taps_from::view, 5};
+  shape.biased = false;
+  fixture<float> test(shape, {batch_for_split_weights(shape.max_length, 3 * width), shape.max_length});
+  CHECK(test.uses("split weights") == test.is_hopper());
+  support::host_pool cpu;
+  const tw::view<double, 2> weight = cpu.copy(test.weights.in_proj.weight);
+  SECTION("an offset that the weights cancel") {
+    std::vector<double> means(3 * width);
+    for (index_t i = 0; i < weight.size(); ++i) means[i / width] += weight(i / width, i % width) / width;
+    test.weights.in_proj.weight = matrix_of<float>(
+        test.gpu, 3 * width, width, [&](index_t row, index_t input) { return weight(row, input) - means[row]; });
+    change_x(test, [](double old, index_t, index_t) { return old + 1000; });
+  }
+  SECTION("columns of the weights") {
+    test.weights.in_proj.weight = matrix_of<float>(test.gpu, 3 * width, width, [&](index_t row, index_t input) {
+      return input % 3 == 0 ? weight(row, input) * factor : weight(row, input);
+    });
+    change_x(test, [&](double old, index_t, index_t input) { return input % 3 == 0 ? old / factor : old; });
+  }
+  REQUIRE_OK(test.layer.set_weights(test.weights));
+  REQUIRE_OK(test.layer.run(test.args, test.workspace));
+  plain_hyena plain(tw::element_type_of<float>, test.options);  // on one sample: all are alike
+  check_rule(test.args.y.slice(0, 0, 1), plain.layer(on_host(test.weights, cpu), cpu.copy(test.args.x.slice(0, 0, 1))),
+             fp32);
+}
+
 TEMPLATE_TEST_CASE("a NaN or an infinity stays within the reach of Hyena's short filters", "[gpu]", float, __half,
                    __nv_bfloat16) {
   REQUIRE_GPU();

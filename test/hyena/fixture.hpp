@@ -19,6 +19,13 @@ struct call {
   support::placement y = {};
 };
 
+/// With which a float projection to so many `outputs` fills half of the card.
+inline index_t batch_for_split_weights(index_t length, index_t outputs) {
+  int multiprocessors = 0;
+  example::check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  return tw::detail::ceil_div(index_t{multiprocessors} * 128 * 64, length * outputs);
+}
+
 template <class T, class Tiles = tw::automatic_tiles>
 struct fixture {
   support::device_pool gpu;

@@ -8,6 +8,13 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::gemm {
 
+template <major Major, class In>
+status map_operand(CUtensorMap& map, const device_facts& device, const view<const In, 3>& operand, bool round_to_tf32) {
+  using boxes = operand_boxes<In, Major>;
+  return make_tensor_map(map, device, as_stored<Major>(operand), {1, boxes::rows, boxes::depth}, line_bytes,
+                         round_to_tf32, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
 /// c[p, i, j] = epilogue(sum over k of a[p, i, k] b[p, j, k]). It checks no argument and needs no workspace.
 ///
 /// On Hopper it overlaps the end of the previous kernel, and lets the next one start at once: a kernel that is
@@ -64,13 +71,6 @@ class engine {
     return {};
   }
 
-  template <major Major>
-  status map_operand(CUtensorMap& map, const view<const In, 3>& operand) const {
-    using boxes = operand_boxes<In, Major>;
-    return make_tensor_map(map, device_, as_stored<Major>(operand), {1, boxes::rows, boxes::depth}, line_bytes,
-                           std::is_same_v<In, float> && !form::split, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-  }
-
   status run_hopper(const arguments<In, Out>& args, const plan& chosen, const schedule& order, const Epilogue& epilogue,
                     cudaStream_t stream) const {
     hopper_params<form> params{{},
@@ -83,8 +83,9 @@ class engine {
                                args.a.stride(0) != 0,
                                args.b.stride(0) != 0,
                                epilogue};
-    TILEWELD_TRY(map_operand<Layout::a>(params.a, args.a));
-    TILEWELD_TRY(map_operand<Layout::b>(params.b, args.b));
+    constexpr bool rounds = std::is_same_v<In, float> && !form::split;
+    TILEWELD_TRY(map_operand<Layout::a>(params.a, device_, args.a, rounds));
+    TILEWELD_TRY(map_operand<Layout::b>(params.b, device_, args.b, rounds));
     TILEWELD_TRY(make_tensor_map(params.c, device_, args.c, {1, piece_rows, piece_writer<Out>::columns}, line_bytes));
     const index_t clusters = least<index_t>(order.units, chosen.paired ? pairs_ : device_.multiprocessors);
     return hopper_[kernel_index(chosen.tile_n)]

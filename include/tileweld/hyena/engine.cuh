@@ -7,8 +7,8 @@
 // Where it applies, the gating projection takes the first line and part of the second.
 #pragma once
 
-#include <tileweld/gemm/engine.cuh>
 #include <tileweld/hyena/launchers/gating.cuh>
+#include <tileweld/hyena/launchers/projection.cuh>
 #include <tileweld/hyena/mixer/engine.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -21,25 +21,25 @@ class engine : public engine_base<problem> {
 
   status load(const hyena_options& options, cudaStream_t stream) {
     TILEWELD_TRY(packer_.load(device));
-    TILEWELD_TRY(project_in_.load(options.precision, device));
-    TILEWELD_TRY(project_out_.load(options.precision, device));
+    TILEWELD_TRY(project_in_.load(problem.streams() * problem.channels, problem.inputs, options.precision, device));
+    TILEWELD_TRY(project_out_.load(problem.outputs, problem.channels, options.precision, device));
     TILEWELD_TRY(project_and_gate_.load(problem, options.precision, device));
     return mixer_.load(options, stream);
   }
 
   void carve(arena& places) {
-    in_proj_.carve(places, problem.streams() * problem.channels, problem.inputs, aligned_pitch<T>(problem.inputs));
-    out_proj_.carve(places, problem.outputs, problem.channels, aligned_pitch<T>(problem.channels));
+    project_in_.carve(places);
+    project_out_.carve(places);
     project_and_gate_.carve(places, problem.inputs);
     mixer_.carve(places);
   }
 
   status pack(const hyena_weights& weights, cudaStream_t stream) {
     TILEWELD_TRY(mixer_.pack(weights.mixer, stream));
-    TILEWELD_TRY(packer_.pack(in_proj_, weights.in_proj.weight, weights.in_proj.bias, stream));
+    TILEWELD_TRY(project_in_.pack(packer_, weights.in_proj, stream));
     const auto filter_of = [&](index_t which) -> const auto& { return mixer_.short_filter_of(which); };
-    TILEWELD_TRY(project_and_gate_.pack(problem, in_proj_, filter_of, stream));
-    return packer_.pack(out_proj_, weights.out_proj.weight, weights.out_proj.bias, stream);
+    TILEWELD_TRY(project_and_gate_.pack(problem, project_in_.layer(), filter_of, stream));
+    return project_out_.pack(packer_, weights.out_proj, stream);
   }
 
   result<std::size_t> workspace_bytes(const hyena_args<T>& args) const {
@@ -69,13 +69,14 @@ class engine : public engine_base<problem> {
     const hyena_args<T> args = between(given, x, y);
     if (args.x.size() == 0) return mixer_.describe(mixer::call<T>{});
     const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
-    const gemm::plan in = project_in_.plan_for(in_gemm(args.x, streams));
-    const gemm::plan out = project_out_.plan_for(out_gemm(mixed, args.y, y.present()));
+    const description in = project_in_.describe(args.x, streams.transposed(), true, device);
+    const description out = project_out_.describe(mixed.transposed(), args.y, y.present(), device);
     const bool gated = is_gated(args);
     description account = mixer_.describe(mixing(args, streams, mixed));
-    account.kernel = (gated ? "wgmma gating projection" : in.text()) + ", " + account.kernel + ", " + out.text();
-    account.path = (gated || in.hopper) && out.hopper ? path::hopper : path::portable;
-    if (account.path == path::portable) account.note = gated || in.hopper ? out.reason : in.reason;
+    const bool starts_on_hopper = gated || in.path == path::hopper;
+    account.kernel = (gated ? "wgmma gating projection" : in.kernel) + ", " + account.kernel + ", " + out.kernel;
+    account.path = starts_on_hopper ? out.path : path::portable;
+    if (account.path == path::portable) account.note = starts_on_hopper ? out.note : in.note;
     if (x.present() || y.present()) account.note = "x or y goes through a copy, whose rows are aligned to 16 bytes";
     return account;
   }
@@ -118,11 +119,9 @@ class engine : public engine_base<problem> {
     const auto [streams, mixed, copy] = carve_intermediates(workspace, args);
     if (args.x.size() == 0) return mixer_.run(mixing(args, streams, mixed), nullptr, nullptr, stream);
     TILEWELD_TRY(is_gated(args) ? project_and_gate_.run(problem, args.x, copy, streams, device, stream)
-                                : project_in_.run(in_gemm(args.x, streams),
-                                                  gemm::add_row_bias<sum_t<T>>(in_proj_.bias.data()), stream));
+                                : project_in_.run(args.x, streams.transposed(), true, device, stream));
     TILEWELD_TRY(mixer_.run(mixing(args, streams, mixed), workspace.take<char>(0), nullptr, stream));
-    return project_out_.run(out_gemm(mixed, args.y, owns_y), gemm::add_column_bias<sum_t<T>>(out_proj_.bias.data()),
-                            stream);
+    return project_out_.run(mixed.transposed(), args.y, owns_y, device, stream);
   }
 
   intermediates carve_intermediates(arena& workspace, const hyena_args<T>& args) const {
@@ -161,34 +160,11 @@ class engine : public engine_base<problem> {
     return call;
   }
 
-  gemm::arguments<T, T> in_gemm(const view<const T, 3>& x, const view<T, 3>& streams) const {
-    const auto [from, to] = as_tokens(x, streams.transposed());
-    return {in_proj_.weight.broadcast(0, from.extent(0)), from, to.transposed()};
-  }
-
-  gemm::arguments<T, T> out_gemm(const view<const T, 3>& mixed, const view<T, 3>& y, bool owns_y) const {
-    const auto [from, to] = as_tokens(mixed.transposed(), y);
-    gemm::arguments<T, T> args{from, out_proj_.weight.broadcast(0, from.extent(0)), to};
-    args.keeps_padding = !owns_y;
-    return args;
-  }
-
-  static std::pair<view<const T, 3>, view<T, 3>> as_tokens(const view<const T, 3>& from, const view<T, 3>& to) {
-    if (can_join_samples(from) && can_join_samples(to)) return {join_samples(from), join_samples(to)};
-    return {from, to};
-  }
-
-  template <class Bias, gemm::major AMajor>
-  using projection = gemm::by_precision<T, Bias, gemm::layout<AMajor, gemm::major::k>,
-                                        typename projection_widths<Tiles>::type, wanted::reduced_precision>;
-
   mixer::engine<T, Tiles> mixer_{problem, device};
   gating::projection<T, has_gating> project_and_gate_;
-  projection<gemm::add_row_bias<sum_t<T>>, gemm::major::k> project_in_;
-  projection<gemm::add_column_bias<sum_t<T>>, gemm::major::mn> project_out_;
+  projection<T, Tiles, gemm::major::k> project_in_;
+  projection<T, Tiles, gemm::major::mn> project_out_;
   layer_packer<T> packer_;
-  packed_layer<T> in_proj_;
-  packed_layer<T> out_proj_;
 };
 
 }  // namespace detail::hyena

@@ -212,6 +212,38 @@ TILEWELD_DEVICE void prepare_b(const hopper_params<Traits>& params, hopper_stora
   });
 }
 
+/// A whole block's work, in which each consumer calls `consume` with its number.
+template <class Traits, int Width, class Consume>
+TILEWELD_DEVICE void take_roles(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared,
+                                const Consume& consume) {
+  if (threadIdx.x == 0) {
+    arch::prefetch_tensor_map(params.a);
+    arch::prefetch_tensor_map(params.b);
+    if constexpr (Traits::prepares_b) {
+      for (arch::mbarrier& each : shared.b_is_ready) each.init(preparing_warps * warp_size);
+    }
+    shared.ring.init(1, consumer_warps * params.cluster());
+  }
+  arch::let_next_grid_start();
+  if (params.cluster() > 1) {
+    arch::sync_cluster();
+  } else {
+    __syncthreads();
+  }
+
+  if (const int warpgroup = arch::warpgroup_index(); warpgroup == 0) {
+    arch::release_registers<producer_registers>();
+    if (arch::warp_index() == 0) {
+      if (arch::elect_one()) produce(params, shared);
+    } else if constexpr (Traits::prepares_b) {
+      prepare_b(params, shared, static_cast<int>(threadIdx.x) - warp_size);
+    }
+  } else {
+    arch::claim_registers<consumer_registers>();
+    consume(warpgroup - 1);
+  }
+}
+
 /// One consumer's side of the ring.
 template <class Traits, int Width>
 class tile_multiplier {

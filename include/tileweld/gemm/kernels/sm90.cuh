@@ -169,33 +169,8 @@ __global__ void __launch_bounds__(hopper_bound(hopper_threads), 1)
     gemm_sm90(const __grid_constant__ hopper_params<Traits> params) {
   if constexpr (arch::has_sm90a) {
     auto& shared = *arch::dynamic_shared<hopper_storage<Traits, Width>>();
-    if (threadIdx.x == 0) {
-      arch::prefetch_tensor_map(params.a);
-      arch::prefetch_tensor_map(params.b);
-      arch::prefetch_tensor_map(params.c);
-      if constexpr (Traits::prepares_b) {
-        for (arch::mbarrier& each : shared.b_is_ready) each.init(preparing_warps * warp_size);
-      }
-      shared.ring.init(1, consumer_warps * params.cluster());
-    }
-    arch::let_next_grid_start();
-    if (params.cluster() > 1) {
-      arch::sync_cluster();
-    } else {
-      __syncthreads();
-    }
-
-    if (const int warpgroup = arch::warpgroup_index(); warpgroup == 0) {
-      arch::release_registers<producer_registers>();
-      if (arch::warp_index() == 0) {
-        if (arch::elect_one()) produce(params, shared);
-      } else if constexpr (Traits::prepares_b) {
-        prepare_b(params, shared, static_cast<int>(threadIdx.x) - warp_size);
-      }
-    } else {
-      arch::claim_registers<consumer_registers>();
-      consume(params, shared, warpgroup - 1);
-    }
+    if (threadIdx.x == 0) arch::prefetch_tensor_map(params.c);
+    take_roles(params, shared, [&](int consumer) { consume(params, shared, consumer); });
   }
 }
 
