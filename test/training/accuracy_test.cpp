@@ -55,6 +55,7 @@ TEST_CASE("hyena: both forms, with short and long filters", "[gpu]") {
   check_step(mixer_model{2, 4, 1100, hyena_form::causal, 4, 1100, 70, 2}, how);
   check_step(mixer_model{1, 15, 2100, hyena_form::base, 4, 128, 1}, how);
   check_step(mixer_model{3, 6, 272, hyena_form::base, 2, 272, 21, 3}, how);
+  check_step(mixer_model{70, 4, 5, hyena_form::base, 3, 5, 2, 2}, how);
 }
 
 TEST_CASE("triangle: both directions, the raw gate, residuals and dropout", "[gpu]") {

@@ -211,7 +211,7 @@ TEST_CASE("a training step gives the same bits on a busy card", "[gpu][busy]") {
   const tw::dilated_conv_layer measured{2,   tw::conv_padding::same, 0, 0, kind::relu, kind::silu, kind::none, 1e-5,
                                         true};
   SECTION("fft_conv") { check_steady(fft_conv_model{3, 2, 2000, 2000, 2, 9}); }
-  SECTION("hyena") { check_steady(hyena_model{{2, 16, 136, tw::hyena_form::base, 2, 7}}); }
+  SECTION("hyena") { check_steady(hyena_model{{2, 16, 136, tw::hyena_form::base, 2, 7, GENERATE(3, 4)}}); }
   SECTION("fft_conv, with rows that add up their gradients") { check_steady(fft_conv_model{4, 264, 2056}); }
   SECTION("triangle") {
     check_steady<__half>(triangle_model{1, 24, 32, 16, tw::triangle_direction::outgoing, false, false, {}, 1});

@@ -1,7 +1,8 @@
 // The mixer in training, as a chain of links from the value to y. A link is a long convolution with the gates around
-// it, or one further gate:
+// it, or further gates:
 //
 //     base     conv, g[n - 1]  |  g[n - 2]  | ... |  g[0]
+//              conv  |  g[n - 1], g[n - 2]  | ... |  g[0]        where those two have short enough filters
 //     causal   g[n - 1], conv  |  g[n - 2], conv  | ... |  g[1], conv, g[0]
 //
 // `forward` leaves each link's result for `backward`, which walks the chain the other way. Short filters are applied
@@ -105,10 +106,11 @@ class chain {
     };
     const bool has_filters = std::any_of(size_.gate_filters.begin(), size_.gate_filters.end(),
                                          [](const filter_size& each) { return each.taps > 0; });
-    scratch room{memory.take<char>(static_cast<index_t>(bytes)),
-                 {stream(links() > 1), stream(links() > 2)},
-                 {stream(size_.value_filter.taps > 0), stream(has_filters && !is_base()), stream(has_filters)},
-                 {}};
+    scratch room{
+        memory.take<char>(static_cast<index_t>(bytes)),
+        {stream(links() > 1), stream(links() > 2)},
+        {stream(size_.value_filter.taps > 0), stream(has_filters && !is_base()), stream(has_filters && !pairs_gates())},
+        {}};
     for (std::size_t i = 0; i <= value(); ++i)
       room.sums.push_back(streams_.take_sums(memory, batch, size_.channels, length, size_of(i).taps));
     return room;
@@ -120,9 +122,14 @@ class chain {
     for (std::size_t i = 0; i < links() - (y.present() ? 0 : 1); ++i) {
       fft_conv::call<G> x = call_of(i, streams, results);
       x.y = i + 1 == links() ? y : result_of(i, results);
-      TILEWELD_TRY(i < convolutions_.size()
-                       ? convolutions_[i]->forward(x, results.convolutions[i], room.convolution, stream)
-                       : multiplier_.run(x, stream));
+      if (i < convolutions_.size()) {
+        TILEWELD_TRY(convolutions_[i]->forward(x, results.convolutions[i], room.convolution, stream));
+      } else if (is_pair(i)) {
+        TILEWELD_TRY(streams_.run_pair(x.value.data, {operand_of(value() - 1, streams), x.pre_gate}, x.y,
+                                       room.sums[pre_gate(i)], stream));
+      } else {
+        TILEWELD_TRY(multiplier_.run(x, stream));
+      }
     }
     return {};
   }
@@ -142,11 +149,9 @@ class chain {
     const auto finish = [&](std::size_t which, const view<const G, 3>& d, const view<const G, 3>& factor,
                             const view<G, 3>& d_factor = {}) -> status {
       if (which == none || !d.present()) return {};
-      const bool is_in_place = d.data() == to.streams[which].data();
-      const stream_gradients<G> wanted{
-          is_in_place ? view<G, 3>() : to.streams[which], d_factor,
-          which == value() ? to.weights.value_filter : training::entry_or_empty(to.weights.gate_filters, which),
-          to.biases.size() == 0 ? any_mutable_view<1>() : to.biases[which], to.accumulate};
+      stream_gradients<G> wanted = gradients_of(which, to);
+      if (d.data() == wanted.input.data()) wanted.input = {};
+      wanted.factor = d_factor;
       return streams_.run(operand_of(which, streams), d, factor, wanted, room.sums[which], totals, stream);
     };
     const auto place_of = [&](std::size_t which, int k) -> view<G, 3> {
@@ -167,6 +172,11 @@ class chain {
         TILEWELD_TRY(finish(i == 0 ? value() : none, d_value, {}));
         TILEWELD_TRY(finish(pre_gate(i), d_pre_gate, {}));
         TILEWELD_TRY(ungated.present() ? finish(post_gate(i), d_y, ungated) : finish(post_gate(i), d_post_gate, {}));
+      } else if (is_pair(i)) {
+        const std::size_t first = value() - 1;
+        TILEWELD_TRY(streams_.run_pair_back(link.value.data, {operand_of(first, streams), link.pre_gate}, d_y, d_value,
+                                            {gradients_of(first, to), gradients_of(pre_gate(i), to)},
+                                            {room.sums[first], room.sums[pre_gate(i)]}, totals, stream));
       } else {
         TILEWELD_TRY(finish(pre_gate(i), d_y, link.value.data, d_value));
       }
@@ -189,11 +199,23 @@ class chain {
   }
 
   bool is_base() const { return size_.form == hyena_form::base; }
+  bool pairs_gates() const {
+    return is_base() && size_of(value() - 1).taps <= paired_taps && size_of(value() - 2).taps <= paired_taps;
+  }
+  bool is_pair(std::size_t link) const { return link == 1 && pairs_gates(); }
   std::size_t links() const { return is_base() ? value() : value() - 1; }
   std::size_t pre_gate(std::size_t link) const { return is_base() && link == 0 ? none : value() - 1 - link; }
   std::size_t post_gate(std::size_t link) const {
-    if (is_base()) return link == 0 ? value() - 1 : none;
+    if (is_base()) return link == 0 && !pairs_gates() ? value() - 1 : none;
     return link + 1 == links() ? 0 : none;
+  }
+
+  stream_gradients<G> gradients_of(std::size_t which, const gradients& to) const {
+    return {to.streams[which],
+            {},
+            which == value() ? to.weights.value_filter : training::entry_or_empty(to.weights.gate_filters, which),
+            to.biases.size() == 0 ? any_mutable_view<1>() : to.biases[which],
+            to.accumulate};
   }
 
   view<G, 3> result_of(std::size_t link, const kept& results) const {

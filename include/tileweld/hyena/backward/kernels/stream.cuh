@@ -36,6 +36,10 @@ struct stream_pass {
 
   TILEWELD_HOST_DEVICE int first_offset() const { return (filter.left - filter.size + 1) & -piece; }
   TILEWELD_HOST_DEVICE int bands() const { return (filter.left - first_offset()) / band_offsets + 1; }
+  /// Whether all that is left to do is the sum of d, for a bias.
+  TILEWELD_HOST_DEVICE bool only_sums() const {
+    return filter.taps == nullptr && factor.data() == nullptr && input.data() == nullptr && d_input.data() == nullptr;
+  }
   TILEWELD_HOST_DEVICE int length() const { return static_cast<int>(d.extent(2)); }
 };
 
@@ -147,6 +151,28 @@ struct stream_run {
   }
 };
 
+/// Of d, over the thread's next few runs, whose loads overlap.
+template <class G, class TakeRun>
+TILEWELD_DEVICE sum_t<G> sum_of_runs(const stream_pass<G>& pass, const TakeRun& take_run) {
+  constexpr int run = stream_pass<G>::run;
+  constexpr int in_flight = 6;
+  tile::fetched_vector<G, run> raw[in_flight];
+#pragma unroll
+  for (auto& each : raw) {
+    const auto own = take_run();
+    each = own.template fetch<run>(pass.d, 0, own.sample < pass.d.extent(0));
+  }
+  sum_t<G> sum = 0;
+#pragma unroll
+  for (const auto& each : raw) {
+    sum_t<G> values[run];
+    each.widen(values);
+#pragma unroll
+    for (const sum_t<G> value : values) sum += value;
+  }
+  return sum;
+}
+
 template <class G, bool Even>
 __global__ void __launch_bounds__(tile::run_threads, Even && !std::is_same_v<G, double> ? 3 : 2)
     stream_kernel(const __grid_constant__ stream_pass<G> pass) {
@@ -171,12 +197,20 @@ __global__ void __launch_bounds__(tile::run_threads, Even && !std::is_same_v<G, 
     const int first = slice * warp_size + arch::lane_index();
     const int sample_step = slices * warp_size / runs;
     const int run_step = slices * warp_size % runs;
-    for (int sample = first / runs, place = first % runs; sample < pass.d.extent(0);) {
+    int sample = first / runs;
+    int place = first % runs;
+    const auto take_run = [&] {
       const stream_run<G, Even> own{pass, sample, channel, place * run};
-      const auto raw_input = own.template fetch<run>(pass.input, 0, true);
       sample += sample_step;
       place += run_step;
       if (place >= runs) place -= runs, ++sample;
+      return own;
+    };
+    while (Even && pass.only_sums() && sample < pass.d.extent(0))
+      sum_of_d_input = sum_of_d += sum_of_runs<G>(pass, take_run);
+    while (sample < pass.d.extent(0)) {
+      const stream_run<G, Even> own = take_run();
+      const auto raw_input = own.template fetch<run>(pass.input, 0, true);
       if (Even && sample < pass.d.extent(0)) stream_run<G, Even>{pass, sample, channel, place * run}.prefetch();
       real d_input[run] = {};
 #pragma unroll 1
