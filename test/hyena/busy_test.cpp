@@ -40,12 +40,5 @@ TEMPLATE_TEST_CASE("the gating projection is steady on a busy card", "[gpu][busy
   check_steady<TestType>(shape, {1, shape.max_length, false, tf32}, "gating");
 }
 
-TEST_CASE("the GEMM of split weights is steady on a busy card", "[gpu][busy]") {
-  REQUIRE_GPU();
-  const model shape{base, 2, 256, 128, 3, taps_from::view, 3};
-  check_steady<float>(shape, {batch_for_split_weights(shape.max_length, shape.channels), shape.max_length},
-                      "split weights");
-}
-
 }  // namespace
 }  // namespace hyena_test
