@@ -77,13 +77,13 @@ class engine : public training::engine_base<problem> {
         at.saved, at.workspace, stream);
   }
 
-  /// Plain inputs have no short filters and no `lengths`. Addresses and strides have no say in what is saved.
-  saved_rows<T> take_saved(arena& places, index_t batch, index_t length, bool has_post_gate, bool is_plain) const {
+  /// `may_remake` a spectrum takes inputs without short filters or `lengths`. Addresses and strides have no say.
+  saved_rows<T> take_saved(arena& places, index_t batch, index_t length, bool has_post_gate, bool may_remake) const {
     if (!keeps_ || direct_) return {};
     const index_t rows = batch * problem.channels;
     const spectral_filter<T>& spectral = spectral_for(length);
     saved_rows<T> saved;
-    if (!is_plain || !spectral.can_hold(length))
+    if (!may_remake || !spectral.can_hold(length))
       saved.spectra = places.take<basic_complex<real>>(rows * spectral.points());
     if (has_post_gate) saved.ungated = {places.take<T>(rows * length), batch, problem.channels, length};
     return saved;

@@ -85,8 +85,10 @@ class chain {
     const auto is_plain = [&](std::size_t which) { return which == none || size_of(which).taps == 0; };
     for (std::size_t i = 0; i < convolutions_.size(); ++i) {
       const bool has_plain_inputs = is_plain(i == 0 ? value() : none) && is_plain(pre_gate(i));
+      // Without gates, memory has the time to take a spectrum, which is then cheaper than to make it again.
+      const bool may_remake = has_plain_inputs && !pairs_gates();
       results.convolutions.push_back(
-          convolutions_[i]->take_saved(memory, batch, length, post_gate(i) != none, has_plain_inputs));
+          convolutions_[i]->take_saved(memory, batch, length, post_gate(i) != none, may_remake));
     }
     return results;
   }
