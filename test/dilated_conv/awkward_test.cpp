@@ -62,6 +62,16 @@ TEMPLATE_TEST_CASE("a norm after the convolution costs the weights nothing", "[g
   }
 }
 
+TEMPLATE_TEST_CASE("a long sum does not round at the magnitude of the mean that follows", "[gpu]", EVERY_TYPE) {
+  REQUIRE_GPU();
+  scenario each = bare(160, 64, 41);
+  each.outputs = 8;
+  check_rule_everywhere<TestType>(each, [](fixture<TestType>& made) {
+    fill(made.x, 0, 1e-3);
+    made.weights.norm_after = uniform_norm(made.gpu, 8, 1, 3, 3, 1);  // whose bias cancels its mean
+  });
+}
+
 TEST_CASE("float weights outside the range of __half serve it", "[gpu]") {
   REQUIRE_GPU();
   for (const double scale : {1e-9, 1e9}) {

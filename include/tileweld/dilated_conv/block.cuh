@@ -98,8 +98,7 @@ class block_dilated_conv {
         __syncthreads();
       }
     }
-    map::scale(sums, filter_.finish.scale + first_channel);
-    map::shift(sums, filter_.finish.shift + first_channel);
+    map::finish(sums, filter_.finish, first_channel);
 
     const int lane = detail::arch::lane_index();
     const int first_step = static_cast<int>(threadIdx.x) / detail::warp_size * 8 * map::groups + lane / 4;

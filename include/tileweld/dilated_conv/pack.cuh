@@ -79,13 +79,15 @@ TILEWELD_DEVICE void pack_input_norm(const input_norm<sum_t<T>>& to, const batch
 
 /// One channel of `packed_filter::finish`, for weights that were multiplied by `gain`.
 ///
-/// Sums start from the offset, which costs nothing, but then every addition rounds at its magnitude. A 16-bit result
-/// hides that. A wider one gets its bias last, unless a norm follows.
+/// Sums that end in 16 bits start from the offset, and so round at its magnitude. That shows only where the norm's
+/// bias cancels its mean, so such a mean goes into the shift. Wider sums without a norm need the shift alone.
 template <class T>
 TILEWELD_DEVICE channel_norm finish_of(const dilated_conv_weights& weights, double epsilon, index_t output,
                                        double gain) {
   const double bias = value_or(weights.bias, output, 0);
-  const channel_norm after = norm_of(weights.norm_after, epsilon, output);
+  channel_norm after = norm_of(weights.norm_after, epsilon, output);
+  if (is_16_bit<T> && fabs(after.mean * after.scale) <= 2 * fabs(after.bias))
+    after = {0, after.scale, after.bias - after.mean * after.scale};
   if (!is_16_bit<T> && after.mean == 0 && after.scale == 1) return {0, 1 / gain, bias + after.bias};
   return {(after.mean - bias) * gain, after.scale / gain, after.bias};
 }

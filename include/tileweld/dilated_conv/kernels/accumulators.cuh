@@ -105,9 +105,13 @@ struct sum_map {
     }
   }
 
+  /// Starting from the offset costs nothing, but then every addition rounds at its magnitude. A float would show that,
+  /// so its offset follows the products, as a `shift`.
+  static constexpr bool starts_from_offset = is_16_bit<typename Tile::element>;
+
   // The three steps of `packed_filter::finish`. Each takes the tile's part of its array.
   TILEWELD_DEVICE static void start(typename Tile::sums& sums, const float* offsets) {
-    for_each_sum(sums, offsets, [](float& sum, float offset) { sum = offset; });
+    for_each_sum(sums, offsets, [](float& sum, float offset) { sum = starts_from_offset ? offset : 0; });
   }
 
   TILEWELD_DEVICE static void scale(typename Tile::sums& sums, const float* scales) {
@@ -116,6 +120,13 @@ struct sum_map {
 
   TILEWELD_DEVICE static void shift(typename Tile::sums& sums, const float* shifts) {
     for_each_sum(sums, shifts, [](float& sum, float shift) { sum += shift; });
+  }
+
+  /// All that follows the products.
+  TILEWELD_DEVICE static void finish(typename Tile::sums& sums, const packed_norm<float>& steps, int first_channel) {
+    if constexpr (!starts_from_offset) shift(sums, steps.offset + first_channel);
+    scale(sums, steps.scale + first_channel);
+    shift(sums, steps.shift + first_channel);
   }
 
   /// Whether a step does anything. By a whole warp.

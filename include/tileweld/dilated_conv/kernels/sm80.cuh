@@ -127,8 +127,7 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
         __syncthreads();
       }
     }
-    sum_map<Tile>::scale(sums, call.filter.finish.scale + first_channel);
-    sum_map<Tile>::shift(sums, call.filter.finish.shift + first_channel);
+    sum_map<Tile>::finish(sums, call.filter.finish, first_channel);
 
     const int warp = arch::warp_index();
     with_access<Tile>(order.store, [&](auto mode) {

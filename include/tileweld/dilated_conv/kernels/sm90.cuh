@@ -42,6 +42,7 @@ class hopper_block {
     unsigned piece_readers[max_piece_slots];  // the warps that have finished with the slot
     bool needs_scale;                         // whether any channel's is not 1
     bool needs_shift;                         // or not 0
+    bool needs_offset;                        // likewise, where the sums do not start from it
     bool has_offsets;                         // whether any in the input's norm may not be 0
   };
   static_assert(sizeof(header) <= header_bytes);
@@ -138,8 +139,8 @@ class hopper_block {
     positions at{held_descriptor(input_descriptor<Tile>(slab(0))), held_descriptor(weights_descriptor(slot(0))),
                  __shfl_sync(all_lanes, order_.is_streaming() ? 1 : 0, 0)};
     // Reading these for each tile waits for the busy port of shared memory, but takes no register.
-    const bool may_finish =
-        !Tile::has_spare_registers || __any_sync(all_lanes, shared().needs_scale || shared().needs_shift) != 0;
+    const bool may_finish = !Tile::has_spare_registers ||
+                            __any_sync(all_lanes, shared().needs_scale || shared().needs_shift || needs_offset()) != 0;
     // Teams that start apart stay apart, so their epilogues do not coincide.
     int head_start = team_ == 0 ? order_.head_start : 0;
     constexpr bool may_rehearse = Tile::loaders > 1 && Mode != access::elements;
@@ -159,6 +160,7 @@ class hopper_block {
         accumulate(sums, order_.tiles - tile + team_ * block_count(), head_start, at);
         head_start = 0;
       }
+      if (may_finish && needs_offset()) map::shift(sums, shared().offset);
       if (may_finish && shared().needs_scale) map::scale(sums, shared().scale);
       if (may_finish && shared().needs_shift) map::shift(sums, shared().shift);
       writer.write(sums, scratch);
@@ -178,6 +180,7 @@ class hopper_block {
   }
 
   TILEWELD_DEVICE header& shared() const { return *arch::shared_pointer<header>(base_); }
+  TILEWELD_DEVICE bool needs_offset() const { return !map::starts_from_offset && shared().needs_offset; }
   TILEWELD_DEVICE tile::ring<max_slab_slots>& ring() const { return shared().slabs[team_]; }
   TILEWELD_DEVICE std::uint32_t slab(int stage) const {
     return base_ + header_bytes + (team_ * order_.slab_slots + stage) * order_.slab_bytes;
@@ -294,7 +297,9 @@ class hopper_block {
     }
     const bool needs_scale = map::any_differs(shared().scale, 1);
     const bool needs_shift = map::any_differs(shared().shift, 0);
-    if (lane == 0) shared().needs_scale = needs_scale, shared().needs_shift = needs_shift;
+    const bool needs_offset = !map::starts_from_offset && map::any_differs(shared().offset, 0);
+    if (lane == 0)
+      shared().needs_scale = needs_scale, shared().needs_shift = needs_shift, shared().needs_offset = needs_offset;
   }
 
   /// A loader would otherwise wait for memory once for each chunk.
