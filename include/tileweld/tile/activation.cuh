@@ -129,5 +129,36 @@ TILEWELD_DEVICE void activate_each(const activation& function, Real (&values)[Co
   }
 }
 
+/// The GELU of values that end in the 16-bit T, in about half the instructions. The normal distribution's mass beyond
+/// |x| is 2^p(|x|): to within 1e-4 of itself while __half's results are normal, and 3e-3 as far as __nv_bfloat16
+/// reaches.
+template <class T, int Count>
+TILEWELD_DEVICE void short_gelu(float (&x)[Count]) {
+  constexpr bool is_half = std::is_same_v<T, __half>;
+  constexpr float for_half[] = {
+      -1.00012022F, -1.14917845F, -0.464117602F, -0.048238958F, 0.00582767094F, -0.000320542406F, 0, 0};
+  constexpr float for_bfloat16[] = {-1.00027127F,   -1.14781023F,     -0.465544458F,  -0.0484873338F,
+                                    0.00649355881F, -0.000549894739F, 2.5868588e-05F, -5.0948798e-07F};
+  constexpr int degree = is_half ? 5 : 7;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    float exponent = (is_half ? for_half : for_bfloat16)[degree];
+#pragma unroll
+    for (int power = degree - 1; power >= 0; --power)
+      exponent = fmaf(exponent, fabsf(x[i]), (is_half ? for_half : for_bfloat16)[power]);
+    const float beyond = arch::exp2_approx(exponent);
+    x[i] *= x[i] < 0 ? beyond : 1 - beyond;
+  }
+}
+
+/// As accurately as a T can show.
+template <class T, int Count>
+TILEWELD_DEVICE void activate_for(const activation& function, sum_t<T> (&x)[Count]) {
+  if constexpr (is_16_bit<T>) {
+    if (function.kind == activation_kind::gelu) return short_gelu<T>(x);
+  }
+  activate_each<accuracy::full>(function, x);
+}
+
 }  // namespace detail::tile
 TILEWELD_END_NAMESPACE

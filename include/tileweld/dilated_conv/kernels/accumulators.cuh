@@ -39,32 +39,6 @@ struct tile_traits {
   using sums = float[products][columns / 2];
 };
 
-/// The GELU of values that end in 16 bits, in little over half the instructions. The normal distribution's mass beyond
-/// |x| is 2^p(|x|), to within 2e-4 of itself as far as __half reaches, and 3e-3 as far as __nv_bfloat16 does.
-template <int Count>
-TILEWELD_DEVICE void short_gelu(float (&x)[Count]) {
-  constexpr float p[] = {-1.00027127F,   -1.14781023F,     -0.465544458F,  -0.0484873338F,
-                         0.00649355881F, -0.000549894739F, 2.5868588e-05F, -5.0948798e-07F};
-  constexpr int degree = 7;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    float exponent = p[degree];
-#pragma unroll
-    for (int power = degree - 1; power >= 0; --power) exponent = fmaf(exponent, fabsf(x[i]), p[power]);
-    const float beyond = arch::exp2_approx(exponent);
-    x[i] *= x[i] < 0 ? beyond : 1 - beyond;
-  }
-}
-
-/// As accurately as a T can show.
-template <class T, int Count>
-TILEWELD_DEVICE void activate_for(const activation& function, sum_t<T> (&x)[Count]) {
-  if constexpr (is_16_bit<T>) {
-    if (function.kind == activation_kind::gelu) return short_gelu(x);
-  }
-  tile::activate_each<tile::accuracy::full>(function, x);
-}
-
 /// Which of a thread's sums is which.
 template <class Tile>
 struct sum_map {
@@ -100,7 +74,7 @@ struct sum_map {
     for (int i = 0; i < turn_sums; ++i) turn[i] = sums[0][i];
 #pragma unroll 1
     for (int done = 0; done < turns; ++done) {
-      activate_for<typename Tile::element>(function, turn);
+      tile::activate_for<typename Tile::element>(function, turn);
       end_turn<0, turns>(sums, turn, done);
     }
   }

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(activating_threads, 4)
       tile::load_vector(x, raw[row][thread % activated_vectors].items);
 #pragma unroll
       for (int i = 0; i < length; ++i) x[i] = ::fma(x[i] + offset[i], scale[i], shift[i]);
-      activate_for<T>(call.before, x);
+      tile::activate_for<T>(call.before, x);
       const int kept = is_inside(windows.step_of(first_step + row), end) ? inputs - channel : 0;
 #pragma unroll
       for (int i = 0; i < length; ++i) {

@@ -422,7 +422,7 @@ class slab_loader {
 #pragma unroll 1
         for (int done = 0; done < length; done += 4) {
           float four[] = {x[0], x[1], x[2], x[3]};
-          activate_for<T>(call_.before, four);
+          tile::activate_for<T>(call_.before, four);
 #pragma unroll
           for (int j = 0; j < length; ++j) x[j] = j + 4 < length ? x[(j + 4) % length] : four[j % 4];
         }

@@ -64,7 +64,7 @@ class tile_writer {
       if (!order_.output_is_simple && !takes_gelu) return write_in_steps(sums);
       if (takes_gelu) {
 #pragma unroll
-        for (int m = 0; m < Tile::products; ++m) short_gelu(sums[m]);
+        for (int m = 0; m < Tile::products; ++m) tile::short_gelu<T>(sums[m]);
       }
     }
     const output_step<T>& step = call_.steps[0];

@@ -249,7 +249,7 @@ class tile_writer<Tile, access::elements> {
       float x[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) x[i] = values[i * element_pitch];
-      activate_for<T>(function, x);
+      tile::activate_for<T>(function, x);
 #pragma unroll
       for (int i = 0; i < batch; ++i) values[i * element_pitch] = scale * x[i];
     }
