@@ -70,8 +70,9 @@ __device__ __noinline__ value_and_slope<Real> differentiate_any(activation funct
   }
 }
 
-/// Activates `values` in place, and gives the slope at each.
-template <class Real, int Count>
+/// Activates `values` in place, and gives the slope at each. `Short` takes only the ReLU, the leaky one and none, and
+/// spares the caller the registers of a call.
+template <bool Short = false, class Real, int Count>
 TILEWELD_DEVICE void differentiate(const activation& function, Real (&values)[Count], Real (&slopes)[Count]) {
   const auto apply = [&](const auto& each) {
 #pragma unroll
@@ -85,6 +86,9 @@ TILEWELD_DEVICE void differentiate(const activation& function, Real (&values)[Co
     apply([](Real x) { return value_and_slope<Real>{x, 1}; });
   } else if (function.kind == activation_kind::relu) {
     apply([](Real x) { return x <= 0 ? value_and_slope<Real>{0, 0} : value_and_slope<Real>{x, 1}; });
+  } else if constexpr (Short) {
+    const Real lower = function.negative_slope;
+    apply([&](Real x) { return x > 0 ? value_and_slope<Real>{x, 1} : value_and_slope<Real>{lower * x, lower}; });
   } else if (function.kind == activation_kind::silu) {
     apply([](Real x) { return gated(x, x, x); });
   } else {

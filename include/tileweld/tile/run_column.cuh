@@ -46,14 +46,15 @@ class run_column {
 
   /// Zeros where the tensor is absent or the run not `wanted`.
   TILEWELD_DEVICE fetched fetch(int outer, int row, bool wanted = true) const {
-    fetched run{};
-    if (!wanted || !present()) return run;
-    if constexpr (Whole) {
-      run = fetched::from(start(outer, row));
-    } else {
-      for_each(start(outer, row), [&](int i, const T& item) { run.items[i] = item; });
-    }
-    return run;
+    return wanted && present() ? read(start(outer, row)) : fetched{};
+  }
+
+  /// For `fetch_after`, which then need not find each row from scratch. The row need not exist.
+  TILEWELD_DEVICE T* locate(int outer, int row) const { return start(outer, 0) + row * tensor_.stride(1); }
+
+  TILEWELD_DEVICE fetched fetch_after(T* located, int rows, bool wanted) const {
+    T* from = arch::add_product(located + rows * tensor_.stride(1), 0, 0);
+    return wanted ? read(from) : fetched{};
   }
 
   TILEWELD_DEVICE void store(int outer, int row, const sum_t<element> (&values)[Length]) const {
@@ -72,6 +73,16 @@ class run_column {
       return index_t{static_cast<unsigned>(position)} * tensor_.stride(axis);
     };
     return tensor_.data() + (Whole ? column_ : times(column_, 2)) + times(outer, 0) + times(row, 1);
+  }
+
+  TILEWELD_DEVICE fetched read(T* from) const {
+    if constexpr (Whole) {
+      return fetched::from(from);
+    } else {
+      fetched run{};
+      for_each(from, [&](int i, const T& item) { run.items[i] = item; });
+      return run;
+    }
   }
 
   template <class Body>

@@ -29,52 +29,6 @@ struct correlation {
   view<sum_t<T>, 3> of_output;  // may be absent
 };
 
-/// A thread's run of channels in evenly spaced rows of one sample. Unlike `run_column` it finds only the first row's
-/// address from scratch, and never branches: few warps load here, so their speed is their instruction count.
-template <class T, int Length, bool Whole>
-class row_reader {
-  using fetched = typename tile::run_column<T, Length, Whole>::fetched;
-
- public:
-  TILEWELD_DEVICE row_reader(const view<T, 3>& tensor, int column, int spacing)
-      : tensor_(tensor), column_(column), spacing_(spacing) {}
-
-  /// The first row stands for `step`. Only steps from 0 to before `end` are read.
-  TILEWELD_DEVICE void seek(int sample, int row, int step, int end) {
-    first_ = tensor_.data() + sample * tensor_.stride(0) + row * tensor_.stride(1) +
-             (Whole ? column_ : column_ * tensor_.stride(2));
-    step_ = step;
-    end_ = channels() > 0 ? end : 0;
-  }
-
-  TILEWELD_DEVICE bool has(int index) const { return is_inside(step_ + index * spacing_, end_); }
-
-  TILEWELD_DEVICE fetched fetch(int index) const {
-    const T* from = arch::add_product(first_ + index * spacing_ * tensor_.stride(1), 0, 0);
-    fetched run{};
-    if constexpr (Whole) {
-      if (has(index)) run = fetched::from(from);
-    } else {
-      const int count = has(index) ? channels() : 0;
-#pragma unroll
-      for (int i = 0; i < Length; ++i, from += tensor_.stride(2)) {
-        if (i < count) run.items[i] = *from;
-      }
-    }
-    return run;
-  }
-
- private:
-  TILEWELD_DEVICE int channels() const { return static_cast<int>(tensor_.extent(2)) - column_; }
-
-  const view<T, 3>& tensor_;
-  int column_;
-  int spacing_;
-  const T* first_ = nullptr;
-  int step_ = 0;
-  int end_ = 0;
-};
-
 template <class T>
 class correlating_block {
   using gradient = tile::gradient_t<T>;
@@ -181,32 +135,48 @@ class correlating_block {
     const int column = own_position() % plan_.channels;
     const int pass_rows = plan_.stage_rows / passes;
     const channels_t channels(job_.input, block_input() + column);
-    row_reader<const T, length, Whole> x(job_.input.x, block_input() + column, pass_rows);
-    row_reader<const gradient, length, true> d_activated(job_.input.d_activated, block_input() + column, pass_rows);
-    row_reader<const gradient, length, Whole> d_normed(job_.d_normed, block_output() + column, pass_rows);
+    const column_of<T, const T, Whole> x(job_.input.x, block_input() + column);
+    const column_of<T, const gradient> d_activated(job_.input.d_activated, block_input() + column);
+    const column_of<T, const gradient, Whole> d_normed(job_.d_normed, block_output() + column);
+    const bool has_input = block_input() + column < job_.input.x.extent(2);
+    const bool has_output = block_output() + column < job_.d_normed.extent(2);
+    const bool has_d_activated = block_output() == 0 && d_activated.present();
 
     int sample = -1;
     int input_end = 0;
     int output_end = 0;
+    struct {
+      int row;
+      int input_end;
+      int output_end;
+      const T* x;
+      const gradient* d_activated;
+      const gradient* d_normed;
+    } first{};  // of a batch
     const auto seek = [&](int stage, int pass) {
       const int number = block_stage() + stage;
       const bool exists = is_inside(number, plan_.stages) && stage < plan_.block_stages;
       if (const int next = plan_.sample_stages.quotient(exists ? number : 0); next != sample) {
         sample = next;
-        input_end = job_.input.lengths.of(sample);
-        output_end = job_.output_lengths.of(sample);
+        input_end = has_input ? job_.input.lengths.of(sample) : 0;
+        output_end = has_output ? job_.output_lengths.of(sample) : 0;
       }
       const int row = (number - sample * plan_.sample_stages.value()) * plan_.stage_rows + pass * pass_rows + own_row;
-      const int end = exists && stage >= 0 ? input_end : 0;
-      x.seek(sample, row - job_.input.left, row - job_.input.left, end);
-      d_activated.seek(sample, row, row - job_.input.left, block_output() == 0 ? end : 0);
-      d_normed.seek(sample, row, row, exists ? output_end : 0);
+      first = {row,
+               exists && stage >= 0 ? input_end : 0,
+               exists ? output_end : 0,
+               x.locate(sample, row - job_.input.left),
+               d_activated.locate(sample, row),
+               d_normed.locate(sample, row)};
     };
     typename channels_t::fetched inputs[batch];
     typename column_of<T, const gradient, Whole>::fetched outputs[batch];
     const auto fetch = [&](int i) {
-      inputs[i] = {x.fetch(i), d_activated.fetch(i), x.has(i)};
-      outputs[i] = d_normed.fetch(i);
+      const int rows = i * pass_rows;
+      const bool is_live = is_inside(first.row + rows - job_.input.left, first.input_end);
+      inputs[i] = {x.fetch_after(first.x, rows, is_live),
+                   d_activated.fetch_after(first.d_activated, rows, is_live && has_d_activated), is_live};
+      outputs[i] = d_normed.fetch_after(first.d_normed, rows, is_inside(first.row + rows, first.output_end));
     };
 
     seek(-plan_.lead_stages, 0);

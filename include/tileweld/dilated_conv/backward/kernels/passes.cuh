@@ -203,19 +203,7 @@ class input_channels {
       own.deviation[i] -= origin_[i];
       own.activated[i] = own.deviation[i] * scale_[i] + shift_[i];
     }
-    if constexpr (Short) {
-      const activation_kind kind = pass_.before.kind;
-      const real lower = kind == activation_kind::none   ? 1
-                         : kind == activation_kind::relu ? 0
-                                                         : pass_.before.negative_slope;
-#pragma unroll
-      for (int i = 0; i < length; ++i) {
-        slopes[i] = own.activated[i] <= 0 ? lower : 1;
-        own.activated[i] = slopes[i] == 0 ? 0 : slopes[i] * own.activated[i];
-      }
-    } else {
-      tile::differentiate(pass_.before, own.activated, slopes);
-    }
+    tile::differentiate<Short>(pass_.before, own.activated, slopes);
 #pragma unroll
     for (int i = 0; i < length; ++i) own.gradient[i] *= slopes[i];
     return own;
