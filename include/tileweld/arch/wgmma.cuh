@@ -1,8 +1,8 @@
 // A warpgroup's asynchronous tensor-core product: 64 rows by N columns, 32 bytes deep.
 //
 // Warp w holds rows 16w to 16w + 15. sum[4j] to sum[4j + 3] are mma.cuh's 16 x 8 sum for columns 8j to 8j + 7, and an A
-// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 96, 112, 128, 136, 192 or
-// 256.
+// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 96, 112, 128, 136, 160, 192
+// or 256.
 //
 //     wgmma_fence(sum);
 //     for (k...) wgmma<__half>(sum, a_descriptor, b_descriptor, k > 0);
@@ -61,8 +61,8 @@ TILEWELD_DEVICE void wgmma_wait(Registers&... finished) {
 #define TILEWELD_NAMES_112 TILEWELD_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define TILEWELD_NAMES_128 TILEWELD_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define TILEWELD_NAMES_136 TILEWELD_NAMES_128 ",%64,%65,%66,%67"
-#define TILEWELD_NAMES_192 TILEWELD_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82," \
-  "%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TILEWELD_NAMES_160 TILEWELD_NAMES_136 ",%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define TILEWELD_NAMES_192 TILEWELD_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define TILEWELD_NAMES_256 TILEWELD_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -76,6 +76,7 @@ TILEWELD_DEVICE void wgmma_wait(Registers&... finished) {
 #define TILEWELD_SUMS_112(i) TILEWELD_SUMS_96(i), TILEWELD_SUMS_16((i) + 48)
 #define TILEWELD_SUMS_128(i) TILEWELD_SUMS_64(i), TILEWELD_SUMS_64((i) + 32)
 #define TILEWELD_SUMS_136(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_8((i) + 64)
+#define TILEWELD_SUMS_160(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_32((i) + 64)
 #define TILEWELD_SUMS_192(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_64((i) + 64)
 #define TILEWELD_SUMS_256(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_128((i) + 64)
 
@@ -121,6 +122,7 @@ TILEWELD_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 TILEWELD_DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 TILEWELD_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 TILEWELD_DEFINE_WGMMA(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74")
+TILEWELD_DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 TILEWELD_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 TILEWELD_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 // clang-format on
@@ -148,6 +150,8 @@ TILEWELD_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134
 #undef TILEWELD_SUMS_128
 #undef TILEWELD_NAMES_136
 #undef TILEWELD_SUMS_136
+#undef TILEWELD_NAMES_160
+#undef TILEWELD_SUMS_160
 #undef TILEWELD_NAMES_192
 #undef TILEWELD_SUMS_192
 #undef TILEWELD_NAMES_256

@@ -226,7 +226,7 @@ inline int fill_shared_memory(schedule& order, const filter_layout& layout, cons
   const index_t team_slabs = index_t{order.slabs} * ceil_div(rounds, tile.teams);
   const auto fit = [&](int slab_slots) {
     order.slab_slots = static_cast<int>(least<index_t>(slab_slots, team_slabs));
-    order.first_slot_bytes = (tile.hopper ? header_bytes : 0) + tile.teams * order.slab_slots * order.slab_bytes;
+    order.first_slot_bytes = (tile.hopper ? tile.header_bytes() : 0) + tile.teams * order.slab_slots * order.slab_bytes;
     const int room = (limit - order.first_slot_bytes) / order.piece_bytes;
     order.piece_slots = least(least(room, order.pieces), tile.hopper ? max_piece_slots : 1);
     return order.piece_slots;
@@ -264,7 +264,7 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
   return tile.hopper && order.is_streaming() ? cycles * (1 + cost.streaming_share / order.piece_slots) : cycles;
 }
 
-/// A call as a tile sees it, which may be narrower than the packed ones.
+/// A call as a tile sees it, which may have another width than the packed ones.
 inline call_shape with_tile(call_shape call, const tile_shape& tile) {
   call.layout.tile_channels = tile.channels;
   return call;
@@ -326,9 +326,11 @@ inline bool can_serve(const tile_shape& tile, const filter_layout& layout, const
   const bool rounds_alike = !tile.split || tile.channels == widest_tile(tile.hopper, tile.split);
   const bool may_be_narrower = tile.hopper && rounds_alike && !layout.is_fixed && tile.channels < layout.tile_channels;
   const int divided = may_straddle(tile) ? layout.padded_outputs() : layout.tile_channels;
-  return tile.hopper == device.hopper && tile.split == (layout.parts == 2) &&
-         (tile.loaders <= 1 || (!layout.is_fixed && layout.chunks() > 1)) &&
-         (tile.channels == layout.tile_channels || (may_be_narrower && divided % tile.channels == 0));
+  const bool takes_all =
+      tile.is_oversize() && !layout.is_fixed && layout.channel_tiles() > 1 && layout.outputs <= tile.channels;
+  return tile.hopper == device.hopper && tile.takes_element(layout.element_bytes) &&
+         tile.split == (layout.parts == 2) && (tile.loaders <= 1 || (!layout.is_fixed && layout.chunks() > 1)) &&
+         (tile.channels == layout.tile_channels || takes_all || (may_be_narrower && divided % tile.channels == 0));
 }
 
 /// Calls `consider(tile index, cut)` for each way that is worth an estimate.
@@ -339,7 +341,7 @@ void for_each_candidate(const call_shape& call, const device_facts& device, cons
   const bool is_small = call.batch * call.length * call.layout.channel_tiles() < few_steps * device.multiprocessors;
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
-    if (!is_small && ((tile.channels != call.layout.tile_channels && !tile.split) || tile.loaders > 1)) continue;
+    if (!is_small && ((tile.channels < call.layout.tile_channels && !tile.split) || tile.loaders > 1)) continue;
     if (can_serve(tile, call.layout, device) && (!tile.takes_only_rows() || (call.input.rows && call.output.rows))) {
       for_each_cut(with_tile(call, tile), tile, [&](const cut& how) { consider(index, how); });
     }

@@ -35,6 +35,13 @@ struct tile_traits {
   /// The sums take 64 registers, where they may take 128.
   static constexpr bool has_spare_registers = !split && products * columns <= 128;
 
+  /// What the sums and the epilogue leave a Hopper loader.
+  TILEWELD_HOST_DEVICE static constexpr int loader_registers() {
+    if (has_spare_registers) return 96;
+    if (channels > max_tile_channels) return 56;
+    return is_16_bit<T> || split ? 72 : 64;
+  }
+
   /// A thread's sums. Product m holds the team's groups of 8 rows m, m + products, ..., so that a warp's rows adjoin.
   using sums = float[products][columns / 2];
 };

@@ -8,7 +8,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
 
-inline constexpr int max_tile_channels = 128;
+inline constexpr int max_tile_channels = 128;  // of packed weights
 
 /// A team of four warps computes `rows() * pairing` time steps of `channels` output channels at a time.
 struct tile_shape {
@@ -24,12 +24,19 @@ struct tile_shape {
   TILEWELD_HOST_DEVICE constexpr int columns() const { return channels * pairing; }
   TILEWELD_HOST_DEVICE constexpr int parts() const { return split ? 2 : pairing; }
   TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * (1 + loaders) * warpgroup_size; }
-  TILEWELD_HOST_DEVICE constexpr bool takes_only_rows() const { return pairing > 1 || products == 1; }
+  TILEWELD_HOST_DEVICE constexpr bool is_oversize() const { return channels > max_tile_channels; }
+  TILEWELD_HOST_DEVICE constexpr bool takes_only_rows() const { return pairing > 1 || products == 1 || is_oversize(); }
   TILEWELD_HOST_DEVICE constexpr bool takes_boxes() const { return hopper && !split && pairing == 1; }
   TILEWELD_HOST_DEVICE constexpr bool shares_boxes() const { return takes_boxes() && channels == max_tile_channels; }
+  /// Floats would spill beside an oversize tile's sums.
+  TILEWELD_HOST_DEVICE constexpr bool takes_element(int bytes) const {
+    return bytes == word_bytes ? !is_oversize() : !split;
+  }
+  /// The Hopper kernel's barriers, and its channels' `finish`.
+  TILEWELD_HOST_DEVICE constexpr int header_bytes() const { return is_oversize() ? 2560 : 2048; }
 };
 
-inline constexpr int tile_count = 15;
+inline constexpr int tile_count = 16;
 
 TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
   constexpr tile_shape tiles[tile_count] = {
@@ -40,6 +47,7 @@ TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
       {true, false, 64, 2, 1, 2, 1},   //
       {true, false, 96, 2, 1, 2, 1},   //
       {true, false, 128, 2, 1, 2, 1},  //
+      {true, false, 160, 2, 1, 2, 1},  // in the place of two packed tiles that are partly empty
       {true, false, 32, 2, 1, 1, 3},   // for small calls with many input channels
       {true, false, 64, 2, 1, 1, 3},   // likewise
       {true, true, 32, 2, 1, 2, 1},    //
@@ -73,7 +81,6 @@ inline constexpr int max_slab_slots = 6;
 inline constexpr int max_box_rows = 256;
 inline constexpr int slab_norm_bytes = 1024;  // after a slab, but for `access::rows`: each warp's copy of its norm
 inline constexpr int max_slab_rows = 1024;    // a thread keeps one bit for each of its rows
-inline constexpr int header_bytes = 2048;     // the Hopper kernel's barriers, and its channels' `finish`
 
 // A warp's scratch in the epilogue, with pitches in floats that avoid bank conflicts: see store.cuh.
 inline constexpr int element_pitch = warp_size + 1;

@@ -58,10 +58,11 @@ struct schedule {
   static constexpr int fraction_bits = 20;
 
   int tiles = 0;            // for each tile of output channels
-  divisor packed_channels;  // of a tile of weights, which may be wider
+  divisor packed_channels;  // of a tile of weights, which may have another width
   bool backwards = false;
   divisor tiles_per_sample;
-  divisor strips;  // of a sample
+  int tile_steps = 0;  // the length over that, rounded up
+  divisor strips;      // of a sample
   divisor run;
   int row_fraction = 0;  // 1 / run in fixed point, rounded up
   int phases = 1;        // that have outputs

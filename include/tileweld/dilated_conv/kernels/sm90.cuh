@@ -32,6 +32,7 @@ class hopper_block {
   using sums_t = typename Tile::sums;
   static constexpr int team_warps = warpgroup_size / warp_size;
   static constexpr int head_start_barrier = 1;
+  static constexpr int header_bytes = Tile::shape.header_bytes();
 
   struct header {
     alignas(vector_bytes) float offset[Tile::channels];  // the tile's part of `packed_filter::finish`
@@ -320,15 +321,14 @@ class hopper_block {
     const int count = least(shift + order_.piece_shifts, taps) - first_tap;
     const auto packed_bytes =
         static_cast<unsigned>(call_.filter.layout.tile_channels * (Tile::tap_bytes / Tile::channels));
-    // Split sums leave no register for that address.
-    const unsigned char* from = (Tile::split ? first_weights() : weights_) +
+    // The most sums leave no register for that address.
+    const unsigned char* from = (Tile::split || Tile::shape.is_oversize() ? first_weights() : weights_) +
                                 std::uint64_t{static_cast<unsigned>(chunk * taps + first_tap)} * packed_bytes;
     arch::mbarrier& full = shared().piece_full[index];
     full.arrive_expecting(count * Tile::tap_bytes);
     if (Tile::channels == max_tile_channels || packed_bytes == Tile::tap_bytes)
       return arch::bulk_load(slot(index), from, count * Tile::tap_bytes, full);
-    // A narrower tile than the packed ones takes its share of each tap's parts, which may run on into the next packed
-    // tile.
+    // A tile of another width takes its share of each tap's parts, which may run on into the next packed tile.
     constexpr bool straddles = may_straddle(Tile::shape);
     const int skipped = order_.packed_channels.remainder(first_channel()) * row_bytes;
     const int bytes = straddles ? least(static_cast<int>(packed_bytes) - skipped, +Tile::part_bytes) : Tile::part_bytes;
@@ -424,7 +424,7 @@ __global__ void __launch_bounds__(hopper_bound(tile_at(Index).threads()), 4 * wa
   if constexpr (arch::has_sm90a) {
     using Tile = tile_traits<T, Index>;
     constexpr bool fills_registers = Tile::shape.threads() == 4 * warpgroup_size;
-    constexpr int loader_registers = Tile::has_spare_registers ? 96 : is_16_bit<T> || Tile::split ? 72 : 64;
+    constexpr int loader_registers = Tile::loader_registers();
     constexpr int multiplier_registers = 512 / Tile::teams - Tile::loaders * loader_registers;
     const hopper_block<Tile> block(call, order);
     arch::let_next_grid_start();

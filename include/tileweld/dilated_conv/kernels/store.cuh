@@ -33,11 +33,15 @@ class tile_writer {
   // Where `write_in_steps` would outlast the other team's products.
   static constexpr bool has_own_gelu = is_16_bit<T> && Tile::teams == 2 && Tile::channels >= 2 * block_channels;
   static constexpr int never = -(1 << 30);
-  // The residual's vectors that are fetched before the products start.
-  static constexpr int early = least(count, !Tile::hopper               ? 4
-                                            : Tile::has_spare_registers ? (by_rows ? 16 : 12)
-                                            : by_rows                   ? (is_16_bit<T> ? 6 : 5)
-                                                                        : 4);
+
+  /// The residual's vectors that have registers while the products run.
+  TILEWELD_HOST_DEVICE static constexpr int room_for_residual() {
+    if (Tile::hopper && Tile::has_spare_registers) return by_rows ? 16 : 12;
+    if (!Tile::hopper || !by_rows) return 4;
+    if (Tile::channels > max_tile_channels) return 2;
+    return is_16_bit<T> ? 6 : 5;
+  }
+  static constexpr int early = least(count, room_for_residual());
 
  public:
   TILEWELD_DEVICE tile_writer(const layer_call<T>& call, const schedule& order, const tile_place& place,

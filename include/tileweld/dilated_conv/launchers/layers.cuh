@@ -239,7 +239,7 @@ class layer_launcher {
     constexpr bool wanted =
         fixed_channels() == 0 ||
         (tile.loaders <= 1 && tile.channels == least(fixed_channels(), widest_tile(tile.hopper, tile.split)));
-    if constexpr (wanted && !(tile.split && is_16_bit<T>)) {
+    if constexpr (wanted && tile.takes_element(sizeof(T))) {
       const auto serves = [&](const packed_layer<T>& each) {
         return can_serve(tile_at(Index), each.filter.layout, device_);
       };
