@@ -62,6 +62,8 @@ class slab_loader {
   using T = typename Tile::element;
   static constexpr bool by_rows = Mode == access::rows;
   static constexpr bool by_columns = Mode == access::columns;
+  // The others copy the norm with each slab, and so keep no load in flight. The tallest tile mostly has only one chunk.
+  static constexpr bool holds_norm = by_rows || (by_columns && Tile::products > 2);
   static constexpr int length = Tile::vector_length;
   static constexpr int parts = Tile::pairing;
   // A thread's rows in a batch, and the distance between them.
@@ -123,7 +125,7 @@ class slab_loader {
     const int channel = chunk * Tile::chunk_channels + channel_;
     const int end = channel < call_.filter.layout.inputs ? end_ : 0;
     if constexpr (!by_rows) {
-      copy_norm(slab, chunk);
+      if constexpr (!holds_norm) copy_norm(slab, chunk);
       for_each_batch(slab, [&](auto /*size*/, int start) {
         by_columns ? copy_columns(slab, first, chunk, start) : copy_elements(slab, first, chunk, start);
       });
@@ -147,11 +149,11 @@ class slab_loader {
     return {chunk, live};
   }
 
-  /// With `access::rows`, for `activate`. The other accesses copy the norm with the slab, and so keep no load in
-  /// flight. Neither includes the offsets of a 16-bit type, which seldom has any.
+  /// For `activate`, where the loader `holds_norm`. Neither this nor a slab's copy includes the offsets of a 16-bit
+  /// type, which seldom has any.
   TILEWELD_DEVICE vector_norm load_norm(int chunk) const {
     vector_norm norm{};
-    if constexpr (by_rows) {
+    if constexpr (holds_norm) {
       if constexpr (!is_16_bit<T>) load_part(norm.offset, call_.norm.offset, chunk);
       load_part(norm.scale, call_.norm.scale, chunk);
       load_part(norm.shift, call_.norm.shift, chunk);
@@ -162,13 +164,13 @@ class slab_loader {
   /// Applies the norm and the activation to what `copy` brought, and zeroes the padding.
   TILEWELD_DEVICE void activate(std::uint32_t slab, vector_norm norm, const raw_slab& raw,
                                 const input_work& work) const {
-    if constexpr (!by_rows) {
-      __syncwarp();
+    if constexpr (!by_rows) __syncwarp();
+    if constexpr (!holds_norm) {
       const float* copied = arch::shared_pointer<const float>(norm_of(slab)) + channel_;
       tile::load_vector(norm.scale, copied);
       tile::load_vector(norm.shift, copied + Tile::chunk_channels);
       if constexpr (!is_16_bit<T>) tile::load_vector(norm.offset, copied + 2 * Tile::chunk_channels);
-    } else if constexpr (!Tile::split) {
+    } else if constexpr (by_rows && !Tile::split) {
       if (work.is_done) return zero_padding(slab, raw.live);
     }
     const bool is_short = is_linear_in_parts(work.function);

@@ -53,8 +53,9 @@ class slab_multiplier {
   /// Turns to a new slab, whose first shift has this input.
   TILEWELD_DEVICE void open(std::uint64_t input) { input_ = {input, 0}; }
 
-  /// Whether a piece's products may start before the last one's end. The others move their sums between pieces.
-  static constexpr bool overlaps_pieces = !Tile::split && Tile::pairing == 1;
+  /// Whether a piece's products may start before the last one's end. Split and pairing tiles move their sums
+  /// between pieces, and the tallest tile is slower for it.
+  static constexpr bool overlaps_pieces = !Tile::split && Tile::pairing == 1 && Tile::products <= 2;
 
   /// Starts the slab's next `count` shifts, and calls `meanwhile` once the first is under way.
   template <class Meanwhile>
@@ -74,6 +75,9 @@ class slab_multiplier {
       issue_shifts(partial, input_, weights, count);
       arch::wgmma_wait<0>(partial);
       sum_map<Tile>::add(sums, partial);
+    } else if constexpr (Tile::pairing == 1) {
+      issue_shifts(sums, input_, weights, count);
+      arch::wgmma_wait<0>(sums);
     } else {
       // The first tap alone is the earlier step's, in the last columns, and the last tap alone is the later step's.
       const bool opens = first_shift == 0;
