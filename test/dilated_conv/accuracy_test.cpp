@@ -45,6 +45,33 @@ TEMPLATE_TEST_CASE("tiles of 96 channels take their weights from packed tiles of
   CHECK((account.path != tw::path::hopper || account.kernel.find("128x96") != std::string::npos));
 }
 
+TEMPLATE_TEST_CASE("one tile of 160 channels takes the place of two that are partly empty", "[gpu]", __half,
+                   __nv_bfloat16) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  scenario each(2, 72, GENERATE(136, 160), multiprocessors * 128 - 3, 1, 1);
+  each.options.after = kind::gelu;
+  if (each.outputs == 136) each.taps = 3, each.options.after = kind::silu, each.has_norm_after = true;
+  fixture<TestType> made(each);
+  const auto conv = made.create();
+  const tw::description account = conv.describe(made.args);
+  CHECK((account.path != tw::path::hopper || account.kernel.find("128x160") != std::string::npos));
+  made.check(conv);
+}
+
+TEMPLATE_TEST_CASE("misaligned rows end in a few channels, or in many", "[gpu][sanitize]", float, __half) {
+  REQUIRE_GPU();
+  for (const index_t channels : {33, 73, 127}) {
+    for (const support::placement& where : {channels_last(), support::placement{}}) {
+      scenario each(2, channels, channels, 301, 2, 3);
+      each.lengths = {301, 170};
+      each.place_all(where);
+      check_everywhere<TestType>(each);
+    }
+  }
+}
+
 TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weights", "[gpu]", float, __half) {
   REQUIRE_GPU();
   check_everywhere<TestType>({7, 8, 8, 20011, 11, 4});

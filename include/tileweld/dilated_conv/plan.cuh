@@ -132,6 +132,7 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   const index_t tiles_per_sample = index_t{ceil_div(strip_rows, tile.rows())} * order.strips.value();
   if (tiles_per_sample * call.batch > max_tiles) return false;
   order.tiles_per_sample = divisor(static_cast<int>(tiles_per_sample));
+  order.tile_steps = ceil_div(call.length, order.tiles_per_sample.value());
   order.tiles = static_cast<int>(tiles_per_sample * call.batch);
 
   const int vector_length = vector_bytes / call.layout.element_bytes;
@@ -177,7 +178,9 @@ inline double row_cost(access mode, const tensor_form& form, int run, const filt
   const double row = mode == access::columns ? cost.column_row : cost.element_row;
   if (!form.time_major || run == 0) return row;
   const int bytes = run * layout.element_bytes;
-  return row * (1 + (bytes % 32 == 0 ? cost.run_bytes : cost.ragged_run_bytes) / bytes);
+  if (mode == access::columns && bytes % 32 == 0) return row * (1 + cost.run_bytes / bytes);
+  // A warp's 32 elements mostly span one run more than they fill, unless runs are whole warps.
+  return row * (1 + cost.ragged_run_bytes / (run % warp_size == 0 ? 2 : 1) / bytes);
 }
 
 inline double loaded_row_cost(const schedule& order, const call_shape& call, int run, const costs& cost) {

@@ -63,10 +63,13 @@ __global__ void __launch_bounds__(activating_threads, 4)
       const T* from = &call.x(sample, channel_of(vector), t);
       if (in_rows) {
         loaded[pass] = *reinterpret_cast<const tile::vector<T, length>*>(from);
-        continue;
-      }
+      } else if (call.x.stride(1) == 1 && channels >= length) {
 #pragma unroll
-      for (int i = 0; i < length; ++i) loaded[pass].items[i] = from[least(i, channels - 1) * call.x.stride(1)];
+        for (int i = 0; i < length; ++i) loaded[pass].items[i] = from[i];
+      } else {
+#pragma unroll
+        for (int i = 0; i < length; ++i) loaded[pass].items[i] = from[least(i, channels - 1) * call.x.stride(1)];
+      }
     }
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) raw[step + pass * warp_size][vector] = loaded[pass];

@@ -12,7 +12,6 @@
 
 #include <tileweld/arch/async_copy.cuh>
 #include <tileweld/arch/mma.cuh>
-#include <tileweld/arch/tma.cuh>
 #include <tileweld/dilated_conv/kernels/accumulators.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
@@ -98,22 +97,22 @@ class slab_loader {
     end_ = call_.input_lengths.of(place.sample);
   }
 
-  /// Calls a tile's input to L2, where each channel's steps adjoin. Gathers would wait for memory once in every pass.
-  TILEWELD_DEVICE void prefetch(const tile_place& place) const {
-    if (call_.x.stride(2) != 1 || blockIdx.y != 0) return;
-    const int first = greatest(place.first.time - call_.left, 0);
-    const int reach = (call_.filter.layout.taps - 1) * call_.filter.dilation;
-    const int end =
-        least(order_.time(place.first, Tile::rows) + reach - call_.left, static_cast<int>(call_.x.extent(2)));
-    constexpr int most_steps = 16 * Tile::rows;  // past that, most of them are other tiles'
-    if (end - first > most_steps) return;
+  /// Gathers would wait for memory once in every pass. So each tile calls an equal share of its sample's steps to L2,
+  /// for itself and for its neighbours, which start at about the same time.
+  TILEWELD_DEVICE void prefetch(int tile) const {
+    constexpr int line_elements = arch::cache_line_bytes / sizeof(T);
+    const bool along_time = call_.x.stride(2) == 1;
+    if ((!along_time && call_.x.stride(1) != 1) || blockIdx.y != 0) return;
+    const int index = order_.index_of(tile);
+    const int first = order_.tiles_per_sample.remainder(index) * order_.tile_steps;
+    const int steps = least(order_.tile_steps, static_cast<int>(call_.x.extent(2)) - first);
+    const int inputs = call_.filter.layout.inputs;
+    const T* corner = call_.x.data() + call_.x.offset(order_.tiles_per_sample.quotient(index), 0, first);
 #pragma unroll 1
-    for (int channel = arch::fresh_thread_index() % warpgroup_size; channel < call_.filter.layout.inputs;
-         channel += warpgroup_size) {
-      const T* from = &call_.x(place.sample, channel, first);
-      const int skipped = static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(from)) % vector_bytes / sizeof(T));
-      const int vectors = (end - first - skipped) / length;
-      if (vectors > 0) arch::bulk_prefetch_to_l2(from + skipped, vectors * vector_bytes);
+    for (int i = arch::fresh_thread_index() % warpgroup_size; i < (along_time ? inputs : steps); i += warpgroup_size) {
+      const T* from = corner + i * call_.x.stride(along_time ? 1 : 2);
+#pragma unroll 1
+      for (int at = 0; at < (along_time ? steps : inputs); at += line_elements) arch::prefetch_to_l2(from + at);
     }
   }
 
@@ -300,6 +299,11 @@ class slab_loader {
     };
 
     if (stride == 1) {
+      if constexpr (is_16_bit<T>) {
+        const int t = order_.time(first, start);
+        if (order_.gap == 0 && t >= 0 && t + pass_rows <= end_)
+          return copy_adjoining(slab + start * row_bytes, t, first_channel);
+      }
       const int which = lane % vectors_per_row;
       vector values[vectors_per_row];
 #pragma unroll
@@ -321,6 +325,21 @@ class slab_loader {
       for (int i = 0; i < vectors_per_row; ++i)
         *place(lane, i) = gather(source(lane, i * length), stride, channels - i * length);
     }
+  }
+
+  /// A pass of consecutive steps whose channels adjoin. With a lane for each channel, a load touches few cache lines.
+  TILEWELD_DEVICE void copy_adjoining(std::uint32_t pass, int first_step, int first_channel) const {
+    const int lane = arch::fresh_thread_index() % warp_size;
+    T values[pass_rows] = {};
+    if (first_channel + lane < call_.filter.layout.inputs) {
+      const T* from = arch::add_product(sample_ + first_step * call_.x.stride(2), sizeof(T), first_channel + lane);
+#pragma unroll
+      for (int row = 0; row < pass_rows; ++row, from += call_.x.stride(2)) values[row] = *from;
+    }
+#pragma unroll
+    for (int row = 0; row < pass_rows; ++row)
+      *arch::shared_pointer<T>(pass + (lane * sizeof(T) ^ vector_offset(row % 8, 0)) + row / 8 * group_bytes) =
+          values[row];
   }
 
   /// The first `count` elements of a vector, and then zeros.

@@ -103,9 +103,11 @@ struct schedule {
   TILEWELD_HOST_DEVICE bool is_streaming() const { return piece_slots < pieces; }
   TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
 
+  TILEWELD_HOST_DEVICE int index_of(int tile) const { return backwards ? tiles - 1 - tile : tile; }
+
   /// Neighbouring tiles take neighbouring strips, so that together they read whole pages of memory.
   TILEWELD_HOST_DEVICE tile_place place(int tile, int tile_rows) const {
-    const int index = backwards ? tiles - 1 - tile : tile;
+    const int index = index_of(tile);
     const int sample = tiles_per_sample.quotient(index);
     const int in_sample = index - sample * tiles_per_sample.value();
     const int in_strip = strips.quotient(in_sample);

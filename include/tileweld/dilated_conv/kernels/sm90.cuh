@@ -207,7 +207,7 @@ class hopper_block {
 
     const auto prefetch = [&] {
       if constexpr (Mode == access::elements) {
-        if (tile < order_.tiles) loader.prefetch(order_.place(tile, Tile::rows));
+        if (tile < order_.tiles) loader.prefetch(tile);
       }
     };
     prefetch();

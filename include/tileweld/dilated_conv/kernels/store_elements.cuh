@@ -25,13 +25,14 @@ class tile_writer<Tile, access::elements> {
         mark_(order.after(place.first, warp * 8 * map::groups + arch::lane_index())),
         sample_(place.sample),
         first_channel_(first_channel),
-        end_(call.output_lengths.of(place.sample)) {
-    if (fetches_early && has_whole_lines()) fetch_lines(0);
+        end_(call.output_lengths.of(place.sample)),
+        has_whole_lines_(has_whole_lines()) {
+    if (fetches_early && has_whole_lines_) fetch_lines(0);
   }
 
   TILEWELD_DEVICE void write(sums_t& sums, float* scratch) {
     if (order_.output_is_regular && call_.steps[0].first.kind == activation_kind::relu) map::rectify(sums);
-    if (has_whole_lines()) return write_lines(sums, scratch);
+    if (has_whole_lines_) return write_lines(sums, scratch);
 #pragma unroll 1
     for (int index = 0; index < blocks; ++index) {
       const block_in_scratch block{scratch, channel_of(index), time_of(index)};
@@ -75,43 +76,59 @@ class tile_writer<Tile, access::elements> {
 
   TILEWELD_DEVICE float floor() const { return call_.steps[0].last.kind == activation_kind::relu ? 0 : -INFINITY; }
 
+  /// To scratch[channel][row], or to scratch[row][channel].
+  template <bool ByChannel = true>
   TILEWELD_DEVICE static void spill_block(sums_t& sums, int block, float* scratch) {
     constexpr int vectors = block_channels / map::span;
     const int lane = arch::lane_index();
-    float* corner = scratch + lane % 4 * length * element_pitch + lane / 4;
+    constexpr int channel_pitch = ByChannel ? element_pitch : 1;
+    constexpr int row_pitch = ByChannel ? 1 : element_pitch;
+    float* corner = scratch + lane % 4 * length * channel_pitch + lane / 4 * row_pitch;
 #pragma unroll
     for (int i = 0; i < block_channels; ++i) {
       const int group = i / 8;
       const int vector = i % 8 / length;
-      corner[(vector * map::span + i % length) * element_pitch + group * 8] =
+      corner[(vector * map::span + i % length) * channel_pitch + group * 8 * row_pitch] =
           map::at(sums, block / channel_blocks * 4 + group, block % channel_blocks * vectors + vector, i % length);
     }
   }
 
-  /// Whether the output is regular and channels first, and the warp's blocks have all their channels and need no zeros.
+  /// The narrowest tiles have no other lines, as the choice would cost them more than it gains.
+  TILEWELD_DEVICE bool lines_go_along_time() const { return channel_blocks == 1 || order_.output_is_time_major; }
+
+  /// Whether the output is regular, and the warp's blocks need no zeros and have 32 lines each: channels, where its
+  /// steps adjoin, and otherwise consecutive steps.
   TILEWELD_DEVICE bool has_whole_lines() const {
     const int channels = least(call_.filter.layout.outputs - first_channel_, +Tile::channels);
-    const int last = time_of(blocks - 1);
-    const bool needs_zeros = end_ < call_.output_length && __any_sync(all_lanes, last < 0 || last >= end_);
-    return order_.output_is_regular && order_.output_is_time_major && channels % block_channels == 0 && !needs_zeros;
+    const bool passes_end = __any_sync(all_lanes, !is_inside(time_of(blocks - 1), end_)) != 0;
+    if (!lines_go_along_time()) return order_.output_is_regular && order_.gap == 0 && !passes_end;
+    return order_.output_is_regular && order_.output_is_time_major && channels % block_channels == 0 &&
+           (!passes_end || end_ == call_.output_length);
   }
 
-  /// Calls `body(i, element)` for a step of each channel in a block. The compiler then takes one instruction for each
-  /// address, but only where it cannot see through the first.
+  /// The lane's step or channel in a block's lines, or -1.
+  TILEWELD_DEVICE int place_in_line(int block) const {
+    const int own = lines_go_along_time() ? time_of(block) : channel_of(block) + arch::lane_index();
+    return own < (lines_go_along_time() ? end_ : call_.filter.layout.outputs) ? own : -1;
+  }
+
+  /// Calls `body(i, element)` for one place in each line of a block.
   template <class U, class Body>
-  TILEWELD_DEVICE void for_each_channel(const view<U, 3>& tensor, int block, int time, const Body& body) const {
-    const auto stride = static_cast<int>(tensor.stride(1));
-    U* element = stepped(tensor.data() + tensor.offset(sample_, 0, time), stride, channel_of(block));
+  TILEWELD_DEVICE void for_each_line(const view<U, 3>& tensor, int block, int place, const Body& body) const {
+    const bool along_time = lines_go_along_time();
+    const auto stride = static_cast<int>(tensor.stride(along_time ? 1 : 2));
+    U* element = stepped(tensor.data() + sample_ * tensor.stride(0) + place * tensor.stride(along_time ? 2 : 1), stride,
+                         along_time ? channel_of(block) : time_of(block) - arch::lane_index());
 #pragma unroll
     for (int i = 0; i < block_channels; ++i, element += stride) body(i, *element);
   }
 
-  /// A lane with nothing to add reads the first step, which spares a branch.
+  /// A lane with nothing to add reads the start of each line, which spares a branch.
   TILEWELD_DEVICE void fetch_lines(int block) {
     T(&to)[block_channels] = residual_[block % 2];
     if (call_.steps[0].addend.data() != nullptr && channel_of(block) < call_.filter.layout.outputs) {
-      for_each_channel(call_.steps[0].addend, block, is_inside(time_of(block), end_) ? time_of(block) : 0,
-                       [&](int i, const T& element) { to[i] = element; });
+      for_each_line(call_.steps[0].addend, block, greatest(place_in_line(block), 0),
+                    [&](int i, const T& element) { to[i] = element; });
     } else {
 #pragma unroll
       for (int i = 0; i < block_channels; ++i) to[i] = T{};
@@ -124,12 +141,12 @@ class tile_writer<Tile, access::elements> {
 #pragma unroll
     for (int block = 0; block < blocks; ++block) {
       if (channel_of(block) >= call_.filter.layout.outputs) return;
-      spill_block(sums, block, scratch);
+      lines_go_along_time() ? spill_block(sums, block, scratch) : spill_block<false>(sums, block, scratch);
       __syncwarp();
       if (block == 0 && !fetches_early) fetch_lines(0);
       if (block + 1 < blocks) fetch_lines(block + 1);
-      if (is_inside(time_of(block), end_)) {
-        for_each_channel(call_.steps[0].to, block, time_of(block), [&](int i, T& element) {
+      if (const int place = place_in_line(block); place >= 0) {
+        for_each_line(call_.steps[0].to, block, place, [&](int i, T& element) {
           const float sum = values[i * element_pitch] + convert<float>(residual_[block % 2][i]);
           element = convert<T>(arch::max_keeping_nan(sum, floor()));
         });
@@ -261,7 +278,8 @@ class tile_writer<Tile, access::elements> {
   row_mark mark_;  // of the lane's first row
   int sample_;
   int first_channel_;
-  int end_;                        // the sample's length
+  int end_;  // the sample's length
+  bool has_whole_lines_;
   T residual_[2][block_channels];  // of every other block
 };
 
