@@ -93,8 +93,10 @@ class tile_writer<Tile, access::elements> {
     }
   }
 
-  /// The narrowest tiles have no other lines, as the choice would cost them more than it gains.
-  TILEWELD_DEVICE bool lines_go_along_time() const { return channel_blocks == 1 || order_.output_is_time_major; }
+  /// The narrowest and the widest tiles have no other lines: the choice costs their channels-first calls 2%.
+  TILEWELD_DEVICE bool lines_go_along_time() const {
+    return Tile::channels == block_channels || Tile::channels == max_tile_channels || order_.output_is_time_major;
+  }
 
   /// Whether the output is regular, and the warp's blocks need no zeros and have 32 lines each: channels, where its
   /// steps adjoin, and otherwise consecutive steps.
