@@ -133,12 +133,16 @@ __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_
                                               static_cast<int>(sizeof(fragment_part)));
     }
     __syncthreads();
-    arch::cluster_arrive_relaxed();
+    // Without a cluster, that barrier would be the block's, which its warps may not reach in different places.
+    if (slices > 1) arch::cluster_arrive_relaxed();
+    const auto wait_for_cluster = [&] {
+      if (slices > 1) arch::cluster_wait();
+    };
     arch::let_next_grid_start();
     if (warp == 2 * warps) {
       if (arch::elect_one()) own.produce(p, row, column);
       __syncwarp();
-      arch::cluster_wait();
+      wait_for_cluster();
     } else if (warp < warps) {
       float sums[2 * fragment_sums];
       if (p.samples > side) {
@@ -146,12 +150,12 @@ __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_
       } else {
         own.multiply(reinterpret_cast<float (&)[fragment_sums]>(sums), 0, arch::warpgroup_index() * fragment_columns);
       }
-      arch::cluster_wait();
+      wait_for_cluster();
       send_fragment(sums, warp);
       if (p.samples > side) send_fragment(sums + fragment_sums, warps + warp);
       shared.parts_have_come.arrive();
     } else {
-      arch::cluster_wait();
+      wait_for_cluster();
       const int first_part = (warp - warps) * slices;
       const int fragment = first_part + rank;
       if (fragment >= fragments) return;

@@ -262,10 +262,12 @@ template <class T>
 __global__ void __launch_bounds__(hopper_bound(threads), 1) kernel(const __grid_constant__ params<T> p) {
   if constexpr (arch::has_sm90a) {
     static_assert(sizeof(storage) <= hopper_shared_bytes && sizeof p <= 4096);
-    if (threadIdx.x < 2 * warps) shared().part_has_come[threadIdx.x / 2][threadIdx.x % 2].init(1);
-    if (threadIdx.x == warp_size) shared().weight_ring.init(1, warps);
-    if (threadIdx.x == 2 * warp_size) shared().input_ring.init(1, band_warps);
-    arch::fence_barrier_init();
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int i = 0; i < 2 * warps; ++i) shared().part_has_come[i / 2][i % 2].init(1);
+      shared().weight_ring.init(1, warps);
+      shared().input_ring.init(1, band_warps);
+    }
     arch::sync_cluster();
     const int warp = arch::warp_index();
     if (warp < warps) {

@@ -220,6 +220,7 @@ class block_solver {
     const ode_columns& columns = call_.columns;
     const double length = own.own->length;
     const double t = own.own->t + call_.method.offsets[stage] * length;
+    __syncwarp();  // the sample's other lanes have read the last slope from its rows
     // The rows share this loop, so that it is compiled once: the time's features, the inputs, and their tangent.
 #pragma unroll 1
     for (int turn = call_.time_features > 0 ? -1 : 0; turn < (has_tangents() ? 2 : 1); ++turn) {
