@@ -1,8 +1,8 @@
 // A warpgroup's asynchronous tensor-core product: 64 rows by N columns, 32 bytes deep.
 //
 // Warp w holds rows 16w to 16w + 15. sum[4j] to sum[4j + 3] are mma.cuh's 16 x 8 sum for columns 8j to 8j + 7, and an A
-// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 96, 112, 128, 136, 160, 192
-// or 256.
+// in registers is mma.cuh's A. N follows from the length of `sum`: 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 136, 160,
+// 192, 224 or 256.
 //
 //     wgmma_fence(sum);
 //     for (k...) wgmma<__half>(sum, a_descriptor, b_descriptor, k > 0);
@@ -57,12 +57,14 @@ TILEWELD_DEVICE void wgmma_wait(Registers&... finished) {
 #define TILEWELD_NAMES_32 TILEWELD_NAMES_24 ",%12,%13,%14,%15"
 #define TILEWELD_NAMES_48 TILEWELD_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define TILEWELD_NAMES_64 TILEWELD_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define TILEWELD_NAMES_80 TILEWELD_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define TILEWELD_NAMES_96 TILEWELD_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define TILEWELD_NAMES_112 TILEWELD_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define TILEWELD_NAMES_128 TILEWELD_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define TILEWELD_NAMES_136 TILEWELD_NAMES_128 ",%64,%65,%66,%67"
 #define TILEWELD_NAMES_160 TILEWELD_NAMES_136 ",%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define TILEWELD_NAMES_192 TILEWELD_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TILEWELD_NAMES_224 TILEWELD_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define TILEWELD_NAMES_256 TILEWELD_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -72,12 +74,14 @@ TILEWELD_DEVICE void wgmma_wait(Registers&... finished) {
 #define TILEWELD_SUMS_32(i) TILEWELD_SUMS_16(i), TILEWELD_SUMS_16((i) + 8)
 #define TILEWELD_SUMS_48(i) TILEWELD_SUMS_32(i), TILEWELD_SUMS_16((i) + 16)
 #define TILEWELD_SUMS_64(i) TILEWELD_SUMS_32(i), TILEWELD_SUMS_32((i) + 16)
+#define TILEWELD_SUMS_80(i) TILEWELD_SUMS_64(i), TILEWELD_SUMS_16((i) + 32)
 #define TILEWELD_SUMS_96(i) TILEWELD_SUMS_64(i), TILEWELD_SUMS_32((i) + 32)
 #define TILEWELD_SUMS_112(i) TILEWELD_SUMS_96(i), TILEWELD_SUMS_16((i) + 48)
 #define TILEWELD_SUMS_128(i) TILEWELD_SUMS_64(i), TILEWELD_SUMS_64((i) + 32)
 #define TILEWELD_SUMS_136(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_8((i) + 64)
 #define TILEWELD_SUMS_160(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_32((i) + 64)
 #define TILEWELD_SUMS_192(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_64((i) + 64)
+#define TILEWELD_SUMS_224(i) TILEWELD_SUMS_192(i), TILEWELD_SUMS_32((i) + 96)
 #define TILEWELD_SUMS_256(i) TILEWELD_SUMS_128(i), TILEWELD_SUMS_128((i) + 64)
 
 #define TILEWELD_WGMMA_ASM(n, types, accumulate, operands, ...)                                      \
@@ -118,12 +122,14 @@ TILEWELD_DEFINE_WGMMA(24, "%12", "%13", "%14", "%15", "%16", "%17", "%18")
 TILEWELD_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 TILEWELD_DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 TILEWELD_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+TILEWELD_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 TILEWELD_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 TILEWELD_DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 TILEWELD_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 TILEWELD_DEFINE_WGMMA(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74")
 TILEWELD_DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 TILEWELD_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
+TILEWELD_DEFINE_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118")
 TILEWELD_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 // clang-format on
 
@@ -142,6 +148,8 @@ TILEWELD_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134
 #undef TILEWELD_SUMS_48
 #undef TILEWELD_NAMES_64
 #undef TILEWELD_SUMS_64
+#undef TILEWELD_NAMES_80
+#undef TILEWELD_SUMS_80
 #undef TILEWELD_NAMES_96
 #undef TILEWELD_SUMS_96
 #undef TILEWELD_NAMES_112
@@ -154,6 +162,8 @@ TILEWELD_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134
 #undef TILEWELD_SUMS_160
 #undef TILEWELD_NAMES_192
 #undef TILEWELD_SUMS_192
+#undef TILEWELD_NAMES_224
+#undef TILEWELD_SUMS_224
 #undef TILEWELD_NAMES_256
 #undef TILEWELD_SUMS_256
 
