@@ -202,7 +202,8 @@ struct any_activation {
 
   template <class Body>
   TILEWELD_DEVICE void visit(const Body& body) const {
-    narrow([&](auto choice) { choice.visit(body); });
+    if (__builtin_expect(is_plain_silu(), true)) return plain_silu<Level>{}.visit(body);
+    general_choice<Level>{form, traits}.visit(body);
   }
 };
 
@@ -232,13 +233,12 @@ TILEWELD_DEVICE void apply_each(Function function, float* values) {
 /// Shut units are rare, so one branch decides whether any value needs the guard. It changes no other value's bits.
 template <int Count>
 TILEWELD_DEVICE void apply_each(scaled_silu<tile::accuracy::fast> silu, float* values) {
-  constexpr int chains = least(Count, 4);
-  float lowest[chains];
+  constexpr int chains = least(Count, 2);
+  std::uint32_t lowest[chains] = {};  // the lowest float has the largest bits
 #pragma unroll
-  for (int i = 0; i < Count; ++i) lowest[i % chains] = i < chains ? values[i] : fminf(lowest[i % chains], values[i]);
-#pragma unroll
-  for (int i = 1; i < chains; ++i) lowest[0] = fminf(lowest[0], lowest[i]);
-  if (__builtin_expect(lowest[0] < shut_silu, false)) return apply_each<Count>(guarded_silu<>{}, values);
+  for (int i = 0; i < Count; ++i) lowest[i % chains] = greatest(lowest[i % chains], __float_as_uint(values[i]));
+  if (__builtin_expect(greatest(lowest[0], lowest[chains - 1]) > __float_as_uint(shut_silu), false))
+    return apply_each<Count>(guarded_silu<>{}, values);
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] = silu(values[i]);
 }
