@@ -29,8 +29,7 @@ class resident_mlp {
   static constexpr int pair_blocks = least(own_blocks, 2);  // that the pairs of one warp cover
   static constexpr int bias_width = greatest(own_width, State);
   static constexpr int first_jobs = weights::first_jobs;
-  static_assert(state_blocks <= 2 && pair_warps <= block_warps &&
-                (Cluster > 1 || (weights::parts == 1 && groups == 1)));
+  static_assert(state_blocks <= 2 && pair_warps <= block_warps && (Cluster > 1 || weights::parts == 1));
 
   /// What a warp has no registers for.
   struct solve_note {
@@ -265,6 +264,16 @@ class resident_mlp {
     __syncthreads();
   }
 
+  /// For so many groups, from `first` on.
+  template <int Count>
+  TILEWELD_DEVICE void multiply_middle(float (&sums)[Count][8], const group_blocks* inputs, int first) const {
+    with_scaling([&](bool scaled, int lane) {
+#pragma unroll
+      for (int i = 0; i < weights::middle_depth * Count; ++i)
+        multiply(sums[i % Count], weights_.middle(i / Count), inputs[i / Count][first + i % Count], lane, scaled);
+    });
+  }
+
   /// `More` says whether another middle layer follows.
   template <bool More, class Activation>
   TILEWELD_DEVICE void middle_layer(Activation activation, int layer, int live) {
@@ -272,27 +281,25 @@ class resident_mlp {
     group_blocks* outputs = More ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
     const float factor = factor_of(layer, activation.input_scale);
 
-    const auto multiply_group = [&](float (&sums)[8], int group) {
-      with_scaling([&](bool scaled, int lane) {
-#pragma unroll
-        for (int k = 0; k < weights::middle_depth; ++k)
-          multiply(sums, weights_.middle(k), inputs[k][group], lane, scaled);
-      });
-    };
     if constexpr (Cluster == 1) {
-      activation_job<8, Activation> job;
-      job.prepare(activation, place_of(layer, warp_, 0));
-      float sums[8] = {};
-      multiply_group(sums, 0);
-      scale_job<1>(activation, sums, network_.row_factors(layer));
+      activation_job<8, Activation> jobs[groups];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        add_bias(sums + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
+      for (int group = 0; group < groups; ++group) jobs[group].prepare(activation, place_of(layer, warp_, group));
+      float sums[groups][8] = {};
+      multiply_middle(sums, inputs, 0);
+#pragma unroll
+      for (int group = 0; group < groups; ++group) {
+        float* job = sums[group];
+        scale_job<1>(activation, job, network_.row_factors(layer));
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          add_bias(job + 4 * i, factor, biases_of(layer, warp_ * unit_width + 16 * i + lane_ / 4 * 2));
+        }
+        mark_overflow<resident_mlp, Activation>(job[0], job[1]);
+        jobs[group].finish(activation, job);
+        scale_job<1>(activation, job, network_.column_factors(layer + 1));
+        outputs[warp_][group].publish(job, lane_, scaled());
       }
-      mark_overflow<resident_mlp, Activation>(sums[0], sums[1]);
-      job.finish(activation, sums);
-      scale_job<1>(activation, sums, network_.column_factors(layer + 1));
-      outputs[warp_][0].publish(sums, lane_, scaled());
       __syncwarp();
       if (!More) return;
       weights_.load_middle(layer + 1);
@@ -307,11 +314,11 @@ class resident_mlp {
       }
 #pragma unroll 1
       for (int group = 0; group < groups; ++group) {
-        float sums[8] = {};
-        multiply_group(sums, group);
+        float sums[1][8] = {};
+        multiply_middle(sums, inputs, group);
         auto& partial = shared().middle_sums[group][warp_ / own_blocks];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) partial.of_lane(warp_ % own_blocks * 2 + i, lane_) = as_vector(sums + 4 * i);
+        for (int i = 0; i < 2; ++i) partial.of_lane(warp_ % own_blocks * 2 + i, lane_) = as_vector(sums[0] + 4 * i);
       }
       __syncthreads();
       if (holds_pairs()) finish_own_outputs(activation, jobs, layer, factor, outputs);
@@ -350,25 +357,35 @@ class resident_mlp {
   }
 
   TILEWELD_DEVICE void last_layer(bool uneven, const group_blocks* own, int live, quad& velocity) {
-    // In a cluster, the warps that have no group of their own compute the same sums as another, and share the sending.
-    const int group = groups == 1 ? 0 : warp_ / state_halves % groups;
     constexpr int last_halves = weights::last_halves;
     constexpr int last_depth = weights::last_depth;
-    float sums[4 * last_halves] = {};
-    with_scaling([&](bool scaled, int /*lane*/) {
+    const auto multiply_group = [&](float* sums, int group) {
+      with_scaling([&](bool scaled, int /*lane*/) {
 #pragma unroll
-      for (int k = 0; k < last_depth; ++k) {
-        multiply<last_depth * last_halves <= 2>(sums, weights_.last(k), own[Cluster == 1 ? warp_ : k][group], lane_,
-                                                scaled);
-      }
-    });
+        for (int k = 0; k < last_depth; ++k) {
+          multiply<last_depth * last_halves <= 2>(sums, weights_.last(k), own[Cluster == 1 ? warp_ : k][group], lane_,
+                                                  scaled);
+        }
+      });
+    };
+    // In a cluster, the warps that have no group of their own compute the same sums as another, and share the sending.
+    const int group = groups == 1 || Cluster == 1 ? 0 : warp_ / state_halves % groups;
+    float sums[4 * last_halves] = {};
+    multiply_group(sums, group);
 
     auto& gathered = shared().velocities[Cluster == 1 ? 0 : exchanges_.parity()];
     const float factor = factor_of(last(), 1);
     const float2 biases = biases_of(last(), 2 * lane_ % State);
     if constexpr (Cluster == 1) {
 #pragma unroll
-      for (int i = 0; i < last_halves; ++i) gathered[0][warp_].of_lane(i, lane_) = as_vector(sums + 4 * i);
+      for (int each = 0; each < groups; ++each) {
+        if (each > 0) multiply_group(sums, each);
+#pragma unroll
+        for (int i = 0; i < last_halves; ++i) {
+          gathered[each][warp_].of_lane(i, lane_) = as_vector(sums + 4 * i);
+          sums[4 * i] = sums[4 * i + 1] = sums[4 * i + 2] = sums[4 * i + 3] = 0;
+        }
+      }
       weights_.rewind_middle();
       __syncthreads();
     } else {
