@@ -42,7 +42,8 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
        {kernel::cluster, 20, 500, 3, "in registers"},
        {kernel::cluster, 40, 250, 3, "cluster of 4"},
        {kernel::cluster, 40, 250, 1000, "cluster of"},
-       {kernel::streaming, 100, 300, 70, "hidden 512, cluster of"}}));
+       {kernel::streaming, 100, 500, 70, "hidden 512, cluster of"},
+       {kernel::streaming, 150, 100, 70, "any widths"}}));
   fixture<TestType> test;
   test.options.kernel = family;
   if (!available(test.options)) return;
@@ -56,6 +57,43 @@ TEMPLATE_TEST_CASE("ode: deep networks on single blocks and on clusters", "[gpu]
   CHECK((chosen.kernel.find(name) != std::string::npos || !is_on_hopper));
   CHECK(test.error(solver) <= TestType::tolerance);
   CHECK(test.gpu.guards_intact());
+}
+
+// A large batch takes the smallest cluster that can hold the network, so these reach the products of every width.
+TEMPLATE_TEST_CASE("ode: streamed layers of any widths, with conditioning", "[gpu]", fp32, tf32, fp16, bf16) {
+  REQUIRE_GPU();
+  using sizes = std::vector<index_t>;
+  const auto [state, hidden] = GENERATE(table<index_t, sizes>({{5, {40, 100, 170, 250, 310}},
+                                                               {60, {570, 500, 430, 370, 30}},
+                                                               {90, {190}},
+                                                               {120, {260, 70}},
+                                                               {150, {64, 300}},
+                                                               {300, {630, 200}}}));
+  fixture<TestType> test;
+  test.options.kernel = tw::ode_kernel::streaming;
+  test.options.columns = tw::ode_columns{{0, state}, {state, 1}, {state + 1, 3}};
+  if (!available(test.options)) return;
+  sizes widths{state + 4};
+  widths.insert(widths.end(), hidden.begin(), hidden.end());
+  widths.push_back(state);
+  test.draw_weights(widths);
+  test.args.method = tw::ode_method::rk4;
+  test.args.steps = 1;
+  for (const index_t batch : {70, 17011}) {
+    test.draw_state(batch, state);
+    test.args.conditioning = test.gpu.template normal<float>({batch, 3});
+    test.check();
+  }
+}
+
+TEST_CASE("ode: a few steps of wide layers in one launch", "[gpu][sanitize]") {
+  REQUIRE_GPU();
+  fixture<bf16> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  test.draw_weights({71, 190, 200, 70});
+  test.draw_state(70, 70);
+  test.args.steps = 4;
+  test.check();
 }
 
 TEMPLATE_TEST_CASE("ode: wide layers in squares of either size, and in the GEMM's tiles", "[gpu]", fp16, bf16) {

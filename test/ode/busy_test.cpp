@@ -34,12 +34,15 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
   using kernel = tw::ode_kernel;
   const auto [family, portable, state, hidden, batch] =
       GENERATE(table<kernel, bool, index_t, index_t, index_t>({{kernel::throughput, false, 20, 100, 130},
+                                                               {kernel::throughput, false, 20, 90, 130},
                                                                {kernel::throughput, true, 5, 60, 130},
                                                                {kernel::block, true, 40, 100, 9},
+                                                               {kernel::block, true, 40, 250, 2000},
                                                                {kernel::block, true, 70, 100, 9},
                                                                {kernel::cluster, false, 40, 250, 3},
                                                                {kernel::cluster, false, 70, 300, 9},
-                                                               {kernel::streaming, false, 70, 300, 70},
+                                                               {kernel::streaming, false, 100, 500, 70},
+                                                               {kernel::streaming, false, 150, 70, 70},
                                                                {kernel::streaming, false, 5, 100, 70},
                                                                {kernel::spread, true, 20, 100, 20},
                                                                {kernel::wide, false, 20, 600, 9},

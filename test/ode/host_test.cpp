@@ -185,6 +185,27 @@ TEST_CASE("ode: the warps of a cluster multiply every unit once, unless all bloc
   }
 }
 
+TEST_CASE("ode: a streaming block waits for the others' inputs before it reads any") {
+  const auto widths = GENERATE(std::vector{2, 40, 310, 2}, std::vector{150, 64, 300, 150}, std::vector{300, 630, 300});
+  const int planes = GENERATE(1, 2);
+  for (int cluster = 2; cluster <= flow::most_streaming_blocks; cluster *= 2) {
+    const flow::stream_layout layout(shape_of(widths), planes, cluster);
+    CHECK((layout.fits() || cluster > 2));
+    for (int i = 0; layout.fits() && i < cluster * shape_of(widths).layers; ++i) {
+      const flow::streamed_layer& layer = layout.layers[i / cluster];
+      const int rank = i % cluster;
+      const int share = flow::streaming_consumers * layer.input_slice / flow::slab_depth;
+      const flow::stage_order order(layer, rank);
+      CHECK(cluster * share >= layer.slabs);
+      CHECK((order.own_first <= order.own_end && order.own_end <= layer.stages));
+      for (int stage = order.own_first; stage < order.own_end; ++stage) {
+        CHECK(stage << layer.stage_bits >= rank * share);
+        CHECK(std::min((stage + 1) << layer.stage_bits, layer.slabs) <= (rank + 1) * share);
+      }
+    }
+  }
+}
+
 TEST_CASE("ode: the kernel follows the shape") {
   using tw::ode_kernel;
   const flow::candidate all[] = {{ode_kernel::throughput, tw::path::hopper, 64, 64, 256, 2, 1, 132},

@@ -24,7 +24,7 @@ inline std::string name_of(const candidate& kernel) {
     return "throughput: " + widths + ", " + to_string(kernel.warpgroups) + " warpgroups";
   }
   if (kernel.family == ode_kernel::streaming)
-    return "streaming: " + widths + ", cluster of " + to_string(kernel.cluster);
+    return "streaming: " + (kernel.hidden == 0 ? "any widths" : widths) + ", cluster of " + to_string(kernel.cluster);
   return (kernel.cluster == 1 ? "block: " : "cluster of " + to_string(kernel.cluster) + ": ") +
          (kernel.in_registers() ? widths + " in registers" : to_string(kernel.samples) + " samples");
 }
@@ -93,7 +93,9 @@ class engine : public engine_base<problem> {
 
   void carve(arena& places) {
     general_.carve(places);
-    if (!is_general_) weights_.carve(places, problem, function_);
+    const auto streams = [](const candidate& each) { return each.family == ode_kernel::streaming; };
+    if (!is_general_)
+      weights_.carve(places, problem, function_, std::any_of(candidates_.begin(), candidates_.end(), streams));
   }
 
   status pack(const ode_weights& given, cudaStream_t stream) {
@@ -164,7 +166,7 @@ class engine : public engine_base<problem> {
                   "the network has %lld time and %lld conditioning columns; block_mlp takes at most 1 and 0",
                   columns.time.count, columns.conditioning.count);
     }
-    if (weights_.units != nullptr) return weights_.packed;
+    if (weights_.units != nullptr && fits_block(problem)) return weights_.packed;
     return status(errc::unsupported,
                   "block_mlp takes no double, a state and an output up to 256 wide, and hidden layers up to 2048");
   }
@@ -243,8 +245,8 @@ class engine : public engine_base<problem> {
         const result<solve_params> params =
             fused_params(job, weights_.packed, candidates_[index].cluster, *chosen.fused);
         TILEWELD_TRY(params);
-        TILEWELD_TRY(functions_[index].template launch<T>(candidates_[index], planes_, *params, weights_, *chosen.fused,
-                                                          device, stream));
+        TILEWELD_TRY(functions_[index].template launch<T>(candidates_[index], problem, planes_, *params, weights_,
+                                                          *chosen.fused, device, stream));
       }
     }
     return {};

@@ -102,7 +102,8 @@ struct stored_weights {
     return load_kernels(device, copy_operands_, copy_reals_, balance_, pack_);
   }
 
-  void carve(arena& memory, const network_shape& shape, activation_kind function) {
+  /// A network that is too wide for a block has its packed forms only if it `is_streamed`.
+  void carve(arena& memory, const network_shape& shape, activation_kind function, bool is_streamed) {
     packed = lay_out(shape);
     packed.function = activation_form(function);
     const auto matrix = [&](auto element, index_t rows, index_t columns) {
@@ -118,7 +119,7 @@ struct stored_weights {
     if constexpr (packable) {
       static_assert(sizeof(weight_traits) <= sizeof(real));  // which `pack` clears
       packed.traits = traits = reinterpret_cast<weight_traits*>(memory.take<real>(1));
-      if (!has_packed_form(shape)) return;
+      if (!fits_block(shape) && !is_streamed) return;
       packed.units = units = memory.take<uint4>((packed.zero_unit() + index_t{1}) * unit_vectors<T>);
       packed.slabs = slabs = memory.take<uint4>(index_t{packed.zero_unit()} * unit_vectors<T>);
       if constexpr (std::is_same_v<T, float>) {

@@ -14,8 +14,9 @@ inline bool can_run(const candidate& kernel, const network_shape& shape, int pla
   if (kernel.family == ode_kernel::spread) return shape.layers <= device.multiprocessors;
   const bool has_path =
       kernel.path == path::portable || (kernel.family == ode_kernel::cluster ? device.clusters : device.hopper);
-  if (!has_packed_form(shape) || !has_path) return false;
-  if (shared_bytes_of(kernel, shape, planes, device) > device.shared_bytes) return false;
+  if (!has_path || shared_bytes_of(kernel, shape, planes, device) > device.shared_bytes) return false;
+  if (kernel.family == ode_kernel::streaming) return stream_layout_of(kernel, shape, planes).fits();
+  if (!fits_block(shape)) return false;
   if (kernel.hidden != 0) {
     return greatest(shape.state(), shape.outputs()) <= kernel.state && shape.widest_hidden() <= kernel.hidden;
   }

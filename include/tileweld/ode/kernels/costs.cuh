@@ -8,9 +8,9 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-/// Cycles, as bench/refit fitted them on an H200; the general kernel's four were fitted to timings of narrow networks
-/// there. What is `scaled` comes on top where the operands come from floats, and a share multiplies the cycles that the
-/// tensor cores or the special-function units need at their peak.
+/// Cycles, as bench/refit fitted them on an H200; the general kernel's four, those for any width and that for a further
+/// group come from timings of a few networks there. What is `scaled` comes on top where the operands come from floats,
+/// and a share multiplies the cycles that the tensor cores or the special-function units need at their peak.
 struct costs {
   double scaled_activation_share = 0.236;
 
@@ -20,6 +20,8 @@ struct costs {
 
   double streaming_layer = 464;
   double scaled_streaming_layer = 323;
+  double any_width_layer = 600;
+  double any_width_activation_share = 1.68;
   double streaming_tensor_share = 0.606;
   double streaming_activation_share = 1.34;
   double streamed_kilobyte = 0.762;
@@ -28,6 +30,7 @@ struct costs {
   double resident_layer = 235;
   double scaled_resident_layer = 150;
   double resident_tensor_share = 1.47;
+  double resident_further_group = 250;
   double resident_exchange = 216;
   double resident_exchanged_kilobyte = 67;
   double cached_kilobyte = 3.81;
@@ -138,15 +141,19 @@ class estimate {
   }
 
   double streaming() const {
-    double total = shape_.layers * (cost_.streaming_layer + if_scaled(cost_.scaled_streaming_layer));
+    const stream_layout layout = stream_layout_of(kernel_, shape_, planes_);
+    const bool is_any = kernel_.slice() == any_width;
+    const double activation_share = is_any ? cost_.any_width_activation_share : cost_.streaming_activation_share;
+    double total = shape_.layers * (cost_.streaming_layer + if_scaled(cost_.scaled_streaming_layer) +
+                                    (is_any ? cost_.any_width_layer : 0));
     for (int layer = 0; layer < shape_.layers; ++layer) {
       const bool last = layer == shape_.layers - 1;
-      const int outputs = (last ? kernel_.state : kernel_.hidden) / kernel_.cluster;
+      const int outputs = streaming_consumers * layout.layers[layer].slice;
       const double weights = round_up(shape_.widths[layer], unit_width) * outputs;
       const int copied = (kernel_.cluster - 1) * outputs * warpgroup_samples;
       total += cost_.streaming_tensor_share * tensor(weights, warpgroup_samples) +
                (cost_.streamed_kilobyte * weights + cost_.copied_kilobyte * copied) * 2 * planes_ / kilobyte +
-               (last ? 0 : cost_.streaming_activation_share * activations(outputs));
+               (last ? 0 : activation_share * activations(outputs));
     }
     return total;
   }
@@ -161,6 +168,8 @@ class estimate {
     if (kernel_.cluster > 1) {
       const int bytes = live * kernel_.hidden * 2 * planes_;
       total += middles * (cost_.resident_exchange + cost_.resident_exchanged_kilobyte * bytes / kilobyte);
+    } else if (kernel_.samples > mma_samples) {
+      total += cost_.resident_further_group;
     }
     if (middles <= 1) return total;
     return total + (middle_bytes <= resident_cache_bytes ? cost_.cached_kilobyte : cost_.reloaded_kilobyte) *

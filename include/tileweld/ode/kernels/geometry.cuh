@@ -1,20 +1,15 @@
 // The blocks and the shared memory of each kernel. Plain host functions, so they run without a GPU.
 #pragma once
 
-#include <tileweld/core/device.cuh>
 #include <tileweld/ode/kernels/integrator.cuh>
+#include <tileweld/ode/kernels/stream_layout.cuh>
 #include <tileweld/ode/kernels/tasks.cuh>
 #include <tileweld/tile/shapes.cuh>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-inline constexpr int warpgroup_samples = 64;
 inline constexpr index_t most_fused_samples = 1 << 30;  // in one launch, which counts them in an int
-
-inline constexpr int streaming_consumers = 2;
-inline constexpr int least_streamed_width = 256;  // of a cluster, over all planes: the deepest stage
-inline constexpr int streamed_columns = 1024;  // of 16 bits, that a block of the streaming kernel holds for each sample
 
 // The spread kernel takes `spread_samples` at a time through up to `spread_tiles` tiles of outputs. Its mail has a few
 // slots, taken in turn.
@@ -51,9 +46,11 @@ struct candidate {
   bool in_registers() const { return (family == ode_kernel::block || family == ode_kernel::cluster) && hidden != 0; }
   /// Whether it runs in any share of the card.
   bool is_loose() const { return cluster == 1 && family != ode_kernel::spread; }
+  /// The width that the streaming kernel is compiled for.
+  int slice() const { return hidden / (cluster * streaming_consumers); }
   /// The floats of the state that a block holds, padding included.
   int held_state() const {
-    if (family == ode_kernel::streaming) return samples * state / cluster;
+    if (family == ode_kernel::streaming) return samples * streaming_consumers * state_slices(slice()).widest;
     if (family == ode_kernel::throughput) return warpgroups * samples * state;
     return block_threads * (in_registers() ? 4 : samples);
   }
@@ -87,6 +84,10 @@ struct throughput_layout {
 
 inline resident_layout resident_layout_of(const candidate& kernel, int planes) {
   return {planes, kernel.scaled, kernel.samples / mma_samples, kernel.state, kernel.hidden, kernel.cluster};
+}
+
+inline stream_layout stream_layout_of(const candidate& kernel, const network_shape& shape, int planes) {
+  return {shape, planes, kernel.cluster, kernel.slice()};
 }
 
 inline int shared_bytes_of(const candidate& kernel, const network_shape& shape, int planes,
@@ -160,10 +161,10 @@ inline index_t chained_pairs(const network_shape& shape, index_t batch, const de
   return device.hopper && 2 * pairs <= device.multiprocessors && saved > 0 ? pairs : 0;
 }
 
-inline constexpr int counter_pitch = 32;  // from one band's to the next, so that each has a line of L2
+inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);  // from one band's to the next
 
-/// Whether the network is narrow enough for a packed form to be of any use.
-inline bool has_packed_form(const network_shape& shape) {
+/// Whether the network is narrow enough for shared_mlp.cuh.
+inline bool fits_block(const network_shape& shape) {
   return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;
 }
 

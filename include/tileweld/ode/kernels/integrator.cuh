@@ -84,14 +84,16 @@ class ode_integrator {
 #if defined(__CUDACC__)
   /// sum += scale * the first `count` slopes, weighted by a row of the tableau.
   template <int Count>
-  TILEWELD_DEVICE void add_slopes(float (&sum)[Count], int row, int count, float scale, ode_slopes slopes) const {
+  TILEWELD_DEVICE void add_slopes(float (&sum)[Count], int row, int count, float scale, ode_slopes slopes,
+                                  int used) const {
 #pragma unroll 1
     for (int j = 0; j < count; ++j) {
       const float weight = scale * weights_[row_start(row) + j];
       if (weight == 0) continue;
-      const float* slope = slopes.data + static_cast<index_t>(j) * Count * slopes.stride;
+      const float* slope = slopes.data + static_cast<index_t>(j) * used * slopes.stride;
 #pragma unroll
-      for (int i = 0; i < Count; ++i) sum[i] = fmaf(weight, slope[i * static_cast<index_t>(slopes.stride)], sum[i]);
+      for (int i = 0; i < Count; ++i)
+        sum[i] = fmaf(weight, i < used ? slope[i * static_cast<index_t>(slopes.stride)] : 0, sum[i]);
     }
   }
 
@@ -100,17 +102,20 @@ class ode_integrator {
   }
 
   /// Takes in a stage's velocity, and makes the next stage's point. After the last stage, that is the new x.
+  /// Only the first `used` values have slopes in memory.
   template <int Count>
   TILEWELD_DEVICE void finish_stage(int stage, const float (&velocity)[Count], float length, float (&x)[Count],
-                                    float (&point)[Count], ode_slopes slopes) const {
+                                    float (&point)[Count], ode_slopes slopes, int used = Count) const {
     const float weight = length * weights_[row_start(stage + 1) + stage];
 #pragma unroll
     for (int i = 0; i < Count; ++i) point[i] = fmaf(weight, velocity[i], x[i]);
     const bool last = stage == stages_ - 1;
-    float* slope = slopes.data + static_cast<index_t>(stage) * Count * slopes.stride;
+    float* slope = slopes.data + static_cast<index_t>(stage) * used * slopes.stride;
 #pragma unroll
-    for (int i = 0; i < Count && !last; ++i) slope[i * static_cast<index_t>(slopes.stride)] = velocity[i];
-    add_slopes(point, stage + 1, stage, length, slopes);
+    for (int i = 0; i < Count && !last; ++i) {
+      if (i < used) slope[i * static_cast<index_t>(slopes.stride)] = velocity[i];
+    }
+    add_slopes(point, stage + 1, stage, length, slopes, used);
 #pragma unroll
     for (int i = 0; i < Count && last; ++i) x[i] = point[i];
   }

@@ -60,7 +60,7 @@ TILEWELD_DEVICE const uint4* lane_of_unit(const packed_network& network, int uni
 
 /// The whole grid asks for weights in L2. Without this, the first step would wait for memory once in every layer.
 TILEWELD_DEVICE void prefetch(const void* start, std::size_t bytes) {
-  constexpr int line_bytes = 128;
+  constexpr int line_bytes = arch::cache_line_bytes;
   for_each_index(static_cast<index_t>(ceil_div(bytes, line_bytes)),
                  [&](index_t line) { arch::prefetch_to_l2(static_cast<const char*>(start) + line * line_bytes); });
 }
@@ -73,9 +73,10 @@ TILEWELD_DEVICE float2 first_biases(const first_layer_terms<float>& terms, float
 }
 
 /// Carries x through all steps. `field(point, t, velocity)` is called from one place only; `record(slot)` follows the
-/// steps that the trajectory asks for.
+/// steps that the trajectory asks for. Only the first `used` values matter.
 template <int Threads, int Count, class Field, class Record>
-TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], const Field& field, const Record& record) {
+TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], int used, const Field& field,
+                                const Record& record) {
   const auto listing = [&](int step) { return p.listed != nullptr ? p.listed[step] : listed_step{p.grid[step], -1}; };
   float point[Count];
 #pragma unroll
@@ -94,9 +95,9 @@ TILEWELD_DEVICE void take_steps(const solve_params& p, float (&x)[Count], const 
       continue;
     }
     listed_step now = listing(step);
-    const index_t block_slopes = index_t{p.method.stages() - 1} * Count * Threads;
+    const index_t block_slopes = index_t{p.method.stages() - 1} * used * Threads;
     const ode_slopes slopes{p.slopes + blockIdx.x * block_slopes + arch::fresh_thread_index(), Threads};
-    integrator_access::finish_stage(p.method, stage, velocity, now.span.length, x, point, slopes);
+    integrator_access::finish_stage(p.method, stage, velocity, now.span.length, x, point, slopes, used);
     if (++stage == p.method.stages()) {
       if (now.slot >= 0) record(now.slot);
       stage = 0;
@@ -111,7 +112,8 @@ struct state_tile {
   int first;
   int live;  // samples
   int first_feature = 0;
-  bool writes = true;  // false where another block holds the same
+  bool writes = true;                            // false where another block holds the same
+  int values = std::numeric_limits<int>::max();  // that a thread uses, at most
 };
 
 /// Runs `evaluate`. A kernel that `Parks` keeps a few values of `x` in shared memory meanwhile. In a generic lambda,
@@ -129,6 +131,7 @@ TILEWELD_DEVICE void beside_state(float (&x)[Mlp::values], const Evaluate& evalu
 template <int Threads, bool Parks = false, class Mlp>
 TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own) {
   constexpr int values = Mlp::values;
+  const int used = least(own.values, +values);
   const auto unsolved = [&] {
     sample_set samples = all_lanes;
     if constexpr (Mlp::may_repeat) samples = mlp.unsolved();
@@ -145,7 +148,7 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
     index_t at = start + index_t{own.first + sample} * tensor.stride(axis) + feature * tensor.stride(axis + 1);
 #pragma unroll
     for (int i = 0; i < values; ++i) {
-      const bool wanted = (own_bits >> (Mlp::sample(0, i) == 0 ? 0 : 1) & 1) != 0;
+      const bool wanted = i / 4 * 4 < used && (own_bits >> (Mlp::sample(0, i) == 0 ? 0 : 1) & 1) != 0;
       if (wanted && Mlp::sample(0, i) < own.live - sample && Mlp::feature(0, i) < features_left)
         body(i, tensor.data()[at]);
       at += (Mlp::sample(0, i + 1) - Mlp::sample(0, i)) * tensor.stride(axis) +
@@ -169,7 +172,7 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
         beside_state<Parks, Mlp>(x, [&] { mlp(activation..., point, t, terms, own.live, velocity); });
         terms.row += terms.row_pitch;
       };
-      take_steps<Threads>(p, x, field,
+      take_steps<Threads>(p, x, used, field,
                           [&](int slot) { store(p.trajectory, slot * p.trajectory.stride(0), unsolved()); });
     };
     if constexpr (Mlp::may_repeat) {

@@ -28,7 +28,7 @@ class warpgroup_mlp {
   static constexpr int warps = warpgroup_size / warp_size;
   static constexpr int state_depth = round_up(Tiles::state, slab_depth);
   // Split weights of 112 are the widest of which four middle layers fit in shared memory.
-  static_assert((hidden % 64 == 0 && hidden <= 256) || (Arithmetic::split && hidden == 112),
+  static_assert((hidden % 64 == 0 && hidden <= 256) || (Arithmetic::split && (hidden == 96 || hidden == 112)),
                 "Tiles::hidden is 64, 128, 192 or 256");
   static_assert(Tiles::state == 8 || (Tiles::state % 16 == 0 && Tiles::state <= least(hidden, 128)),
                 "Tiles::state is 8, 16, 32, 48, 64, 96 or 128, and at most Tiles::hidden");
@@ -89,7 +89,10 @@ class warpgroup_mlp {
     pass_turn();
     const float* biases = compose_first_biases(terms, t, activation.input_scale);
     finish(parts, 0, uneven);
-    if (__builtin_expect(terms.sample_rows != nullptr, false)) add_sample_rows(sums, unscales, terms, 0, live);
+    if (__builtin_expect(terms.sample_rows != nullptr, false)) {
+      add_sample_rows(sums, unscales, terms, 0, live);
+      unscales = {1, 1};
+    }
 
     operands<hidden> activations;
 #pragma unroll 1

@@ -53,7 +53,7 @@ TILEWELD_DEVICE void add_biases_and_activate(float (&sums)[Count], float2 factor
 /// Unscales the first layer's sums from column `first` on, and adds each sample's projected conditioning. Columns of
 /// the padding take some real column's: the next layer's weights for them are zero.
 template <int Count>
-TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2& unscales, const first_layer_terms<float>& terms,
+TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2 unscales, const first_layer_terms<float>& terms,
                                      int first, int live) {
   const auto thread = static_cast<int>(computed_here(threadIdx.x) % warpgroup_size);
   const auto pitch = static_cast<int>(computed_here(terms.pitch));
@@ -72,7 +72,6 @@ TILEWELD_DEVICE void add_sample_rows(float (&sums)[Count], float2& unscales, con
       pair[1] = fmaf(pair[1], unscale, term.y);
     }
   }
-  unscales = {1, 1};
 }
 
 /// Multiplies each column by its factor.
@@ -89,8 +88,8 @@ TILEWELD_DEVICE void scale_features(float (&values)[Count], const float* factors
 
 /// The largest magnitude that this thread holds of each of its two samples.
 template <int Count>
-TILEWELD_DEVICE float2 lane_amaxes(const float (&values)[Count]) {
-  float amaxes[2] = {};
+TILEWELD_DEVICE float2 lane_amaxes(const float (&values)[Count], float2 so_far = {}) {
+  float amaxes[] = {so_far.x, so_far.y};
 #pragma unroll
   for (int i = 0; i < Count; ++i) amaxes[i / 2 % 2] = fmaxf(amaxes[i / 2 % 2], fabsf(values[i]));
   return {amaxes[0], amaxes[1]};

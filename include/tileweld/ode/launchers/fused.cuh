@@ -15,7 +15,7 @@ namespace detail::ode {
 /// One of the three is set, but for the wide family.
 struct fused_kernel {
   kernel<void (*)(solve_params)> plain;
-  kernel<void (*)(solve_params, slab_maps)> streaming;
+  kernel<void (*)(solve_params, stream_params)> streaming;
   kernel<void (*)(solve_params, spread_params)> spread = {};
 
   status load(const launch_shape& shape, const device_facts& device) {
@@ -31,8 +31,9 @@ struct fused_kernel {
   }
 
   template <class T>
-  status launch(const candidate& tiles, int planes, const solve_params& params, const stored_weights<T>& weights,
-                const fused_scratch& scratch, const device_facts& device, cudaStream_t stream) const {
+  status launch(const candidate& tiles, const network_shape& shape, int planes, const solve_params& params,
+                const stored_weights<T>& weights, const fused_scratch& scratch, const device_facts& device,
+                cudaStream_t stream) const {
     if (spread) {
       spread_params more{
           {}, weights.biases, tiles.division, scratch.mail, spread.shape().shared_bytes - spread_sum_bytes};
@@ -42,9 +43,9 @@ struct fused_kernel {
     }
     const int grid = tiles.grid(params.x.extent(0));
     if (plain) return plain.launch(grid, stream, params);
-    slab_maps maps{};
-    TILEWELD_TRY(map_slabs<T>(maps, params.network, tiles, planes, device));
-    return streaming.launch(grid, stream, params, maps);
+    stream_params more{{}, stream_layout_of(tiles, shape, planes)};
+    TILEWELD_TRY(map_slabs<T>(more, params.network, planes, device));
+    return streaming.launch(grid, stream, params, more);
   }
 };
 
@@ -86,11 +87,11 @@ void add_resident_kernel(std::vector<compiled_kernel>& kernels) {
 
 template <class Arithmetic, int Width>
 void add_streaming_kernels(std::vector<compiled_kernel>& kernels) {
-  constexpr int block_outputs = streaming_consumers * Width;
-  for (int cluster = ceil_div(least_streamed_width / Arithmetic::planes, block_outputs);
-       cluster * block_outputs <= streamed_columns / Arithmetic::planes; cluster *= 2) {
-    const int hidden = cluster * block_outputs;
-    kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, hidden / 4, hidden, 1, cluster},
+  // Any widths would give the largest cluster slices that are too thin to pay for its copies.
+  for (int cluster = 1; cluster <= most_streaming_blocks / (Width == any_width ? 2 : 1); cluster *= 2) {
+    const int slices = Width == any_width ? 0 : cluster * streaming_consumers;
+    kernels.push_back({{ode_kernel::streaming, path::hopper, warpgroup_samples, slices * state_slices(Width).widest,
+                        slices * Width, 1, cluster},
                        {{}, {streaming_kernel<Arithmetic, Width>}}});
   }
 }
@@ -108,7 +109,8 @@ std::vector<compiled_kernel> compiled_kernels() {
     // As many warpgroups as the registers allow.
     if constexpr (Arithmetic::split) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, 4>, throughput_tiles<32, 64, 3>,
-                             throughput_tiles<16, 112, 2>, throughput_tiles<64, 128, 2>>(kernels);
+                             throughput_tiles<32, 96, 2>, throughput_tiles<16, 112, 2>, throughput_tiles<64, 128, 2>>(
+          kernels);
       add_resident_kernel<Arithmetic, 16, 64, 256, 2>(kernels);
     } else {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<8, 64, Arithmetic::scaled_weights ? 6 : 4>,
@@ -121,14 +123,19 @@ std::vector<compiled_kernel> compiled_kernels() {
     if constexpr (!Arithmetic::scaled_weights) {
       add_throughput_kernels<Arithmetic, path::hopper, throughput_tiles<64, 192, 2>>(kernels);
       add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<32, 128, 2>>(kernels);
-      add_streaming_kernels<Arithmetic, 192>(kernels);
+      add_streaming_kernels<Arithmetic, 256>(kernels);
+    }
+    // __half goes without these: its scales take registers, and time to compile.
+    if constexpr (!Arithmetic::scaled) {
+      add_resident_kernel<Arithmetic, 16, 64, 256, 1>(kernels);
+      add_streaming_kernels<Arithmetic, 96>(kernels);
     }
     add_throughput_kernels<Arithmetic, path::portable, throughput_tiles<16, 64, 3>>(kernels);
     add_resident_kernel<Arithmetic, 8, 64, 256, 4>(kernels);
     add_resident_kernel<Arithmetic, 8, 32, 512, 16>(kernels);
-    if constexpr (!Arithmetic::split) add_streaming_kernels<Arithmetic, 256>(kernels);
     add_streaming_kernels<Arithmetic, 128>(kernels);
     add_streaming_kernels<Arithmetic, 64>(kernels);
+    add_streaming_kernels<Arithmetic, any_width>(kernels);
     add_block_kernels<Arithmetic, 8>(kernels);
     add_block_kernels<Arithmetic, Arithmetic::scaled_weights ? 16 : 32>(kernels);
     kernels.push_back({{ode_kernel::spread, path::portable, spread_samples}, {{}, {}, {spread_kernel<Arithmetic>}}});
