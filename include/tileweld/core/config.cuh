@@ -42,6 +42,9 @@ namespace arch {
 inline constexpr int cache_line_bytes = 128;
 }  // namespace arch
 
+/// Counters that many blocks poll have a cache line each.
+inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);
+
 inline constexpr int warp_size = 32;
 inline constexpr int warpgroup_size = 128;
 inline constexpr unsigned all_lanes = 0xffffffffU;

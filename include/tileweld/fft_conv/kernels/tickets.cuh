@@ -9,9 +9,7 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
-/// Counters lie a cache line apart: the tickets', then one for each slot, of the tiles that are done with it.
-inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);
-
+/// Its counters lie `counter_pitch` apart: the tickets', then one for each slot, of the tiles that are done with it.
 struct ticket_office {
   long_schedule schedule;
   divisor tiles_per_step;

@@ -20,9 +20,6 @@ inline constexpr int cluster_state_buffers = 4;
 inline constexpr int cluster_ring_steps = 8;
 inline constexpr int largest_cluster = 16;
 
-/// Counters that many blocks poll have a cache line each.
-inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);
-
 /// A chain's counters are the ticket, and then this many for each block: a sector of their own.
 inline constexpr int block_counters = 8;
 

@@ -161,8 +161,6 @@ inline index_t chained_pairs(const network_shape& shape, index_t batch, const de
   return device.hopper && 2 * pairs <= device.multiprocessors && saved > 0 ? pairs : 0;
 }
 
-inline constexpr int counter_pitch = arch::cache_line_bytes / sizeof(unsigned);  // from one band's to the next
-
 /// Whether the network is narrow enough for shared_mlp.cuh.
 inline bool fits_block(const network_shape& shape) {
   return greatest(shape.state(), shape.outputs()) <= block_warps * unit_width && shape.widest_hidden() <= widest_packed;
