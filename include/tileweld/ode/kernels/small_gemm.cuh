@@ -39,7 +39,7 @@ TILEWELD_DEVICE std::uint32_t panel_at(int stage, int which) {
 }
 
 /// The two roles meet here.
-TILEWELD_DEVICE void sync() { arch::sync_threads(1, threads); }
+TILEWELD_DEVICE void sync() { arch::meet_threads(1, threads); }
 
 /// One warp's panel of each stage. The matrix's last row stands in for those after it, and zeros for such columns.
 template <class T>

@@ -7,6 +7,7 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::arch {
 
 inline void sync_threads(int id, int threads) { emulator::arrive_at_barrier(id, threads, true); }
+inline void meet_threads(int id, int threads) { sync_threads(id, threads); }
 inline void arrive_threads(int id, int threads) { emulator::arrive_at_barrier(id, threads, false); }
 
 using emulator::fence_async_shared;

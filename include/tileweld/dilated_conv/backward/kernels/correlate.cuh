@@ -51,7 +51,7 @@ class correlating_block {
     } else {
       tile::with_runs(job_.has_whole_runs, [&](auto whole) { fill_stages<decltype(whole)::value, false>(sums); });
     }
-    arch::sync_threads(block_barrier, correlation_plan::threads);
+    arch::meet_threads(block_barrier, correlation_plan::threads);
     store_sums(sums);
   }
 
@@ -74,7 +74,7 @@ class correlating_block {
     float sums[taps][2][4][4] = {};
 #pragma unroll 1
     for (int stage = 0; stage < plan_.block_stages; ++stage) {
-      arch::sync_threads(block_barrier, correlation_plan::threads);
+      arch::meet_threads(block_barrier, correlation_plan::threads);
       std::uint32_t rows = activated(stage) + input_offset(first_input);
 #pragma unroll 1
       for (int row = 0; row < plan_.stage_rows; row += 4 * depth) {
@@ -96,7 +96,7 @@ class correlating_block {
         }
       }
     }
-    arch::sync_threads(block_barrier, correlation_plan::threads);
+    arch::meet_threads(block_barrier, correlation_plan::threads);
 
     const int lane = arch::fresh_thread_index() % warp_size;
 #pragma unroll
@@ -204,7 +204,7 @@ class correlating_block {
         }
       }
       slot = slot + 1 == plan_.ring_stages() ? 0 : slot + 1;
-      if (stage >= 0) arch::sync_threads(block_barrier, correlation_plan::threads);
+      if (stage >= 0) arch::meet_threads(block_barrier, correlation_plan::threads);
     }
   }
 

@@ -149,7 +149,7 @@ class chain_block {
       sums_t sums;
       if constexpr (is_16_bit<T>) start(sums, ending, needs, held);
       arch::fence_async_shared();
-      arch::sync_threads(operand_barrier, chain_threads);
+      arch::meet_threads(operand_barrier, chain_threads);
       if (own.frees_next_input_early) fetch_next();
       multiply(sums, is_16_bit<T> && !is_head, own, at, coming);
       if (is_head) {
@@ -163,7 +163,7 @@ class chain_block {
         }
       }
     } else {
-      arch::sync_threads(operand_barrier, chain_threads);
+      arch::meet_threads(operand_barrier, chain_threads);
       pass_pieces(own, at, coming);
     }
     if (!part.has_rows || !own.frees_next_input_early) fetch_next();
