@@ -57,20 +57,28 @@ gru::backward::recurrence<T> random_recurrence(support::device_pool& gpu, int hi
   job.padded = hidden;
   const std::vector<std::uint8_t> marks(static_cast<std::size_t>(positions), backward::plain_step);
   job.marks = reinterpret_cast<const backward::step_mark*>(gpu.upload(marks).data());
-  job.pitches = {bytes(gru::gates, sizeof(T)), bytes(gru::gates + 1, sizeof(T)), 0, bytes(1, sizeof(T)),
-                 bytes(backward::gradient_kinds, sizeof(gradient))};
+  job.pitches = {bytes(gru::gates, sizeof(T)),
+                 bytes(gru::gates, sizeof(T)),
+                 bytes(1, sizeof(T)),
+                 0,
+                 bytes(1, sizeof(T)),
+                 bytes(backward::gradient_kinds, sizeof(gradient)),
+                 bytes(backward::gradient_kinds, sizeof(T))};
+  for (int gate = 0; gate < gru::gates; ++gate) job.of_h_offsets[gate] = bytes(gate, sizeof(T));
   for (int kind = 0; kind < backward::gradient_kinds; ++kind) {
-    job.of_h_offsets[kind] = bytes(kind, sizeof(T));
     job.d_gate_offsets[kind] = bytes(kind, sizeof(gradient));
+    job.narrowed_offsets[kind] = bytes(kind, sizeof(T));
   }
 
   backward::cell_walk<T>& walk = job.walks[0];
   walk.of_x = gpu.normal<T>({positions, gru::gates, hidden}).data();
-  walk.of_h = gpu.normal<T>({positions, gru::gates + 1, hidden}).data();
+  walk.of_h = gpu.normal<T>({positions, gru::gates, hidden}).data();
+  walk.previous = gpu.normal<T>({positions, hidden}).data();
   walk.factor = gpu.normal<T>({positions, hidden}).data();
   walk.d_gates = gpu.poisoned<gradient>({positions, backward::gradient_kinds, hidden}).data();
   walk.carried = gpu.normal<float>({batch, backward::carried_kinds, hidden}).data();
-  walk.amax = gpu.uniform<float>({1}, 0, 1).data();
+  walk.narrowed = gpu.poisoned<T>({positions, backward::gradient_kinds, hidden}).data();
+  walk.range = reinterpret_cast<backward::gradient_range*>(gpu.uniform<float>({2}, 0, 1).data());
   walk.packed.constants = gpu.uniform<float>({gru::unit_constants, hidden}, 0, 0.02).data();
   walk.packed.padded = hidden;
   walk.fragments = reinterpret_cast<const uint4*>(gpu.normal<__half>({parts, gru::gates, hidden, hidden}).data());
