@@ -11,7 +11,7 @@ TILEWELD_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// The same for a whole block whose warps wait at different places in the code, which `bar.sync` does not allow.
+/// The same for warps that wait at different places in the code, which `bar.sync` does not allow.
 TILEWELD_DEVICE void meet_threads(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

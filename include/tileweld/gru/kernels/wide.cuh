@@ -168,7 +168,7 @@ struct wide_block {
   TILEWELD_DEVICE void count_states(int turn) const {
     for_each_group(turn, [&](int group) {
       for (int state = 0; state <= multiplied_states(); ++state) {
-        arch::sync_threads(1 + turn, counting_threads);
+        arch::meet_threads(1 + turn, counting_threads);
         if (arch::lane_index() == 0) arch::add_release(counter(group), 1);
         __syncwarp();
       }
@@ -342,7 +342,7 @@ struct wide_block {
 
     const int place = unit / piece_units * piece_bytes() + in_piece(row(0)) + unit % piece_units * half_bytes;
     const auto count = [&] {
-      arch::sync_threads(1 + ring.turn, counting_threads);
+      arch::meet_threads(1 + ring.turn, counting_threads);
       if (!IsHopper && thread == 0) arch::add_release(counter(group), 1);
     };
     const auto publish = [&](int step) {
