@@ -63,7 +63,7 @@ TEMPLATE_TEST_CASE("gru's kernels are steady on a busy card", "[gru][gpu][busy]"
 
 TEST_CASE("gru's split products are steady on a busy card, in a wavefront and for many rows", "[gru][gpu][busy]") {
   REQUIRE_GPU();
-  require_steady<float>("wavefront", {12, 3, 8, 270, "ff"});
+  require_steady<float>("cluster", {12, 3, 8, 270, "ff"});  // a wavefront, if the card holds two such clusters
   require_steady<float>("wide", {3, 70, 8, 800, "f"});
 }
 
