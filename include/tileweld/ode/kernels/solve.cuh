@@ -112,8 +112,8 @@ struct state_tile {
   int first;
   int live;  // samples
   int first_feature = 0;
-  bool writes = true;                            // false where another block holds the same
-  int values = std::numeric_limits<int>::max();  // that a thread uses, at most
+  bool writes = true;                              // false where another block holds the same
+  int values = (std::numeric_limits<int>::max)();  // that a thread uses, at most
 };
 
 /// Runs `evaluate`. A kernel that `Parks` keeps a few values of `x` in shared memory meanwhile. In a generic lambda,
