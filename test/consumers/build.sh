@@ -126,7 +126,7 @@ step_sm_89() { instances_for 89 'hyena<float>'; }
 step_sm_90() { instances_for 90 'ode<__half>' 'gru<float>'; }
 step_sm_100() { instances_for 100 'triangle<float>' 'dilated_conv<__half>'; }
 
-# One operator to a file: CUDA 12.1 takes far longer, if it ends at all, on them together.
+# One operator to a file: CUDA 12.1 stalls on them all together.
 step_old_nvcc() {
   grep '^template class' "$here/operators.cu" | while read -r instance; do
     { grep '^#include' "$here/operators.cu" && echo "$instance"; } >old_nvcc.cu
