@@ -334,13 +334,14 @@ class hopper_block {
     const int bytes = straddles ? least(static_cast<int>(packed_bytes) - skipped, +Tile::part_bytes) : Tile::part_bytes;
     std::uint32_t to = slot(index);
     const std::uint32_t end = to + count * Tile::tap_bytes;
+    index_t at = 0;  // CUDA 12.1 can stall on a pointer that moves here
 #pragma unroll 1
     do {
-      arch::bulk_load(to, from, bytes, full);
+      arch::bulk_load(to, from + at, bytes, full);
       if (bytes < Tile::part_bytes)
-        arch::bulk_load(to + bytes, from + (index_t{order_.chunks} * taps * packed_bytes - skipped),
+        arch::bulk_load(to + bytes, from + at + (index_t{order_.chunks} * taps * packed_bytes - skipped),
                         Tile::part_bytes - bytes, full);
-      from += packed_bytes / (Tile::tap_bytes / Tile::part_bytes);
+      at += packed_bytes / (Tile::tap_bytes / Tile::part_bytes);
     } while ((to += Tile::part_bytes) != end);
   }
 
