@@ -1,6 +1,6 @@
 // The GEMM of split weights, at sizes that its callers would leave to the plain one.
 #include <tileweld/core/inspect.cuh>
-#include <tileweld/gemm/packed.cuh>
+#include <tileweld/gemm/split_weights.cuh>
 #include <tileweld/reference/common.cuh>
 
 #include "support/busy_card.hpp"
@@ -13,12 +13,15 @@ using tw::index_t;
 
 template <gemm::major A>
 struct packed_layer {
-  using kernels = gemm::packed_linear<A, true>;
+  using epilogue = gemm::add_column_bias<float>;
+  using kernels = gemm::engine<float, float, epilogue, gemm::layout<A, gemm::major::k, A == gemm::major::k>,
+                               gemm::math::packed, gemm::widths<128>>;
   static constexpr int a_inner = A == gemm::major::k ? 2 : 1;
 
   support::device_pool gpu;
   device_facts device = example::unwrap(inspect_device<kernels>({}));
-  kernels layer;
+  kernels engine;
+  gemm::split_weights<> layer;
   tw::view<float, 3> a;
   tw::view<float, 2> weight;
   tw::view<float, 1> bias;
@@ -34,6 +37,7 @@ struct packed_layer {
     c = gpu.poisoned<float>({batch, m_padded, round_up(n, 4)}, {{0, a_inner, 3 - a_inner}})
             .slice(1, 0, m)
             .slice(2, 0, n);
+    REQUIRE_OK(engine.load(device));
     REQUIRE_OK(layer.load(n, k, device));
     arena counter;
     layer.carve(counter);
@@ -42,8 +46,8 @@ struct packed_layer {
   }
 
   tw::status run(cudaStream_t stream) const {
-    TILEWELD_TRY(layer.pack(weight, bias.data(), stream));
-    return layer.run(a, c, device, stream);
+    TILEWELD_TRY(layer.pack(weight, stream));
+    return engine.run({a, layer.parts(), c}, epilogue(bias.data()), stream);
   }
 
   double error() const {

@@ -27,8 +27,10 @@ class engine {
  public:
   status load(const device_facts& device) {
     device_ = device;
-    portable_ = {gemm_sm80<form>,
-                 {portable_threads, portable_ring_size * sizeof(portable_stage<form>), launch_mode::overlapped}};
+    if constexpr (!form::packed) {
+      portable_ = {gemm_sm80<form>,
+                   {portable_threads, portable_ring_size * sizeof(portable_stage<form>), launch_mode::overlapped}};
+    }
     TILEWELD_TRY(portable_.load(device));
     TILEWELD_TRY(load_hopper<64>());
     TILEWELD_TRY(load_hopper<128>());
@@ -86,7 +88,9 @@ class engine {
     constexpr bool rounds = std::is_same_v<In, float> && !form::split;
     TILEWELD_TRY(map_operand<Layout::a>(params.a, device_, args.a, rounds));
     TILEWELD_TRY(map_operand<Layout::b>(params.b, device_, args.b, rounds));
-    TILEWELD_TRY(make_tensor_map(params.c, device_, args.c, {1, piece_rows, piece_writer<Out>::columns}, line_bytes));
+    using box = typename piece_writer<Out, form::turned>::layout;
+    TILEWELD_TRY(make_tensor_map(params.c, device_, form::stored_result(args), {1, box::rows, box::columns},
+                                 box::swizzle_bytes));
     const index_t clusters = least<index_t>(order.units, chosen.paired ? pairs_ : device_.multiprocessors);
     return hopper_[kernel_index(chosen.tile_n)]
         .in_clusters_of(chosen.cluster())

@@ -34,6 +34,9 @@ inline constexpr int line_bytes = 128;
 inline constexpr int trim_columns = 64;
 TILEWELD_HOST_DEVICE constexpr bool is_trimmed(int tile_n) { return tile_n == 256; }
 
+/// A product of `math::packed` is good to 2^-20, which is what a float sum of a few hundred loses anyway.
+inline bool can_be_packed(index_t depth, const device_facts& device) { return device.hopper && depth >= 256; }
+
 template <class In>
 index_t count_stages(const view<const In, 3>& operand) {
   return ceil_div(operand.extent(2) * size_of(operand.type()), line_bytes);
@@ -95,6 +98,7 @@ struct sizes {
   index_t stages;  // of `line_bytes` along k
   bool split = false;
   bool streams_both = false;  // each entry of the batch has operands of its own
+  bool packed = false;        // b is twice as large as a
 
   index_t tiles(int tile_n) const { return batch * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
 };
@@ -130,7 +134,7 @@ inline double estimate_cycles(const sizes& size, int tile_n, int multiprocessors
 /// The width with the least estimate; of equals, the one that reads the least.
 ///
 /// Pairs gain 1 to 3% on large single GEMMs and on deep ones, and over 10% where the last tiles are ragged. They
-/// lose a little on batches of small ones, unless both operands stream from memory.
+/// lose a little on batches of small ones, unless both operands stream from memory or b is packed.
 template <class Widths = all_widths>
 plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
   constexpr index_t deep_stages = 13;
@@ -145,10 +149,11 @@ plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
     }
   }
   const index_t down = ceil_div(size.m, tile_m);
-  const index_t many_tiles_down = is_trimmed(best.tile_n) ? 6 : 32;  // an odd last one then hardly matters
+  const index_t many_tiles_down =
+      is_trimmed(best.tile_n) || size.packed ? 6 : 32;  // an odd last one then hardly matters
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = size.tiles(best.tile_n) > 4 * index_t{multiprocessors};
-  const bool streams = size.streams_both && is_trimmed(best.tile_n);
+  const bool streams = size.packed || (size.streams_both && is_trimmed(best.tile_n));
   best.paired = can_pair && (streams || (is_large && (size.batch == 1 || size.stages >= deep_stages)));
   return best;
 }
@@ -158,16 +163,17 @@ plan choose_plan(const typename Traits::args& args, const device_facts& device) 
   const auto portable = [](const char* reason) { return plan{false, portable_tile_n, false, reason}; };
   if (!device.hopper) return portable(device.why_portable);
   if (!Traits::has_hopper_kernel) return portable("the wgmma GEMM takes no double");
-  if (!fits_tma(as_stored<Traits::a_major>(args.a)) || !fits_tma(as_stored<Traits::b_major>(args.b)) ||
-      !fits_tma(args.c)) {
+  const auto c = Traits::stored_result(args);
+  if (!fits_tma(as_stored<Traits::a_major>(args.a)) || !fits_tma(as_stored<Traits::b_major>(args.b)) || !fits_tma(c)) {
     return portable("the wgmma GEMM needs contiguous rows that start on multiples of 16 bytes");
   }
-  if (args.keeps_padding && args.c.extent(2) * size_of(args.c.type()) % tma_alignment != 0) {
+  if (args.keeps_padding && c.extent(2) * size_of(c.type()) % tma_alignment != 0) {
     return portable("the wgmma GEMM needs output rows that are multiples of 16 bytes long");
   }
   const sizes size{args.c.extent(0), args.c.extent(1),
                    args.c.extent(2), count_stages(args.a),
-                   Traits::split,    args.c.extent(0) > 1 && args.a.stride(0) != 0 && args.b.stride(0) != 0};
+                   Traits::split,    args.c.extent(0) > 1 && args.a.stride(0) != 0 && args.b.stride(0) != 0,
+                   Traits::packed};
   const plan best = fastest_hopper_plan<Widths>(size, device.multiprocessors);
   if (schedule(size.batch, size.m, size.n, best).units > (std::numeric_limits<int>::max)()) {
     return portable("the wgmma GEMM takes fewer than 2^31 tiles");

@@ -9,10 +9,12 @@ namespace detail::gemm {
 /// The axis of an operand that a kernel expects to be contiguous. Other strides work too, more slowly.
 enum class major { k, mn };
 
-template <major A, major B>
+/// A result that is `Turned` is contiguous along m rather than n.
+template <major A, major B, bool Turned = false>
 struct layout {
   static constexpr major a = A;
   static constexpr major b = B;
+  static constexpr bool turned = Turned;
 };
 
 using k_major = layout<major::k, major::k>;
@@ -22,6 +24,8 @@ enum class math {
   native,
   /// Float accuracy from three. Floats are split as they are read.
   split,
+  /// Nearly that in the time of two, on Hopper alone. b is the two parts of `split_weights`, for the whole batch.
+  packed,
 };
 
 /// The widths of tile that a GEMM's Hopper kernels are compiled for: any of 64, 128 and 256. Split operands need a
@@ -52,6 +56,7 @@ template <class In, class Out, class Epilogue, class Layout, math Math>
 struct traits {
   static_assert(is_real<In> && is_real<Out>, "a GEMM reads and writes float, __half, __nv_bfloat16 or double");
   static_assert(Math == math::native || std::is_same_v<In, float>, "only floats are split");
+  static_assert(!Layout::turned || std::is_same_v<Out, float>, "only a result of floats is turned");
 
   using in = In;
   using out = Out;
@@ -60,11 +65,16 @@ struct traits {
   using args = arguments<In, Out>;
   static constexpr major a_major = Layout::a;
   static constexpr major b_major = Layout::b;
-  static constexpr bool split = Math == math::split;
+  static constexpr bool turned = Layout::turned;
+  static constexpr bool split = Math != math::native;
+  static constexpr bool packed = Math == math::packed;
   static constexpr bool has_hopper_kernel = sizeof(In) <= sizeof(float) && sizeof(Out) <= sizeof(float);
   // wgmma reads b from shared memory, and can neither transpose nor split floats.
   static constexpr bool transposes_b = !is_16_bit<In> && b_major == major::mn;
-  static constexpr bool prepares_b = split || transposes_b;
+  static constexpr bool prepares_b = (split && !packed) || transposes_b;
+
+  /// With its axes in memory order.
+  static view<Out, 3> stored_result(const args& of) { return turned ? of.c.transposed() : of.c; }
 };
 
 /// An operand with its axes in memory order: [batch, m or n, k], or [batch, k, m or n].

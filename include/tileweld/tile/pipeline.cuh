@@ -94,5 +94,10 @@ class ring {
   arch::mbarrier empty_[Stages];
 };
 
+struct do_nothing {
+  template <class... Arguments>
+  TILEWELD_DEVICE void operator()(const Arguments&... /*unused*/) const {}
+};
+
 }  // namespace detail::tile
 TILEWELD_END_NAMESPACE

@@ -16,8 +16,17 @@ struct halves {
 
 /// Two tf32 values, for any finite x.
 TILEWELD_DEVICE halves split_tf32(float x) {
-  const std::uint32_t high = arch::round_to_tf32(x);
-  return {high, arch::round_to_tf32(x - __uint_as_float(high))};
+  const std::uint32_t high = arch::pack_tf32<false>(x);
+  return {high, arch::pack_tf32<false>(x - __uint_as_float(high))};
+}
+
+/// A tf32 value, and in the place of the low one a pair of bf16: (low, high), or the reverse. The product of one such
+/// pair and a reversed one is both cross terms. They are 2^-11 of the whole, so bf16 has bits enough for them.
+template <bool LowFirst>
+TILEWELD_DEVICE halves split_with_pair(float x) {
+  const float high = __uint_as_float(arch::pack_tf32<false>(x));
+  return {__float_as_uint(high),
+          LowFirst ? arch::pack<__nv_bfloat16>(x - high, high) : arch::pack<__nv_bfloat16>(x, x - high)};
 }
 
 /// Two packed pairs of __half, for |x| and |y| up to 65504. The low half is multiplied by `low_scale`, a power of two.

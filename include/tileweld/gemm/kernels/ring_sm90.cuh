@@ -3,6 +3,7 @@
 
 #include <tileweld/arch/cluster.cuh>
 #include <tileweld/arch/grid.cuh>
+#include <tileweld/arch/mma.cuh>
 #include <tileweld/arch/tma.cuh>
 #include <tileweld/arch/wgmma.cuh>
 #include <tileweld/gemm/plan.cuh>
@@ -117,20 +118,25 @@ TILEWELD_DEVICE void produce(const hopper_params<Traits>& params, hopper_storage
   using a_boxes = operand_boxes<typename Traits::in, Traits::a_major>;
   using b_boxes = operand_boxes<typename Traits::in, Traits::b_major>;
   constexpr int ring_size = hopper_storage<Traits, Width>::ring_size;
+  constexpr int b_parts = Traits::packed ? 2 : 1;
   const int rank = arch::cluster_rank();
   tile::ring_position at;
   params.for_each_unit([&](unsigned unit) {
     const tile_place place = params.order.locate(unit, rank);
+    const int b_batch = !Traits::packed && params.b_is_batched ? place.batch : 0;
     const int a_rows = a_boxes::template loaded_rows<tile_m>(params.m - place.row);
     const int b_rows = b_boxes::template loaded_rows<Width>(params.n - place.column);
     arch::wait_for_previous_grid();
     for (int stage = 0; stage < params.stages; ++stage, at.advance(ring_size)) {
       auto& to = shared.stages[at.stage];
-      arch::mbarrier& full = shared.ring.acquire(at, (a_rows + b_rows) * line_bytes);
+      arch::mbarrier& full = shared.ring.acquire(at, (a_rows + b_parts * b_rows) * line_bytes);
       a_boxes::template load<tile_m>(arch::shared_address(to.a), params.a, params.a_is_batched ? place.batch : 0,
                                      place.row, a_rows, stage, full, false, rank);
-      b_boxes::template load<Width>(arch::shared_address(to.b[0]), params.b, params.b_is_batched ? place.batch : 0,
-                                    place.column, b_rows, stage, full, params.cluster() > 1, rank);
+#pragma unroll
+      for (int part = 0; part < b_parts; ++part) {
+        b_boxes::template load<Width>(arch::shared_address(to.b[part]), params.b, b_batch + part, place.column, b_rows,
+                                      stage, full, params.cluster() > 1, rank);
+      }
     }
   });
   // The other block's consumers arrive at this block's barriers, so it stays until they have.
@@ -254,43 +260,15 @@ class tile_multiplier {
       : shared_(shared), consumer_(consumer), cluster_(cluster) {}
 
   /// Sums a tile's stages, and calls `meanwhile` once, halfway, while the tensor cores are busy. The sums past the
-  /// first `columns` may keep any value.
-  template <class Meanwhile>
-  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile) {
-    // Otherwise a stage's products must end before the next stage can reuse their registers.
-    constexpr bool stages_overlap = !a_in_registers;
-    [[maybe_unused]] tile::ring_position previous;
-    for (int stage = 0; stage < stages; ++stage, at_.advance(storage::ring_size)) {
-      const bool halfway = stage == (stages - 1) / 2;
-      shared_.ring.wait(at_);
-      a_parts a;
-      if constexpr (a_in_registers) load_a(a);
-      if constexpr (Traits::prepares_b) shared_.b_is_ready[at_.stage].wait(at_.parity);
-      if constexpr (Traits::split) {
-        // The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
-        float part[Width / 2];
-        fence(part, a);
-        issue(part, a, 1, 0, false);
-        issue(part, a, 0, 1, true);
-        issue(part, a, 0, 0, true);
-        arch::wgmma_commit();
-        if (halfway) meanwhile();
-        finish(part, a);
-#pragma unroll
-        for (int i = 0; i < Width / 2; ++i) sum[i] = stage > 0 ? sum[i] + part[i] : part[i];
-      } else {
-        start_narrowest<is_trimmed(Width) ? trim_columns : Width>(sum, a, columns, stage > 0);
-        if constexpr (stages_overlap) {
-          if (stage > 0) shared_.ring.template release_after_wgmma<1>(previous, cluster_);
-          previous = at_;
-        }
-        if (halfway) meanwhile();
-        if constexpr (!stages_overlap) finish(sum, a);
-      }
-    }
-    if constexpr (stages_overlap) {
-      shared_.ring.template release_after_wgmma<0>(previous, cluster_);
-      arch::pin(sum);
+  /// first `columns` may keep any value. Split operands leave `sum` as it was until `at_first` returns, which they call
+  /// behind their first products.
+  template <class Meanwhile, class AtFirst = tile::do_nothing>
+  TILEWELD_DEVICE void multiply(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile,
+                                [[maybe_unused]] const AtFirst& at_first = {}) {
+    if constexpr (Traits::split) {
+      multiply_parts(sum, stages, meanwhile, at_first);
+    } else {
+      multiply_whole(sum, stages, columns, meanwhile);
     }
   }
 
@@ -300,64 +278,134 @@ class tile_multiplier {
   using b_boxes = operand_boxes<in, Traits::transposes_b ? major::k : Traits::b_major>;
   // wgmma can neither transpose nor split floats, but the way into registers can.
   static constexpr bool a_in_registers = !is_16_bit<in> && (Traits::a_major == major::mn || Traits::split);
-  using a_parts = std::uint32_t[Traits::split ? 2 : 1][wgmmas_per_stage][4];
+  using a_fragments = std::uint32_t[wgmmas_per_stage][4];
 
-  TILEWELD_DEVICE void load_a(a_parts& a) const {
-    const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
-#pragma unroll
-    for (int i = 0; i < 4 * wgmmas_per_stage; ++i) {
-      const int row = consumer_ * consumer_rows + tile::sum_row(thread, 0) + i % 2 * 8;
-      const int k = i / 2 * 4 + thread % 4;
-      const std::uint32_t offset =
-          Traits::a_major == major::k ? a_boxes::box::offset(row, k) : a_boxes::box::offset(k, row);
-      const float x = *reinterpret_cast<const float*>(shared_.stages[at_.stage].a + offset);
-      if constexpr (Traits::split) {
-        const tile::halves both = tile::split_tf32(x);
-        a[0][i / 4][i % 4] = both.high;
-        a[1][i / 4][i % 4] = both.low;
+  template <class Meanwhile>
+  TILEWELD_DEVICE void multiply_whole(float (&sum)[Width / 2], int stages, int columns, const Meanwhile& meanwhile) {
+    // Otherwise a stage's products must end before the next stage can reuse their registers.
+    constexpr bool stages_overlap = !a_in_registers;
+    [[maybe_unused]] tile::ring_position previous;
+    for (int stage = 0; stage < stages; ++stage, at_.advance(storage::ring_size)) {
+      a_fragments a;
+      if constexpr (a_in_registers) {
+        load_a(a, at_);
       } else {
-        a[0][i / 4][i % 4] = __float_as_uint(x);
+        shared_.ring.wait(at_);
+      }
+      if constexpr (Traits::prepares_b) shared_.b_is_ready[at_.stage].wait(at_.parity);
+      start_narrowest<is_trimmed(Width) ? trim_columns : Width>(sum, a, columns, stage > 0);
+      if constexpr (stages_overlap) {
+        if (stage > 0) shared_.ring.template release_after_wgmma<1>(previous, cluster_);
+        previous = at_;
+      }
+      if (stage == (stages - 1) / 2) meanwhile();
+      if constexpr (!stages_overlap) {
+        arch::wgmma_wait<0>(sum, a);
+        shared_.ring.release_as_warp(at_, cluster_);
+      }
+    }
+    if constexpr (stages_overlap) {
+      shared_.ring.template release_after_wgmma<0>(previous, cluster_);
+      arch::pin(sum);
+    }
+  }
+
+  /// The tensor cores truncate as they accumulate, so the small terms go first, and stages are added outside them.
+  template <class Meanwhile, class AtFirst>
+  TILEWELD_DEVICE void multiply_parts(float (&sum)[Width / 2], int stages, const Meanwhile& meanwhile,
+                                      const AtFirst& at_first) {
+    a_fragments floats;
+    load_a(floats, at_);
+    int stage = 0;
+#pragma unroll 1
+    do {
+      a_fragments high;
+      a_fragments low;
+#pragma unroll
+      for (int i = 0; i < 4 * wgmmas_per_stage; ++i) {
+        const float x = __uint_as_float(floats[i / 4][i % 4]);
+        const tile::halves both = Traits::packed ? tile::split_with_pair<true>(x) : tile::split_tf32(x);
+        high[i / 4][i % 4] = both.high;
+        low[i / 4][i % 4] = both.low;
+      }
+      if constexpr (Traits::prepares_b) shared_.b_is_ready[at_.stage].wait(at_.parity);
+      float part[Width / 2];
+      arch::wgmma_fence(part, high, low);
+      if constexpr (Traits::packed) {
+        issue<__nv_bfloat16>(part, low, 1, false);
+      } else {
+        issue(part, low, 0, false);
+        issue(part, high, 1, true);
+      }
+      issue(part, high, 0, true);
+      arch::wgmma_commit();
+      if (stage == 0) {
+        at_first();
+#pragma unroll
+        for (float& each : sum) each = 0;
+        arch::pin(sum);  // or the zeros would get registers of their own
+      }
+      if (stage == (stages - 1) / 2) meanwhile();
+      const tile::ring_position own = at_;
+      at_.advance(storage::ring_size);
+      // The last stage reads itself again. Were this load conditional, `floats` would hold registers throughout.
+      load_a(floats, stage + 1 < stages ? at_ : own);
+      arch::wgmma_wait<0>(part, high, low);
+      shared_.ring.release_as_warp(own, cluster_);
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i) sum[i] += part[i];
+    } while (++stage < stages);
+  }
+
+  /// Once the stage has arrived.
+  TILEWELD_DEVICE void load_a(a_fragments& a, tile::ring_position at) const {
+    const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+    const unsigned char* from = shared_.stages[at.stage].a;
+    shared_.ring.wait(at);
+#pragma unroll
+    for (int slice = 0; slice < wgmmas_per_stage; ++slice) {
+      if constexpr (Traits::a_major == major::k) {
+        const int row = consumer_ * consumer_rows + thread / warp_size * 16 + thread % 16;
+        arch::load_matrices(a[slice],
+                            arch::shared_address(from) + a_boxes::box::offset(row, 8 * slice + thread / 16 % 2 * 4));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int row = consumer_ * consumer_rows + tile::sum_row(thread, 0) + i % 2 * 8;
+          const int k = 8 * slice + i / 2 * 4 + thread % 4;
+          a[slice][i] = *reinterpret_cast<const std::uint32_t*>(from + a_boxes::box::offset(k, row));
+        }
       }
     }
   }
 
-  template <int Sums>
-  TILEWELD_DEVICE static void fence(float (&sum)[Sums], a_parts& a) {
-    if constexpr (a_in_registers) arch::pin(a);
-    arch::wgmma_fence(sum);
-  }
-
   /// Starts a stage's products, at the first width from `Columns` on that covers `columns`.
   template <int Columns>
-  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_parts& a, int columns, bool accumulate) const {
+  TILEWELD_DEVICE void start_narrowest(float (&sum)[Width / 2], a_fragments& a, int columns, bool accumulate) const {
     if constexpr (Columns < Width) {
       if (columns > Columns) return start_narrowest<Columns + trim_columns>(sum, a, columns, accumulate);
     }
     auto& first_sums = reinterpret_cast<float (&)[Columns / 2]>(sum);
-    fence(first_sums, a);
-    issue(first_sums, a, 0, 0, accumulate);
+    if constexpr (a_in_registers) arch::pin(a);
+    arch::wgmma_fence(first_sums);
+    issue(first_sums, a, 0, accumulate);
     arch::wgmma_commit();
   }
 
-  template <int Sums>
-  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_parts& a, int a_part, int b_part, bool accumulate) const {
+  template <class Operand = in, int Sums>
+  TILEWELD_DEVICE void issue(float (&sum)[Sums], const a_fragments& a, int b_part, bool accumulate) const {
     const auto& stage = shared_.stages[at_.stage];
 #pragma unroll
     for (int slice = 0; slice < wgmmas_per_stage; ++slice) {
       const std::uint64_t b = b_boxes::descriptor(arch::shared_address(stage.b[b_part]), slice);
       if constexpr (a_in_registers) {
-        arch::wgmma<in>(sum, a[a_part][slice], b, accumulate || slice > 0);
+        arch::wgmma<Operand>(sum, a[slice], b, accumulate || slice > 0);
       } else {
         const std::uint32_t rows = arch::shared_address(stage.a) + consumer_ * consumer_rows * line_bytes;
-        arch::wgmma<in, a_boxes::contiguous, b_boxes::contiguous>(sum, a_boxes::descriptor(rows, slice), b,
-                                                                  accumulate || slice > 0);
+        arch::wgmma<Operand, a_boxes::contiguous, b_boxes::contiguous>(sum, a_boxes::descriptor(rows, slice), b,
+                                                                       accumulate || slice > 0);
       }
     }
-  }
-
-  TILEWELD_DEVICE void finish(float (&sum)[Width / 2], a_parts& a) {
-    arch::wgmma_wait<0>(sum, a);
-    shared_.ring.release_as_warp(at_, cluster_);
   }
 
   storage& shared_;

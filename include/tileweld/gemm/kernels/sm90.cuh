@@ -17,12 +17,12 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::gemm {
 
 /// One warp's way out: 16 rows of 128 bytes at a time, through its two slots.
-template <class Out>
+template <class Out, bool Turned>
 class piece_writer {
  public:
   static constexpr int columns = line_bytes / static_cast<int>(sizeof(Out));
   static constexpr int sums = columns / 2;  // of one thread
-  using layout = tile::swizzled_tile<Out, piece_rows, columns>;
+  using layout = tile::swizzled_tile<Out, Turned ? columns : piece_rows, Turned ? piece_rows : columns>;
 
   struct piece {
     std::uint32_t words[piece_rows * line_bytes / 4 / warp_size];
@@ -55,17 +55,25 @@ class piece_writer {
         arch::store_matrices(arch::shared_address(slot) + layout::offset(lane % 16, 4 * i + lane / 16 * 8),
                              {from.words[i], from.words[i + 1], from.words[i + 2], from.words[i + 3]});
       }
+    } else if constexpr (Turned) {
+      const std::uint32_t own = layout::offset(tile::sum_column(lane, 0), tile::sum_row(lane, 0));
+#pragma unroll
+      for (int i = 0; i < sums; ++i) {
+        const std::uint32_t at = own ^ layout::offset(tile::sum_column(0, i), tile::sum_row(0, i));
+        *reinterpret_cast<std::uint32_t*>(slot + at) = from.words[i];
+      }
     } else {
+      const std::uint32_t own = layout::offset(tile::sum_row(lane, 0), tile::sum_column(lane, 0));
 #pragma unroll
       for (int i = 0; i < sums; i += 2) {
-        *reinterpret_cast<uint2*>(slot + layout::offset(tile::sum_row(lane, i), tile::sum_column(lane, i))) = {
-            from.words[i], from.words[i + 1]};
+        const std::uint32_t at = own ^ layout::offset(tile::sum_row(0, i), tile::sum_column(0, i));
+        *reinterpret_cast<uint2*>(slot + at) = {from.words[i], from.words[i + 1]};
       }
     }
     arch::fence_async_shared();
     __syncwarp();
     if (arch::elect_one()) {
-      arch::tma_store(map_, {batch, row, column}, arch::shared_address(slot));
+      arch::tma_store(map_, {batch, Turned ? column : row, Turned ? row : column}, arch::shared_address(slot));
       arch::commit_stores();
     }
   }
@@ -76,73 +84,58 @@ class piece_writer {
   int next_ = 0;
 };
 
+/// A consumer's way from a tile's sums to memory.
 template <class Traits, int Width>
-TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int consumer) {
-  using writer = piece_writer<typename Traits::out>;
-  constexpr int pieces = Width / writer::columns;
-  // Element terms take the registers that held pieces would.
-  constexpr int held_pieces = pieces > store_slots && !has_element_terms<typename Traits::epilogue> ? store_slots : 0;
-  constexpr int columns_per_thread = ceil_div(Width, warpgroup_size);
-  const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
-  const int warp = arch::warp_index() - warpgroup_size / warp_size;
-  const int rank = arch::cluster_rank();
+class tile_finisher {
+  using writer = piece_writer<typename Traits::out, Traits::turned>;
+  using epilogue = typename Traits::epilogue;
+  static constexpr int pieces = Width / writer::columns;
+  static constexpr int columns_per_thread = ceil_div(Width, warpgroup_size);
+  // Element terms take the registers that either way of hiding the stores would.
+  static constexpr bool hides_stores = pieces > store_slots && !has_element_terms<epilogue>;
 
-  tile_multiplier<Traits, Width> multiplier(shared, consumer, params.cluster());
-  writer out(params.c, shared.slots[warp][0]);
-  tile_place place{-1, 0, 0};
-  typename writer::piece held[store_slots] = {};
-  const auto write = [&](const typename writer::piece& piece, int number) {
-    const int row = place.row + warp * piece_rows;
-    const int column = place.column + number * writer::columns;
-    if (row < params.m && column < params.n) out.write(piece, place.batch, row, column);
-  };
-  const auto write_held = [&] {
-    if (place.batch < 0) return;
-#pragma unroll
-    for (int i = pieces - held_pieces; i < pieces; ++i) write(held[i % store_slots], i);
-  };
+ public:
+  /// Whether all of `finish` waits for the next tile's products, rather than only its last pieces.
+  static constexpr bool is_late = hides_stores && Traits::split;
 
-  float sum[Width / 2];
-  fragment_terms<float, writer::sums> terms{};
-  terms.rows = params.m;
-  terms.columns = params.n;
-  [[maybe_unused]] float column_terms[columns_per_thread] = {};
-  arch::wait_for_previous_grid();
-  tile_place next = params.order.locate(params.first_unit(), rank);
-  params.for_each_unit([&](unsigned unit) {
-    const int columns = next.row + consumer * consumer_rows < params.m ? params.n - next.column : 0;
-    multiplier.multiply(sum, params.stages, columns, [&] {
-      write_held();
-      place = next;
-      next = params.order.locate(unit + params.unit_step(), rank);
-      terms.batch = place.batch;
-      terms.row = place.row + consumer * consumer_rows + tile::sum_row(thread, 0);
-      terms.column = place.column + tile::sum_column(thread, 0);
-      terms.fetch_rows(params.epilogue);
-      terms.fetch_elements(params.epilogue);
-#pragma unroll
-      for (int i = 0; i < columns_per_thread; ++i) {
-        const int column = place.column + (thread + i * warpgroup_size) % Width;
-        column_terms[i] = column < params.n ? params.epilogue.column_term(place.batch, column) : 0;
-      }
-    });
+  TILEWELD_DEVICE tile_finisher(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared,
+                                int consumer)
+      : params_(params),
+        shared_terms_(shared.column_terms[consumer]),
+        consumer_(consumer),
+        out_(params.c, shared.slots[warp_][0]) {
+    terms_.rows = params.m;
+    terms_.columns = params.n;
+  }
 
-    if constexpr (has_column_terms<typename Traits::epilogue>) {
-      arch::sync_threads(1 + consumer, warpgroup_size);  // the last tile's have been read
+  /// While the tile's products are under way: starts to fetch its terms.
+  TILEWELD_DEVICE void prepare(const tile_place& place) {
+    write_held();
+    place_ = place;
+    terms_.batch = place.batch;
+    terms_.row = place.row + consumer_ * consumer_rows + tile::sum_row(thread_, 0);
+    terms_.column = place.column + tile::sum_column(thread_, 0);
+    terms_.fetch_rows(params_.epilogue);
+    terms_.fetch_elements(params_.epilogue);
 #pragma unroll
-      for (int i = 0; i < columns_per_thread; ++i) {
-        if (thread < Width) shared.column_terms[consumer][thread + i * warpgroup_size] = column_terms[i];
-      }
-      arch::sync_threads(1 + consumer, warpgroup_size);
+    for (int i = 0; i < columns_per_thread; ++i) {
+      const int column = place.column + (thread_ + i * warpgroup_size) % Width;
+      column_terms_[i] = column < params_.n ? params_.epilogue.column_term(place.batch, column) : 0;
     }
+  }
+
+  /// It writes nothing before the first `prepare`.
+  TILEWELD_DEVICE void finish(const float (&sum)[Width / 2]) {
+    if constexpr (has_column_terms<epilogue>) share_column_terms();
 #pragma unroll
     for (int number = 0; number < pieces; ++number) {
+      if (!has_element_terms<epilogue> && !is_inside(number)) break;
       float results[writer::sums];
       float of_column[writer::sums / 2] = {};
 #pragma unroll
       for (int i = 0; i < writer::sums; ++i) results[i] = sum[number * writer::sums + i];
-      if constexpr (has_column_terms<typename Traits::epilogue>) {
-        const float* first = &shared.column_terms[consumer][number * writer::columns + tile::sum_column(thread, 0)];
+      if constexpr (has_column_terms<epilogue>) {
+        const float* first = shared_terms_ + number * writer::columns + tile::sum_column(thread_, 0);
 #pragma unroll
         for (int i = 0; i < writer::sums / 2; i += 2) {
           const float2 pair = *reinterpret_cast<const float2*>(first + tile::sum_column(0, 2 * i));
@@ -150,17 +143,77 @@ TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage
           of_column[i + 1] = pair.y;
         }
       }
-      terms.apply(params.epilogue, results, of_column);
-      terms.column += writer::columns;
-      if (number + 1 < pieces) terms.fetch_elements(params.epilogue);
-      if (number < pieces - held_pieces) {
+      terms_.apply(params_.epilogue, results, of_column);
+      terms_.column += writer::columns;
+      if (number + 1 < pieces) terms_.fetch_elements(params_.epilogue);
+      if (number < first_held) {
         write(writer::round(results), number);
       } else {
-        held[number % store_slots] = writer::round(results);
+        held_[number % store_slots] = writer::round(results);
       }
     }
+  }
+
+  TILEWELD_DEVICE void write_held() {
+#pragma unroll
+    for (int i = first_held; i < pieces; ++i) write(held_[i % store_slots], i);
+  }
+
+ private:
+  static constexpr int first_held = hides_stores && !is_late ? pieces - store_slots : pieces;
+
+  TILEWELD_DEVICE void share_column_terms() const {
+    arch::sync_threads(1 + consumer_, warpgroup_size);  // the last tile's have been read
+#pragma unroll
+    for (int i = 0; i < columns_per_thread; ++i) {
+      if (thread_ < Width) shared_terms_[thread_ + i * warpgroup_size] = column_terms_[i];
+    }
+    arch::sync_threads(1 + consumer_, warpgroup_size);
+  }
+
+  TILEWELD_DEVICE int first_row() const { return place_.row + warp_ * piece_rows; }
+  TILEWELD_DEVICE int first_column(int number) const { return place_.column + number * writer::columns; }
+  TILEWELD_DEVICE bool is_inside(int number) const {
+    return first_row() < params_.m && first_column(number) < params_.n;
+  }
+
+  TILEWELD_DEVICE void write(const typename writer::piece& piece, int number) {
+    if (is_inside(number)) out_.write(piece, place_.batch, first_row(), first_column(number));
+  }
+
+  const hopper_params<Traits>& params_;
+  float* shared_terms_;
+  int consumer_;
+  int thread_ = static_cast<int>(threadIdx.x % warpgroup_size);
+  int warp_ = arch::warp_index() - warpgroup_size / warp_size;
+  writer out_;
+  tile_place place_{0, 0, params_.n};
+  fragment_terms<float, writer::sums> terms_{};
+  float column_terms_[columns_per_thread] = {};
+  typename writer::piece held_[store_slots] = {};
+};
+
+template <class Traits, int Width>
+TILEWELD_DEVICE void consume(const hopper_params<Traits>& params, hopper_storage<Traits, Width>& shared, int consumer) {
+  constexpr bool is_late = tile_finisher<Traits, Width>::is_late;
+  const int rank = arch::cluster_rank();
+  tile_multiplier<Traits, Width> multiplier(shared, consumer, params.cluster());
+  tile_finisher<Traits, Width> finisher(params, shared, consumer);
+  float sum[Width / 2];
+  arch::wait_for_previous_grid();
+  tile_place next = params.order.locate(params.first_unit(), rank);
+  params.for_each_unit([&](unsigned unit) {
+    const int columns = next.row + consumer * consumer_rows < params.m ? params.n - next.column : 0;
+    const auto prepare = [&] {
+      finisher.prepare(next);
+      next = params.order.locate(unit + params.unit_step(), rank);
+    };
+    multiplier.multiply(sum, params.stages, columns, prepare, [&] {
+      if (is_late) finisher.finish(sum);
+    });
+    if (!is_late) finisher.finish(sum);
   });
-  write_held();
+  is_late ? finisher.finish(sum) : finisher.write_held();
   arch::wait_for_store_reads();
 }
 

@@ -76,10 +76,5 @@ TILEWELD_DEVICE void load_t(const resident_last_params& params, piece_place plac
   });
 }
 
-struct do_nothing {
-  template <class... Arguments>
-  TILEWELD_DEVICE void operator()(const Arguments&... /*unused*/) const {}
-};
-
 }  // namespace detail::triangle
 TILEWELD_END_NAMESPACE

@@ -111,9 +111,10 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
         [&](int warp) {
           if (warp < mask_warps) return read_masks(params, rings.ready);
           if (warp > mask_warps) return shared.slots.store(params);
-          load_pieces(params, [&](unsigned /*piece*/, unsigned turn) { rings.load(params, turn, 0, do_nothing()); });
+          load_pieces(params,
+                      [&](unsigned /*piece*/, unsigned turn) { rings.load(params, turn, 0, tile::do_nothing()); });
         },
-        [&] { rings.template normalise<stage::first>(params.weights, params.order, do_nothing()); },
+        [&] { rings.template normalise<stage::first>(params.weights, params.order, tile::do_nothing()); },
         [&](int multiplier) { project_pieces(params, rings.ready, shared.slots, multiplier); });
   }
 }
