@@ -120,6 +120,37 @@ TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", fp
   test.check();
 }
 
+TEST_CASE("ode: deep float layers take split weights, in tiles of either width", "[gpu]") {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  fixture<fp32> test;
+  test.options.kernel = tw::ode_kernel::wide;
+  test.options.columns = tw::ode_columns{{0, 259}, {259, 1}, {260, 3}};
+  test.draw_weights({263, 301, 100, 257, 259});
+  const index_t batch = GENERATE_COPY(index_t{5}, index_t{multiprocessors} * 40 + 3);
+  test.draw_state(batch, 259);
+  test.args.conditioning = test.gpu.normal<float>({batch, 3});
+  test.args.method = tw::ode_method::heun;
+  test.args.steps = 1;
+  test.check();
+}
+
+TEST_CASE("ode: a last round of few samples takes short tiles", "[gpu]") {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  fixture<bf16> test;
+  test.options.kernel = tw::ode_kernel::block;
+  test.draw_weights({41, 250, 200, 256, 40});
+  test.args.method = tw::ode_method::heun;
+  test.args.steps = 2;
+  for (const int more : {1, 8 * multiprocessors - 3, 8 * multiprocessors + 1}) {
+    test.draw_state(16 * multiprocessors + more, 40);
+    test.check();
+  }
+}
+
 TEST_CASE("ode: many evaluations of a wide network in one launch", "[gpu]") {
   REQUIRE_GPU();
   fixture<bf16> test;

@@ -37,7 +37,7 @@ TEMPLATE_TEST_CASE("ode: every kernel on a busy card", "[gpu][busy]", fp32, fp16
                                                                {kernel::throughput, false, 20, 90, 130},
                                                                {kernel::throughput, true, 5, 60, 130},
                                                                {kernel::block, true, 40, 100, 9},
-                                                               {kernel::block, true, 40, 250, 2000},
+                                                               {kernel::block, true, 40, 250, 2200},
                                                                {kernel::block, true, 70, 100, 9},
                                                                {kernel::cluster, false, 40, 250, 3},
                                                                {kernel::cluster, false, 70, 300, 9},

@@ -62,6 +62,9 @@ class engine : public engine_base<problem> {
       } else if constexpr (has_wide) {
         TILEWELD_TRY(planes_ == 2 ? split_wide_.load(problem, weights_, device)
                                   : wide_.load(problem, weights_, device));
+        // It comes last. Where the streaming kernel takes large batches, another form of the weights would not pay.
+        shape.has_split_weights = planes_ == 2 && device.hopper && !is_streamed();
+        if (shape.has_split_weights) TILEWELD_TRY(split_wide_.split_weights());
       }
       const result<int> resident = function.resident_blocks(device, nullptr);
       TILEWELD_TRY(resident);
@@ -93,14 +96,14 @@ class engine : public engine_base<problem> {
 
   void carve(arena& places) {
     general_.carve(places);
-    const auto streams = [](const candidate& each) { return each.family == ode_kernel::streaming; };
-    if (!is_general_)
-      weights_.carve(places, problem, function_, std::any_of(candidates_.begin(), candidates_.end(), streams));
+    if (!is_general_) weights_.carve(places, problem, function_, is_streamed());
+    split_wide_.carve(places);
   }
 
   status pack(const ode_weights& given, cudaStream_t stream) {
     TILEWELD_TRY(general_.pack(given, stream));
-    return is_general_ ? status() : weights_.pack(given, problem, stream);
+    if (!is_general_) TILEWELD_TRY(weights_.pack(given, problem, stream));
+    return split_wide_.pack(stream);
   }
 
   /// It also covers some kernel that runs in any share of the card.
@@ -172,6 +175,11 @@ class engine : public engine_base<problem> {
   }
 
  private:
+  bool is_streamed() const {
+    return std::any_of(candidates_.begin(), candidates_.end(),
+                       [](const candidate& each) { return each.family == ode_kernel::streaming; });
+  }
+
   bool needs_general(const call<T>& args) const {
     return is_general_ || args.adaptive || args.divergence.present() || args.sample_times.present();
   }

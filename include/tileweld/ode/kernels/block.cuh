@@ -24,9 +24,9 @@ TILEWELD_DEVICE void prefetch_state(const solve_params& p, int first, int sample
   if (sample < p.x.extent(0) && feature < p.x.extent(1)) arch::prefetch_to_l2(&p.x(sample, feature));
 }
 
-template <int Samples, class Mlp>
+template <int Samples, int Short = Samples, class Mlp>
 TILEWELD_DEVICE void solve_tiles(Mlp& mlp, const solve_params& p, unsigned cluster) {
-  for_each_tile<Samples>(p, cluster, [&](int first, int live) {
+  for_each_tile<Samples, Short>(p, cluster, [&](int first, int live) {
     solve_tile<block_threads>(mlp, p, {first, live, 0, blockIdx.x % cluster == 0});
   });
 }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Cluster == 1 ? block_threads : cluster_bound(b
     prefetch_network<typename Arithmetic::element>(p.network, 2);
     prefetch_state(p, static_cast<int>(blockIdx.x / Cluster * Samples), Samples);
     resident_mlp<Arithmetic, Samples, State, Hidden, Cluster> mlp(p.network, static_cast<int>(blockIdx.x % Cluster));
-    solve_tiles<Samples>(mlp, p, Cluster);
+    solve_tiles<Samples, resident_short_samples(Samples, Cluster)>(mlp, p, Cluster);
   }
 }
 

@@ -1,6 +1,7 @@
 // The cycles that each kernel takes for one evaluation of the network on the whole batch, by which the plan chooses.
 #pragma once
 
+#include <tileweld/gemm/plan.cuh>
 #include <tileweld/ode/kernels/geometry.cuh>
 
 #include <cmath>
@@ -8,9 +9,10 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::ode {
 
-/// Cycles, as bench/refit fitted them on an H200; the general kernel's four, those for any width and that for a further
-/// group come from timings of a few networks there. What is `scaled` comes on top where the operands come from floats,
-/// and a share multiplies the cycles that the tensor cores or the special-function units need at their peak.
+/// Cycles, as bench/refit fitted them on an H200; the general kernel's four, those for any width, for a further
+/// group and for split weights come from timings of a few networks there. What is `scaled` comes on top where the
+/// operands come from floats, and a share multiplies the cycles that the tensor cores or the special-function units
+/// need at their peak.
 struct costs {
   double scaled_activation_share = 0.236;
 
@@ -62,6 +64,7 @@ struct costs {
   double wide_tile = 4710;
   double scaled_wide_tile = 3670;
   double wide_tensor_share = 0.836;
+  double split_weights_share = 0.78;  // of all that
 };
 
 inline constexpr double kilobyte = 1024;
@@ -82,7 +85,11 @@ class estimate {
     const auto waves = static_cast<double>(ceil_div(batch, kernel_.wave()));
     if (kernel_.family == ode_kernel::streaming) return waves * streaming();
     const auto live = static_cast<int>(least<index_t>(batch, kernel_.samples));
-    return waves * (kernel_.in_registers() ? resident(live) : block(live));
+    if (!kernel_.in_registers()) return waves * block(live);
+    const int fewer = resident_short_samples(kernel_.samples, kernel_.cluster);
+    const bool ends_short =
+        batch > kernel_.wave() && (batch - 1) % kernel_.wave() < kernel_.wave() / kernel_.samples * fewer;
+    return (waves - 1) * resident(live, kernel_.samples) + resident(live, ends_short ? fewer : kernel_.samples);
   }
 
   /// For one round of samples in a block of the spread kernel.
@@ -158,17 +165,17 @@ class estimate {
     return total;
   }
 
-  double resident(int live) const {
+  double resident(int live, int samples) const {
     const resident_layout layout = resident_layout_of(kernel_, planes_);
     const int middles = shape_.layers - 2;
     const int middle_bytes = middles * layout.middle_bytes();
     const double weights = (layout.first_bytes() + middle_bytes + layout.last_bytes()) / (2.0 * planes_);
     double total = shape_.layers * (cost_.resident_layer + if_scaled(cost_.scaled_resident_layer)) +
-                   cost_.resident_tensor_share * tensor(weights, kernel_.samples);
+                   cost_.resident_tensor_share * tensor(weights, samples);
     if (kernel_.cluster > 1) {
       const int bytes = live * kernel_.hidden * 2 * planes_;
       total += middles * (cost_.resident_exchange + cost_.resident_exchanged_kilobyte * bytes / kilobyte);
-    } else if (kernel_.samples > mma_samples) {
+    } else if (samples > mma_samples) {
       total += cost_.resident_further_group;
     }
     if (middles <= 1) return total;
@@ -218,11 +225,12 @@ class estimate {
         continue;
       }
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);
-      total +=
-          static_cast<double>(ceil_div(tiles, device.multiprocessors)) *
-          (cost_.wide_tile + if_scaled(cost_.scaled_wide_tile) + share * tensor(shape_.widths[layer] * tile, tile));
+      const bool is_packed = kernel_.has_split_weights && gemm::can_be_packed(shape_.widths[layer], device);
+      const double products = (is_packed ? 2.0 / 3 : 1) * tensor(shape_.widths[layer] * tile, tile);
+      total += static_cast<double>(ceil_div(tiles, device.multiprocessors)) *
+               (cost_.wide_tile + if_scaled(cost_.scaled_wide_tile) + share * products);
     }
-    return total;
+    return kernel_.has_split_weights ? cost_.split_weights_share * total : total;
   }
 
   const candidate& kernel_;

@@ -34,10 +34,11 @@ struct candidate {
   int hidden = 0;
   int warpgroups = 1;
   int cluster = 1;
-  int resident = 1;            // blocks that the card holds at once; 0 rules the candidate out
-  bool scaled = false;         // whether the operands come from floats
-  int operand_bytes = 2;       // as the spread and wide kernels hand them from layer to layer
-  layer_blocks division = {};  // of the spread kernel
+  int resident = 1;                // blocks that the card holds at once; 0 rules the candidate out
+  bool scaled = false;             // whether the operands come from floats
+  int operand_bytes = 2;           // as the spread and wide kernels hand them from layer to layer
+  layer_blocks division = {};      // of the spread kernel
+  bool has_split_weights = false;  // in the wide kernels' deep layers
 
   int threads() const {
     if (family == ode_kernel::streaming) return (streaming_consumers + 1) * warpgroup_size;

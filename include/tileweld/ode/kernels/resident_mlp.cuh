@@ -21,7 +21,6 @@ class resident_mlp {
   using block = operand_block<Arithmetic>;
   static constexpr int groups = Samples / mma_samples;
   static constexpr int group_pairs = mma_samples / 2;
-  static constexpr int pair_warps = Samples / 2;
   static constexpr int state_blocks = weights::state_blocks;
   static constexpr int state_halves = weights::state_halves;
   static constexpr int own_blocks = weights::own_blocks;
@@ -29,7 +28,7 @@ class resident_mlp {
   static constexpr int pair_blocks = least(own_blocks, 2);  // that the pairs of one warp cover
   static constexpr int bias_width = greatest(own_width, State);
   static constexpr int first_jobs = weights::first_jobs;
-  static_assert(state_blocks <= 2 && pair_warps <= block_warps && (Cluster > 1 || weights::parts == 1));
+  static_assert(state_blocks <= 2 && groups * group_pairs <= block_warps && (Cluster > 1 || weights::parts == 1));
 
   /// What a warp has no registers for.
   struct solve_note {
@@ -57,6 +56,7 @@ class resident_mlp {
   static constexpr bool scales_on_request = Arithmetic::scaled && !Arithmetic::scaled_weights;
   using arithmetic = Arithmetic;
   using first_silu = marking_silu<Arithmetic>;
+  static constexpr int short_samples = resident_short_samples(Samples, Cluster);
   static constexpr int values = 4;
   static constexpr int sample_lanes = warp_size;
   TILEWELD_DEVICE static constexpr int sample(unsigned thread, int i) {
@@ -104,19 +104,29 @@ class resident_mlp {
   template <class Activation>
   TILEWELD_DEVICE void operator()(Activation activation, const quad& x, float t, const first_layer_terms<float>& terms,
                                   int live, quad& velocity) {
-    quad point = {x[0], x[1], x[2], x[3]};
-    if (activation.traits.uneven) scale_quad(point, network_.column_factors(0) + 2 * fresh_lane());
-    if (holds_pairs()) publish_pairs<state_blocks>(point, shared().state);
-    first_layer(activation, t, terms, live);
-#pragma unroll 1
-    for (int layer = 1; layer < last() - 1; ++layer) middle_layer<true>(activation, layer, live);
-    if (last() > 1) middle_layer<false>(activation, last() - 1, live);
-    last_layer(activation.traits.uneven, last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own, live,
-               velocity);
+    if constexpr (short_samples < Samples) {
+      if (live <= short_samples) return evaluate<short_samples / mma_samples>(activation, x, t, terms, live, velocity);
+    }
+    evaluate<groups>(activation, x, t, terms, live, velocity);
   }
 
  private:
   using group_blocks = block[groups];
+
+  /// For the first `Groups` groups of samples.
+  template <int Groups, class Activation>
+  TILEWELD_DEVICE void evaluate(Activation activation, const quad& x, float t, const first_layer_terms<float>& terms,
+                                int live, quad& velocity) {
+    quad point = {x[0], x[1], x[2], x[3]};
+    if (activation.traits.uneven) scale_quad(point, network_.column_factors(0) + 2 * fresh_lane());
+    if (holds_pairs(Groups)) publish_pairs<state_blocks>(point, shared().state);
+    first_layer<Groups>(activation, t, terms, live);
+#pragma unroll 1
+    for (int layer = 1; layer < last() - 1; ++layer) middle_layer<Groups, true>(activation, layer, live);
+    if (last() > 1) middle_layer<Groups, false>(activation, last() - 1, live);
+    last_layer<Groups>(activation.traits.uneven, last() == 1 ? shared().hidden[0] + rank_ * own_blocks : shared().own,
+                       live, velocity);
+  }
 
   /// By way of `shared_address_`, which the compiler keeps in a register.
   TILEWELD_DEVICE storage& shared() const {
@@ -134,7 +144,9 @@ class resident_mlp {
   TILEWELD_DEVICE int short_lived_lane() const {
     return groups > 1 || (scales_on_request && Cluster == 1) ? fresh_lane() : lane_;
   }
-  TILEWELD_DEVICE bool holds_pairs() const { return pair_warps == block_warps || warp_ < pair_warps; }
+  TILEWELD_DEVICE bool holds_pairs(int of_groups = groups) const {
+    return of_groups * group_pairs == block_warps || warp_ < of_groups * group_pairs;
+  }
   TILEWELD_DEVICE int pair_group() const { return groups == 1 ? 0 : warp_ / group_pairs; }
   TILEWELD_DEVICE auto place_of(int layer, int unit, int group) const {
     return [this, layer, unit, group] {
@@ -198,7 +210,7 @@ class resident_mlp {
     if (holds) mine.store(warp_ % group_pairs, lane % block_pairs, pairs, scales, scaled() && lane % block_pairs == 0);
   }
 
-  template <class Activation>
+  template <int Groups, class Activation>
   TILEWELD_DEVICE void first_layer(Activation activation, float t, const first_layer_terms<float>& terms, int live) {
     constexpr int halves = 2 * first_jobs;
     // Units of the padding take any real unit's terms: the next layer's weights for them are zero.
@@ -206,9 +218,9 @@ class resident_mlp {
       const int unit = least(thread / warp_size * first_jobs + i / 2, network_.blocks[1] - 1);
       return unit * unit_width + thread % warp_size / 4 * 2 + i % 2 * 16;
     };
-    activation_job<8, Activation> jobs[groups * first_jobs];
+    activation_job<8, Activation> jobs[Groups * first_jobs];
 #pragma unroll
-    for (int i = 0; i < groups * first_jobs; ++i)
+    for (int i = 0; i < Groups * first_jobs; ++i)
       jobs[i].prepare(activation, place_of(0, warp_ * first_jobs + i % first_jobs, i / first_jobs));
     float4* own_terms = shared().first_terms + warp_ * halves * 8 + lane_ / 4;
     if (__builtin_expect(!has_first_terms_, false)) {
@@ -224,23 +236,23 @@ class resident_mlp {
     }
     __syncthreads();
 
-    float sums[groups][4 * halves] = {};
+    float sums[Groups][4 * halves] = {};
     with_scaling([&](bool scaled, int lane) {
 #pragma unroll
       for (int k = 0; k < state_blocks; ++k) {
         const auto& units = weights_.first(k);
 #pragma unroll
-        for (int group = 0; group < groups; ++group)
+        for (int group = 0; group < Groups; ++group)
           multiply(sums[group], units, shared().state[k][group], lane, scaled);
       }
     });
 #pragma unroll
-    for (int i = 0; i < groups * first_jobs; ++i) {
+    for (int i = 0; i < Groups * first_jobs; ++i) {
       scale_job<first_jobs>(activation, sums[i / first_jobs] + i % first_jobs * 8, network_.row_factors(0),
                             i % first_jobs);
     }
 #pragma unroll
-    for (int i = 0; i < groups * halves; ++i) {
+    for (int i = 0; i < Groups * halves; ++i) {
       const float4 term = own_terms[i % halves * 8];
       add_bias(sums[i / halves] + i % halves * 4, factor_of(0, activation.input_scale),
                {fmaf(t, term.z, term.x), fmaf(t, term.w, term.y)});
@@ -248,13 +260,13 @@ class resident_mlp {
     if (__builtin_expect(terms.sample_rows != nullptr, false)) {
       const int thread = arch::fresh_thread_index();
 #pragma unroll
-      for (int i = 0; i < groups * halves; ++i) {
+      for (int i = 0; i < Groups * halves; ++i) {
         add_sample_rows(sums[i / halves] + i % halves * 4, terms, thread % 4 * 2 + i / halves * mma_samples, live,
                         feature_of(thread, i % halves), activation.input_scale);
       }
     }
 #pragma unroll
-    for (int i = 0; i < groups * first_jobs; ++i) {
+    for (int i = 0; i < Groups * first_jobs; ++i) {
       float* job = sums[i / first_jobs] + i % first_jobs * 8;
       mark_overflow<resident_mlp, Activation>(job[0], job[1]);
       jobs[i].finish(activation, job);
@@ -275,20 +287,20 @@ class resident_mlp {
   }
 
   /// `More` says whether another middle layer follows.
-  template <bool More, class Activation>
+  template <int Groups, bool More, class Activation>
   TILEWELD_DEVICE void middle_layer(Activation activation, int layer, int live) {
     const group_blocks* inputs = shared().hidden[(layer - 1) & 1] + warp_ / own_blocks * weights::middle_depth;
     group_blocks* outputs = More ? shared().hidden[layer & 1] + rank_ * own_blocks : shared().own;
     const float factor = factor_of(layer, activation.input_scale);
 
     if constexpr (Cluster == 1) {
-      activation_job<8, Activation> jobs[groups];
+      activation_job<8, Activation> jobs[Groups];
 #pragma unroll
-      for (int group = 0; group < groups; ++group) jobs[group].prepare(activation, place_of(layer, warp_, group));
-      float sums[groups][8] = {};
+      for (int group = 0; group < Groups; ++group) jobs[group].prepare(activation, place_of(layer, warp_, group));
+      float sums[Groups][8] = {};
       multiply_middle(sums, inputs, 0);
 #pragma unroll
-      for (int group = 0; group < groups; ++group) {
+      for (int group = 0; group < Groups; ++group) {
         float* job = sums[group];
         scale_job<1>(activation, job, network_.row_factors(layer));
 #pragma unroll
@@ -356,6 +368,7 @@ class resident_mlp {
     for (int i = 0; i < own_blocks / pair_blocks; ++i) publish_pairs<pair_blocks>(totals[i], outputs + i * pair_blocks);
   }
 
+  template <int Groups>
   TILEWELD_DEVICE void last_layer(bool uneven, const group_blocks* own, int live, quad& velocity) {
     constexpr int last_halves = weights::last_halves;
     constexpr int last_depth = weights::last_depth;
@@ -378,7 +391,7 @@ class resident_mlp {
     const float2 biases = biases_of(last(), 2 * lane_ % State);
     if constexpr (Cluster == 1) {
 #pragma unroll
-      for (int each = 0; each < groups; ++each) {
+      for (int each = 0; each < Groups; ++each) {
         if (each > 0) multiply_group(sums, each);
 #pragma unroll
         for (int i = 0; i < last_halves; ++i) {
@@ -408,7 +421,7 @@ class resident_mlp {
 
     // Every block adds the parts in the same order, so their copies of the state stay equal to the bit.
     velocity[0] = velocity[1] = velocity[2] = velocity[3] = 0;
-    if (!holds_pairs()) return;
+    if (!holds_pairs(Groups)) return;
     add_up(velocity, gathered);
     if (uneven) scale_quad(velocity, network_.row_factors(last()) + 2 * fresh_lane() % State);
     add_bias(velocity, factor, biases);

@@ -125,6 +125,11 @@ struct resident_layout {
   }
 };
 
+/// A `resident_mlp` in one block skips the groups that a tile of so few samples leaves empty.
+TILEWELD_HOST_DEVICE constexpr int resident_short_samples(int samples, int cluster) {
+  return cluster == 1 ? mma_samples : samples;
+}
+
 /// The weights that an H100's L1 holds beside that.
 inline constexpr int resident_cache_bytes = 152 * 1024;
 

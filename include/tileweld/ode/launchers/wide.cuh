@@ -1,6 +1,7 @@
 // The launches of a solve by the chain of GEMMs in kernels/wide.cuh.
 #pragma once
 
+#include <tileweld/gemm/split_weights.cuh>
 #include <tileweld/ode/kernels/combine.cuh>
 #include <tileweld/ode/kernels/wide.cuh>
 #include <tileweld/ode/launchers/first_layer.cuh>
@@ -16,6 +17,7 @@ class wide_launcher {
   using element = wide_element_t<T>;
   using activating = hidden_epilogue<T, Math == gemm::math::split ? tile::accuracy::full : tile::accuracy::fast>;
   static constexpr int output_tile = 64;
+  static constexpr bool may_split = Math == gemm::math::split;
 
  public:
   status load(const network_shape& shape, const stored_weights<T>& weights, const device_facts& device) {
@@ -39,6 +41,28 @@ class wide_launcher {
       }
     }
     return load_kernels(device, combine_, scale_rows_, small_hidden_, small_output_);
+  }
+
+  /// After `load`. Deep layers then have split weights, for which `carve` and `pack` must follow.
+  status split_weights() {
+    if constexpr (may_split) {
+      for (int i = 0; i < shape_.layers; ++i)
+        TILEWELD_TRY(split_[i].load(shape_.widths[i + 1], shape_.widths[i], device_));
+      return load_kernels(device_, packed_hidden_, packed_output_);
+    }
+    return {};
+  }
+
+  void carve(arena& memory) {
+    for (auto& layer : split_) layer.carve(memory);
+  }
+
+  /// From the stored weights.
+  status pack(cudaStream_t stream) const {
+    if constexpr (may_split) {
+      for (int i = 0; i < shape_.layers; ++i) TILEWELD_TRY(split_[i].pack(weights_->dense[i], stream));
+    }
+    return {};
   }
 
   status solve(const chunk_call<T>& job, const wide_scratch<T>& scratch, cudaStream_t stream) const {
@@ -181,7 +205,8 @@ class wide_launcher {
           return view(rows.data(), {bands, index_t{band_samples}, rows.extent(2)},
                       {band_samples * rows.stride(1), rows.stride(1), index_t{1}});
         };
-        return output_.run({in_bands(product.a), product.b, in_bands(product.c)}, update, stream);
+        return multiply(output_, packed_output_, layer, {in_bands(product.a), product.b, in_bands(product.c)}, update,
+                        stream);
       }
       activating epilogue;
       epilogue.terms =
@@ -189,9 +214,19 @@ class wide_launcher {
       epilogue.unscales = scratch.unscales;
       epilogue.t = t;
       epilogue.function = weights_->packed.function;
-      TILEWELD_TRY(small_hidden_.suits(product, share) ? small_hidden_.run(product, epilogue, share, stream)
-                                                       : hidden_.run(product, epilogue, stream));
+      TILEWELD_TRY(small_hidden_.suits(product, share)
+                       ? small_hidden_.run(product, epilogue, share, stream)
+                       : multiply(hidden_, packed_hidden_, layer, product, epilogue, stream));
     }
+  }
+
+  template <class Plain, class Packed, class Epilogue>
+  status multiply(const Plain& plain, [[maybe_unused]] const Packed& packed, [[maybe_unused]] int layer,
+                  const gemm::arguments<T, element>& product, const Epilogue& epilogue, cudaStream_t stream) const {
+    if constexpr (may_split) {
+      if (split_[layer]) return packed.run({product.a, split_[layer].parts(), product.c}, epilogue, stream);
+    }
+    return plain.run(product, epilogue, stream);
   }
 
   // Float has two arithmetics to compile, so it has fewer widths.
@@ -199,6 +234,10 @@ class wide_launcher {
                std::conditional_t<is_16_bit<T>, gemm::all_widths, gemm::widths<128>>>
       hidden_;
   gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
+  gemm::engine<float, float, activating, gemm::k_major, gemm::math::packed, gemm::widths<64, 128>> packed_hidden_;
+  gemm::engine<float, float, update_epilogue<T>, gemm::k_major, gemm::math::packed, gemm::widths<output_tile>>
+      packed_output_;
+  gemm::split_weights<> split_[max_layers];
   small_layer<T, element, activating> small_hidden_;
   small_layer<T, element, update_epilogue<T>> small_output_;
   kernel<void (*)(view<const float, 3>, T*, float*)> scale_rows_;
