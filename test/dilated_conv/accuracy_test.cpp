@@ -45,18 +45,34 @@ TEMPLATE_TEST_CASE("tiles of 96 channels take their weights from packed tiles of
   CHECK((account.path != tw::path::hopper || account.kernel.find("128x96") != std::string::npos));
 }
 
-TEMPLATE_TEST_CASE("one tile of 160 channels takes the place of two that are partly empty", "[gpu]", __half,
+TEMPLATE_TEST_CASE("one tile of 160 channels takes the place of two that are partly empty", "[gpu]", float, __half,
                    __nv_bfloat16) {
   REQUIRE_GPU();
   int multiprocessors = 0;
   support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
   scenario each(2, 72, GENERATE(136, 160), multiprocessors * 128 - 3, 1, 1);
+  each.options.precision = tw::precision::tf32;
   each.options.after = kind::gelu;
   if (each.outputs == 136) each.taps = 3, each.options.after = kind::silu, each.has_norm_after = true;
   fixture<TestType> made(each);
   const auto conv = made.create();
   const tw::description account = conv.describe(made.args);
   CHECK((account.path != tw::path::hopper || account.kernel.find("128x160") != std::string::npos));
+  made.check(conv);
+}
+
+TEMPLATE_TEST_CASE("channels first, a long halo takes a tile of 256 steps", "[gpu]", float, __half, __nv_bfloat16) {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const index_t channels = GENERATE(50, 64);
+  scenario each(multiprocessors, channels, channels, 1000, 5, 65);
+  each.place_all({});
+  each.options.precision = tw::precision::tf32;
+  fixture<TestType> made(each);
+  const auto conv = made.create();
+  const tw::description account = conv.describe(made.args);
+  CHECK((account.path != tw::path::hopper || account.kernel.find("256x64") != std::string::npos));
   made.check(conv);
 }
 

@@ -43,6 +43,15 @@ TEST_CASE("a tile of 160 channels is steady on a busy card", "[gpu][busy]") {
   check_on_busy_card<__half>({1, 72, 136, index_t{multiprocessors} * 128, 1, 1});
 }
 
+TEST_CASE("a tile of 256 steps by 64 channels is steady on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  int multiprocessors = 0;
+  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  scenario each(multiprocessors, 40, 64, 760, 3, 65);
+  each.place_all({});
+  check_on_busy_card<__half>(each);
+}
+
 TEST_CASE("the fp32 mode is steady on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
   scenario each(1, 200, GENERATE(64, 256), 200, 3, 2);

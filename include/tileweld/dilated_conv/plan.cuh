@@ -280,7 +280,8 @@ inline plan evaluate(const call_shape& packed, const device_facts& device, int t
   plan made;
   made.tile = tile_index;
   schedule& order = made.order;
-  if (!cut_time(order, call, tile, how.run) || !cut_taps(order, call, tile, how)) return made;
+  if (!cut_time(order, call, tile, how.run) || !tile.takes(order.load) || !tile.takes(order.store)) return made;
+  if (!cut_taps(order, call, tile, how)) return made;
   const int multiprocessors = greatest(device.multiprocessors / call.layout.channel_tiles(), 1);
   const int rounds = ceil_div(order.tiles, multiprocessors);
   if (tile.loaders > 1 && rounds > 1) return made;
@@ -345,9 +346,8 @@ void for_each_candidate(const call_shape& call, const device_facts& device, cons
   for (int index = 0; index < tile_count; ++index) {
     const tile_shape tile = tile_at(index);
     if (!is_small && ((tile.channels < call.layout.tile_channels && !tile.split) || tile.loaders > 1)) continue;
-    if (can_serve(tile, call.layout, device) && (!tile.takes_only_rows() || (call.input.rows && call.output.rows))) {
+    if (can_serve(tile, call.layout, device))
       for_each_cut(with_tile(call, tile), tile, [&](const cut& how) { consider(index, how); });
-    }
   }
 }
 

@@ -22,7 +22,8 @@ struct tile_traits {
   static constexpr int pairing = tile_at(Index).pairing;
   static constexpr int teams = tile_at(Index).teams;
   static constexpr int loaders = tile_at(Index).loaders;
-  static constexpr bool takes_only_rows = tile_at(Index).takes_only_rows();
+  static constexpr bool takes_rows = tile_at(Index).takes(access::rows);
+  static constexpr bool takes_any_access = tile_at(Index).takes(access::elements);
   static constexpr bool takes_boxes = tile_at(Index).takes_boxes();
   static constexpr bool shares_boxes = tile_at(Index).shares_boxes();
   static constexpr tile_shape shape = tile_at(Index);
@@ -38,7 +39,7 @@ struct tile_traits {
   /// What the sums and the epilogue leave a Hopper loader.
   TILEWELD_HOST_DEVICE static constexpr int loader_registers() {
     if (has_spare_registers) return 96;
-    if (channels > max_tile_channels) return 56;
+    if (channels > max_tile_channels || (!takes_rows && !is_16_bit<T>)) return 56;
     return is_16_bit<T> || split ? 72 : 64;
   }
 
@@ -187,14 +188,15 @@ TILEWELD_DEVICE T* stepped(T* start, index_t stride, int steps) {
 /// Calls `body` with `mode` as a constant.
 template <class Tile, class Body>
 TILEWELD_DEVICE void with_access(access mode, const Body& body) {
-  if (Tile::takes_only_rows || mode == access::rows) {
+  if constexpr (!Tile::takes_any_access) {
+    constexpr access only = Tile::takes_rows ? access::rows : access::columns;
+    body(std::integral_constant<access, only>());
+  } else if (mode == access::rows) {
     body(std::integral_constant<access, access::rows>());
-  } else if constexpr (!Tile::takes_only_rows) {
-    if (mode == access::columns) {
-      body(std::integral_constant<access, access::columns>());
-    } else {
-      body(std::integral_constant<access, access::elements>());
-    }
+  } else if (mode == access::columns) {
+    body(std::integral_constant<access, access::columns>());
+  } else {
+    body(std::integral_constant<access, access::elements>());
   }
 }
 

@@ -25,18 +25,19 @@ struct tile_shape {
   TILEWELD_HOST_DEVICE constexpr int parts() const { return split ? 2 : pairing; }
   TILEWELD_HOST_DEVICE constexpr int threads() const { return teams * (1 + loaders) * warpgroup_size; }
   TILEWELD_HOST_DEVICE constexpr bool is_oversize() const { return channels > max_tile_channels; }
-  TILEWELD_HOST_DEVICE constexpr bool takes_only_rows() const { return pairing > 1 || products == 1 || is_oversize(); }
-  TILEWELD_HOST_DEVICE constexpr bool takes_boxes() const { return hopper && !split && pairing == 1; }
-  TILEWELD_HOST_DEVICE constexpr bool shares_boxes() const { return takes_boxes() && channels == max_tile_channels; }
-  /// Floats would spill beside an oversize tile's sums.
-  TILEWELD_HOST_DEVICE constexpr bool takes_element(int bytes) const {
-    return bytes == word_bytes ? !is_oversize() : !split;
+  TILEWELD_HOST_DEVICE constexpr bool is_long() const { return products > 2 && channels > block_channels; }
+  TILEWELD_HOST_DEVICE constexpr bool takes(access mode) const {
+    if (is_long()) return mode == access::columns;
+    return mode == access::rows || (pairing == 1 && products > 1 && !is_oversize());
   }
+  TILEWELD_HOST_DEVICE constexpr bool takes_boxes() const { return hopper && !split && pairing == 1 && !is_long(); }
+  TILEWELD_HOST_DEVICE constexpr bool shares_boxes() const { return takes_boxes() && channels == max_tile_channels; }
+  TILEWELD_HOST_DEVICE constexpr bool takes_element(int bytes) const { return bytes == word_bytes || !split; }
   /// The Hopper kernel's barriers, and its channels' `finish`.
   TILEWELD_HOST_DEVICE constexpr int header_bytes() const { return is_oversize() ? 2560 : 2048; }
 };
 
-inline constexpr int tile_count = 16;
+inline constexpr int tile_count = 17;
 
 TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
   constexpr tile_shape tiles[tile_count] = {
@@ -45,6 +46,7 @@ TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
       {true, false, 32, 2, 2, 2, 1},   //
       {true, false, 32, 4, 1, 2, 1},   //
       {true, false, 64, 2, 1, 2, 1},   //
+      {true, false, 64, 4, 1, 2, 1},   // channels first, where steps keep their order and so have a long halo
       {true, false, 96, 2, 1, 2, 1},   //
       {true, false, 128, 2, 1, 2, 1},  //
       {true, false, 160, 2, 1, 2, 1},  // in the place of two packed tiles that are partly empty
@@ -65,6 +67,7 @@ TILEWELD_HOST_DEVICE constexpr tile_shape tile_at(int index) {
 /// left L2 by the time that it is read again as the residual (112 against 105 us for 32 channels and 11 taps in fp16).
 TILEWELD_HOST_DEVICE constexpr int slabs_in_flight(const tile_shape& tile, access load, int element_bytes) {
   if (tile.loaders > 1) return load == access::elements ? 1 : 2;
+  if (tile.is_long()) return 1;  // there is no room for more
   if (load == access::elements || (load == access::rows && tile.channels * element_bytes == row_bytes)) return 1;
   return tile.channels == 64 && !tile.split ? 3 : 2;
 }

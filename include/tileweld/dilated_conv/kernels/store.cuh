@@ -32,12 +32,13 @@ class tile_writer {
   static constexpr int block_vectors = 4 * column_slots / length;
   // Where `write_in_steps` would outlast the other team's products.
   static constexpr bool has_own_gelu = is_16_bit<T> && Tile::teams == 2 && Tile::channels >= 2 * block_channels;
+  static constexpr bool is_cramped = !is_16_bit<T> && (Tile::channels > max_tile_channels || !Tile::takes_rows);
   static constexpr int never = -(1 << 30);
 
   /// The residual's vectors that have registers while the products run.
   TILEWELD_HOST_DEVICE static constexpr int room_for_residual() {
     if (Tile::hopper && Tile::has_spare_registers) return by_rows ? 16 : 12;
-    if (!Tile::hopper || !by_rows) return 4;
+    if (!Tile::hopper || !by_rows) return is_cramped ? 5 : 4;
     if (Tile::channels > max_tile_channels) return 2;
     return is_16_bit<T> ? 6 : 5;
   }
@@ -126,8 +127,12 @@ class tile_writer {
     }
   }
 
-  /// How many of the residual's vectors have been fetched once `done` are written, each of which frees registers.
-  TILEWELD_DEVICE static constexpr int fetched(int done) { return done + least(early + done / 2, greatest(early, 10)); }
+  /// How many of the residual's vectors have been fetched once `done` are written, each of which frees registers. A
+  /// vector needs four in a row, and one of floats shares those with a line in the second half.
+  TILEWELD_DEVICE static constexpr int fetched(int done) {
+    const int freed = is_cramped ? greatest(done - count / 2, 0) : done / 2;
+    return done + least(early + freed, greatest(early, 10));
+  }
 
   /// Moves the sums of the block from vector `index` on to scratch[slot][lane % 4][32 steps]. The slots run over a
   /// line's steps, and then over the channels in a lane's vector of sums.
