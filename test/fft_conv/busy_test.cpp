@@ -38,7 +38,7 @@ TEST_CASE("fft_conv: short filters on a busy card", "[fft_conv][gpu][busy]") {
 
 TEST_CASE("fft_conv: the transform in float on a busy card", "[fft_conv][gpu][busy]") {
   REQUIRE_GPU();
-  check_on_busy_card<__nv_bfloat16>({GENERATE(701, 1000, 2051, 10501), 0, 0, 2, 2, 1});
+  check_on_busy_card<__nv_bfloat16>({GENERATE(381, 701, 1000, 2051, 10501), 0, 0, 2, 2, 1});
 }
 
 TEST_CASE("fft_conv: windows on a busy card", "[fft_conv][gpu][busy]") {

@@ -142,7 +142,7 @@ TEST_CASE("fft_conv: every length has a transform in fp16, whose tiles fit and a
 }
 
 TEST_CASE("fft_conv: the spectrum's order is a permutation of each segment", "[fft_conv]") {
-  const int lines = GENERATE(fft::short_segment_lines, fft::line_points);
+  const int lines = GENERATE(fft::shortest_segment_lines, fft::short_segment_lines, fft::line_points);
   std::vector<int> seen(static_cast<std::size_t>(lines) * fft::line_points);
   for (int i = 0; i < lines * fft::line_points; ++i) ++seen.at(fft::spectrum_index(i % lines, i / lines, lines));
   CHECK(std::count(seen.begin(), seen.end(), 1) == lines * fft::line_points);

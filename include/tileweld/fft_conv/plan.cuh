@@ -35,6 +35,7 @@ constexpr transform_shape choose_shape(int length, int block_points = max_block_
   if (small_transforms) {
     take_smaller(best, {}, radices<1>{}, length, block_points);
     take_smaller(best, {1, 1, 1, short_segment_lines}, short_first_radices{}, length, block_points);
+    take_smaller(best, {1, 1, 1, shortest_segment_lines}, shortest_first_radices{}, length, block_points);
   }
   if (best.points() > block_points) take_smaller_long(best, outer_radices{}, length);
   return best;

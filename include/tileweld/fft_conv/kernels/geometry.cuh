@@ -15,6 +15,7 @@ inline constexpr int line_points = warp_size;  // also the points that one threa
 inline constexpr int line_bytes = line_points * 2 * sizeof(float) + 16;
 inline constexpr int warp_points = warp_size * line_points;
 inline constexpr int short_segment_lines = 8;
+inline constexpr int shortest_segment_lines = 4;
 
 inline constexpr int long_threads = 256;
 inline constexpr int long_tile_points = long_threads * line_points;
@@ -28,6 +29,7 @@ using radices = std::integer_sequence<int, Radices...>;
 
 using first_radices = radices<2, 3, 4, 5, 6, 8, 10, 12, 16>;
 using short_first_radices = radices<1, 2, 3, 5, 6, 10>;
+using shortest_first_radices = radices<3, 5>;
 using outer_radices = radices<4, 8, 16, 32>;
 
 /// The radices by which a row is split, in order, down to single points.

@@ -80,8 +80,9 @@ class float_method : public full_width_method<T> {
   float* late_skips_ = nullptr;
 };
 
-template <class T, bool SmallTransforms>
-class float_block_method final : public float_method<T> {
+/// One that takes whole rows, by one of fused.cuh's launchers.
+template <class T, class Launcher>
+class float_row_method : public float_method<T> {
  public:
   using float_method<T>::float_method;
 
@@ -89,6 +90,34 @@ class float_block_method final : public float_method<T> {
     TILEWELD_TRY(float_method<T>::load());
     return launcher_.load(this->shape(), this->device());
   }
+
+  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
+
+  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+    return launcher_.run(x, filters_for(x), workspace, stream);
+  }
+
+  std::string name(const call<T>& x) const override {
+    const int past = x.length() - this->points();
+    return (this->shape().is_long() ? "long FFT in float, " : "block FFT in float, ") + name_of(this->shape().list()) +
+           (past > 0 ? "+" + std::to_string(past) : "");
+  }
+
+ protected:
+  virtual float_filters filters_for(const call<T>& /*x*/) const { return this->filters(); }
+
+ private:
+  Launcher launcher_;
+};
+
+template <class T>
+using float_long_method = float_row_method<T, long_launcher<T, float_filters>>;
+
+/// Its rows may overhang the transform.
+template <class T, bool SmallTransforms>
+class float_block_method final : public float_row_method<T, block_launcher<T, float_filters, SmallTransforms>> {
+ public:
+  using float_row_method<T, block_launcher<T, float_filters, SmallTransforms>>::float_row_method;
 
   void carve(arena& memory) override {
     float_method<T>::carve(memory);
@@ -102,47 +131,17 @@ class float_block_method final : public float_method<T> {
     return float_method<T>::pack(filter, stream);
   }
 
-  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
+ private:
+  float_filters filters_for(const call<T>& x) const override {
     float_filters filters = this->filters();
     if (x.length() > this->points())
       filters.overhang = {overhang(), overhang_taps_[0], overhang_taps_[1], this->state().skip};
-    return launcher_.run(x, filters, workspace, stream);
+    return filters;
   }
 
-  std::string name(const call<T>& x) const override {
-    const int past = x.length() - this->points();
-    return "block FFT in float, " + name_of(this->shape().list()) + (past > 0 ? "+" + std::to_string(past) : "");
-  }
-
- private:
   int overhang() const { return greatest(this->length() - this->points(), 0); }
 
-  block_launcher<T, float_filters, SmallTransforms> launcher_;
   float* overhang_taps_[2] = {};
-};
-
-template <class T>
-class float_long_method final : public float_method<T> {
- public:
-  using float_method<T>::float_method;
-
-  status load() override {
-    TILEWELD_TRY(float_method<T>::load());
-    return launcher_.load(this->shape(), this->device());
-  }
-
-  std::size_t workspace_bytes(index_t rows) const override { return launcher_.workspace_bytes(rows); }
-
-  status run(const call<T>& x, void* workspace, cudaStream_t stream) const override {
-    return launcher_.run(x, this->filters(), workspace, stream);
-  }
-
-  std::string name(const call<T>& /*x*/) const override {
-    return "long FFT in float, " + name_of(this->shape().list());
-  }
-
- private:
-  long_launcher<T, float_filters> launcher_;
 };
 
 template <class T>

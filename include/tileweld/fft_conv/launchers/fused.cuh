@@ -19,8 +19,10 @@ class block_launcher {
     kernel_ = {block_kernel<T, line_points, first_radices, Filters>, blocks};
     if constexpr (SmallTransforms) {
       if (shape.first == 1) kernel_ = {block_kernel<T, line_points, radices<1>, Filters>, blocks};
-      if (shape.lines != line_points)
+      if (shape.lines == short_segment_lines)
         kernel_ = {block_kernel<T, short_segment_lines, short_first_radices, Filters>, blocks};
+      if (shape.lines == shortest_segment_lines)
+        kernel_ = {block_kernel<T, shortest_segment_lines, shortest_first_radices, Filters>, blocks};
     }
     TILEWELD_TRY(kernel_.load(device));
     const result<int> resident = kernel_.resident_blocks(device);
