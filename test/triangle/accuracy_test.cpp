@@ -37,6 +37,7 @@ TEMPLATE_TEST_CASE("triangle shapes", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
                std::pair(sizes{1, 39, 136, 200}, false), std::pair(sizes{1, 17, 256, 256}, false),
                std::pair(sizes{1, 12, 384, 384}, true), std::pair(sizes{1, 6, 200, 72}, true),
                std::pair(sizes{1, 5, 456, 32}, false), std::pair(sizes{2, 21, 37, 19}, true),
+               std::pair(sizes{1, 41, 200, 72}, true), std::pair(sizes{1, 34, 144, 128}, false),
                std::pair(sizes{2, 5, 1, 1}, false));
   CAPTURE(size.length, size.channels, size.hidden);
   CHECK(names(fixture<TestType>(size, incoming).check(), "plain") == std::is_same_v<TestType, fp64>);

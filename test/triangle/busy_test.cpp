@@ -44,14 +44,15 @@ TEST_CASE("the resident triangle kernels for a large H on a busy card", "[gpu][b
 
 TEST_CASE("the triangle's cluster kernels on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
-  require_steady<fp16>({1, 39, 136, 8}, false);
+  require_steady<fp16>({1, 39, 136, GENERATE(8, 136)}, false);
 }
 
 TEMPLATE_TEST_CASE("the resident triangle kernels' rings go round on a busy card", "[gpu][repeat]", tf32, bf16) {
   REQUIRE_GPU();
   // Each block, or each cluster, of a whole card takes more pieces than its longest ring has stages.
-  require_steady<TestType>(
-      GENERATE(sizes{26, 48, 32, 16}, sizes{16, 48, 32, 136}, sizes{8, 48, 136, 136}, sizes{4, 48, 264, 72}), false);
+  require_steady<TestType>(GENERATE(sizes{26, 48, 32, 16}, sizes{16, 48, 32, 136}, sizes{8, 48, 136, 72},
+                                    sizes{8, 48, 136, 136}, sizes{4, 48, 264, 72}),
+                           false);
 }
 
 TEMPLATE_TEST_CASE("the triangle's tile kernels on a busy card", "[gpu][busy]", fp32, fp16) {

@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
   }
 }
 
-template <class T, int Span>
+template <class T, int Span, int Hidden>
 __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     last_in_cluster(const __grid_constant__ resident_last_params params) {
   static_assert(sizeof(cluster_last_storage<T, Span>) <= hopper_shared_bytes);
@@ -206,6 +206,7 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
     arch::wait_for_previous_grid();
     arch::let_next_grid_start();
 
+    constexpr bool has_room = Span + Hidden < held_depth;  // for the helpers to hold t in registers
     const auto wait_for_t = [&](tile::ring_position at) {
       shared.t_loaded.wait(at);
       return piece_operand<T, contiguous::mn>{shared.t_data[at.stage], width.hidden};
@@ -225,14 +226,14 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
 #pragma unroll 1
       for (unsigned turn = 0; blockIdx.y + turn * gridDim.y < params.order.count; ++turn) {
         auto to = tile::ring_position::after<decltype(rings.ready)::stages>(turn);
-        prepare_t<max_resident_hidden(Span)>(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
-                                             [&] { return wait_for_t(tile::ring_position::after<t_stages>(turn)); });
+        prepare_t<has_room ? Hidden : Span>(params, blockIdx.y + turn * gridDim.y, warp, rings.ready, to,
+                                            [&] { return wait_for_t(tile::ring_position::after<t_stages>(turn)); });
         load(turn + t_stages - 1);
       }
     };
     const auto multiply = [&](int multiplier) {
       if (multiplier_number(multiplier) >= output_bands(width)) return;
-      output_band<T, Span> mine(params, multiplier_number(multiplier));
+      output_band<T, Span, Hidden> mine(params, multiplier_number(multiplier));
       unsigned char* slot = shared.slots[multiplier];
       arch::mbarrier& slot_is_ready = shared.slot_is_ready[multiplier];
       const auto prepare_slot = [&](unsigned piece) {
@@ -264,7 +265,8 @@ __global__ void __launch_bounds__(hopper_bound(resident_threads), 1)
       });
       arch::wait_for_store_reads();
     };
-    take_roles(help, [&] { rings.template normalise<stage::last>(params.weights, params.order); }, multiply);
+    take_roles<has_room ? 192 : 200, has_room ? 64 : 40>(
+        help, [&] { rings.template normalise<stage::last>(params.weights, params.order); }, multiply);
     arch::sync_cluster();
   }
 }

@@ -47,7 +47,7 @@ TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piec
   const float stored = piece_traits<T>::scaled
                            ? params.t_units.at(place.entry, place.row, place.column + first + measured_position())
                            : 1;
-  const float unit = measure_contracted<greatest(Span, Hidden)>(wait_for_t(), first, stored, params.weights);
+  const float unit = measure_contracted<Hidden>(wait_for_t(), first, stored, params.weights);
   arch::fence_async_shared();  // the multipliers release t for these warps too
   ready.ring.wait_until_free(at);
   if (arch::lane_index() % 4 < 2) ready.factors[at.stage][first + measured_position()] = unit;
@@ -263,7 +263,7 @@ TILEWELD_DEVICE void project_pieces(const resident_first_params& params, ready_r
 }
 
 /// What a multiplier of the last stage holds: one band, which is 64 channels of the output.
-template <class T, int Span, int Hidden = max_resident_hidden(Span)>
+template <class T, int Span, int Hidden>
 class output_band {
  public:
   using traits = piece_traits<T>;
@@ -283,7 +283,7 @@ class output_band {
   template <class Ready>
   TILEWELD_DEVICE void update(Ready& ready, tile::ring_position at, const piece_operand<T, contiguous::mn>& t) {
     const auto x = ready.x(at, params_.weights.width);
-    if constexpr (Span == block_span) {
+    if constexpr (Span + Hidden < held_depth) {
       float logits[traits::sums] = {};
       gate_.start(logits, x);
       projection_.start(sum_, t);
@@ -297,7 +297,7 @@ class output_band {
 #pragma unroll
         for (int i = 0; i < traits::sums; ++i) sum_[i] = gate(terms_[i / 2 % 2].value(sum_[i]), logits[i]);
       });
-      ready.release_after_wgmma(at);
+      Span == block_span ? ready.release_after_wgmma(at) : ready.release(at);
     } else {
       projection_.multiply(sum_, t);
       apply_units(sum_, ready.factors[at.stage]);

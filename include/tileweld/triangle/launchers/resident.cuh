@@ -25,10 +25,12 @@ class resident_launcher {
       } else if constexpr (is_16_bit<T>) {  // floats leave too few stages
         last_ = {last_resident<T, middle_span>, shape_with<block_last_storage<T, middle_span>>};
       }
-    } else if (span_ == middle_span) {
-      choose_cluster_kernels<middle_span>();
+    } else if (span_ == wide_span) {
+      choose_cluster_kernels<wide_span, block_span>();
+    } else if (width.hidden <= block_span) {
+      choose_cluster_kernels<middle_span, block_span>();
     } else {
-      choose_cluster_kernels<wide_span>();
+      choose_cluster_kernels<middle_span, middle_span>();
     }
     TILEWELD_TRY(load_kernels(device, first_, last_));
     // Each kernel takes a whole multiprocessor, so one count serves both.
@@ -103,10 +105,10 @@ class resident_launcher {
   template <class Storage>
   static constexpr launch_shape shape_with{resident_threads, sizeof(Storage), launch_mode::overlapped};
 
-  template <int Span>
+  template <int Span, int Hidden>
   void choose_cluster_kernels() {
     first_ = {first_in_cluster<T, Span>, shape_with<cluster_first_storage<T, Span>>};
-    last_ = {last_in_cluster<T, Span>, shape_with<cluster_last_storage<T, Span>>};
+    last_ = {last_in_cluster<T, Span, Hidden>, shape_with<cluster_last_storage<T, Span>>};
   }
 
   static piece_order order_of(const view<const T, 4>& z) { return {z.extent(0), z.extent(1), z.extent(2)}; }
