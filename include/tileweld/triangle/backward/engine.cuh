@@ -66,7 +66,7 @@ class engine : public training::engine_base<problem> {
     schedule plan;
     typename strip_launcher<T>::room strips;
     float* fused;
-    scaled_room scaled;
+    rescaling scaled;
   };
 
   room carve_call(training::call_memory& places, const triangle_args<T>& args) const {
@@ -101,7 +101,7 @@ class engine : public training::engine_base<problem> {
       if (at.are_scaled) {
         // Widened t and b have been read for the last time when d_a and d_b are written.
         call.a = as_view(scratch.take<gradient>(call.d_a.size())), call.b = call.d_b, call.t = call.d_a;
-        at.scaled = scaled_room::take(scratch, at.plan, scaled, call.d_t, forward_->packed());
+        at.scaled = take_rescaling(scratch, at.plan, scaled, call.d_t, forward_->packed());
       }
     }
     call.of_z = folded_gradients<real>::take(scratch, side_rows() + channels(), channels());
@@ -163,7 +163,7 @@ class engine : public training::engine_base<problem> {
 
   status take_steps_in_strips(const triangle_backward_args<T>& back, const room& at, cudaStream_t stream) const {
     if constexpr (in_floats) {
-      if (at.are_scaled) TILEWELD_TRY(scaled_.widen(at.scaled, at.strips.call, stream));
+      if (at.are_scaled) TILEWELD_TRY(scaled_.widen(at.scaled, at.plan, at.strips.call, stream));
     }
     TILEWELD_TRY(strips_.last_stage(back, at.strips, stream));
     TILEWELD_TRY(through_contraction(at, false, stream));
@@ -188,7 +188,7 @@ class engine : public training::engine_base<problem> {
     // A GEMM transposes floats faster as its first operand, and the first stage can follow d_a either way round.
     const bool turns_d_a = in_floats && !at.are_scaled;
     if constexpr (in_floats) {
-      TILEWELD_TRY(at.are_scaled ? scaled_.through_contraction(at.scaled, call, stream)
+      TILEWELD_TRY(at.are_scaled ? scaled_.through_contraction(at.scaled, at.plan, call, stream)
                                  : through_contraction(at, turns_d_a, stream));
     } else {
       TILEWELD_TRY(through_contraction(at, turns_d_a, stream));

@@ -8,33 +8,28 @@
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::triangle::backward {
 
-struct scaled_room : rescaling {
-  /// Both operands lie in the floats of `d_t`.
-  static scaled_room take(arena& memory, const schedule& plan, const workspace_planes& planes,
-                          const view<float, 3>& d_t, const packed_weights<float>& weights) {
-    const index_t length = plan.length;
-    const auto as_view = [&](void* data) {
-      return view<__half, 3>(static_cast<__half*>(data), plan.entries, d_t.extent(1), d_t.extent(2));
-    };
-    scaled_room at{};
-    for (int i = 0; i < 2; ++i) {
-      at.operands[i] = as_view(d_t.present() ? d_t.data() + i * d_t.size() / 2 : nullptr);
-      at.sides[i] = {i == 0 ? planes.streamed : planes.held, plan.length,
-                     weights.plane_units + index_t{i} * side_channels(weights.width), weights.side_unit};
-    }
-    at.contraction = {by_row(as_view(planes.contracted), plan),
-                      {planes.streamed.row_units, planes.held.row_units, plan.length, plan.length},
-                      by_row(at.operands[0], plan),
-                      {memory.take<float>(plan.entries * length * length), plan.entries, length, length}};
-    at.shape = plan.plane(plan.length);
-    at.pitch = basic_divisor<int>(plan.pitch);
-    at.line_units = {memory.take<float>(2 * plan.entries * length), 2, plan.entries, length};
-    at.plan = plan;
-    return at;
+/// Both operands lie in the floats of `d_t`.
+inline rescaling take_rescaling(arena& memory, const schedule& plan, const workspace_planes& planes,
+                                const view<float, 3>& d_t, const packed_weights<float>& weights) {
+  const index_t length = plan.length;
+  const auto as_view = [&](void* data) {
+    return view<__half, 3>(static_cast<__half*>(data), plan.entries, d_t.extent(1), d_t.extent(2));
+  };
+  rescaling at{};
+  for (int i = 0; i < 2; ++i) {
+    at.operands[i] = as_view(d_t.present() ? d_t.data() + i * d_t.size() / 2 : nullptr);
+    at.sides[i] = {i == 0 ? planes.streamed : planes.held, plan.length,
+                   weights.plane_units + index_t{i} * side_channels(weights.width), weights.side_unit};
   }
-
-  schedule plan;
-};
+  at.contraction = {by_row(as_view(planes.contracted), plan),
+                    {planes.streamed.row_units, planes.held.row_units, plan.length, plan.length},
+                    by_row(at.operands[0], plan),
+                    {memory.take<float>(plan.entries * length * length), plan.entries, length, length}};
+  at.shape = plan.plane(plan.length);
+  at.pitch = basic_divisor<int>(plan.pitch);
+  at.line_units = {memory.take<float>(2 * plan.entries * length), 2, plan.entries, length};
+  return at;
+}
 
 template <class Plane>
 class scaled_planes {
@@ -52,30 +47,31 @@ class scaled_planes {
     return load_kernels(device_, widen_, measure_, rescale_);
   }
 
-  status widen(const scaled_room& at, const call_tensors<float>& call, cudaStream_t stream) const {
+  status widen(const rescaling& at, const schedule& plan, const call_tensors<float>& call, cudaStream_t stream) const {
     constexpr int block_positions = 16 * tile::run_threads;
     constexpr int most_blocks = 1024;  // in one plane
     return widen_.launch(
-        {at.plan.entries * call.a.extent(1), least(ceil_div(at.shape.positions(), block_positions), most_blocks), 3},
+        {plan.entries * call.a.extent(1), least(ceil_div(at.shape.positions(), block_positions), most_blocks), 3},
         stream, at, {{call.a, call.b, call.t}});
   }
 
   /// From the d_t that the fused last stage has left, to d_a and d_b.
-  status through_contraction(const scaled_room& at, const call_tensors<float>& call, cudaStream_t stream) const {
+  status through_contraction(const rescaling& at, const schedule& plan, const call_tensors<float>& call,
+                             cudaStream_t stream) const {
     const auto hidden = static_cast<int>(call.d_a.extent(1));
     TILEWELD_TRY(
-        measure_.launch({ceil_div(at.shape.rows, tile::run_threads / warp_size), at.plan.entries, 2}, stream, at));
+        measure_.launch({ceil_div(at.shape.rows, tile::run_threads / warp_size), plan.entries, 2}, stream, at));
     TILEWELD_TRY(rescale_.launch({ceil_div(at.shape.positions(), tile::run_threads * tile::vector_length<Plane>),
-                                  at.plan.entries, hidden / rescaled_channels},
+                                  plan.entries, hidden / rescaled_channels},
                                  stream, at));
     const auto multiply = [&](const auto& gemm, int which, const view<Plane, 3>& d_t, const view<float, 3>& to) {
       const side_units& other = at.sides[1 - which];
-      const view<Plane, 3> side(static_cast<Plane*>(other.side.data), at.plan.entries, hidden, at.shape.stride());
-      return gemm.run({d_t, squares(side, at.plan).transposed(), squares(to, at.plan)},
+      const view<Plane, 3> side(static_cast<Plane*>(other.side.data), plan.entries, hidden, at.shape.stride());
+      return gemm.run({d_t, squares(side, plan).transposed(), squares(to, plan)},
                       {{}, at.line_units.select(0, which), other, basic_divisor<int>(hidden)}, stream);
     };
-    TILEWELD_TRY(multiply(for_a_, 0, squares(at.operands[0], at.plan), call.d_a));
-    return multiply(for_b_, 1, squares(at.operands[1], at.plan).transposed(), call.d_b);
+    TILEWELD_TRY(multiply(for_a_, 0, squares(at.operands[0], plan), call.d_a));
+    return multiply(for_b_, 1, squares(at.operands[1], plan).transposed(), call.d_b);
   }
 
  private:

@@ -210,15 +210,6 @@ class unit_walk {
             coming_mark_ == reset_step};
   }
 
-  /// Only the `d_y` of a step's first unit, without a `fetch`.
-  TILEWELD_DEVICE real incoming(int walked) const {
-    const int position = position_after(walked);
-    real d_y = has_handed_ || has_factor_ ? 1 : 0;
-    if (has_handed_) d_y *= convert<real>(*arch::add_product(handed_, all_.pitches.handed, position));
-    if (has_factor_) d_y *= convert<real>(*arch::add_product(factor_, all_.pitches.factor, position));
-    return *mark_after(walked) == padding_step ? 0 : d_y;
-  }
-
   TILEWELD_DEVICE void store(int walked, int kind, const real (&gradients)[Units]) const {
     const int position = position_after(walked);
     gradient* to = after(arch::add_product(d_gates_, all_.pitches.d_gates, position), all_.d_gate_offsets[kind]);

@@ -117,8 +117,10 @@ __global__ void __launch_bounds__(tile::run_threads) survey_incoming(const __gri
       unit_walk<T, 1> own(all, cell, sample, unit, true);
       amax = fmaxf(amax, fabsf(*carried_by(all, cell, sample, unit, carried_state)));
 #pragma unroll
-      for (int k = 0; k < surveyed_steps; ++k)
-        amax = fmaxf(amax, fabsf(own.incoming(k * (cell.steps - 1) / (surveyed_steps - 1))));
+      for (int k = 0; k < surveyed_steps; ++k) {
+        own.fetch(k * (cell.steps - 1) / (surveyed_steps - 1));
+        amax = fmaxf(amax, fabsf(own.terms(0).d_y));
+      }
     });
     raise_amax(cell.range->incoming, amax);
   }
