@@ -21,8 +21,7 @@ struct call {
 
 /// With which a float projection to so many `outputs` fills half of the card.
 inline index_t batch_for_split_weights(index_t length, index_t outputs) {
-  int multiprocessors = 0;
-  example::check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   return tw::detail::ceil_div(index_t{multiprocessors} * 128 * 64, length * outputs);
 }
 

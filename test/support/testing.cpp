@@ -62,6 +62,12 @@ example::safetensors case_file(const std::string& name) {
   return example::safetensors((folder.empty() ? TILEWELD_CASES_FOLDER : folder) + '/' + name + ".safetensors");
 }
 
+int multiprocessors() {
+  int count = 0;
+  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0));
+  return count;
+}
+
 int property_cases(int quick_count) { return count_from_environment("TILEWELD_PROPERTY_CASES", quick_count); }
 
 void require_repeatable(const std::function<call(device_pool&)>& make_call) {

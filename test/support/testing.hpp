@@ -39,6 +39,9 @@ example::safetensors data_file(const std::string& name);
 /// test/cases/<name>.safetensors.
 example::safetensors case_file(const std::string& name);
 
+/// Of the first card, for sizes that fill it.
+int multiprocessors();
+
 /// How many cases a property test draws: TILEWELD_PROPERTY_CASES, or else `quick_count`.
 int property_cases(int quick_count);
 
