@@ -35,8 +35,7 @@ TEMPLATE_TEST_CASE("three loaders take a small call's slabs in turn", "[gpu][san
 
 TEMPLATE_TEST_CASE("tiles of 96 channels take their weights from packed tiles of 128", "[gpu]", float, __half) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   scenario filling(1, 40, 380, multiprocessors / 4 * 128 - 3, 3, 1);
   filling.options.precision = tw::precision::tf32;
   check_everywhere<TestType>(filling);
@@ -48,8 +47,7 @@ TEMPLATE_TEST_CASE("tiles of 96 channels take their weights from packed tiles of
 TEMPLATE_TEST_CASE("one tile of 160 channels takes the place of two that are partly empty", "[gpu]", float, __half,
                    __nv_bfloat16) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   scenario each(2, 72, GENERATE(136, 160), multiprocessors * 128 - 3, 1, 1);
   each.options.precision = tw::precision::tf32;
   each.options.after = kind::gelu;
@@ -63,8 +61,7 @@ TEMPLATE_TEST_CASE("one tile of 160 channels takes the place of two that are par
 
 TEMPLATE_TEST_CASE("channels first, a long halo takes a tile of 256 steps", "[gpu]", float, __half, __nv_bfloat16) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   const index_t channels = GENERATE(50, 64);
   scenario each(multiprocessors, channels, channels, 1000, 5, 65);
   each.place_all({});
@@ -103,8 +100,7 @@ TEMPLATE_TEST_CASE("blocks take many tiles each, with resident and streamed weig
 
 TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room", "[gpu][sanitize]", __half, float) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   const bool is_channels_first = GENERATE(true, false);
   const int length = (is_channels_first ? 5 : 8) * multiprocessors + 1;
   scenario wide(2, 408, 520, length, is_channels_first ? 1 : 2, 3);
@@ -125,8 +121,7 @@ TEMPLATE_TEST_CASE("a wide layer activates its input once, where it has the room
 
 TEMPLATE_TEST_CASE("TMA fills the slabs of an activated copy, at any reach", "[gpu]", __half, float) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   for (const auto& [taps, dilation] : {std::pair{1, 1}, {2, 1}, {2, 150}, {2, 700}}) {
     const int length = 90 * multiprocessors;
     scenario wide(2, 72, 512, length, taps, dilation);

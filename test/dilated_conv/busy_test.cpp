@@ -38,18 +38,21 @@ TEST_CASE("a block with streamed weights is steady on a busy card", "[gpu][busy]
 
 TEST_CASE("a tile of 160 channels is steady on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   check_on_busy_card<__half>({1, 72, 136, index_t{multiprocessors} * 128, 1, 1});
 }
 
 TEST_CASE("a tile of 256 steps by 64 channels is steady on a busy card", "[gpu][busy]") {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  support::check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int multiprocessors = support::multiprocessors();
   scenario each(multiprocessors, 40, 64, 760, 3, 65);
   each.place_all({});
   check_on_busy_card<__half>(each);
+}
+
+TEST_CASE("joined samples are steady on a busy card", "[gpu][busy]") {
+  REQUIRE_GPU();
+  check_on_busy_card<__half>({index_t{support::multiprocessors()} * 8, 72, 72, 6, 3, 1});
 }
 
 TEST_CASE("the fp32 mode is steady on a busy card", "[gpu][busy]") {

@@ -26,6 +26,29 @@ TEMPLATE_TEST_CASE("a sample has the same bits whatever the batch and its place 
   }
 }
 
+TEMPLATE_TEST_CASE("joined samples keep their own bits, beside a NaN too", "[gpu][sanitize]", float, __half) {
+  REQUIRE_GPU();
+  scenario each(index_t{support::multiprocessors()} * 8 + 1, 72, 72, GENERATE(8, 13), 5, 4);
+  each.place_all(GENERATE(channels_last(), support::placement{}));
+  for (const tw::common_options& variant : variants<TestType>()) {
+    static_cast<tw::common_options&>(each.options) = variant;
+    INFO(each.text());
+    fixture<TestType> made(each);
+    support::write(made.x.slice(0, 6, 1), made.cpu.poisoned({1, each.inputs, each.length}));
+    const tw::dilated_conv<TestType> conv = made.create();
+    CHECK(conv.describe(made.args).kernel.find("joined") != std::string::npos);
+    REQUIRE_OK(conv.run(made.args, made.gpu.workspace(conv.workspace_bytes(made.args))));
+    for (const index_t sample : {index_t{0}, index_t{5}, index_t{7}, each.batch - 1}) {
+      tw::dilated_conv_args<TestType> alone;
+      alone.x = alone.residual = made.args.x.slice(0, sample, 1);
+      alone.y = made.gpu.template poisoned<TestType>({1, each.outputs, each.length}, each.y_place);
+      REQUIRE_OK(conv.run(alone));
+      CHECK(support::same_bits(alone.y, made.args.y.slice(0, sample, 1)));
+    }
+    CHECK(made.gpu.guards_intact());
+  }
+}
+
 TEMPLATE_TEST_CASE("a block gives the same bits from a graph and from eight threads", "[gpu][repeat]", float,
                    __nv_bfloat16) {
   REQUIRE_GPU();

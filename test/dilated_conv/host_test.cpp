@@ -286,6 +286,35 @@ TEST_CASE("every plan fits its card and writes each step once") {
   }
 }
 
+TEST_CASE("joined samples have a plan at their longest reach, which writes each step once") {
+  const tw::detail::device_facts device = support::any_card();
+  const bool split = GENERATE(false, true);
+  const int channels = GENERATE(8, 64, 96, 150, 512);
+  constexpr int batch = 37;
+  const conv::sample_joining joined{GENERATE(140, 512), 777, 131};
+  for (const int taps : {2, 3, 9, 33}) {
+    conv::call_shape call = call_of(1, channels, batch * joined.period, taps, 1, taps != 3, device.hopper, split);
+    call.dilation = conv::most_joined_reach(call.layout) / (taps - 1);
+    call.input = {};
+    call.is_activated = true;
+    call.joined = joined;
+    const conv::plan chosen = conv::choose_plan(call, device);
+    CAPTURE(split, channels, taps);
+    REQUIRE(chosen.blocks > 0);
+    std::vector<int> writes(std::size_t{batch} * joined.pitch);
+    const int rows = conv::tile_at(chosen.tile).rows();
+    for (int row = 0; row < batch * joined.period; ++row) {
+      const conv::row_mark first = chosen.order.place(row / rows, rows).first;
+      if (chosen.order.owns(first, row % rows)) ++writes.at(chosen.order.time(first, row % rows));
+    }
+    for (int sample = 0; sample < batch; ++sample) {
+      const auto own = writes.begin() + index_t{sample} * joined.pitch;
+      REQUIRE(std::count(own, own + joined.length, 1) == joined.length);
+    }
+    CHECK(std::count(writes.begin(), writes.end(), 1) == batch * joined.length);
+  }
+}
+
 TEST_CASE("a chain's tiles write each step once") {
   const int batch = GENERATE(1, 3, 7, 20);
   const int length = GENERATE(1, 99, 1601, 5000);

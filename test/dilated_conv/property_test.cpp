@@ -125,7 +125,38 @@ std::string make_awkward(fixture<T>& made, const scenario& drawn, std::mt19937& 
   return done;
 }
 
+/// Enough of them to be joined, as far as the reach and the strides allow.
+scenario draw_short_samples(std::mt19937& random) {
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution<int>(low, high)(random); };
+  scenario drawn = draw_scenario(random);
+  drawn.batch = index_t{support::multiprocessors()} * between(6, 9);
+  drawn.taps = between(1, 5);
+  drawn.options.dilation = between(1, 3);
+  drawn.options.pad_left %= 8;
+  drawn.options.pad_right %= 8;
+  drawn.length = between(0, 1) == 0 ? between(1, 24) : 8 * between(1, 3);
+  if (drawn.output_length() < 1) drawn.length += drawn.taps * drawn.options.dilation;
+  if (drawn.residual == residual_from::input && drawn.output_length() > drawn.length)
+    drawn.residual = residual_from::other;
+  if (!drawn.options.batch_statistics && between(0, 2) == 0) {
+    drawn.options.stride = between(2, 3);
+    drawn.residual = residual_from::other;
+  }
+  drawn.residual_excess = 0;
+  drawn.lengths.clear();
+  return drawn;
+}
+
 }  // namespace
+
+TEMPLATE_TEST_CASE("random blocks of many short samples match the reference", "[gpu][property]", float, __half) {
+  REQUIRE_GPU();
+  std::mt19937 random(static_cast<unsigned>(tw::element_type_of<TestType>));
+  for (int index = 0; index < support::property_cases(160) / 8; ++index) {
+    INFO("case " << index);
+    check_everywhere<TestType>(draw_short_samples(random));
+  }
+}
 
 TEMPLATE_TEST_CASE("random blocks match the reference", "[gpu][property]", EVERY_TYPE) {
   REQUIRE_GPU();

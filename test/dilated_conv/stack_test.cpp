@@ -142,6 +142,21 @@ void check_stored(const std::vector<stage>& stages, const example::safetensors& 
 
 }  // namespace
 
+TEMPLATE_TEST_CASE("a stack joins its short samples, through a stride and upsampling", "[gpu]", float, __half) {
+  REQUIRE_GPU();
+  support::device_pool gpu;
+  const index_t batch = index_t{support::multiprocessors()} * 8;
+  std::vector<stage> stages;
+  add_stage<TestType>(stages, gpu, 72, 72, 5, 1).residual = stage::stack_input;
+  add_stage<TestType>(stages, gpu, 72, 72, 3, 1).stride = 2;
+  add_stage<TestType>(stages, gpu, 72, 72, 4, 1).upsample = 2;
+  add_stage<TestType>(stages, gpu, 72, 72, 3, 2).output = 0;
+  const tw::dilated_conv_stack_args<TestType> args{
+      gpu.normal<TestType>({batch, 72, 6}), {gpu.poisoned<TestType>({batch, 72, 6})}, {}};
+  CHECK(create_stack<TestType>(stages, {}).describe(args).kernel.find("joined") != std::string::npos);
+  check_stack(gpu, stages, args, 4);
+}
+
 TEMPLATE_TEST_CASE("Piper's decoder gives its voice's audio", "[gpu][data]", float, __half) {
   REQUIRE_GPU();
   const example::safetensors file = support::data_file("piper_decoder");

@@ -31,6 +31,7 @@ TEST_CASE("fft_conv: every transform, and short filters", "[gpu]") {
   check_step(fft_conv_model{2, 2, 700, 128, 2, 0, true, false, true, {700, 333}}, how);
   check_step(fft_conv_model{70, 2, 131, 400, 1, 150, false, true, false, {}, 5000}, how);
   check_step(fft_conv_model{2, 2, 4096}, how);
+  check_step(fft_conv_model{5, 3, 601}, how);
 }
 
 TEST_CASE("fft_conv: rows of whole vectors, whose spectra are made again", "[gpu]") {
@@ -228,8 +229,7 @@ TEST_CASE("ode: a small batch, with the weights in registers", "[gpu]") {
 
 /// Enough for any network that the backward pass can hold on chip.
 index_t on_chip_batch() {
-  int multiprocessors = 0;
-  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  const int multiprocessors = support::multiprocessors();
   return index_t{125} * multiprocessors + 3;
 }
 
@@ -326,6 +326,8 @@ TEST_CASE("large steps, which take several chunks, strips and slices", "[gpu][la
   SECTION("dilated_conv") {
     check(conv_model{{32, 32, 11, {4, conv_padding::same, 0, 0, kind::relu, {}, {}, 1e-5, true}}, {9, 15'001}});
     check(conv_model{{264, 264, 3, {64}}, {3, 2114, true}});
+    check(conv_model{{136, 136, 5, {1, conv_padding::same, 0, 0, kind::silu, {}, kind::silu, 1e-5, true}},
+                     {900, 9, true}});
   }
   SECTION("ode") { check(ode_model{{20'000, 30, {128, 200}}, 21, tw::ode_method::heun}); }
   SECTION("gru") {

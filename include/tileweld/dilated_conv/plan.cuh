@@ -4,39 +4,14 @@
 // The choices made here therefore never change a bit of a result.
 #pragma once
 
-#include <tileweld/dilated_conv/kernels/geometry.cuh>
+#include <tileweld/dilated_conv/input_copy.cuh>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 TILEWELD_BEGIN_NAMESPACE
 namespace detail::dilated_conv {
-
-/// Which wide accesses a tensor's strides allow.
-struct tensor_form {
-  bool rows = true;
-  bool columns = true;
-  bool time_major = false;  // neighbouring steps are closer than neighbouring channels
-  bool regular = true;      // the other stride is small
-  bool words = false;       // its elements have 4 bytes, and its steps adjoin
-};
-
-template <class T>
-tensor_form form_of(const view<T, 3>& tensor) {
-  if (!tensor.present()) return {};
-  constexpr auto length = static_cast<index_t>(vector_bytes / sizeof(T));
-  const auto whole = [&](int axis) { return tensor.extent(axis) == 1 || tensor.stride(axis) % length == 0; };
-  const auto is_small = [&](int axis) { return is_small_stride<T>(tensor.stride(axis)); };
-  const auto vectors_along = [&](int fine, int coarse) {
-    return is_aligned(tensor.data(), vector_bytes) && whole(0) && whole(coarse) && is_small(coarse) &&
-           tensor.stride(fine) == 1 && tensor.extent(fine) % length == 0;
-  };
-  const bool time_major = std::llabs(tensor.stride(2)) < std::llabs(tensor.stride(1));
-  return {vectors_along(1, 2), vectors_along(2, 1), time_major, is_small(time_major ? 1 : 2),
-          sizeof(T) == word_bytes && tensor.stride(2) == 1 && is_small(1)};
-}
 
 /// What the choice depends on.
 struct call_shape {
@@ -49,6 +24,7 @@ struct call_shape {
   tensor_form output;     // of the whole epilogue
   bool is_simple = true;  // see `schedule`
   bool is_activated = false;
+  sample_joining joined = {};  // `length` is then that of them all, in the input
 };
 
 template <class T>
@@ -66,40 +42,12 @@ call_shape shape_of(const layer_call<T>& call) {
       call.filter.dilation,
       call.left,
       call.x.extent(0),
-      call.output_length,
+      call.joined.period > 0 ? static_cast<int>(call.x.extent(2)) : call.output_length,
       form_of(call.x),
       {in_rows, simple && to.columns && addend.columns, to.time_major, simple && alike && to.regular && addend.regular},
       simple,
-      call.is_activated};
-}
-
-/// The channels-last copy that activate.cuh makes of a call's input, without its address; absent where it does not pay.
-///
-/// The figures are cycles of a multiprocessor for each 64 bytes of input, from layers of 512 to 1536 channels on an
-/// H200. Split operands hide their loaders' work behind three products.
-template <class T>
-view<T, 3> activated_copy(const layer_call<T>& call, const device_facts& device) {
-  constexpr double pass = 9.5;
-  constexpr double launch = 5000;
-  constexpr double first_slab = 420;
-  const filter_layout& layout = call.filter.layout;
-  const tensor_form form = form_of(call.x);
-  const double moving = form.rows ? (layout.taps == 1 ? 3.5 : 1.2) : form.columns ? 3 : 9;
-  const double loader = moving + (is_linear_in_parts(call.before) ? 0 : 9);
-  const index_t steps = call.x.extent(0) * call.x.extent(2);
-  const double rows = static_cast<double>(steps * layout.chunks()) / device.multiprocessors;
-  const bool can_copy = !call.is_activated && !std::is_same_v<T, double> && layout.parts == 1 && steps <= max_tiles &&
-                        (call.x.stride(1) == 1 || call.x.stride(2) == 1);
-  // However small the call, some multiprocessor loads a whole tile.
-  constexpr index_t tile_steps = 128;
-  const double loaded =
-      greatest(rows * layout.channel_tiles(), static_cast<double>(least(steps, tile_steps) * layout.chunks()));
-  // Nothing hides the slabs of its first tile, which three loaders share if that is its only one.
-  const bool has_one_round = ceil_div(steps, tile_steps) * layout.channel_tiles() <= device.multiprocessors;
-  const double start = device.hopper ? layout.chunks() * first_slab / (has_one_round ? 3 : 1) : 0;
-  if (!can_copy || loaded * loader + start - rows * pass < launch) return {};
-  const index_t pitch = round_up(layout.inputs, vector_bytes / layout.element_bytes);
-  return view(static_cast<T*>(nullptr), call.x.extent(0), call.x.extent(2), pitch).transposed();
+      call.is_activated,
+      call.joined};
 }
 
 struct plan {
@@ -123,9 +71,8 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   const int period = in_order ? 1 : tile.pairing * call.dilation;
   const int width = in_order ? 1 : run;
   order.run = divisor(width);
-  order.row_fraction = ceil_div(1 << schedule::fraction_bits, width);
   order.phases = in_order ? 1 : least(call.dilation, call.length);
-  order.gap = period - width;
+  order.gap = order.input_gap = period - width;
   order.shift_rows = in_order ? call.dilation : run;
   order.strips = divisor(ceil_div(order.phases, width));
   const int strip_rows = call.length / period * width + least(call.length % period, width);
@@ -134,6 +81,13 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   order.tiles_per_sample = divisor(static_cast<int>(tiles_per_sample));
   order.tile_steps = ceil_div(call.length, order.tiles_per_sample.value());
   order.tiles = static_cast<int>(tiles_per_sample * call.batch);
+  if (const sample_joining& joined = call.joined; joined.period > 0) {
+    if (!in_order) return false;
+    order.run = divisor(joined.period);
+    order.phases = joined.length;
+    order.gap = joined.pitch - joined.period;
+  }
+  order.row_fraction = ceil_div(1 << schedule::fraction_bits, order.run.value());
 
   const int vector_length = vector_bytes / call.layout.element_bytes;
   const bool aligned_runs = in_order || (run % 8 == 0 && call.dilation % 8 == 0);
@@ -141,7 +95,7 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
     return form.rows ? access::rows : form.columns && columns ? access::columns : access::elements;
   };
   order.load = best(call.input, aligned_runs && (in_order || call.left % vector_length == 0));
-  order.store = best(call.output, aligned_runs);
+  order.store = best(call.output, aligned_runs && call.joined.period % 8 == 0);
   const bool aligned_taps = call.left % vector_length == 0 && call.dilation % vector_length == 0;
   order.output_is_time_major = call.output.time_major;
   order.output_is_regular = call.output.regular;

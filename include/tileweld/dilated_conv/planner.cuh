@@ -22,7 +22,7 @@ class planner {
   }
 
  private:
-  using key = std::array<index_t, 13>;
+  using key = std::array<index_t, 16>;
 
   struct entry {
     key of{};  // zeros are no call's
@@ -41,19 +41,14 @@ class planner {
       return bits_of(of.rows, of.columns, of.time_major, of.regular, of.words);
     };
     const filter_layout& layout = call.layout;
-    return {layout.inputs,
-            layout.outputs,
-            layout.taps,
-            layout.element_bytes,
-            layout.tile_channels,
-            layout.parts,
-            call.dilation,
-            call.left,
-            call.batch,
-            call.length,
-            form(call.input),
-            form(call.output),
-            bits_of(layout.is_fixed, call.is_simple, call.is_activated)};
+    return {layout.inputs,        layout.outputs,
+            layout.taps,          layout.element_bytes,
+            layout.tile_channels, layout.parts,
+            call.dilation,        call.left,
+            call.batch,           call.length,
+            call.joined.period,   call.joined.pitch,
+            call.joined.length,   form(call.input),
+            form(call.output),    bits_of(layout.is_fixed, call.is_simple, call.is_activated)};
   }
 
   mutable std::mutex mutex_;

@@ -2,7 +2,7 @@
 //
 // The convolution's loaders do that work once for each tile of output channels. A wide layer has many, so where the
 // work is long, with a transposition or a GELU, it is cheaper to go through memory once more. A layer with
-// a stride always does, since the copy also lays its windows side by side.
+// a stride always does, since the copy also lays its windows side by side. Short samples gain by it too: it joins them.
 #pragma once
 
 #include <tileweld/arch/grid.cuh>
@@ -16,11 +16,13 @@ inline constexpr int activated_steps = 128;
 inline constexpr int activated_vectors = activating_threads / warp_size;
 
 /// Row r of the copy is step r / `taps` * `stride` + r % `taps` * `dilation` - `left`, or zeros outside the sample.
+/// Where it `joins` samples, r / `taps` is the sample.
 struct window_map {
   divisor taps;
   int stride = 1;
   int dilation = 0;
   int left = 0;
+  bool joins = false;
 
   TILEWELD_DEVICE int step_of(int row) const {
     return taps.quotient(row) * stride + taps.remainder(row) * dilation - left;
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(activating_threads, 4)
       const int row = first_step + step + pass * warp_size;
       const int t = windows.step_of(least(row, steps - 1));
       if (channels <= 0 || row >= steps || !is_inside(t, end)) continue;
-      const T* from = &call.x(sample, channel_of(vector), t);
+      const T* from = &call.x(windows.joins ? windows.taps.quotient(row) : sample, channel_of(vector), t);
       if (in_rows) {
         loaded[pass] = *reinterpret_cast<const tile::vector<T, length>*>(from);
       } else if (call.x.stride(1) == 1 && channels >= length) {

@@ -128,7 +128,7 @@ class slab_loader {
       for_each_batch(slab, [&](auto /*size*/, int start) {
         by_columns ? copy_columns(slab, first, chunk, start) : copy_elements(slab, first, chunk, start);
       });
-      if (first.time >= 0 && order_.time(first, order_.slab_rows - 1) < end_) return {chunk, all_lanes};
+      if (first.time >= 0 && time_of(first, order_.slab_rows - 1) < end_) return {chunk, all_lanes};
     }
     std::uint32_t live = 0;
     for_each_batch(slab, [&](auto size, int start) {
@@ -136,7 +136,7 @@ class slab_loader {
       std::uint32_t bits = 0;
 #pragma unroll
       for (int i = 0; i < decltype(size)::value * parts; ++i) {
-        const int t = order_.time(mark, i / parts * row_step) + i % parts * call_.filter.dilation;
+        const int t = time_of(mark, i / parts * row_step) + i % parts * call_.filter.dilation;
         if (is_inside(t, end)) bits |= 1U << i;
         if constexpr (by_rows) {
           arch::copy_async_if(is_inside(t, end), place_of(first_vector(slab), start, i),
@@ -152,7 +152,10 @@ class slab_loader {
   /// type, which seldom has any.
   TILEWELD_DEVICE vector_norm load_norm(int chunk) const {
     vector_norm norm{};
-    if constexpr (holds_norm) {
+    if (Tile::split && call_.is_activated) {  // it has only to be split
+#pragma unroll
+      for (float& scale : norm.scale) scale = 1;
+    } else if constexpr (holds_norm) {
       if constexpr (!is_16_bit<T>) load_part(norm.offset, call_.norm.offset, chunk);
       load_part(norm.scale, call_.norm.scale, chunk);
       load_part(norm.shift, call_.norm.shift, chunk);
@@ -185,6 +188,8 @@ class slab_loader {
   }
 
  private:
+  TILEWELD_DEVICE int time_of(const row_mark& mark, int row) const { return order_.time(mark, row, side::input); }
+
   /// Where the warp keeps its copy of a slab's scales, shifts and offsets.
   TILEWELD_DEVICE std::uint32_t norm_of(std::uint32_t slab) const {
     return slab + order_.slab_bytes - slab_norm_bytes + warp_ * (slab_norm_bytes / 4);
@@ -252,7 +257,7 @@ class slab_loader {
     const int lane = arch::lane_index();
     const int channel = chunk * Tile::chunk_channels + lane / channel_lanes;
     const int row = start + lane % channel_lanes * length;
-    const int t = order_.time(first, row);
+    const int t = time_of(first, row);
     // The tensor's length is whole vectors, so a vector may pass the sample's end.
     const bool wanted = is_inside(t, end_) && row < order_.read_rows;
     const T* source = stepped(sample_ + t, call_.x.stride(1), channel);
@@ -271,7 +276,7 @@ class slab_loader {
   TILEWELD_DEVICE void copy_words(std::uint32_t slab, const row_mark& first, int chunk, int start) const {
     const int lane = arch::fresh_thread_index() % warp_size;
     const int channel = chunk * Tile::chunk_channels;
-    const int t = order_.time(first, start + lane);
+    const int t = time_of(first, start + lane);
     const int channels = is_inside(t, end_) ? call_.filter.layout.inputs - channel : 0;
     const T* source = stepped(sample_ + t, call_.x.stride(1), channel);
 #pragma unroll
@@ -291,8 +296,7 @@ class slab_loader {
     const int first_channel = chunk * Tile::chunk_channels;
     const int channels = call_.filter.layout.inputs - first_channel;
     const auto source = [&](int row, int channel) {
-      return sample_ +
-             call_.x.offset(0, first_channel + channel, clamped(order_.time(first, start + row), 0, end_ - 1));
+      return sample_ + call_.x.offset(0, first_channel + channel, clamped(time_of(first, start + row), 0, end_ - 1));
     };
     const auto place = [&](int row, int which) {
       return arch::shared_pointer<vector>(slab + start * row_bytes + vector_offset(row, which));
@@ -300,8 +304,8 @@ class slab_loader {
 
     if (stride == 1) {
       if constexpr (is_16_bit<T>) {
-        const int t = order_.time(first, start);
-        if (order_.gap == 0 && t >= 0 && t + pass_rows <= end_)
+        const int t = time_of(first, start);
+        if (order_.input_gap == 0 && t >= 0 && t + pass_rows <= end_)
           return copy_adjoining(slab + start * row_bytes, t, first_channel);
       }
       const int which = lane % vectors_per_row;

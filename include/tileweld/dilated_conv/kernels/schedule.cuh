@@ -9,6 +9,10 @@
 // The next tap is then `run` rows on, whatever the dilation. A tile is a range of rows of one strip. Its slab is those
 // rows and the halo after them, for one chunk of channels, activated, in shared memory: every tap reads the same slab.
 //
+// Short samples are joined in their activated copy, with the padding between them, and so share tiles. The input is
+// then one sample in its own order. A run of rows is a sample of the output, and the gap after it leads to the next
+// one.
+//
 // A pairing kernel gives each row two steps, t and t + dilation, in the two parts of its slab. Shift s of its taps + 1
 // multiplies the input at t + s * dilation by taps s - 1 and s side by side, so one product serves both outputs.
 // The first and the last shift have one tap and serve one output: a zero tap would carry a NaN beyond its reach.
@@ -54,6 +58,8 @@ struct tile_place {
   row_mark first;
 };
 
+enum class side { input, output };
+
 struct schedule {
   static constexpr int fraction_bits = 20;
 
@@ -67,6 +73,7 @@ struct schedule {
   int row_fraction = 0;  // 1 / run in fixed point, rounded up
   int phases = 1;        // that have outputs
   int gap = 0;           // the steps that a strip skips after each run
+  int input_gap = 0;     // the same in the input
   int shift_rows = 1;    // between neighbouring taps, or pairs of them
 
   // A chunk's shifts are cut into pieces, each one copy of weights. A slab serves all of them, or one piece.
@@ -103,10 +110,11 @@ struct schedule {
   TILEWELD_HOST_DEVICE bool is_streaming() const { return piece_slots < pieces; }
   TILEWELD_HOST_DEVICE int part_bytes() const { return slab_rows * row_bytes; }
 
+  TILEWELD_HOST_DEVICE int gap_in(side in) const { return in == side::input ? input_gap : gap; }
   TILEWELD_HOST_DEVICE int index_of(int tile) const { return backwards ? tiles - 1 - tile : tile; }
 
   /// Neighbouring tiles take neighbouring strips, so that together they read whole pages of memory.
-  TILEWELD_HOST_DEVICE tile_place place(int tile, int tile_rows) const {
+  TILEWELD_HOST_DEVICE tile_place place(int tile, int tile_rows, side in = side::output) const {
     const int index = index_of(tile);
     const int sample = tiles_per_sample.quotient(index);
     const int in_sample = index - sample * tiles_per_sample.value();
@@ -115,7 +123,7 @@ struct schedule {
     const int row = in_strip * tile_rows;
     const int runs = run.quotient(row);
     const int in_run = row - runs * run.value();
-    return {sample, {first_phase + row + runs * gap, first_phase + in_run, in_run * row_fraction}};
+    return {sample, {first_phase + row + runs * gap_in(in), first_phase + in_run, in_run * row_fraction}};
   }
 
   /// A tile that owns no row.
@@ -129,8 +137,8 @@ struct schedule {
     return (mark.position + row * row_fraction) >> fraction_bits;
   }
 
-  TILEWELD_HOST_DEVICE int time(const row_mark& mark, int row) const {
-    return mark.time + row + runs_to(mark, row) * gap;
+  TILEWELD_HOST_DEVICE int time(const row_mark& mark, int row, side in = side::output) const {
+    return mark.time + row + runs_to(mark, row) * gap_in(in);
   }
 
   /// False in the last strip for the phases past the dilation, whose steps belong to the first.
@@ -163,6 +171,13 @@ struct output_step {
 /// The block's own epilogue, and then a stage's addend and its scaled output.
 inline constexpr int max_output_steps = 3;
 
+/// How joined samples lie. A period of 0 leaves them apart.
+struct sample_joining {
+  int period = 0;  // their distance in the activated copy
+  int pitch = 0;   // and in the output, in steps
+  int length = 0;  // of each one's output
+};
+
 /// One block of one call. Its tensors are [batch, channels, length].
 template <class T>
 struct layer_call {
@@ -171,6 +186,7 @@ struct layer_call {
   activation before;
   bool is_activated = false;  // x holds operands already: see activate.cuh
   int left = 0;
+  sample_joining joined;  // x and the lengths are then those of a single sample
   view<const T, 3> x;
   sample_lengths input_lengths;
   sample_lengths output_lengths;

@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
     unsigned char* slab = arch::dynamic_shared();
     unsigned char* piece = slab + order.slab_bytes;
     const int first_channel = static_cast<int>(blockIdx.y) * Tile::channels;
-    const tile_place place = order.place(static_cast<int>(blockIdx.x), Tile::rows);
+    const auto tile = static_cast<int>(blockIdx.x);
+    const tile_place place = order.place(tile, Tile::rows, side::input);
 
     typename Tile::sums sums;
     sum_map<Tile>::start(sums, call.filter.finish.offset + first_channel);
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(warpgroup_size, tile_at(Index).split ? 2 : 3)
     const int warp = arch::warp_index();
     with_access<Tile>(order.store, [&](auto mode) {
       constexpr access store = decltype(mode)::value;
-      tile_writer<Tile, store>(call, order, place, first_channel, warp)
+      tile_writer<Tile, store>(call, order, order.place(tile, Tile::rows), first_channel, warp)
           .write(sums, reinterpret_cast<float*>(piece + order.piece_bytes) + warp * scratch_floats(store));
     });
   }

@@ -118,7 +118,7 @@ class hopper_block {
     tile::ring_position at;
 #pragma unroll 1
     for (int tile = first_tile(); tile < order_.tiles; tile += tiles_per_round()) {
-      const tile_place place = order_.place(tile, Tile::rows);
+      const tile_place place = order_.place(tile, Tile::rows, side::input);
 #pragma unroll 1
       for (int chunk = 0, shift = 0; chunk < order_.chunks; at.advance(order_.slab_slots)) {
         load_slab(boxes, at, place, chunk, shift);
@@ -241,7 +241,7 @@ class hopper_block {
       in_flight[depth - 1] = {};
 
       if (to_copy == 0 && tile < order_.tiles) {
-        loader.start_tile(order_.place(tile, Tile::rows));
+        loader.start_tile(order_.place(tile, Tile::rows, side::input));
         tile += tiles_per_round();
         prefetch();
         chunk = 0;

@@ -183,9 +183,10 @@ class block_launcher {
       return view(memory.take<T>(batch * length * channels), batch, length, channels).transposed();
     };
     passes around;
-    if (shape.stride > 1 && call.output_length > 0)
-      around.windows =
-          take(index_t{call.output_length - 1} * windows_of(shape).taps.value() + shape.taps, pitch_of(shape));
+    if (shape.stride > 1 && call.output_length > 0) {
+      const index_t new_taps = windows_of(shape).taps.value();  // whole windows apart, samples can be joined
+      around.windows = take((call.output_length - 1) * new_taps + round_up(shape.taps, new_taps), pitch_of(shape));
+    }
     const bool is_bare = call.step_count == 1 && !call.steps[0].addend.present();
     if (shape.is_transposed() && (!call.has_room_uncut || !is_bare || shape.is_gated || call.sample_bias.present())) {
       around.sums = take(shape.uncut_length(call.x.extent(2)), shape.outputs).slice(2, shape.left, call.output_length);

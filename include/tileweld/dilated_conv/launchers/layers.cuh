@@ -135,7 +135,7 @@ class layer_launcher {
 
   std::size_t copy_bytes(const layer_call<T>& call) const {
     arena counter;
-    counter.take<T>(activated_copy(call, device_).size());
+    counter.take<T>(activated_copy(call, device_).tensor.size());
     return counter.bytes();
   }
 
@@ -161,8 +161,11 @@ class layer_launcher {
       return double_.launch({chosen.blocks, call.filter.layout.channel_tiles()}, context.stream, call);
     } else {
       const layer_call<T> given = call;
-      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present())
-        TILEWELD_TRY(activate(given, copy, {}, context.stream));
+      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present()) {
+        const int period = call.joined.period;
+        TILEWELD_TRY(activate(given, copy, period > 0 ? window_map{divisor(period), 0, 1, 0, true} : window_map{},
+                              context.stream));
+      }
       const int cluster = 1 << chosen.order.pair_bits;
       const grid_size grid(chosen.blocks * cluster,
                            ceil_div(call.filter.layout.outputs, tile_at(chosen.tile).channels) / cluster);
@@ -200,7 +203,9 @@ class layer_launcher {
   }
 
   void describe(description& about, const layer_call<T>& call, const plan& chosen) const {
-    if (copy_bytes(call) > 0) mention(about, "activated copy");
+    const input_copy<T> copy = activated_copy(call, device_);
+    if (copy.tensor.present()) mention(about, "activated copy");
+    if (copy.joined.period > 0) mention(about, "joined samples");
     mention(about, chosen.blocks == 0 ? "no launch" : is_double ? "mma double" : name_of(chosen));
     if (!is_double && chosen.blocks > 0 && about.note.empty() &&
         (chosen.order.load == access::elements || chosen.order.store == access::elements)) {
@@ -218,14 +223,28 @@ class layer_launcher {
     });
   }
 
-  /// Points the call at its activated copy, if it takes one and there is room, and returns that.
+  /// Points the call at its activated copy, if it takes one and there is room, and returns that. Its samples are then
+  /// joined, if they should be.
   view<T, 3> read_copy(layer_call<T>& call, void* room) const {
-    const view<T, 3> shape = activated_copy(call, device_);
+    const auto [shape, joined] = activated_copy(call, device_);
+    if (!shape.present() && joined.period > 0) join_samples(call, joined, call.x);
     if (room == nullptr || !shape.present()) return {};
     const auto copy = view(static_cast<T*>(room), shape.extent(0), shape.extent(2), shape.extent(1)).transposed();
+    if (joined.period > 0) join_samples(call, joined, copy);
     call.x = copy;
+    call.before = activation_kind::none;
     call.is_activated = true;
     return copy;
+  }
+
+  static void join_samples(layer_call<T>& call, const sample_joining& joined, const view<const T, 3>& x) {
+    const auto before_last = static_cast<int>(call.x.extent(0) - 1);
+    const int steps = static_cast<int>((x.extent(0) - 1) * joined.period + x.extent(2));
+    call.x = {x.data(), {1, x.extent(1), steps}, {0, x.stride(1), x.stride(2)}};
+    call.joined = joined;
+    call.output_length = before_last * joined.pitch + joined.length;
+    call.input_lengths = {{}, steps};
+    call.output_lengths = {{}, call.output_length};
   }
 
   template <int... Indices>
