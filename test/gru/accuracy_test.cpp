@@ -115,6 +115,20 @@ TEST_CASE("gru runs a layer too wide for the card to hold", "[gru][gpu][large]")
   check_shape<float>({4, 3, 12, 2048, "r"});
 }
 
+TEMPLATE_TEST_CASE("gru takes one direction at a time where the card holds only one", "[gru][gpu]", float, __half) {
+  REQUIRE_GPU();
+  const index_t hidden = (support::multiprocessors() / 2 + 3) * index_t{16} + 1;
+  const tw::description chosen = check_ragged<TestType>({5, GENERATE(3, 20), 9, hidden, "bb"}, options_for(true));
+  CAPTURE(chosen.kernel);
+  CHECK((chosen.kernel.find("one direction") != std::string::npos || chosen.kernel.find("grid") == std::string::npos));
+  check_ragged<TestType>({5, 20, 9, hidden, "b"});
+}
+
+TEST_CASE("gru takes a single step of a layer too wide for the card to hold", "[gru][gpu][large]") {
+  REQUIRE_GPU();
+  CHECK(check_ragged<__half>({1, 70, 40, support::multiprocessors() * index_t{16} + 9, "f"}).kernel == "step kernel");
+}
+
 TEMPLATE_TEST_CASE("gru starts from zero at a reset, even after a NaN", "[gru][gpu]", float, __half, double) {
   REQUIRE_GPU();
   shape sizes = GENERATE(from_range(every_kernel()));

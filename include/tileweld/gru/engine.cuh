@@ -18,7 +18,8 @@ inline std::string text_of(const segment& part) {
   const auto counted = [](int count, const char* noun) {
     return std::to_string(count) + noun + (count == 1 ? "" : "s");
   };
-  const std::string chain = choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "";
+  std::string chain = choice.chained ? "wavefront of " + counted(part.layers, " layer") + ", " : "";
+  if (part.takes_turns) chain = "one direction at a time, ";
   if (choice.kind == kernel_kind::tiny) return "tiny kernel";
   if (choice.kind == kernel_kind::grid) return chain + "grid kernel";
   if (choice.kind == kernel_kind::wide) {
@@ -127,8 +128,12 @@ class engine : public engine_base<problem> {
       const index_t count = ceil_div(steps - done, chunks - chunk);
       const view<T, 3> between = rows_in(job.memory.inputs, count, batch, problem.hidden, row_pitch<T>(problem.hidden));
       view<const T, 3> below;
-      for (int first = 0; first < part.layers; first += part.pass_layers()) {
-        const layer_shape& layer = problem.layers[static_cast<std::size_t>(part.first_layer + first)];
+      for (int cell = 0; cell < part.layers * part.directions; cell += part.pass_cells()) {
+        const int first = cell / part.directions;
+        const int turn = cell % part.directions;
+        layer_shape layer = problem.layers[static_cast<std::size_t>(part.first_layer + first)];
+        layer.first_cell += turn;
+        layer.reverse = layer.reverse || turn == 1;
         const int above = part.layers - first - part.pass_layers();
         const auto rows_of = [&](const auto& state) {
           return state.present() ? state.slice(0, layer.first_cell, part.pass_cells()) : state;
@@ -137,14 +142,14 @@ class engine : public engine_base<problem> {
         work.final_state = rows_of(chunk + 1 == chunks ? job.args.final_state : any_mutable_view<3>(carried));
         const any_view<3> initial_state = rows_of(chunk == 0 ? job.args.initial_state : any_view<3>(carried));
         tiny_sources<T> sources{{}, {}, initial_state, menu().parts, problem.reset_before};
-        for (int direction = 0; direction < part.directions; ++direction) {
+        for (int direction = 0; direction < part.pass_directions(); ++direction) {
           sources.projections[direction] = packed_.projection(layer.first_cell + direction);
           if (count == 0) continue;
           sweep<T>& walk = work.sweeps[direction];
           if (above > 0 && kept.layer_stride == 0) {
             walk.y = between;
           } else if (y.present()) {
-            walk.y = moved(y.select(2, direction).slice(0, walk.begin, count), -above * kept.layer_stride);
+            walk.y = moved(y.select(2, turn + direction).slice(0, walk.begin, count), -above * kept.layer_stride);
           }
           sources.x[direction] = first == 0 ? x.slice(0, walk.begin, count) : below;
           if (part.is_tiny()) continue;
@@ -228,7 +233,7 @@ class engine : public engine_base<problem> {
     work.hidden = problem.hidden;
     work.batch = static_cast<int>(job.args.x.extent(1));
     work.steps = count;
-    for (int direction = 0; direction < part.directions; ++direction) {
+    for (int direction = 0; direction < part.pass_directions(); ++direction) {
       sweep<T>& walk = work.sweeps[direction];
       walk.reverse = layer.reverse || direction == 1;
       walk.begin = walk.reverse ? steps - done - count : done;
@@ -238,7 +243,7 @@ class engine : public engine_base<problem> {
     work.projections = job.memory.projections;
     if (kept.projections != nullptr) {
       const index_t begin = work.sweeps[0].begin;
-      work.cell_steps = static_cast<int>(steps + work.sweeps[part.directions - 1].begin - begin);
+      work.cell_steps = static_cast<int>(steps + work.sweeps[part.pass_directions() - 1].begin - begin);
       work.projections = kept.projections + (layer.first_cell * steps + begin) * work.batch * work.projection_width();
     }
     work.states = job.memory.states;

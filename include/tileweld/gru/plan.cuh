@@ -26,6 +26,9 @@ struct kernel_choice {
   wide_shape wide = {};
   // Of the grid kernel:
   grid_shape grid = {};
+
+  /// In every step.
+  bool reloads_weights() const { return kind == kernel_kind::grid && grid.tasks > grid.blocks; }
 };
 
 /// The kernels that an operator was compiled with.
@@ -145,11 +148,13 @@ struct segment {
   int layers = 1;
   int directions = 1;
   kernel_choice choice;
-  index_t chunk_steps = 1;  // at most
+  index_t chunk_steps = 1;   // at most
+  bool takes_turns = false;  // between the directions, whose weights do not fit the card together
 
-  /// The layers and the cells of each launch.
+  /// The layers, the directions and the cells of each launch.
   int pass_layers() const { return choice.chained ? layers : 1; }
-  int pass_cells() const { return pass_layers() * directions; }
+  int pass_directions() const { return takes_turns ? 1 : directions; }
+  int pass_cells() const { return pass_layers() * pass_directions(); }
   bool is_tiny() const { return choice.kind == kernel_kind::tiny; }
   int end_layer() const { return first_layer + layers; }
 };
@@ -201,6 +206,10 @@ struct plan {
     segment part{first_layer, layers, first->directions, {kernel_kind::tiny}};
     if (!menu.tiny || first->inputs > tiny_inputs)
       part.choice = choose_kernel(menu, {stack.hidden, batch, layers, first->directions}, device);
+    if (menu.wide && part.directions == 2 && part.choice.reloads_weights()) {
+      const kernel_choice alone = choose_kernel(menu, {stack.hidden, batch, layers, 1}, device);
+      if (!alone.reloads_weights()) part.choice = alone, part.takes_turns = true;
+    }
     const auto mail = [&](index_t steps) { return mail_bytes<T>(part, stack.hidden, menu.parts, steps); };
     const index_t step_bytes = batch * step_sizes<T>(stack, part).bytes() + mail(1) - mail(0);
     part.chunk_steps = clamped<index_t>(chunk_budget_bytes / greatest<index_t>(step_bytes, 1), 1, max_chunk_steps);
@@ -225,7 +234,8 @@ struct step_limits {
   index_t in_large = 0;
 
   /// The large one is faster once the other needs more than a wave of single tiles. It takes no state of 16 bits, which
-  /// would have to be rounded without a scale: there the recurrent kernels take over, past 2^30 products in a layer.
+  /// would have to be rounded without a scale: there the recurrent kernels take over, past 2^30 products in a layer,
+  /// unless it is too wide for the card to hold.
   step_limits(const stack_shape& stack, const kernel_menu& menu, bool is_float, const device_facts& device) {
     if (!menu.step || (menu.tiny && stack.inputs() <= tiny_inputs)) return;
     constexpr index_t most_products = index_t{1} << 30;
@@ -234,7 +244,8 @@ struct step_limits {
     const index_t products = menu.parts * gates * padded * (padded + greatest<index_t>(stack.inputs(), padded));
     const index_t in_one_wave =
         index_t{device.multiprocessors} * step_shape::many_groups * group_samples / tile_count(stack.hidden);
-    in_kernel = !device.hopper ? indexed : is_float ? in_one_wave : most_products / products;
+    const index_t in_16_bits = tile_count(stack.hidden) > device.multiprocessors ? indexed : most_products / products;
+    in_kernel = !device.hopper ? indexed : is_float ? in_one_wave : in_16_bits;
     in_large = device.hopper && is_float ? indexed : 0;
   }
 };

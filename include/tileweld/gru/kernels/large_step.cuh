@@ -83,14 +83,18 @@ struct large_step_block {
     float of_state[columns / 2];
     float of_input[columns / 2];
     stepped_pair<float, Parts> states[pairs];
-    if (job.of_state.stages > 0) multiplier.multiply(of_state, job.of_state.stages, columns, [] {});
-#pragma unroll
-    for (int pair = 0; pair < pairs; ++pair) {
+    constexpr int early_pairs = Parts == 1 ? pairs : pairs / 2;  // that have registers during the second product
+    const auto fetch_state = [&](int pair) {
       states[pair] = {work, job.direction,
                       first_sample + consumer * gemm::consumer_rows + tile::sum_row(thread, 2 * pair),
                       first_unit + own_unit(pair)};
-    }
+    };
+    if (job.of_state.stages > 0) multiplier.multiply(of_state, job.of_state.stages, columns, [] {});
+#pragma unroll
+    for (int pair = 0; pair < early_pairs; ++pair) fetch_state(pair);
     multiplier.multiply(of_input, job.of_input.stages, columns, [] {});
+#pragma unroll
+    for (int pair = early_pairs; pair < pairs; ++pair) fetch_state(pair);
     arch::wait_for_previous_grid();
     arch::wait_for_copies();
     arch::sync_threads(1 + consumer, warpgroup_size);
