@@ -98,8 +98,7 @@ TEST_CASE("ode: a few steps of wide layers in one launch", "[gpu][sanitize]") {
 
 TEMPLATE_TEST_CASE("ode: wide layers in squares of either size, and in the GEMM's tiles", "[gpu]", fp16, bf16) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  const int multiprocessors = support::multiprocessors();
   fixture<TestType> test;
   test.options.kernel = tw::ode_kernel::wide;
   test.options.force_portable = true;
@@ -110,7 +109,7 @@ TEMPLATE_TEST_CASE("ode: wide layers in squares of either size, and in the GEMM'
   test.check();
 }
 
-TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", fp16, bf16) {
+TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", tf32, fp16, bf16) {
   REQUIRE_GPU();
   fixture<TestType> test;
   test.options.kernel = tw::ode_kernel::wide;
@@ -120,17 +119,16 @@ TEMPLATE_TEST_CASE("ode: wide layers whose depth a cluster divides", "[gpu]", fp
   test.check();
 }
 
-TEST_CASE("ode: deep float layers take split weights, in tiles of either width", "[gpu]") {
+TEMPLATE_TEST_CASE("ode: deep layers and a wide state, in tiles of either width", "[gpu]", fp32, tf32, fp16, bf16) {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
-  fixture<fp32> test;
+  const int multiprocessors = support::multiprocessors();
+  fixture<TestType> test;
   test.options.kernel = tw::ode_kernel::wide;
   test.options.columns = tw::ode_columns{{0, 259}, {259, 1}, {260, 3}};
   test.draw_weights({263, 301, 100, 257, 259});
   const index_t batch = GENERATE_COPY(index_t{5}, index_t{multiprocessors} * 40 + 3);
   test.draw_state(batch, 259);
-  test.args.conditioning = test.gpu.normal<float>({batch, 3});
+  test.args.conditioning = test.gpu.template normal<float>({batch, 3});
   test.args.method = tw::ode_method::heun;
   test.args.steps = 1;
   test.check();
@@ -138,8 +136,7 @@ TEST_CASE("ode: deep float layers take split weights, in tiles of either width",
 
 TEST_CASE("ode: a last round of few samples takes short tiles", "[gpu]") {
   REQUIRE_GPU();
-  int multiprocessors = 0;
-  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  const int multiprocessors = support::multiprocessors();
   fixture<bf16> test;
   test.options.kernel = tw::ode_kernel::block;
   test.draw_weights({41, 250, 200, 256, 40});

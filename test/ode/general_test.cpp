@@ -51,8 +51,7 @@ TEST_CASE("ode: narrow networks whose first layer goes in parts, on one warpgrou
   REQUIRE_GPU();
   const auto [first, hidden, block_samples] =
       GENERATE(table<index_t, index_t, index_t>({{300, 100, 1}, {130, 120, 70}}));
-  int multiprocessors = 0;
-  REQUIRE(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0) == cudaSuccess);
+  const int multiprocessors = support::multiprocessors();
   const index_t batch = block_samples * multiprocessors + 1;
   fixture<fp32> test;
   test.options.activation = first == 300 ? tw::activation_kind::tanh : tw::activation_kind::silu;

@@ -18,7 +18,8 @@ status map_operand(CUtensorMap& map, const device_facts& device, const view<cons
 /// c[p, i, j] = epilogue(sum over k of a[p, i, k] b[p, j, k]). It checks no argument and needs no workspace.
 ///
 /// On Hopper it overlaps the end of the previous kernel, and lets the next one start at once: a kernel that is
-/// overlapped with it must wait as usual. Its kernels are compiled only where `load` is called.
+/// overlapped with it must wait as usual. Its kernels are compiled only where `load` is called. `math::packed` has
+/// no portable one, so its caller must know that the plan is Hopper's.
 template <class In, class Out, class Epilogue = identity, class Layout = k_major, math Math = math::native,
           class Widths = all_widths>
 class engine {

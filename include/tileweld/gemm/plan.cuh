@@ -149,11 +149,11 @@ plan fastest_hopper_plan(const sizes& size, int multiprocessors) {
     }
   }
   const index_t down = ceil_div(size.m, tile_m);
-  const index_t many_tiles_down =
-      is_trimmed(best.tile_n) || size.packed ? 6 : 32;  // an odd last one then hardly matters
+  const bool has_large_b = is_trimmed(best.tile_n) || size.packed;
+  const index_t many_tiles_down = has_large_b ? 6 : 32;  // an odd last one then hardly matters
   const bool can_pair = best.tile_n > 64 && (down % 2 == 0 || down > many_tiles_down);  // one box cannot be halved
   const bool is_large = size.tiles(best.tile_n) > 4 * index_t{multiprocessors};
-  const bool streams = size.packed || (size.streams_both && is_trimmed(best.tile_n));
+  const bool streams = size.packed || (size.streams_both && has_large_b);
   best.paired = can_pair && (streams || (is_large && (size.batch == 1 || size.stages >= deep_stages)));
   return best;
 }

@@ -6,7 +6,7 @@
 //     consumer w   owns rows 64w to 64w + 63 of the tile, in registers.
 //     its warps    each store their own 16 rows by TMA, in pieces 128 bytes wide, through two slots of shared memory.
 //                  The last two pieces would wait for a slot, so they stay in registers until the next tile's
-//                  products are under way.
+//                  products are under way. Split operands have sums to spare, so there the whole tile does.
 #pragma once
 
 #include <tileweld/arch/mma.cuh>

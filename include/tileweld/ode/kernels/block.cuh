@@ -24,11 +24,25 @@ TILEWELD_DEVICE void prefetch_state(const solve_params& p, int first, int sample
   if (sample < p.x.extent(0) && feature < p.x.extent(1)) arch::prefetch_to_l2(&p.x(sample, feature));
 }
 
+/// The last round's tiles have only `Short` samples, if that is enough. Only single blocks have any.
 template <int Samples, int Short = Samples, class Mlp>
 TILEWELD_DEVICE void solve_tiles(Mlp& mlp, const solve_params& p, unsigned cluster) {
-  for_each_tile<Samples, Short>(p, cluster, [&](int first, int live) {
+  const auto solve = [&](int first, int live) {
     solve_tile<block_threads>(mlp, p, {first, live, 0, blockIdx.x % cluster == 0});
-  });
+  };
+  if constexpr (Short == Samples) {
+    for_each_tile<Samples>(p, cluster, solve);
+  } else {
+    const auto batch = static_cast<int>(p.x.extent(0));
+    const auto blocks = static_cast<int>(gridDim.x);
+#pragma unroll 1
+    for (int start = 0;; start += blocks * Samples) {
+      const int size = batch - start <= blocks * Short ? Short : Samples;
+      const int first = start + static_cast<int>(blockIdx.x) * size;
+      if (first >= batch) return;
+      solve(first, least(batch - first, size));
+    }
+  }
 }
 
 template <class Arithmetic, int Samples>

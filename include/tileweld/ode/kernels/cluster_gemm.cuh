@@ -1,4 +1,5 @@
-// A 16-bit layer of the `wide` kernel on Hopper, where whole tiles of the GEMM would leave much of the card idle.
+// A 16-bit or tf32 layer of the `wide` kernel on Hopper, where whole tiles of the GEMM would leave much of the card
+// idle.
 //
 // A cluster takes 64 outputs of 64 or 128 samples, and its blocks divide the depth. Each then sends every fragment of
 // its sums to the block that finishes it. A warp there has that one job, and has fetched the epilogue's terms

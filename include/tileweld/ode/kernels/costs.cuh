@@ -206,6 +206,7 @@ class estimate {
     constexpr int tile = 128;
     // A tf32 product takes twice as long as a 16-bit one, and the portable GEMM four times as long as wgmma.
     const double share = (kernel_.scaled ? 2 : 1) * (device.hopper ? cost_.wide_tensor_share : 4);
+    const index_t input_bytes = kernel_.scaled ? 4 : 2;
     double total = shape_.layers * cost_.wide_launch;
     for (int layer = 0; layer < shape_.layers; ++layer) {
       if (const small_squares cut(batch, shape_.widths[layer + 1], device); cut.side > 0 && !kernel_.scaled) {
@@ -215,13 +216,13 @@ class estimate {
         total += launch + static_cast<double>(cut.waves) * (square + input * cut.side * shape_.widths[layer]);
         continue;
       }
-      if (const sliced_tiles cut(batch, shape_.widths[layer + 1], shape_.widths[layer], device);
-          cut.slices > 0 && !kernel_.scaled) {
+      if (const sliced_tiles cut(batch, shape_.widths[layer + 1], input_bytes * shape_.widths[layer], device);
+          cut.slices > 0 && planes_ == 1) {
         // From time stamps on an H200, where the other kernels' estimates come to this share of their cycles.
         constexpr double fitted_share = 0.65;
         constexpr double launch = 5200;
         constexpr double scaling_launch = 4200;
-        total += fitted_share * (launch + cut.cycles + (kernel_.operand_bytes > 2 ? scaling_launch : 0));
+        total += fitted_share * (launch + cut.cycles + (kernel_.operand_bytes > input_bytes ? scaling_launch : 0));
         continue;
       }
       const index_t tiles = ceil_div(batch, tile) * ceil_div(shape_.widths[layer + 1], tile);

@@ -119,14 +119,14 @@ struct small_squares {
 
 inline constexpr int sliced_side = 64;
 
-/// The fastest tiles of cluster_gemm.cuh for a 16-bit layer that are one wave. There are no slices where the GEMM is
+/// The fastest tiles of cluster_gemm.cuh that are one wave. There are no slices where the GEMM is
 /// faster.
 struct sliced_tiles {
-  sliced_tiles(index_t batch, index_t outputs, index_t inputs, const device_facts& device) {
+  sliced_tiles(index_t batch, index_t outputs, index_t input_bytes, const device_facts& device) {
     constexpr double loaded_row = 2.2;  // these three are cycles, from time stamps on an H200
     constexpr double sent_row = 5;
     constexpr double added_slice = 60;
-    const index_t stages = ceil_div(inputs, sliced_side);
+    const index_t stages = ceil_div(input_bytes, 2 * sliced_side);
     for (const int rows : {sliced_side, 2 * sliced_side}) {
       const index_t tiles = ceil_div(batch, rows) * ceil_div(outputs, sliced_side);
       for (const int count : {1, 2, 3, 4, 6, 8}) {
@@ -156,8 +156,8 @@ inline index_t chained_pairs(const network_shape& shape, index_t batch, const de
   double saved = 0;
   for (int i = 0; i < shape.layers; ++i) {
     pairs = greatest(pairs, ceil_div(batch, 2 * sliced_side) * ceil_div(shape.widths[i + 1], sliced_side));
-    saved += launch + sliced_tiles(batch, shape.widths[i + 1], shape.widths[i], device).cycles - chained_layer -
-             chained_stage * ceil_div(shape.widths[i], 2 * chained_depth);
+    saved += launch + sliced_tiles(batch, shape.widths[i + 1], index_t{2} * shape.widths[i], device).cycles -
+             chained_layer - chained_stage * ceil_div(shape.widths[i], 2 * chained_depth);
   }
   return device.hopper && 2 * pairs <= device.multiprocessors && saved > 0 ? pairs : 0;
 }

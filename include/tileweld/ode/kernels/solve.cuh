@@ -198,19 +198,14 @@ TILEWELD_DEVICE void solve_tile(Mlp& mlp, const solve_params& p, state_tile own)
   }
 }
 
-/// Calls `body(first, live)` for each tile of samples that this block's cluster solves. The last round's tiles have
-/// only `Short` samples, if that is enough.
-template <int Samples, int Short = Samples, class Body>
+/// Calls `body(first, live)` for each tile of samples that this block's cluster solves.
+template <int Samples, class Body>
 TILEWELD_DEVICE void for_each_tile(const solve_params& p, unsigned cluster, const Body& body) {
   const auto batch = static_cast<int>(p.x.extent(0));
-  const auto own = static_cast<int>(blockIdx.x / cluster);
-  const auto clusters = static_cast<int>(gridDim.x / cluster);
 #pragma unroll 1
-  for (int usual = own * Samples;; usual += clusters * Samples) {
-    const int size = batch - (usual - own * Samples) <= clusters * Short ? Short : Samples;
-    const int first = usual - own * (Samples - size);
-    if (first >= batch) return;
-    body(first, least(batch - first, size));
+  for (auto first = static_cast<int>(blockIdx.x / cluster * Samples); first < batch;
+       first += static_cast<int>(gridDim.x / cluster * Samples)) {
+    body(first, least(batch - first, Samples));
   }
 }
 

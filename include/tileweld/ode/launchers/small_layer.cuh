@@ -1,5 +1,5 @@
-// The launch of a 16-bit layer that has too few tiles for the GEMM: kernels/cluster_gemm.cuh on Hopper, and otherwise
-// kernels/small_gemm.cuh.
+// The launch of a layer that has too few tiles for the GEMM: kernels/cluster_gemm.cuh on Hopper, and otherwise for a
+// 16-bit type kernels/small_gemm.cuh. Neither splits its operands.
 #pragma once
 
 #include <tileweld/core/kernel.cuh>
@@ -12,22 +12,22 @@ namespace detail::ode {
 
 template <class T>
 status map_sliced(CUtensorMap& to, const view<const T, 3>& operand, const device_facts& device) {
-  return make_tensor_map(to, device, operand, {1, sliced_side, sliced_side}, gemm::line_bytes, false,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  return make_tensor_map(to, device, operand, {1, sliced_side, gemm::operand_boxes<T, gemm::major::k>::depth},
+                         gemm::line_bytes, !is_16_bit<T>, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
-template <class T, class Out, class Epilogue>
+template <class T, class Out, class Epilogue, gemm::math Math>
 class small_layer {
   using arguments = gemm::arguments<T, Out>;
   using cluster_params = cluster_gemm::params<Out, Epilogue>;
 
  public:
   status load(const device_facts& device) {
-    if constexpr (is_16_bit<T>) {
+    if constexpr (Math == gemm::math::native && !std::is_same_v<T, double>) {
       if (device.hopper) {
         in_clusters_ = {cluster_gemm::kernel<T, Out, Epilogue>,
                         {cluster_gemm::threads, sizeof(cluster_gemm::storage), launch_mode::overlapped}};
-      } else {
+      } else if constexpr (is_16_bit<T>) {
         in_squares_ = {small_gemm::kernel<T, Out, Epilogue>,
                        {small_gemm::threads, sizeof(small_gemm::storage), launch_mode::overlapped}};
       }
@@ -63,7 +63,7 @@ class small_layer {
     return small_squares(args.c.extent(1), args.c.extent(2), device).side;
   }
   static sliced_tiles tiles_for(const arguments& args, const device_facts& device) {
-    return {args.c.extent(1), args.c.extent(2), args.a.extent(2), device};
+    return {args.c.extent(1), args.c.extent(2), args.a.extent(2) * size_of(args.a.type()), device};
   }
 
   kernel<void (*)(cluster_params)> in_clusters_;

@@ -229,17 +229,19 @@ class wide_launcher {
     return plain.run(product, epilogue, stream);
   }
 
-  // Float has two arithmetics to compile, so it has fewer widths.
+  // Float has three arithmetics to compile, so it has fewer widths.
   gemm::engine<T, element, activating, gemm::k_major, Math,
                std::conditional_t<is_16_bit<T>, gemm::all_widths, gemm::widths<128>>>
       hidden_;
-  gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math, gemm::widths<output_tile>> output_;
+  gemm::engine<T, element, update_epilogue<T>, gemm::k_major, Math,
+               std::conditional_t<may_split, gemm::widths<output_tile>, gemm::widths<output_tile, 128>>>
+      output_;
   gemm::engine<float, float, activating, gemm::k_major, gemm::math::packed, gemm::widths<64, 128>> packed_hidden_;
-  gemm::engine<float, float, update_epilogue<T>, gemm::k_major, gemm::math::packed, gemm::widths<output_tile>>
+  gemm::engine<float, float, update_epilogue<T>, gemm::k_major, gemm::math::packed, gemm::widths<output_tile, 128>>
       packed_output_;
   gemm::split_weights<> split_[max_layers];
-  small_layer<T, element, activating> small_hidden_;
-  small_layer<T, element, update_epilogue<T>> small_output_;
+  small_layer<T, element, activating, Math> small_hidden_;
+  small_layer<T, element, update_epilogue<T>, Math> small_output_;
   kernel<void (*)(view<const float, 3>, T*, float*)> scale_rows_;
   chain_kernel<T> chain_;
   combiner<T> combine_;
