@@ -28,6 +28,12 @@ TEST_CASE("each triangle kernel", "[gpu][sanitize]") {
   CHECK(names(check_adding_z<fp64>({1, 5, 16, 8}), "plain"));
 }
 
+TEST_CASE("a split stage too wide for wgmma's tile takes mma's", "[gpu]") {
+  REQUIRE_GPU();
+  const std::string kernels = fixture<fp32>(GENERATE(sizes{1, 9, 520, 400}, sizes{1, 7, 1000, 40}), false).check();
+  CHECK(names(kernels, "32 positions") == names(kernels, "wgmma"));  // other cards lack the shared memory
+}
+
 TEMPLATE_TEST_CASE("triangle shapes", "[gpu]", fp32, tf32, fp16, bf16, fp64) {
   REQUIRE_GPU();
   const auto [size, incoming] =

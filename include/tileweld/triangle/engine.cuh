@@ -30,8 +30,7 @@ class engine : public engine_base<problem> {
     } else {
       const bool split = std::is_same_v<T, float> && options.precision == precision::fp32;
       if constexpr (automatic) {
-        if (!fits(problem.width, narrow_positions(device.hopper, split), split, device))
-          return load_for<arithmetic::plain>();
+        if (!fits(problem.width, narrow_positions(false, split), split, device)) return load_for<arithmetic::plain>();
       }
       if constexpr (std::is_same_v<T, float>) {
         if (split) return load_for<arithmetic::split>();
@@ -66,7 +65,7 @@ class engine : public engine_base<problem> {
     const result<schedule> plan = plan_for(args);
     TILEWELD_TRY(plan);
     const bool plain = math_ == arithmetic::plain;
-    const bool hopper = device.hopper && !plain;
+    const bool hopper = device.hopper && !plain && stages_.have_hopper_tiles();
     const index_t count = plan->group_planes(format_.hidden);
     const gemm::plan contraction =
         math_ == arithmetic::native
@@ -84,6 +83,8 @@ class engine : public engine_base<problem> {
     if (plain) {
       account.note = std::is_same_v<T, double> ? "double has only the plain kernels"
                                                : "C + H is too wide for a tensor-core tile in shared memory";
+    } else if (device.hopper && !hopper) {
+      account.note = "C + H is too wide for wgmma's tile in shared memory";
     }
     return account;
   }

@@ -22,8 +22,9 @@ constexpr bool fits(widths width, int positions, bool split, const device_facts&
   return shared_bytes(stage::last, width, positions, split) <= device.shared_bytes;
 }
 
-/// For widths that fit the narrow tile.
-inline stage_tile choose_tile(stage which, widths width, bool split, const device_facts& device) {
+/// For widths that fit the portable kernels' tile, which a stage takes where Hopper's is too large.
+inline stage_tile choose_tile(stage which, widths width, bool split, device_facts device) {
+  if (shared_bytes(which, width, narrow_positions(true, split), split) > device.shared_bytes) device.hopper = false;
   // A wide tile halves the traffic in weights. The last stage would pay more for it in registers.
   const bool wide = device.hopper && !split && which == stage::first &&
                     shared_bytes(which, width, wide_positions, split) <= device.shared_bytes;
@@ -34,7 +35,7 @@ inline stage_tile choose_tile(stage which, widths width, bool split, const devic
   constexpr int most_for_two = 140 * 1024;
   const bool needs_room = which == stage::first || split || !device.hopper;
   const int blocks = 2 * bytes <= (needs_room ? least(most_for_two, device.shared_bytes) : device.shared_bytes) ? 2 : 1;
-  return {positions, max_warpgroups(which, positions, split) / blocks, bytes};
+  return {positions, max_warpgroups(which, positions, split) / blocks, bytes, device.hopper};
 }
 
 struct schedule {

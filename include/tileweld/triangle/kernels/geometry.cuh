@@ -110,6 +110,7 @@ struct stage_tile {
   int positions = 0;
   int warpgroups = 0;
   int shared_bytes = 0;
+  bool hopper = false;
 };
 
 /// The warpgroups that a multiprocessor's registers hold, which is a kernel's launch bound too.

@@ -108,8 +108,8 @@ class position_moments {
 /// __half there. A lane returns the unit of its `measured_position`, where a 1 of scaled t stands for `stored`.
 ///
 /// Tapered t is searched for its peaks, converted and measured. A tile kernel does the last two at once. The helpers of
-/// a resident kernel, which gives its `Span`, measure last: in a cluster to save registers, and in one block, which
-/// holds t in registers throughout, so as not to queue behind the multipliers' products.
+/// a resident kernel, which gives its `Span`, measure last: at `block_span`, where they hold t in registers throughout,
+/// so as not to queue behind the multipliers' products, and otherwise to save registers.
 template <int Span = 0, class Traits>
 TILEWELD_DEVICE float measure_contracted(const operand_tile<Traits, contiguous::mn>& t, int first, float stored,
                                          const packed_weights<float>& packed) {

@@ -37,9 +37,9 @@ TILEWELD_DEVICE void read_masks(const resident_first_params& params, Ready& read
   });
 }
 
-/// By each helper of the last stage, which measures 16 positions of the t that `wait_for_t()` returns. It has up to
-/// `Hidden` channels.
-template <int Hidden, class T, int Span, int Stages, class Wait>
+/// By each helper of the last stage, which measures 16 positions of the t that `wait_for_t()` returns. `Measured` is
+/// the span that `measure_contracted` takes.
+template <int Measured, class T, int Span, int Stages, class Wait>
 TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piece, int warp,
                                ready_ring<T, Span, Stages>& ready, tile::ring_position& at, const Wait& wait_for_t) {
   const piece_place place = params.order.locate(piece);
@@ -47,7 +47,7 @@ TILEWELD_DEVICE void prepare_t(const resident_last_params& params, unsigned piec
   const float stored = piece_traits<T>::scaled
                            ? params.t_units.at(place.entry, place.row, place.column + first + measured_position())
                            : 1;
-  const float unit = measure_contracted<Hidden>(wait_for_t(), first, stored, params.weights);
+  const float unit = measure_contracted<Measured>(wait_for_t(), first, stored, params.weights);
   arch::fence_async_shared();  // the multipliers release t for these warps too
   ready.ring.wait_until_free(at);
   if (arch::lane_index() % 4 < 2) ready.factors[at.stage][first + measured_position()] = unit;

@@ -25,7 +25,7 @@ class stage_launcher {
     if constexpr (std::is_same_v<Tiles, automatic_tiles>) {
       const stage_tile first = choose_tile(stage::first, width, Split, device);
       offer<Split, narrow_positions(true, Split), narrow_positions(false, Split)>(
-          first, choose_tile(stage::last, width, Split, device), device.hopper);
+          first, choose_tile(stage::last, width, Split, device));
       if constexpr (!Split) {
         if (first.positions == wide_positions)
           first_ = on<first_params<T>>(first, first_sm90<T, Split, wide_positions>);
@@ -34,18 +34,20 @@ class stage_launcher {
     } else {
       static_assert(Tiles::warpgroups == 1 || Tiles::warpgroups == 2, "Tiles::warpgroups is 1 or 2");
       const auto tile = [&](stage which) {
-        return stage_tile{Tiles::positions, Tiles::warpgroups, shared_bytes(which, width, Tiles::positions, Split)};
+        return stage_tile{Tiles::positions, Tiles::warpgroups, shared_bytes(which, width, Tiles::positions, Split),
+                          device.hopper};
       };
       if (!fits(width, Tiles::positions, Split, device)) {
         return fail(errc::unsupported, "Tiles::positions is %d, which needs %d bytes of shared memory; the limit is %d",
                     Tiles::positions, tile(stage::last).shared_bytes, device.shared_bytes);
       }
-      offer<Split, Tiles::positions, Tiles::positions>(tile(stage::first), tile(stage::last), device.hopper);
+      offer<Split, Tiles::positions, Tiles::positions>(tile(stage::first), tile(stage::last));
     }
     return load_kernels(device, first_.tiles, last_.tiles);
   }
 
   bool has_resident_kernels() const { return resident_.exist(); }
+  bool have_hopper_tiles() const { return have_hopper_tiles_; }
 
   status run(const triangle_args<T>& part, const first_params<T>& params, const device_facts& device,
              cudaStream_t stream) const {
@@ -78,14 +80,12 @@ class stage_launcher {
   }
 
   template <bool Split, int HopperPositions, int PortablePositions>
-  void offer(const stage_tile& first, const stage_tile& last, bool hopper) {
-    if (hopper) {
-      first_ = on<first_params<T>>(first, first_sm90<T, Split, HopperPositions>);
-      last_ = on<last_params<T>>(last, last_sm90<T, Split, HopperPositions>);
-    } else {
-      first_ = on<first_params<T>>(first, first_sm80<T, Split, PortablePositions>);
-      last_ = on<last_params<T>>(last, last_sm80<T, Split, PortablePositions>);
-    }
+  void offer(const stage_tile& first, const stage_tile& last) {
+    have_hopper_tiles_ = last.hopper;  // the first stage's is no larger
+    first_ = on<first_params<T>>(
+        first, first.hopper ? first_sm90<T, Split, HopperPositions> : first_sm80<T, Split, PortablePositions>);
+    last_ = on<last_params<T>>(
+        last, last.hopper ? last_sm90<T, Split, HopperPositions> : last_sm80<T, Split, PortablePositions>);
   }
 
   template <class Params>
@@ -101,6 +101,7 @@ class stage_launcher {
 
   tiled_stage<first_params<T>> first_;
   tiled_stage<last_params<T>> last_;
+  bool have_hopper_tiles_ = false;
   resident_launcher<T> resident_;  // preferred, for the calls that it takes
 };
 
