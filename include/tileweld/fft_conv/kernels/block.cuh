@@ -24,7 +24,7 @@ struct block_work {
 ///                        <-- reals <--merge----------------------------------------------------------------'
 template <class T, int Lines, class Radices, class Filters>
 __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line_points
-                                                       : Filters::short_segment_threads,
+                                                       : Filters::short_segment_threads(Lines),
                                   1) block_kernel(const __grid_constant__ launched_call<T> x,
                                                   const __grid_constant__ Filters filters, const block_work work) {
   if constexpr (arch::has_sm80) {

@@ -23,7 +23,7 @@ struct overhang_taps {
 /// the two places, and the other holds 0. Without skips both are null.
 struct float_filters {
   /// What a multiprocessor should have registers for. Short segments need fewer, which makes room for another block.
-  static constexpr int short_segment_threads = 640;
+  TILEWELD_HOST_DEVICE static constexpr int short_segment_threads(int /*lines*/) { return 640; }
 
   /// Whether so much passes through L2 that the block kernel's results go first, and used slots are discarded.
   static constexpr bool crowds_l2 = false;

@@ -46,7 +46,9 @@ struct pass {
   using real = sum_t<T>;
   using point = basic_complex<real>;
 
-  static constexpr int short_segment_threads = 512;
+  TILEWELD_HOST_DEVICE static constexpr int short_segment_threads(int lines) {
+    return lines == short_segment_lines ? 512 : 384;
+  }
   static constexpr bool crowds_l2 = true;
   static constexpr bool has_overhang = false;
 
