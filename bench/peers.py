@@ -1,4 +1,4 @@
-"""Times PyTorch and cuDNN on the benchmark's rows, and tileweld beside them in the same run.
+"""Times PyTorch and cuDNN on the benchmark's rows, and tileweld beside them in the same run. It prints CSV.
 
     python bench/peers.py [--bench build/bin/tileweld_bench] [--filter REGEX] [--compile MODE] [WORKLOADS.csv ...]
 
@@ -8,6 +8,7 @@ of its fastest formulation.
 """
 
 import argparse
+import csv
 import json
 import re
 import statistics
@@ -68,6 +69,7 @@ def time_tileweld(bench: Path, workloads: Path, pattern: str) -> dict[str, float
         f"--workloads={workloads}",
         f"--benchmark_filter={pattern}",
         "--benchmark_format=json",
+        "--verify=false",
     ]
     written = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return {key: run["real_time"] for key, run in runs_by_key(written).items()}
@@ -93,7 +95,8 @@ def main() -> int:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     failed = False
-    print(f"{'row':32}{'tileweld us':>12}{'peer us':>12}{'speed-up':>10}  peer")
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["row", "operator", "shape", "us", "peer_us", "speed_up", "peer", "gpu"])
     for path in args.workloads:
         rows = read_csv(path)
         rows = {key: row for key, row in rows.items() if re.search(args.filter, key) and not key.startswith("train_")}
@@ -103,10 +106,12 @@ def main() -> int:
         for key, row in rows.items():
             try:
                 time, name = fastest_peer(row, args.compile)
-                print(f"{key:32}{ours[key]:12.1f}{time:12.1f}{time / ours[key]:10.2f}  {name}", flush=True)
+                figures = round(ours[key], 1), round(time, 1), round(time / ours[key], 2)
+                table.writerow([key, row["operator"], row["shape"], *figures, name, torch.cuda.get_device_name()])
+                sys.stdout.flush()
             except (RuntimeError, TypeError) as error:
                 failed = True
-                print(f"{key:32}{ours[key]:12.1f}  the peer failed: {str(error).splitlines()[0]}", flush=True)
+                print(f"{key}: the peer failed: {str(error).splitlines()[0]}", file=sys.stderr)
             torch.cuda.empty_cache()
     return int(failed)
 

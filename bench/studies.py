@@ -80,6 +80,19 @@ def jumps(folder: Path) -> Iterator[str]:
         yield line(f"`{operator}`", step["precision"], size, f"{step['from']} to {step['to']}", step["jump"])
 
 
+def survey(folder: Path) -> Iterator[str]:
+    rows = sorted(records(folder / "survey.csv"), key=lambda row: float(row["speed_up"]))
+    yield "`bench/workloads/survey.csv` has shapes that favour PyTorch and cuDNN: very wide, very short or very small."
+    yield f"The peers are replayed from a graph, not compiled, on the same {rows[0]['gpu']}.\n"
+    yield "| Operator | Rows | Geometric mean | At least 1.5 times as fast | Slower |\n|---|--:|--:|--:|--:|"
+    for operator in sorted({row["operator"] for row in rows}):
+        ratios = [float(row["speed_up"]) for row in rows if row["operator"] == operator]
+        counts = sum(ratio >= 1.5 for ratio in ratios), sum(ratio < 1 for ratio in ratios)
+        yield line(f"`{operator}`", len(ratios), f"{statistics.geometric_mean(ratios):.2f}", *counts)
+    yield "\n| Slower row | Shape | Speed-up |\n|---|---|--:|"
+    yield from (line(f"`{row['row']}`", row["shape"], row["speed_up"]) for row in rows if float(row["speed_up"]) < 1)
+
+
 def through_pytorch(folder: Path) -> Iterator[str]:
     rows = records(folder / "modules.csv")
     yield f"The modules' time over that from C++, on rows of {LONG_ROW_US} us and more. Inference is frozen."
@@ -111,6 +124,7 @@ def studies(folder: Path) -> str:
         ("The portable kernels", "portable.json", partial(means_of, "portable", "under `force_portable`")),
         ("Clusters without wgmma", "sm90.json", partial(means_of, "sm90", "in a build for plain `90`")),
         ("Jumps between kernels", "sweep.csv", jumps),
+        ("Awkward shapes", "survey.csv", survey),
         ("Through PyTorch", "modules.csv", through_pytorch),
     ]
     return "".join(

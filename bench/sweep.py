@@ -62,10 +62,13 @@ def gru(batch: int = 32, hidden: int = 256, steps: int = 100) -> Sizes:
     return {"T": steps, "B": batch, "I": 64, "H": hidden, "layers": 2}
 
 
+OVERHANG_ENDS = [n + min(n // 32, 128) for n in powers(8, 14)]
+
 WALKS = [
     Walk("fft_conv", "bf16 fp32", "L", powers(7, 18), 8, rows),
     Walk("fft_conv", "bf16", "L", powers(9, 17), 1, rows),
-    Walk("fft_conv", "bf16 fp32", "L", [n + min(n // 32, 128) for n in powers(8, 14)], 8, rows),  # the overhang's end
+    Walk("fft_conv", "bf16 fp32", "L", OVERHANG_ENDS, 8, rows),
+    Walk("fft_conv", "bf16", "L", OVERHANG_ENDS, 1, rows),
     Walk("fft_conv", "bf16 fp32", "K", [16, 128, 993], 1, lambda k: rows(8192) | {"K": k}),
     Walk("hyena", "bf16 tf32", "D", [256, 512, 768, 1024], 8, lambda d: {"B": 8, "D": d, "L": 2048}),
     Walk("hyena", "bf16", "D", [512], 1, lambda d: {"B": 8, "D": d, "L": 2048}),
@@ -75,10 +78,11 @@ WALKS = [
     Walk("dilated_conv", "fp16 tf32", "C", [32, 64, 96, 128, 160, 256], 8, conv),
     Walk("dilated_conv", "fp16", "C", [64, 256], 1, conv),
     Walk("dilated_conv", "fp16", "L", [8192], 1, lambda n: conv(length=n, first=1)),
-    Walk("dilated_conv", "fp16", "dilation", [8, 64, 512], 1, lambda d: conv(dilation=d, first=1)),
+    Walk("dilated_conv", "fp16", "dilation", [8, 64, 128, 512], 1, lambda d: conv(dilation=d, first=1)),
     Walk("ode", "bf16 fp32", "hidden", [*powers(6, 11), 96, 640, 1280], 8, lambda h: flow(hidden=h)),
     Walk("ode", "bf16 fp32", "dim", [*powers(4, 8), 640], 1, lambda d: flow(dim=d)),
-    Walk("ode", "bf16", "B", [8, 132 * 8, 132 * 16, 132 * 32, 132 * 64], 1, flow),
+    Walk("ode", "bf16", "B", [8, 132 * 8, 132 * 16, 132 * 24, 132 * 32, 132 * 64], 1, flow),
+    Walk("gru", "fp16", "H", [1056], 8, lambda h: gru(hidden=h) | {"layers": 1, "directions": 2}),
     Walk("gru", "fp16 fp32", "H", [16, 64, 128, 256, 320, 384, 512, 768, 1024], 8, lambda h: gru(hidden=h)),
     Walk("gru", "fp16", "B", [8, 32, 64, 128, 256, 1024], 1, gru),
     Walk("gru", "tf32", "B", [128, 2730], 1, lambda b: gru(b, steps=1)),
