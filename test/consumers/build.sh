@@ -126,12 +126,8 @@ step_sm_89() { instances_for 89 'hyena<float>'; }
 step_sm_90() { instances_for 90 'ode<__half>' 'gru<float>'; }
 step_sm_100() { instances_for 100 'triangle<float>' 'dilated_conv<__half>'; }
 
-# One operator to a file: CUDA 12.1 stalls on them all together.
 step_old_nvcc() {
-  grep '^template class' "$here/operators.cu" | while read -r instance; do
-    { grep '^#include' "$here/operators.cu" && echo "$instance"; } >old_nvcc.cu
-    "$TILEWELD_OLD_NVCC" -std=c++17 "${strict[@]}" $hopper -c old_nvcc.cu -o old_nvcc.o
-  done
+  "$TILEWELD_OLD_NVCC" -std=c++17 "${strict[@]}" $hopper -c "$here/operators.cu" -o old_nvcc.o
   "$TILEWELD_OLD_NVCC" -std=c++17 "${strict[@]}" $hopper "$here/program.cu" -o bin/old_nvcc.90a
 }
 
