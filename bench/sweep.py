@@ -62,7 +62,7 @@ def gru(batch: int = 32, hidden: int = 256, steps: int = 100) -> Sizes:
     return {"T": steps, "B": batch, "I": 64, "H": hidden, "layers": 2}
 
 
-OVERHANG_ENDS = [n + min(n // 32, 128) for n in powers(8, 14)]
+OVERHANG_ENDS = [n + min(n // 32, 256) for n in powers(8, 14)]
 
 WALKS = [
     Walk("fft_conv", "bf16 fp32", "L", powers(7, 18), 8, rows),

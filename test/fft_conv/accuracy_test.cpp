@@ -102,7 +102,7 @@ TEMPLATE_TEST_CASE("fft_conv: odd, prime and 2^k + 2 lengths", "[fft_conv][gpu]"
 TEMPLATE_TEST_CASE("fft_conv: a causal row overhangs its transform", "[fft_conv][gpu]", float, __nv_bfloat16) {
   REQUIRE_GPU();
   const auto [points, most] = GENERATE(std::pair{256, 8}, std::pair{384, 12}, std::pair{768, 24}, std::pair{1024, 32},
-                                       std::pair{2560, 80}, std::pair{5120, 128});
+                                       std::pair{2560, 80}, std::pair{5120, 160}, std::pair{10240, 256});
   for (const int overhang : {1, most, most + 1}) {
     scenario s{points + overhang, 0, 0, 4, 4, 2};
     s.lengths = {1 << 30, points + overhang / 2, points, 100};

@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(Lines == line_points ? max_block_points / line
                                                  : static_cast<int>(work.team.quotient(threadIdx.x));
     const auto rank = [&] { return arch::fresh_thread_index() - local_row * team; };
     // All of a thread's points. Short segments' elements would make requests of less than a sector.
-    using runs = in_flight<line_points / tile::vector_length<T>, Lines == line_points ? line_points : 0, 2>;
+    using runs = in_flight<line_points / tile::vector_length<T>, Lines == line_points ? line_points : 0, 2, 1,
+                           Lines * tile::vector_length<T> % line_points == 0>;
     const auto team_mover_of = [&](const launched_call<T>& tensors, unsigned which) {
       return mover_for<runs>(tensors, row_place(x, which), tile + local_row * team, window_map{0, team * line_points},
                              rank(), team);

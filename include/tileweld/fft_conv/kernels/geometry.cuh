@@ -87,7 +87,7 @@ struct long_schedule : long_tile_counts {
   constexpr index_t tickets(index_t rows) const { return (rows + 2 * lag) * tiles_per_step(); }
 };
 
-inline constexpr int max_overhang = 128;
+inline constexpr int max_overhang = 256;
 
 /// How much longer than a block's transform a causal row may be: a thread for each output, while that costs less than
 /// the next transform.

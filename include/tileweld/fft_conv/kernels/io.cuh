@@ -10,16 +10,17 @@ TILEWELD_BEGIN_NAMESPACE
 namespace detail::fft_conv {
 
 /// How many runs a thread has in flight. With short filters each brings its neighbours, and the taps take registers.
-template <int Plain, int Elements, int Filtered, int Granule = 1>
+template <int Plain, int Elements, int Filtered, int Granule = 1, bool FillsLines = true>
 struct in_flight {
   static constexpr int plain = Plain;
   static constexpr int elements = Elements;  // of plain operands off their alignment; 0 for shifted vectors
   static constexpr int filtered = Filtered;
-  static constexpr int granule = Granule;  // a tile ends only after so many of each thread's elements
+  static constexpr int granule = Granule;          // a tile ends only after so many of each thread's elements
+  static constexpr bool fills_lines = FillsLines;  // with one vector from each of the team's threads
 };
 
-/// A team of threads, a multiple of a vector's length, moving one row's tile, whose float `i` is at `shared.real(i)`.
-/// Thread `rank` takes every `team`-th run.
+/// A team of threads moving one row's tile, whose float `i` is at `shared.real(i)`.
+/// Thread `rank` takes every `team`-th run. A team that takes elements is a multiple of a vector's length.
 ///
 /// A position has the same place in the tile wherever the row lies in memory, so equal rows are rounded alike. Plain
 /// operands off their alignment therefore go element by element. That costs too much with short filters, in teams that
@@ -193,7 +194,7 @@ class row_mover {
     } else if (is_even(0)) {
       in_batches<InFlight::plain, false>(vectors, f);
     } else {
-      if constexpr (Layout::is_linear) {
+      if constexpr (Layout::is_linear && InFlight::fills_lines) {
         for_each_scattered_run(vectors, f);
       } else {
         in_batches<InFlight::plain, true>(run_pair<T, vector, false, UsesB>(a, b, row_, end - shift_),
@@ -205,7 +206,7 @@ class row_mover {
     }
   }
 
-  /// The shifted vectors of a whole row that are not ragged, in one batch. The team's runs fill whole lines.
+  /// The shifted vectors of a whole row that are not ragged, in one batch.
   template <class Pair, class F>
   TILEWELD_DEVICE void for_each_scattered_run(const Pair& vectors, const F& f) const {
     const int step = team_ * vector;
