@@ -32,6 +32,13 @@ tensor_form form_of(const view<T, 3>& tensor) {
           sizeof(T) == word_bytes && tensor.stride(2) == 1 && is_small(1)};
 }
 
+/// How joined samples lie. A period of 0 leaves them apart.
+struct sample_joining {
+  int period = 0;  // their distance in the activated input
+  int pitch = 0;   // and in the output, in steps
+  int length = 0;  // of each one's output
+};
+
 /// For every tile's halo to fit shared memory, with the steps in their own order.
 constexpr int most_joined_reach(const filter_layout& layout) { return layout.parts == 1 ? 128 : 32; }
 

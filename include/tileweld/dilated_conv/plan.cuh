@@ -28,7 +28,7 @@ struct call_shape {
 };
 
 template <class T>
-call_shape shape_of(const layer_call<T>& call) {
+call_shape shape_of(const layer_call<T>& call, const sample_joining& joined = {}) {
   const output_step<T>& own = call.steps[0];
   const bool simple = call.step_count == 1 && is_clamp(own.first) && is_clamp(own.last);
   const tensor_form to = form_of(call.steps[call.step_count - 1].to);
@@ -42,12 +42,12 @@ call_shape shape_of(const layer_call<T>& call) {
       call.filter.dilation,
       call.left,
       call.x.extent(0),
-      call.joined.period > 0 ? static_cast<int>(call.x.extent(2)) : call.output_length,
+      joined.period > 0 ? static_cast<int>(call.x.extent(2)) : call.output_length,
       form_of(call.x),
       {in_rows, simple && to.columns && addend.columns, to.time_major, simple && alike && to.regular && addend.regular},
       simple,
       call.is_activated,
-      call.joined};
+      joined};
 }
 
 struct plan {
@@ -109,8 +109,8 @@ inline bool cut_time(schedule& order, const call_shape& call, const tile_shape& 
   return true;
 }
 
-/// Cycles, as bench/refit fitted them on an H200, but for the last two, which come from traces. A row is 64 bytes that
-/// a multiprocessor moves by one kind of access.
+/// Cycles, as bench/refit fitted them on an H200, but for the last three, which come from traces and timings. A row is
+/// 64 bytes that a multiprocessor moves by one kind of access.
 struct costs {
   double whole_row = 2.36;  // of a layer with up to 32 inputs, whose rows adjoin
   double row = 2.73;
@@ -123,6 +123,7 @@ struct costs {
   double piece = 46.9;
   double streaming_share = 0.182;  // with one slot: streamed weights tie the teams together
   double lone_team_share = 0.352;  // a team alone has nobody to fill its waits
+  double long_halo_share = 0.75;   // of a row's cost, in the halo of a long tile
   double first_slab = 600;         // each that a loader makes for its first tile, which nothing hides
   double first_row = 2.2;          // the same for each row, as a multiple of its cost above
 };
@@ -213,7 +214,9 @@ inline double tile_cost(const schedule& order, const call_shape& call, const til
                         const costs& cost) {
   const filter_layout& layout = call.layout;
   const double products = 2.0 * order.chunks * order.shifts * (tile.split ? 3 : 1) * tile.products;
-  const double rows_in = 1.0 * order.slabs * order.slab_rows * tile.pairing;
+  const double slab_rows = 1.0 * order.slabs * order.slab_rows * tile.pairing;
+  const double halo_rows = slab_rows - order.chunks * tile.rows();
+  const double rows_in = slab_rows - (tile.is_long() ? (1 - cost.long_halo_share) * halo_rows : 0);
   const double rows_out = 1.0 * tile.rows() * tile.columns() / layout.chunk_channels();
   const double port = products * (16 + tile.columns() / 4.0) + rows_in * loaded_row_cost(order, call, run, cost) +
                       rows_out * row_cost(order.store, call.output, run, layout, cost);

@@ -171,13 +171,6 @@ struct output_step {
 /// The block's own epilogue, and then a stage's addend and its scaled output.
 inline constexpr int max_output_steps = 3;
 
-/// How joined samples lie. A period of 0 leaves them apart.
-struct sample_joining {
-  int period = 0;  // their distance in the activated copy
-  int pitch = 0;   // and in the output, in steps
-  int length = 0;  // of each one's output
-};
-
 /// One block of one call. Its tensors are [batch, channels, length].
 template <class T>
 struct layer_call {
@@ -186,7 +179,6 @@ struct layer_call {
   activation before;
   bool is_activated = false;  // x holds operands already: see activate.cuh
   int left = 0;
-  sample_joining joined;  // x and the lengths are then those of a single sample
   view<const T, 3> x;
   sample_lengths input_lengths;
   sample_lengths output_lengths;

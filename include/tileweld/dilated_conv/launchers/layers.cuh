@@ -141,14 +141,14 @@ class layer_launcher {
 
   /// A plan without blocks where there is no output. `copy_room` is as in the launch's context.
   result<plan> plan_for(layer_call<T> call, void* copy_room) const {
-    read_copy(call, copy_room);
+    const sample_joining joined = read_copy(call, copy_room).joined;
     plan chosen;
     if (call.x.extent(0) == 0 || call.output_length == 0) return chosen;
     if constexpr (is_double) {
       const index_t tiles = call.x.extent(0) * ceil_div(call.output_length, double_tile_steps);
       if (tiles <= max_tiles) chosen.blocks = static_cast<int>(tiles);
     } else {
-      chosen = planner_.choose(shape_of(call), device_);
+      chosen = planner_.choose(shape_of(call, joined), device_);
     }
     if (chosen.blocks > 0) return chosen;
     return fail(errc::unsupported, "x has a batch of %lld and an output length of %d, which need over 2^30 tiles",
@@ -161,8 +161,8 @@ class layer_launcher {
       return double_.launch({chosen.blocks, call.filter.layout.channel_tiles()}, context.stream, call);
     } else {
       const layer_call<T> given = call;
-      if (const view<T, 3> copy = read_copy(call, context.copy_room); copy.present()) {
-        const int period = call.joined.period;
+      if (const auto [copy, joined] = read_copy(call, context.copy_room); copy.present()) {
+        const int period = joined.period;
         TILEWELD_TRY(activate(given, copy, period > 0 ? window_map{divisor(period), 0, 1, 0, true} : window_map{},
                               context.stream));
       }
@@ -225,23 +225,23 @@ class layer_launcher {
 
   /// Points the call at its activated copy, if it takes one and there is room, and returns that. Its samples are then
   /// joined, if they should be.
-  view<T, 3> read_copy(layer_call<T>& call, void* room) const {
+  input_copy<T> read_copy(layer_call<T>& call, void* room) const {
     const auto [shape, joined] = activated_copy(call, device_);
     if (!shape.present() && joined.period > 0) join_samples(call, joined, call.x);
-    if (room == nullptr || !shape.present()) return {};
+    if (!shape.present()) return {{}, joined};
+    if (room == nullptr) return {};
     const auto copy = view(static_cast<T*>(room), shape.extent(0), shape.extent(2), shape.extent(1)).transposed();
     if (joined.period > 0) join_samples(call, joined, copy);
     call.x = copy;
     call.before = activation_kind::none;
     call.is_activated = true;
-    return copy;
+    return {copy, joined};
   }
 
   static void join_samples(layer_call<T>& call, const sample_joining& joined, const view<const T, 3>& x) {
     const auto before_last = static_cast<int>(call.x.extent(0) - 1);
     const int steps = static_cast<int>((x.extent(0) - 1) * joined.period + x.extent(2));
     call.x = {x.data(), {1, x.extent(1), steps}, {0, x.stride(1), x.stride(2)}};
-    call.joined = joined;
     call.output_length = before_last * joined.pitch + joined.length;
     call.input_lengths = {{}, steps};
     call.output_lengths = {{}, call.output_length};
