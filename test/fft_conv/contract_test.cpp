@@ -8,7 +8,7 @@ using contract::stretched;
 
 /// About the shortest rows and filter that need a workspace.
 struct convolution : contract::subject<tw::fft_conv<float>> {
-  static constexpr tw::index_t length = 16513;
+  static constexpr tw::index_t length = 16641;
 
   static tw::fft_conv_weights weights(support::device_pool& gpu) {
     return {gpu.normal<float>({1, 1100}), gpu.normal<float>({1})};

@@ -77,6 +77,6 @@ TEST_CASE("fft_conv: fixed tiles", "[fft_conv][gpu]") {
   REQUIRE_OK(created->run(made.args));
   CHECK(fft_conv_test::error_of(made.weights, made.options, made.args) <= support::tolerance<__half>());
 
-  made.options.max_length = 8400;
-  REQUIRE_ERROR(conv::create(made.weights, made.options), "a length of 8400 does not fit a block");
+  made.options.max_length = 8500;
+  REQUIRE_ERROR(conv::create(made.weights, made.options), "a length of 8500 does not fit a block");
 }
