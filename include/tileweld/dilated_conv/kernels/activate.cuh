@@ -16,13 +16,13 @@ inline constexpr int activated_steps = 128;
 inline constexpr int activated_vectors = activating_threads / warp_size;
 
 /// Row r of the copy is step r / `taps` * `stride` + r % `taps` * `dilation` - `left`, or zeros outside the sample.
-/// Where it `joins` samples, r / `taps` is the sample.
+/// Where it joins samples, r / `taps` is the sample.
 struct window_map {
   divisor taps;
   int stride = 1;
   int dilation = 0;
   int left = 0;
-  bool joins = false;
+  index_t sample_stride = 0;  // of x, where it does
 
   TILEWELD_DEVICE int step_of(int row) const {
     return taps.quotient(row) * stride + taps.remainder(row) * dilation - left;
@@ -56,13 +56,15 @@ __global__ void __launch_bounds__(activating_threads, 4)
     const int vector = is_time_major ? thread / warp_size : thread % activated_vectors;
     const int step = is_time_major ? thread % warp_size : thread / activated_vectors;
     const int channels = inputs - channel_of(vector);
+    const T* own = call.x.data() + call.x.offset(sample, channel_of(vector), 0);
     tile::vector<T, length> loaded[passes] = {};
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const int row = first_step + step + pass * warp_size;
-      const int t = windows.step_of(least(row, steps - 1));
+      const int nearest = least(row, steps - 1);
+      const int t = windows.step_of(nearest);
       if (channels <= 0 || row >= steps || !is_inside(t, end)) continue;
-      const T* from = &call.x(windows.joins ? windows.taps.quotient(row) : sample, channel_of(vector), t);
+      const T* from = own + (t * call.x.stride(2) + windows.taps.quotient(nearest) * windows.sample_stride);
       if (in_rows) {
         loaded[pass] = *reinterpret_cast<const tile::vector<T, length>*>(from);
       } else if (call.x.stride(1) == 1 && channels >= length) {

@@ -162,9 +162,9 @@ class layer_launcher {
     } else {
       const layer_call<T> given = call;
       if (const auto [copy, joined] = read_copy(call, context.copy_room); copy.present()) {
-        const int period = joined.period;
-        TILEWELD_TRY(activate(given, copy, period > 0 ? window_map{divisor(period), 0, 1, 0, true} : window_map{},
-                              context.stream));
+        const window_map rows =
+            joined.period > 0 ? window_map{divisor(joined.period), 0, 1, 0, given.x.stride(0)} : window_map{};
+        TILEWELD_TRY(activate(given, copy, rows, context.stream));
       }
       const int cluster = 1 << chosen.order.pair_bits;
       const grid_size grid(chosen.blocks * cluster,

@@ -119,8 +119,7 @@ struct small_squares {
 
 inline constexpr int sliced_side = 64;
 
-/// The fastest tiles of cluster_gemm.cuh that are one wave. There are no slices where the GEMM is
-/// faster.
+/// The fastest tiles of cluster_gemm.cuh that are one wave. There are no slices where the GEMM is faster.
 struct sliced_tiles {
   sliced_tiles(index_t batch, index_t outputs, index_t input_bytes, const device_facts& device) {
     constexpr double loaded_row = 2.2;  // these three are cycles, from time stamps on an H200
